@@ -1,0 +1,24 @@
+"""litmodel: an LLM framework with one readable model file and Triton kernels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from litmodel.config import Config
+from litmodel.errors import LitModelError
+
+if TYPE_CHECKING:
+    from litmodel.api import LLM
+    from litmodel.generate import Completion
+    from litmodel.model import GPT, KVCache
+    from litmodel.sampling import SamplingParams
+
+__all__ = ["GPT", "LLM", "Completion", "Config", "KVCache", "LitModelError", "SamplingParams"]
+
+# These need torch, which takes a second to import, so `litmodel --help` must not touch them.
+_HOMES = {"GPT": "model", "KVCache": "model", "LLM": "api", "Completion": "generate", "SamplingParams": "sampling"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'litmodel' has no attribute {name!r}")
+    return getattr(import_module(f"litmodel.{_HOMES[name]}"), name)

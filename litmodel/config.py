@@ -1,0 +1,84 @@
+"""The shape of a model: one flat Config. A model family is a set of these values, never a branch in model.py."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args, get_origin, get_type_hints
+
+from litmodel.errors import LitModelError
+
+
+@dataclass(kw_only=True)
+class Config:
+    """The defaults describe a small Llama. A size left at 0 is worked out from the others."""
+
+    # Sizes
+    vocab_size: int = 32000
+    block_size: int = 2048  # the context: the most tokens that one sequence may have
+    n_layer: int = 12
+    n_embd: int = 768
+    tie_embeddings: bool = False  # the head shares the token embedding's weight
+    parallel_residual: bool = False  # attention and the MLP both read the block's input
+
+    # Attention
+    n_head: int = 12
+    n_query_groups: int = 0  # key/value heads: n_head is MHA (the default), 1 is MQA, anything between is GQA
+    head_size: int = 0  # default: n_embd // n_head
+    attention_scale: float | None = None  # multiplies q·k; default: 1 / sqrt(head_size)
+    sliding_window: int | None = None  # a token sees this many tokens, itself included
+    attention_softcap: float | None = None  # squashes attention scores into (-cap, cap)
+    logit_softcap: float | None = None  # the same for the final logits
+
+    # Positions
+    positions: Literal["rope", "learned"] = "rope"
+    rope_base: float = 10000.0
+    rotary_percentage: float = 1.0  # the share of each head's channels that RoPE rotates
+    rope_interleaved: bool = False  # pairs are neighbouring channels, not one from each half
+    rope_scaling: Literal["linear", "llama3", "yarn"] | None = None
+    rope_factor: float = 1.0  # how many times longer the scaled context is
+    rope_original_block_size: int = 0  # the context before scaling; default: block_size
+    rope_slow_turns: float = 1.0  # llama3, yarn: a pair that turns less often in the original context is slowed fully,
+    rope_fast_turns: float = 32.0  # one that turns more often than this is left alone, and those between are blended
+    rope_truncate: bool = True  # yarn: the blend starts and ends on whole pairs
+    rope_magnitude: float = 1.0  # multiplies cos and sin, to keep attention sharp in a scaled context
+
+    # Norms
+    norm: Literal["rms", "layer"] = "rms"
+    norm_eps: float = 1e-5
+
+    # MLP
+    intermediate_size: int = 0  # default: 4 * n_embd
+    gated_mlp: bool = True
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
+
+    # Biases
+    qkv_bias: bool = False
+    proj_bias: bool = False
+    mlp_bias: bool = False
+    lm_head_bias: bool = False
+
+    def __post_init__(self) -> None:
+        self._require_positive("vocab_size", "block_size", "n_layer", "n_embd", "n_head")
+        self.n_query_groups = self.n_query_groups or self.n_head
+        self.head_size = self.head_size or self.n_embd // self.n_head
+        self.intermediate_size = self.intermediate_size or 4 * self.n_embd
+        self.rope_original_block_size = self.rope_original_block_size or self.block_size
+        self._require_positive("n_query_groups", "head_size", "intermediate_size")
+        if self.sliding_window is not None:
+            self._require_positive("sliding_window")
+        if self.n_head % self.n_query_groups:
+            raise LitModelError(f"n_head ({self.n_head}) must be a multiple of n_query_groups ({self.n_query_groups}).")
+        if self.rope_size % 2 or not 0 <= self.rope_size <= self.head_size:
+            raise LitModelError(f"RoPE turns pairs, so it cannot rotate {self.rope_size} of {self.head_size} channels.")
+        for name, hint in get_type_hints(Config).items():
+            literal = next((h for h in (hint, *get_args(hint)) if get_origin(h) is Literal), None)
+            if literal and getattr(self, name) not in (*get_args(literal), getattr(Config, name)):
+                raise LitModelError(f"{name} must be one of {', '.join(get_args(literal))}, not {getattr(self, name)!r}.")
+
+    def _require_positive(self, *names: str) -> None:
+        for name in names:
+            if not isinstance(value := getattr(self, name), int) or value < 1:
+                raise LitModelError(f"{name} must be a whole number above 0, not {value!r}.")
+
+    @property
+    def rope_size(self) -> int:
+        """How many of a head's channels are rotated."""
+        return int(self.head_size * self.rotary_percentage) if self.positions == "rope" else 0

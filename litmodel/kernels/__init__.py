@@ -1,0 +1,41 @@
+"""The fast versions of what model.py and sampling.py write in plain PyTorch: one operation a file.
+
+A kernel's module is imported on first use, so litmodel starts quickly and runs where Triton is not installed.
+"""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from litmodel.errors import LitModelError
+from litmodel.kernels.cpu_linear import linear
+
+if TYPE_CHECKING:
+    from litmodel.kernels.decode import decode_attention
+    from litmodel.kernels.prefill import prefill_attention
+    from litmodel.kernels.sampler import sample
+
+__all__ = ["decode_attention", "linear", "prefill_attention", "sample", "use_triton"]
+
+_HOMES = {"decode_attention": "decode", "prefill_attention": "prefill", "sample": "sampler"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'litmodel.kernels' has no attribute {name!r}")
+    return getattr(import_module(f"litmodel.kernels.{_HOMES[name]}"), name)
+
+
+def use_triton(choice: str, device: torch.device) -> bool:
+    """Whether `choice` ("auto", "triton" or "torch") means Triton on this device."""
+    if choice == "auto":
+        return device.type == "cuda" and find_spec("triton") is not None
+    if choice not in ("triton", "torch"):
+        raise LitModelError(f"kernels must be auto, triton or torch, not {choice!r}.")
+    if choice == "triton" and find_spec("triton") is None:
+        raise LitModelError("Triton is not installed (it exists for Linux only). Use kernels=torch.")
+    if choice == "triton" and device.type not in ("cuda", "cpu", "meta"):
+        raise LitModelError(f"Triton does not run on {device.type}. Use kernels=torch.")
+    return choice == "triton"
