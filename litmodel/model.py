@@ -1,0 +1,453 @@
+"""A decoder-only transformer: the whole forward pass, in reading order.
+
+    ids -> embedding -> [ norm -> attention -> add;  norm -> MLP -> add ] x n_layer -> norm -> head -> logits
+
+All the maths is here in plain PyTorch. Where a Triton kernel takes over, a short `if batch.triton` says so, and the
+lines under it are both the CPU path and the reference that the kernel is tested against.
+
+Shapes: B rows of T tokens come in. Inside, they are one flat list of N = B * T tokens that belong to S sequences,
+so a rectangular batch and a ragged one run the same code.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from litmodel import kernels
+from litmodel.config import Config, LitModelError
+
+
+class GPT(nn.Module):
+    """Token ids in, next-token logits out. It keeps nothing between calls: the caller owns the KV cache."""
+
+    rope_bits: Tensor
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.kernels = "auto"  # or "triton" or "torch"; auto is Triton on CUDA
+        self.wte = embedding(config.vocab_size, config.n_embd)
+        self.wpe = embedding(config.block_size, config.n_embd) if config.positions == "learned" else None
+        self.blocks = nn.ModuleList(Block(self, layer) for layer in range(config.n_layer))
+        self.ln_f = Norm(config, config.n_embd)
+        self.lm_head = self.make_linear(config.n_embd, {"head": config.vocab_size}, config.lm_head_bias)
+        if config.tie_embeddings:
+            self.lm_head.weight = self.wte.weight
+        # Kept as raw bits, so that `model.half()` cannot round them: an angle multiplies their error by the position.
+        self.register_buffer("rope_bits", rope_frequencies(config).view(torch.int32), persistent=False)
+        if not self.wte.weight.is_meta:  # a checkpoint is loaded into a model on the meta device, which has no values
+            self.init_weights()
+            self.to(self.device)
+
+    def make_linear(self, in_features: int, parts: dict[str, int], bias: bool) -> Linear:
+        """Every linear layer is built here, so a subclass can put its own in their place."""
+        return Linear(in_features, parts, bias)
+
+    def make_attention(self, layer: int) -> Attention:
+        """Likewise for attention."""
+        return Attention(self, layer)
+
+    def init_weights(self) -> None:
+        """Small random weights; smaller for the layers that write to the residual stream, as it sums 2 * n_layer."""
+        for name, module in self.named_modules():
+            if isinstance(module, Linear | nn.Embedding):
+                depth = 2 * self.config.n_layer if name.endswith(("proj", "down")) else 1
+                nn.init.normal_(module.weight, std=0.02 / math.sqrt(depth))
+
+    @property
+    def device(self) -> torch.device:
+        """Where the inputs go."""
+        return self.wte.weight.device
+
+    def make_kv_cache(self, batch_size: int, max_seq_length: int) -> KVCache:
+        """An empty cache for `batch_size` sequences (or for that many pages, each `max_seq_length` long)."""
+        shape = (batch_size, self.config.n_query_groups, max_seq_length, self.config.head_size)
+        dtype = self.wte.weight.dtype
+        k = [torch.empty(shape, dtype=dtype, device=next(block.parameters()).device) for block in self.blocks]
+        return KVCache(k, [torch.empty_like(keys) for keys in k])
+
+    def forward(
+        self,
+        idx: Tensor,
+        input_pos: Tensor | None = None,
+        input_pos_maxp1: Tensor | None = None,
+        *,
+        kv_cache: KVCache | None = None,
+        cu_seqlens: Tensor | None = None,
+        page_table: Tensor | None = None,
+        logits_at: Tensor | slice | None = None,
+    ) -> Tensor:
+        """Return logits of shape (B, T, vocab_size).
+
+        Args:
+            idx: (B, T) token ids.
+            input_pos: (T,) or (B, T), each token's position in its sequence. Default: 0, 1, 2, ...
+            input_pos_maxp1: `max(input_pos) + 1`, 0-d or one a sequence. No cache slot from there on is read.
+            kv_cache: The keys and values of earlier tokens. Those of `idx` are written to it, at `input_pos`.
+            cu_seqlens: (S + 1,) for a ragged batch: sequence s is the tokens cu_seqlens[s]:cu_seqlens[s + 1].
+            page_table: (S, pages), the cache rows that make up each sequence. Default: sequence s is row s.
+            logits_at: Which of the T columns need logits. Prefill needs only the last, and the head is costly.
+        """
+        batch = Batch.gather(self, idx, input_pos, input_pos_maxp1, kv_cache, cu_seqlens, page_table)
+        x = self.transform(idx.flatten(), batch).unflatten(0, idx.shape)  # (B, T, n_embd)
+        if logits_at is not None:
+            x = x[:, logits_at]
+        return self.predict(x.flatten(0, 1), batch).unflatten(0, x.shape[:2])
+
+    def transform(self, ids: Tensor, batch: Batch) -> Tensor:
+        """(N,) token ids -> (N, n_embd), the residual stream after the last block."""
+        x = self.wte(ids)
+        if self.wpe is not None:
+            x = x + self.wpe(batch.input_pos)
+        for block in self.blocks:
+            x = block(x, batch)
+        return x
+
+    def predict(self, x: Tensor, batch: Batch) -> Tensor:
+        """(N, n_embd) -> (N, vocab_size) logits."""
+        return soft_cap(self.lm_head(self.ln_f(x), batch), self.config.logit_softcap)
+
+
+class Block(nn.Module):
+    """Attention moves information between tokens; the MLP works on each token alone. Both add to the stream x."""
+
+    def __init__(self, gpt: GPT, layer: int) -> None:
+        super().__init__()
+        self.config = config = gpt.config
+        self.norm_1 = Norm(config, config.n_embd)
+        self.attn = gpt.make_attention(layer)
+        self.norm_2 = Norm(config, config.n_embd)
+        self.mlp = MLP(gpt, config.intermediate_size)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        attended = x + self.attn(self.norm_1(x), batch)
+        return attended + self.mlp(self.norm_2(x if self.config.parallel_residual else attended), batch)
+
+
+class Attention(nn.Module):
+    """Causal self-attention, in which each group of query heads shares one key/value head.
+
+    ```
+                 MHA           GQA           MQA
+    queries    q q q q       q q q q       q q q q
+               │ │ │ │       └┬┘ └┬┘       └─┴┬┴─┘
+    k and v    ■ ■ ■ ■        ■   ■           ■        n_query_groups = 4, 2, 1
+    ```
+    """
+
+    def __init__(self, gpt: GPT, layer: int) -> None:
+        super().__init__()
+        self.config = config = gpt.config
+        self.layer = layer
+        self.scale = config.attention_scale or config.head_size**-0.5
+        self.window = config.sliding_window
+        q_size, kv_size = config.n_head * config.head_size, config.n_query_groups * config.head_size
+        self.qkv = gpt.make_linear(config.n_embd, {"query": q_size, "key": kv_size, "value": kv_size}, config.qkv_bias)
+        self.proj = gpt.make_linear(q_size, {"projection": config.n_embd}, config.proj_bias)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        q, k, v = self.project(x, batch)
+        if batch.rope is not None:
+            q, k = (apply_rope(heads, *batch.rope, self.config.rope_interleaved) for heads in (q, k))
+        y = self.attend(q, k, v, batch)  # (N, n_head, head_size)
+        return self.proj(y.flatten(1), batch)
+
+    def project(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """(N, n_embd) -> q of (N, n_head, head_size), and k and v of (N, n_query_groups, head_size)."""
+        config = self.config
+        heads = self.qkv(x, batch).view(x.size(0), -1, config.head_size)
+        q, k, v = heads.split_with_sizes([config.n_head, config.n_query_groups, config.n_query_groups], dim=1)
+        return q, k, v
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        """The seam between "project and rotate" and "project out": override it to change what tokens see."""
+        if batch.kv_cache is not None:
+            k, v = batch.kv_cache.write(self.layer, batch.cache_slots, k, v)
+        return attention(q, k, v, batch, self.scale, self.window, self.config.attention_softcap)
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, batch: Batch, scale: float, window: int | None, softcap: float | None
+) -> Tensor:
+    """Let each query read the keys and values of its own sequence, up to its own position.
+
+    k and v are a layer's whole cache if the batch has one, and otherwise those of the batch's own N tokens.
+    """
+    if batch.triton:
+        rule = {"scale": scale, "window": window, "softcap": softcap}
+        where = (batch.input_pos, batch.input_pos_maxp1, batch.page_table)
+        if batch.decoding:
+            return kernels.decode_attention(q, k, v, *where, **rule)
+        return kernels.prefill_attention(q, k, v, batch.cu_seqlens, *where, **rule)
+
+    ys = []
+    for span in batch.spans:
+        keys, values = span.read(k), span.read(v)  # (n_query_groups, span.length, head_size)
+        ys.append(attend_within(q[span.tokens], keys, values, span.positions, scale, window, softcap))
+    return torch.cat(ys) if len(ys) > 1 else ys[0]
+
+
+def attend_within(
+    q: Tensor, k: Tensor, v: Tensor, positions: list[int], scale: float, window: int | None, softcap: float | None
+) -> Tensor:
+    """softmax(q kᵀ * scale) v for one sequence: T queries at `positions`, against L keys at 0 ... L - 1."""
+    (T, n_head, head_size), (n_groups, L, _) = q.shape, k.shape
+    q = q.transpose(0, 1)  # (n_head, T, head_size)
+    if softcap is None and (window or L) >= L and T == L and positions == list(range(L)):
+        # A whole prompt: PyTorch knows this triangular mask, and skips the half that it hides.
+        y = F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True, scale=scale, enable_gqa=True)
+        return y[0].transpose(0, 1)
+
+    first = max(0, min(positions) - window + 1) if window else 0  # no query's window reaches back past this key
+    k, v = k[:, first:], v[:, first:]
+    mask = None  # a single query sees all the keys that are left
+    if T > 1:
+        distance = torch.tensor(positions, device=q.device)[:, None] - torch.arange(first, L, device=q.device)
+        mask = ((distance >= 0) & (distance < (window or math.inf))).repeat(n_head // n_groups, 1)
+
+    # A group's heads all read the same k and v, so stack them as more queries, and k and v are never copied.
+    q = q.reshape(n_groups, -1, head_size)  # (n_query_groups, heads a group * T, head_size)
+    if softcap is None:  # the four lines below, fused
+        y = F.scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=scale)
+    else:
+        scores = soft_cap(q.float() @ k.float().mT * scale, softcap)
+        if mask is not None:
+            scores = scores.masked_fill(~mask, -math.inf)
+        y = scores.softmax(dim=-1).to(v.dtype) @ v
+    return y.reshape(n_head, T, head_size).transpose(0, 1)
+
+
+def soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    """Squash x smoothly into (-cap, cap)."""
+    return x if cap is None else torch.tanh(x / cap) * cap
+
+
+ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
+
+
+class MLP(nn.Module):
+    """down(act(gate(x)) * up(x)) if gated, else down(act(up(x)))."""
+
+    def __init__(self, gpt: GPT, size: int) -> None:
+        super().__init__()
+        self.config = config = gpt.config
+        parts = {"gate": size, "up": size} if config.gated_mlp else {"up": size}
+        self.gate_up = gpt.make_linear(config.n_embd, parts, config.mlp_bias)
+        self.down = gpt.make_linear(size, {"down": config.n_embd}, config.mlp_bias)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        activation = ACTIVATIONS[self.config.activation]
+        x = self.gate_up(x, batch)
+        if not self.config.gated_mlp:
+            return self.down(activation(x), batch)
+        gate, up = x.chunk(2, dim=-1)
+        return self.down(activation(gate) * up, batch)
+
+
+class Linear(nn.Module):
+    """x Wᵀ + b. Layers that read the same input are fused into one product; `parts` names each one's outputs."""
+
+    def __init__(self, in_features: int, parts: dict[str, int], bias: bool) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, 0
+        self.parts: dict[str, slice] = {}
+        for name, size in parts.items():
+            self.parts[name] = slice(self.out_features, self.out_features + size)
+            self.out_features += size
+        self.weight = nn.Parameter(torch.empty(self.out_features, in_features))
+        self.bias = nn.Parameter(torch.zeros(self.out_features)) if bias else None
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return kernels.linear(x, self.weight, self.bias)  # F.linear, arranged to suit a CPU when x has few rows
+
+
+class Norm(nn.Module):
+    """RMSNorm, x / sqrt(mean(x²) + eps) * weight; or LayerNorm, which first subtracts the mean and then adds a bias."""
+
+    def __init__(self, config: Config, size: int) -> None:
+        super().__init__()
+        self.config = config
+        self.weight = nn.Parameter(torch.ones(size))
+        self.bias = nn.Parameter(torch.zeros(size)) if config.norm == "layer" else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.bias is None:
+            return F.rms_norm(x, x.shape[-1:], self.weight, self.config.norm_eps)
+        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.config.norm_eps)
+
+
+def embedding(count: int, size: int) -> nn.Embedding:
+    """A table of `count` vectors, left uninitialised for `init_weights` or a checkpoint to fill."""
+    return nn.Embedding.from_pretrained(torch.empty(count, size), freeze=False)
+
+
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Rotate pairs of channels by their position's angle, so that q·k depends only on distance."""
+    pairs = cos.size(-1)  # cos and sin are (N, 1, pairs); channels past 2 * pairs are not rotated
+    if interleaved:
+        x1, x2, rest = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2], x[..., 2 * pairs :]
+    else:
+        x1, x2, rest = x.tensor_split((pairs, 2 * pairs), dim=-1)
+    # Interleaved pairs come out as two halves. q and k are reordered alike, which leaves q·k as it was.
+    return torch.cat((x1 * cos - x2 * sin, x2 * cos + x1 * sin, rest), dim=-1)
+
+
+def rope_frequencies(config: Config) -> Tensor:
+    """Radians a position for each pair of channels: 1 for the first, falling towards 1 / rope_base.
+
+    Scaling stretches the context by slowing the pairs down: all of them ("linear"), or only the slow ones, since the
+    fast ones are what tells neighbouring tokens apart ("llama3" and "yarn", which differ in the blend between).
+    """
+    pair = torch.arange(config.rope_size // 2, device="cpu")
+    frequency = 1.0 / config.rope_base ** (2 * pair / config.rope_size)
+    slow, fast, context = config.rope_slow_turns, config.rope_fast_turns, config.rope_original_block_size
+    if config.rope_scaling is None:
+        return frequency
+    if config.rope_scaling == "linear":
+        slowed = torch.ones_like(frequency)
+    elif config.rope_scaling == "llama3":
+        slowed = (fast - frequency * context / math.tau) / (fast - slow)
+    else:  # yarn blends by the pair's index, from the pair that turns `fast` times to the one that turns `slow` times
+        start, end = (config.rope_size / 2 * math.log(context / math.tau / n, config.rope_base) for n in (fast, slow))
+        if config.rope_truncate:
+            start, end = math.floor(start), math.ceil(end)
+        start, end = max(start, 0), min(end, config.rope_size - 1)
+        slowed = (pair - start) / (end - start or 0.001)
+    return torch.lerp(frequency, frequency / config.rope_factor, slowed.clamp(0, 1))
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """The keys and values of past tokens, so that each is computed once.
+
+    `k[layer]` and `v[layer]` are (rows, n_query_groups, row_length, head_size). A row is a sequence or, with a page
+    table, one page of a sequence. Slots that were never written hold garbage, and are never read.
+    """
+
+    k: list[Tensor]
+    v: list[Tensor]
+
+    @property
+    def row_length(self) -> int:
+        return self.k[0].size(2)
+
+    def room(self, n_sequences: int, page_table: Tensor | None) -> int:
+        """How many tokens each sequence of a batch can hold."""
+        if page_table is None and n_sequences > len(self.k[0]):
+            raise LitModelError(f"The batch has {n_sequences} sequences, but the cache has rows for {len(self.k[0])}.")
+        return self.row_length * (1 if page_table is None else page_table.size(1))
+
+    def slots(self, sequence: Tensor, input_pos: Tensor, page_table: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The row, and the offset in it, of each token."""
+        if page_table is None:
+            return sequence, input_pos
+        return page_table[sequence, input_pos // self.row_length], input_pos % self.row_length
+
+    def write(self, layer: int, slots: tuple[Tensor, ...], k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Store N tokens' k and v at their (row, offset) slots, and return the layer's whole buffers."""
+        rows, offsets = slots
+        self.k[layer][rows, :, offsets] = k
+        self.v[layer][rows, :, offsets] = v
+        return self.k[layer], self.v[layer]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """All that the layers need to know about one call, gathered once by `GPT.forward` and handed down."""
+
+    input_pos: Tensor  # (N,)
+    input_pos_maxp1: Tensor  # (S,)
+    cu_seqlens: Tensor  # (S + 1,)
+    rope: tuple[Tensor, Tensor] | None  # cos and sin of each token's angles, (N, 1, pairs)
+    kv_cache: KVCache | None
+    cache_slots: tuple[Tensor, ...]  # each token's row and offset in the cache, (N,) each
+    page_table: Tensor | None  # (S, pages)
+    decoding: bool  # every sequence adds one token to a cache
+    triton: bool
+    spans: list[Span]  # the PyTorch path's copy of the lengths; the kernels read the tensors above, on the device
+
+    @staticmethod
+    def gather(
+        gpt: GPT,
+        idx: Tensor,
+        input_pos: Tensor | None = None,
+        input_pos_maxp1: Tensor | None = None,
+        kv_cache: KVCache | None = None,
+        cu_seqlens: Tensor | None = None,
+        page_table: Tensor | None = None,
+    ) -> Batch:
+        """Flatten the arguments of `GPT.forward` and fill in those left out. With Triton, nothing here syncs."""
+        if idx.ndim != 2 or idx.numel() == 0:
+            raise LitModelError(f"idx must have the shape (B, T) and hold a token, not {tuple(idx.shape)}.")
+        (B, T), device = idx.shape, idx.device
+        decoding = kv_cache is not None and cu_seqlens is None and T == 1
+        if cu_seqlens is None:
+            cu_seqlens = torch.arange(0, B * T + 1, T, device=device)
+        S = cu_seqlens.size(0) - 1
+        token = torch.arange(B * T, device=device)
+        sequence = torch.bucketize(token, cu_seqlens[1:], right=True)  # (N,) the sequence that each token is in
+        input_pos = token - cu_seqlens[sequence] if input_pos is None else input_pos.expand(B, T).contiguous().view(-1)
+        if input_pos_maxp1 is None:
+            input_pos_maxp1 = input_pos.new_zeros(S).scatter_reduce(0, sequence, input_pos + 1, "amax")
+        input_pos_maxp1 = input_pos_maxp1.expand(S)
+
+        rope = None
+        if gpt.config.positions == "rope":
+            angle = input_pos[:, None, None] * gpt.rope_bits.view(torch.float32)
+            cos, sin = (turn * gpt.config.rope_magnitude for turn in (angle.cos(), angle.sin()))
+            rope = cos.to(gpt.wte.weight.dtype), sin.to(gpt.wte.weight.dtype)
+
+        triton = kernels.use_triton(gpt.kernels, device)
+        check_positions(input_pos, min(gpt.config.block_size, kv_cache.room(S, page_table) if kv_cache else math.inf))
+        slots = kv_cache.slots(sequence, input_pos, page_table) if kv_cache else ()
+        spans = [] if triton else Span.gather(input_pos, input_pos_maxp1, cu_seqlens, page_table, kv_cache)
+        return Batch(input_pos, input_pos_maxp1, cu_seqlens, rope, kv_cache, slots, page_table, decoding, triton, spans)
+
+
+def check_positions(input_pos: Tensor, room: float) -> None:
+    """Refuse positions outside the context or the cache. Only on a CPU: to look at them on a GPU would be a sync."""
+    if input_pos.is_cpu:
+        first, last = map(int, input_pos.aminmax())
+        if first < 0 or last >= room:
+            raise LitModelError(f"Positions run from {first} to {last}, but there is room for only {room} tokens.")
+
+
+@dataclass(frozen=True)
+class Span:
+    """One sequence of a batch, in Python numbers, so that the PyTorch path can slice by them."""
+
+    tokens: slice  # its place among the batch's N tokens
+    positions: list[int]  # where each of those stands among its keys
+    length: int  # how many keys it has
+    rows: int | Tensor | None  # where they are: in one row of the cache, in these pages, or in the batch itself
+
+    def read(self, kv: Tensor) -> Tensor:
+        """This sequence's keys or values, (n_query_groups, length, head_size)."""
+        if self.rows is None:
+            return kv[self.tokens].transpose(0, 1)
+        if isinstance(self.rows, int):
+            return kv[self.rows, :, : self.length]  # the trim: work grows with the tokens so far, not with the cache
+        return kv.transpose(0, 1).index_select(1, self.rows).flatten(1, 2)[:, : self.length]
+
+    @staticmethod
+    def gather(
+        input_pos: Tensor, maxp1: Tensor, cu_seqlens: Tensor, pages: Tensor | None, cache: KVCache | None
+    ) -> list[Span]:
+        """Copy the lengths to the host: once a forward, not once a layer."""
+        positions, bounds, spans = input_pos.tolist(), cu_seqlens.tolist(), []
+        for s, (start, end, length) in enumerate(zip(bounds, bounds[1:], maxp1.tolist(), strict=False)):
+            if start == end:
+                continue
+            if cache is None:
+                spans.append(Span(slice(start, end), list(range(end - start)), end - start, None))
+                continue
+            length = min(length, max(positions[start:end]) + 1)
+            rows = s if pages is None else pages[s, : math.ceil(length / cache.row_length)]
+            spans.append(Span(slice(start, end), positions[start:end], length, rows))
+        return spans
