@@ -1,0 +1,181 @@
+"""From logits to the next token: the options, and the sampler in plain PyTorch.
+
+The order is that of transformers: repetition penalty, temperature, top-k, top-p, min-p. Tokens tied with the last one
+that a filter keeps are kept too, and greedy decoding takes the lowest id among equals.
+
+There is no random state. The draw is a hash of the seed and the token's position, so a request gets the same text
+whoever shares its batch, on either path, and a CUDA graph has nothing to advance.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from litmodel import kernels
+from litmodel.errors import LitModelError
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose each token, and when to stop.
+
+    Args:
+        max_new_tokens: The most tokens to generate.
+        temperature: Lower is more predictable and higher more varied. 0 always takes the likeliest token.
+        top_k: Draw from only this many of the likeliest tokens. None or 0 turns it off.
+        top_p: Draw from only the fewest tokens whose probabilities add up to this. 1 turns it off.
+        min_p: Drop tokens whose probability is under this fraction of the likeliest token's. 0 turns it off.
+        repetition_penalty: Above 1, tokens already in the prompt or the output become less likely. 1 turns it off.
+        seed: The same seed gives the same text. None picks a new one every time.
+        stop: One string or several that end the output, and are left out of it.
+        ignore_eos: Go on past the model's end-of-sequence token.
+    """
+
+    max_new_tokens: int = 256
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        # NaN fails every comparison, so these ranges refuse it too.
+        self._require("max_new_tokens", Integral, "an integer, 1 or more", lambda n: n >= 1)
+        self._require("temperature", Real, "a finite number, 0 or more", lambda t: 0 <= t < math.inf)
+        self._require("top_p", Real, "a number above 0 and at most 1", lambda p: 0 < p <= 1)
+        self._require("min_p", Real, "a number from 0 to 1", lambda p: 0 <= p <= 1)
+        self._require("repetition_penalty", Real, "a finite number above 0", lambda r: 0 < r < math.inf)
+        self._require("ignore_eos", bool, "true or false")
+        if self.top_k is not None:
+            self._require("top_k", Integral, "an integer, 0 or more", lambda k: k >= 0)
+        if self.seed is not None:
+            self._require("seed", Integral, "an integer")
+
+        stop = () if self.stop is None else (self.stop,) if isinstance(self.stop, str) else self.stop
+        if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
+            raise LitModelError(f"stop must be a non-empty string or a list of them, not {self.stop!r}.")
+        object.__setattr__(self, "stop", tuple(stop))
+
+    def _require(self, name: str, kind: type, allowed: str, in_range: Callable[[Any], bool] = lambda _: True) -> None:
+        value = getattr(self, name)
+        right_kind = kind is bool if isinstance(value, bool) else isinstance(value, kind)  # Python calls True an int
+        if not (right_kind and in_range(value)):
+            raise LitModelError(f"{name} must be {allowed}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class RowSettings:
+    """Each row's own settings as (B,) tensors, so that one call, and one CUDA graph, serves any mix of requests."""
+
+    temperature: Tensor  # fp32; 0 is greedy
+    top_k: Tensor  # int32; 0 is off
+    top_p: Tensor  # fp32
+    min_p: Tensor  # fp32
+    repetition_penalty: Tensor  # fp32
+    seed: Tensor  # int64
+
+    @classmethod
+    def of(cls, params: Sequence[SamplingParams], device: torch.device | str) -> Self:
+        """One row for each of `params`. A missing seed is drawn here, so `torch.manual_seed` governs it."""
+
+        def column(values: list[float], dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.tensor(values, dtype=dtype, device=device)
+
+        def divisor(value: float) -> float:
+            return float(min(max(value, 1e-30), 1e30))  # fp32 would round extremes to 0 or infinity
+
+        seeds = [torch.randint(2**63 - 1, (), device="cpu") if p.seed is None else p.seed for p in params]
+        return cls(
+            temperature=column([divisor(p.temperature) if p.temperature else 0 for p in params]),
+            top_k=column([min(p.top_k or 0, 2**31 - 1) for p in params], torch.int32),
+            top_p=column([p.top_p for p in params]),
+            min_p=column([p.min_p for p in params]),
+            repetition_penalty=column([divisor(p.repetition_penalty) for p in params]),
+            seed=column([_int64(int(seed)) for seed in seeds], torch.int64),
+        )
+
+
+def sample(
+    logits: Tensor, settings: RowSettings, positions: Tensor, seen: Tensor | None = None, *, triton: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Choose a token for each row of `logits` (B, V). A row with NaN or +inf, or with only -inf, gets token -1.
+
+    `positions` (B,) says where the new tokens will stand, and `seen` (B, V) marks the tokens to penalise.
+    Returns the tokens (B,) and their log-probabilities (B,) under the model itself, before any setting applies.
+    """
+    logprobs = logits.log_softmax(dim=-1, dtype=torch.float32)
+    if seen is not None:
+        penalty = settings.repetition_penalty[:, None]
+        logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+    temperature, top_k, top_p, min_p = settings.temperature, settings.top_k, settings.top_p, settings.min_p
+    if triton:
+        tokens = kernels.sample(logits, temperature, top_k, top_p, min_p, settings.seed, positions)
+    else:
+        best, tokens = logits.max(dim=-1)
+        tokens = tokens.where(best.isfinite(), -1)
+        rows = (temperature > 0) & (tokens >= 0)
+        if rows.any():
+            weights = filtered_weights(logits[rows].float(), temperature[rows], top_k[rows], top_p[rows], min_p[rows])
+            tokens[rows] = draw(weights, uniform(settings.seed[rows], positions[rows]))
+
+    return tokens, logprobs.gather(-1, tokens.clamp(min=0)[:, None])[:, 0]
+
+
+def filtered_weights(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+    """Unnormalised probabilities (B, V): 1 for the likeliest token, and 0 for every token that a filter drops."""
+    V = logits.size(-1)
+    # Subtracting before dividing keeps a tiny temperature from overflowing.
+    weights = ((logits - logits.amax(dim=-1, keepdim=True)) / temperature[:, None]).exp()
+
+    rows = (top_k > 0) | (top_p < 1)
+    if rows.any():
+        k = top_k.where(top_k > 0, V).clamp(max=V).long()[rows, None]
+        p, logits = top_p[rows, None], logits[rows]
+        ranked, ids = logits.topk(int(k.max()))  # likeliest first
+        kept = weights[rows] * (logits >= ranked.gather(-1, k - 1))
+
+        mass = kept.gather(-1, ids).cumsum(dim=-1)
+        last = (mass[:, :-1] < p * kept.sum(dim=-1, keepdim=True)).sum(dim=-1, keepdim=True)  # the rank that reaches p
+        weights[rows] = kept * ((logits >= ranked.gather(-1, last)) | (p == 1))
+
+    return weights * (weights >= min_p[:, None])
+
+
+def draw(weights: Tensor, u: Tensor) -> Tensor:
+    """Lay each row's weights end to end in token order, and take the token that lies a fraction `u` of the way."""
+    ends = weights.cumsum(dim=-1)
+    # Asking for the last kept token that starts in time, not the first that ends late, leaves rounding no way to
+    # land on a dropped token or to run off the end.
+    started = (weights > 0) & (ends - weights <= u[:, None] * ends[:, -1:])
+    return (started * torch.arange(weights.size(-1), device=weights.device)).amax(dim=-1)
+
+
+def uniform(seed: Tensor, positions: Tensor) -> Tensor:
+    """A number in [0, 1) for each row: output number `position` of a SplitMix64 stream that the seed picks."""
+    bits = _mix(_mix(seed) + (positions.long() + 1) * _int64(0x9E3779B97F4A7C15))
+    return _shift_right(bits, 40).float() / 2**24  # 24 bits are what fp32 holds exactly
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = (x ^ _shift_right(x, 30)) * _int64(0xBF58476D1CE4E5B9)
+    x = (x ^ _shift_right(x, 27)) * _int64(0x94D049BB133111EB)
+    return x ^ _shift_right(x, 31)
+
+
+def _shift_right(x: Tensor, n: int) -> Tensor:
+    """`>>` without copies of the sign bit: PyTorch has no arithmetic on uint64, so int64 stands in for it."""
+    return (x >> n) & (2 ** (64 - n) - 1)
+
+
+def _int64(n: int) -> int:
+    """The int64 with the same low 64 bits as `n`."""
+    return (n + 2**63) % 2**64 - 2**63
