@@ -1,0 +1,171 @@
+"""Read a checkpoint's files: its JSON, and its tensors one at a time."""
+
+import json
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from litmodel.errors import LitModelError
+
+# Pages of a mapped file stay resident until it is unmapped, so a file is mapped afresh after this many bytes.
+_REMAP_BYTES = 64 * 2**20
+
+
+def read_json(path: str | Path) -> dict[str, Any]:
+    """The JSON object in a file."""
+    try:
+        content = json.loads(Path(path).read_bytes())  # given bytes, json copes with a byte-order mark and UTF-16
+    except OSError as error:
+        raise LitModelError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise LitModelError(f"{path} is not valid JSON: {error}. Mend it or download it again.") from error
+    if not isinstance(content, dict):
+        raise LitModelError(f"{path} should hold a JSON object, not a {type(content).__name__}.")
+    return content
+
+
+def weight_file_names(stem: str) -> list[str]:
+    """What a set of weights, or the index of its shards, may be called. The best comes first."""
+    pickled = "pytorch_model" if stem == "model" else stem
+    return [f"{stem}.safetensors", f"{stem}.safetensors.index.json", f"{pickled}.bin", f"{pickled}.bin.index.json"]
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """Tensor name -> the name of the shard that holds it."""
+    shard_of = read_json(path).get("weight_map")
+    if not isinstance(shard_of, dict) or not shard_of:
+        raise LitModelError(f"{path} has no 'weight_map' that lists the shards. Download it again.")
+    for shard in shard_of.values():
+        if not (isinstance(shard, str) and Path(shard).name == shard and shard.endswith((".safetensors", ".bin"))):
+            raise LitModelError(f"{path} lists {shard!r}, which is not a .safetensors or .bin file beside it.")
+    return shard_of
+
+
+class WeightFiles:
+    """The tensors in a folder, sharded or not, as safetensors or pickles, with little of them in memory at a time."""
+
+    def __init__(self, folder: str | Path, stem: str = "model") -> None:
+        names = weight_file_names(stem)
+        found = next((path for name in names if (path := Path(folder, name)).exists()), None)
+        if found is None:
+            raise LitModelError(f"{folder} has no weights: expected {names[0]}, {names[2]} or an index of shards.")
+
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._dtypes: dict[str, torch.dtype] = {}
+        self._files: dict[str, Path] = {}
+        self._shard: _Shard | None = None  # the only file that is open
+        if found.suffix == ".json":
+            self._add_shards(found)
+        else:
+            self._add(found)
+
+    def dtype(self, name: str) -> torch.dtype:
+        """The type that a tensor is stored in."""
+        return self._dtypes[name]
+
+    def file(self, name: str) -> Path:
+        """The file that holds a tensor."""
+        return self._files[name]
+
+    def read(self, name: str) -> Tensor:
+        """A tensor on the CPU. It may be a view of the file, which then stays mapped for as long as it is held."""
+        if self._shard is not None and self._shard.can_read(name):
+            return self._shard.read(name)
+        return self._open(self._files[name]).read(name)
+
+    def _open(self, path: Path) -> "_Shard":
+        self._shard = None  # let go first, so that two are never in memory together
+        self._shard = _Shard(path)
+        return self._shard
+
+    def _add(self, path: Path) -> set[str]:
+        shard = self._open(path)
+        for name in shard.names:
+            tensor = shard.peek(name)
+            self.shapes[name], self._dtypes[name], self._files[name] = tuple(tensor.shape), tensor.dtype, path
+        return set(shard.names)
+
+    def _add_shards(self, index: Path) -> None:
+        shard_of = read_index(index)
+        for shard in sorted(set(shard_of.values())):
+            path = index.with_name(shard)
+            if not path.exists():
+                raise LitModelError(f"{path} is missing, though {index.name} lists it. Download it again.")
+            listed = {name for name, its_shard in shard_of.items() if its_shard == shard}
+            if disputed := listed ^ self._add(path):
+                raise LitModelError(
+                    f"{index} and {shard} disagree on whether that shard holds {min(disputed)}. Download both again."
+                )
+
+
+class _Shard:
+    """One open file of weights. It is mapped, unless it is a pickle in the format from before PyTorch 1.6."""
+
+    def __init__(self, path: Path) -> None:
+        self._safetensors: Any = None
+        self._unpickled: dict[str, Tensor] = {}
+        self._bytes_read = 0
+        self._last_read = ""
+        try:
+            with path.open("rb") as file:
+                start = file.read(64)
+        except OSError as error:
+            raise LitModelError(f"Cannot read {path}: {error.strerror}.") from error
+        if start.startswith(b"version https://git-lfs"):
+            raise LitModelError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+
+        self._mapped = path.suffix == ".safetensors" or start.startswith(b"PK")  # newer pickles are zip archives
+        if path.suffix == ".safetensors":
+            try:
+                self._safetensors = safe_open(path, framework="pt")
+            except SafetensorError as error:
+                raise _damaged(path) from error
+            self.names = dict.fromkeys(self._safetensors.keys())
+        else:
+            self._unpickled = _unpickle(path, mmap=self._mapped)
+            self.names = dict.fromkeys(self._unpickled)
+
+    def can_read(self, name: str) -> bool:
+        if self._mapped:
+            return name in self.names and self._bytes_read < _REMAP_BYTES
+        return name in self._unpickled
+
+    def peek(self, name: str) -> Tensor:
+        """A view, which costs no memory until its values are touched."""
+        return self._unpickled[name] if self._safetensors is None else self._safetensors.get_tensor(name)
+
+    def read(self, name: str) -> Tensor:
+        tensor = self.peek(name)
+        if not self._mapped and name != self._last_read:
+            self._unpickled.pop(self._last_read, None)  # the file's copy shrinks as the model's grows
+        self._last_read = name
+        self._bytes_read += tensor.nbytes
+        return tensor
+
+
+def _unpickle(path: Path, *, mmap: bool) -> dict[str, Tensor]:
+    not_plain = LitModelError(
+        f"{path} is damaged or holds more than named tensors, and unpickling other things could run code. "
+        "Download it again, or save the model's state_dict as safetensors."
+    )
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except pickle.UnpicklingError as error:
+        raise not_plain from error
+    except MemoryError:
+        raise
+    except Exception as error:  # a broken pickle can fail with nearly any exception
+        if "allocate memory" in str(error):
+            raise MemoryError(f"Out of memory while reading {path}") from error
+        raise _damaged(path) from error
+    if not isinstance(content, dict) or not all(isinstance(k, str) and torch.is_tensor(v) for k, v in content.items()):
+        raise not_plain
+    return {name: tensor.detach() for name, tensor in content.items()}
+
+
+def _damaged(path: Path) -> LitModelError:
+    return LitModelError(f"{path} is cut short or damaged. Delete it and download it again.")
