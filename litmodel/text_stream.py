@@ -12,6 +12,9 @@ class TextStream:
 
     `context` is the tail of a raw prompt. It is not shown, but it makes the new tokens continue a text, so a
     SentencePiece completion keeps its leading space.
+
+    The pieces join to `tokenizer.decode` of the tokens. The one exception is invalid UTF-8 from a byte-fallback
+    tokenizer: `decode` gives up on the whole run of bytes, where this keeps the good characters that it has shown.
     """
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), context: Sequence[int] = ()) -> None:

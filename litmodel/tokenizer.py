@@ -44,9 +44,10 @@ class Tokenizer:
                 f"{folder} has no tokenizer.json, nor vocab.json and merges.txt. Copy them from the original model, "
                 "or write them with transformers' AutoTokenizer.save_pretrained."
             )
+        self._backend = _load_backend(folder)
         try:
-            settings = _read_settings(folder)
-            self._backend = _load_backend(folder, settings)
+            settings = _read_settings(folder, self._backend)
+            _configure(self._backend, folder, settings)
             self._special_tokens = {name: _content(token) for name, token in _named_tokens(settings).items()}
             self.chat_template: str | None = _read_chat_template(folder, settings)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -88,7 +89,7 @@ class Tokenizer:
         """The UTF-8 that one token adds to a text, which may be part of a character. A special token adds none."""
         text = self.decode([token])
         if "\ufffd" in text:
-            piece = self._backend.id_to_token(token)
+            piece = self._backend.id_to_token(token) or ""
             if re.fullmatch("<0x[0-9A-Fa-f]{2}>", piece):
                 return bytes.fromhex(piece[3:5])
             if all(char in _BYTE_OF for char in piece):
@@ -141,52 +142,46 @@ def _damaged(what: str | Path, error: Exception) -> LitModelError:
     return LitModelError(f"Cannot read {what} ({error}). Mend it or download it again.")
 
 
-def _read_settings(folder: Path) -> dict[str, Any]:
+def _load_backend(folder: Path) -> tokenizers.Tokenizer:
+    whole, vocab, merges = folder / "tokenizer.json", folder / "vocab.json", folder / "merges.txt"
+    text = _read_text(whole) if whole.is_file() else None
+    try:
+        if text is None:
+            return tokenizers.Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing more specific
+        raise _damaged(f"{vocab} with {merges.name}" if text is None else whole, error) from error
+
+
+def _read_settings(folder: Path, backend: tokenizers.Tokenizer) -> dict[str, Any]:
     """tokenizer_config.json, with what older folders keep in other files or leave to the class's defaults."""
     settings = _read_object(folder / "tokenizer_config.json")
     if "added_tokens_decoder" not in settings:
         settings |= _read_object(folder / "special_tokens_map.json")
     config = _read_object(folder / "config.json")
-    name = settings.get("tokenizer_class") or config.get("tokenizer_class")
-    name = (name or _CLASS_OF_MODEL.get(config.get("model_type", ""), "")).removesuffix("Fast")
-    if config.get("model_type") in ("mistral", "mixtral", "phi3"):
-        name = ""  # they name LlamaTokenizer, but their tokenizer.json has the last word
+    family = config.get("model_type", "")
+    name = settings.get("tokenizer_class") or config.get("tokenizer_class") or _CLASS_OF_MODEL.get(family, "")
+    name = name.removesuffix("Fast")
+    byte_level = "ByteLevel" in f"{backend.pre_tokenizer} {backend.decoder}"
+    if name == "LlamaTokenizer" and (byte_level or family in ("mistral", "mixtral", "phi3")):
+        name = ""  # these borrow the name, and their tokenizer.json has the last word
     return _DEFAULTS.get(name, {}) | settings | {"tokenizer_class": name}
 
 
-def _load_backend(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    whole = folder / "tokenizer.json"
-    if whole.is_file():
-        text = _read_text(whole)
-        try:
-            backend = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # the library raises nothing more specific
-            raise _damaged(whole, error) from error
-        _apply_class(backend, settings)
-        _add_tokens(backend, folder, settings)
-    else:
-        backend = _load_vocab_and_merges(folder, settings)
-        _add_tokens(backend, folder, settings)
-        _add_bos_and_eos(backend, settings)  # only here: a tokenizer.json says itself what it adds
+def _configure(backend: tokenizers.Tokenizer, folder: Path, settings: dict[str, Any]) -> None:
+    whole = (folder / "tokenizer.json").is_file()
+    if not whole and settings["tokenizer_class"] not in ("GPT2Tokenizer", "GPTNeoXTokenizer"):
+        raise LitModelError(
+            f"{folder} has no tokenizer.json, and vocab.json is enough only for GPT-2's and GPT-NeoX's tokenizers. "
+            "Write one with transformers' AutoTokenizer.save_pretrained."
+        )
+    _apply_class(backend, settings)
+    _add_tokens(backend, folder, settings)
+    if not whole:  # a tokenizer.json says itself what it adds, whatever add_bos_token says
+        _add_bos_and_eos(backend, settings)
     backend.no_truncation()  # a training script may have saved its own settings along with the tokenizer
     backend.no_padding()
     backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
-    return backend
-
-
-def _load_vocab_and_merges(folder: Path, settings: dict[str, Any]) -> tokenizers.Tokenizer:
-    if settings["tokenizer_class"] not in ("", "GPT2Tokenizer", "GPTNeoXTokenizer"):
-        raise LitModelError(
-            f"{folder} has no tokenizer.json, and vocab.json does not say how {settings['tokenizer_class']} splits "
-            "text. Write one with transformers' AutoTokenizer.save_pretrained."
-        )
-    vocab, merges = folder / "vocab.json", folder / "merges.txt"
-    try:
-        backend = tokenizers.Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
-    except Exception as error:
-        raise _damaged(f"{vocab} with {merges.name}", error) from error
-    _apply_class(backend, settings | {"tokenizer_class": settings["tokenizer_class"] or "GPT2Tokenizer"})
-    return backend
 
 
 def _apply_class(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
@@ -198,7 +193,7 @@ def _apply_class(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> Non
         backend.decoder = decoders.ByteLevel()
         if name == "GPTNeoXTokenizer":
             backend.post_processor = None
-    elif name == "LlamaTokenizer" and "ByteLevel" not in f"{backend.pre_tokenizer} {backend.decoder}":
+    elif name == "LlamaTokenizer":
         # A text starts with a space. With `legacy`, so does whatever follows a special token.
         scheme = "never" if prefix_space is False else "always" if settings.get("legacy") else "first"
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]

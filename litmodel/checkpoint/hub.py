@@ -117,9 +117,9 @@ def _gather(repo: str, get: Callable[[str], Path | None], weights: bool) -> None
 
 
 def _download(repo: str, revision: str, weights: bool) -> Path:
-    from huggingface_hub import hf_hub_download, model_info
+    from huggingface_hub import HfApi, hf_hub_download
 
-    info = model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+    info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
     commit, names = str(info.sha), {file.rfilename for file in info.siblings or ()}
     snapshot = _cache_folder(repo) / "snapshots" / commit
 

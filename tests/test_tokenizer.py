@@ -1,0 +1,231 @@
+import json
+import shutil
+import subprocess
+import sys
+from datetime import datetime
+
+import pytest
+import tokenizers
+import torch
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer
+
+from litmodel.checkpoint.hub import locate
+from litmodel.errors import LitModelError
+from litmodel.tokenizer import Tokenizer
+
+TEXTS = [
+    "",
+    "the cat sat",
+    " the  cat\n\n1.   23 ",
+    "你好 a b 🦙 e\u0301",
+    "<s>the</s>the <s> cat<|endoftext|><|padding|>",
+    "a <tool> the<extra>cat",
+]
+CHAT = [
+    {"role": "system", "content": "a <b> & 'é'"},
+    {"role": "user", "content": "the cat"},
+    {"role": "assistant", "content": "sat 1"},
+    {"role": "user", "content": " 你好"},
+]
+WRITES_BOS = "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+USES_EVERYTHING = """{{ bos_token }}{{ pad_token }}{% if tools is not none %}tools{% endif %}
+{% for m in messages %}
+    {% if m.role == 'system' %}{{ m | tojson(indent=1) }}{% continue %}{% endif %}
+    {% if m.role == 'assistant' %}
+        {%- generation %}{{ m.content + eos_token }}{% endgeneration %}
+        {% break %}
+    {% endif %}
+  {{ m.content | trim }}
+{% endfor %}
+{% if add_generation_prompt %}reply:{% endif %}
+"""
+SPECIALS = {"bos_token": "<s>", "eos_token": {"__type": "AddedToken", "content": "</s>"}}
+
+
+def byte_level():
+    backend = tokenizers.Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(special_tokens=["<s>", "</s>"], initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator(TEXTS[:3], trainer)
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return backend
+
+
+def sentencepiece():
+    """As Llama 2 has it, with the leading space in the normalizer."""
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("a", "t"), ("▁", "▁")]
+    pieces = ["<s>", "</s>", "<unk>", *(f"<0x{b:02X}>" for b in range(256)), *"▁theacs", *map("".join, merges)]
+    backend = tokenizers.Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, merges, byte_fallback=True))
+    backend.add_special_tokens(pieces[:3])
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+    backend.decoder = decoders.Sequence(steps)
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return backend
+
+
+def write(folder, backend=None, model_type="llama", **settings):
+    (backend or byte_level()).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(SPECIALS | settings))
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    return folder
+
+
+def assert_equals_transformers(folder):
+    ours, theirs = Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+    assert (ours.bos_id, ours.eos_id, ours.vocab_size) == (theirs.bos_token_id, theirs.eos_token_id, len(theirs))
+    for flag in (True, False):
+        for text in TEXTS:
+            ids = theirs.encode(text, add_special_tokens=flag)
+            assert ours.encode(text, add_special_tokens=flag) == ids
+            assert ours.decode(ids, skip_special_tokens=flag) == theirs.decode(ids, skip_special_tokens=flag)
+        if theirs.chat_template:
+            options = {"add_generation_prompt": flag}
+            assert ours.render_chat(CHAT, **options) == theirs.apply_chat_template(CHAT, tokenize=False, **options)
+            assert ours.encode_chat(CHAT, **options) == theirs.apply_chat_template(CHAT, **options)["input_ids"]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    "repo", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "EleutherAI/pythia-160m"]
+)
+def test_real_tokenizers(repo):
+    assert_equals_transformers(locate(repo, weights=False))
+
+
+@pytest.mark.parametrize(
+    "name", ["PreTrainedTokenizerFast", "GPT2Tokenizer", "GPTNeoXTokenizerFast", "LlamaTokenizerFast"]
+)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"add_bos_token": False, "add_eos_token": True},
+        {"add_prefix_space": True},
+        {"split_special_tokens": True},
+        {"additional_special_tokens": ["<extra>"], "pad_token": "<tool>"},
+        {"added_tokens_decoder": {"1000": {"content": "<tool>", "lstrip": True, "special": False}}},
+    ],
+)
+def test_byte_level_settings(tmp_path, name, settings):
+    assert_equals_transformers(write(tmp_path, tokenizer_class=name, chat_template=WRITES_BOS, **settings))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"legacy": True}, {"legacy": False, "add_bos_token": False}, {"legacy": True, "add_prefix_space": False}],
+)
+def test_sentencepiece_settings(tmp_path, model_type, settings):
+    write(tmp_path, sentencepiece(), model_type, tokenizer_class="LlamaTokenizer", chat_template=WRITES_BOS, **settings)
+    assert_equals_transformers(tmp_path)
+
+
+@pytest.mark.parametrize("settings", [{}, {"add_bos_token": True}, {"add_eos_token": True, "add_prefix_space": True}])
+def test_vocab_and_merges_with_the_older_side_files(tmp_path, settings):
+    backend = byte_level()
+    write(tmp_path, backend, "gpt2", **settings)
+    (tmp_path / "tokenizer.json").unlink()
+    backend.model.save(str(tmp_path))
+    size = backend.get_vocab_size()
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"<tool>": size + 1, "<extra>": size}))
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps({"eos_token": {"content": "<tool>"}}))
+    assert_equals_transformers(tmp_path)
+
+
+def test_saved_truncation_and_padding_are_ignored(tmp_path):
+    backend = byte_level()
+    expected = [backend.encode(text).ids for text in TEXTS]
+    backend.enable_truncation(4)
+    backend.enable_padding(length=4)
+    assert list(map(Tokenizer(write(tmp_path, backend)).encode, TEXTS)) == expected
+
+
+@pytest.mark.parametrize("name", ["Llama-3-Instruct", "deepseek-coder", "gpt2"])
+def test_the_folders_name_does_not_matter(tmp_path, name):
+    (tmp_path / "first").mkdir()
+    first = write(tmp_path / "first", sentencepiece(), tokenizer_class="LlamaTokenizer", chat_template=WRITES_BOS)
+    original, renamed = Tokenizer(first), Tokenizer(shutil.copytree(first, tmp_path / name))
+    assert list(map(renamed.encode, TEXTS)) == list(map(original.encode, TEXTS))
+    assert renamed.encode_chat(CHAT) == original.encode_chat(CHAT)
+
+
+def test_a_template_that_writes_bos_gets_only_one(tmp_path):
+    tokenizer = Tokenizer(write(tmp_path, chat_template=WRITES_BOS))
+    assert tokenizer.encode("a").count(tokenizer.bos_id) == tokenizer.encode_chat(CHAT).count(tokenizer.bos_id) == 1
+
+
+def test_where_the_template_comes_from(tmp_path):
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": WRITES_BOS}]
+    write(tmp_path, tokenizer_class="PreTrainedTokenizerFast", chat_template=named)
+    assert_equals_transformers(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text(USES_EVERYTHING)
+    assert_equals_transformers(tmp_path)
+
+    tokenizer = Tokenizer(tmp_path)
+    tokenizer.render_chat(CHAT)
+    tokenizer.chat_template = "{{ strftime_now('%Y') }}"
+    assert datetime.now().year <= int(tokenizer.render_chat(CHAT)) <= datetime.now().year + 1
+
+
+@pytest.mark.parametrize(
+    "template, messages, message",
+    [
+        (None, CHAT, "no chat template"),
+        ("{{ raise_exception('Roles must alternate') }}", CHAT, "refuses these messages: Roles must alternate"),
+        ("{% if %}", CHAT, "TemplateSyntaxError"),
+        ("{{ messages.__class__.__name__ }}", CHAT, "SecurityError"),
+        ("{{ messages.pop() }}", CHAT, "SecurityError"),
+        (WRITES_BOS, [], "one or more messages"),
+        (WRITES_BOS, "hello", "one or more messages"),
+        (WRITES_BOS, CHAT[0], "one or more messages"),
+        (WRITES_BOS, ["hello"], "Message 1"),
+        (WRITES_BOS, [CHAT[0], {"role": "user", "content": None}], "Message 2"),
+        (WRITES_BOS, [{"role": "user", "content": "a\udc80"}], "lone surrogate"),
+    ],
+)
+def test_chat_errors(tmp_path, template, messages, message):
+    tokenizer = Tokenizer(write(tmp_path, chat_template=template))
+    with pytest.raises(LitModelError, match=message):
+        tokenizer.encode_chat(messages)
+
+
+def test_decode_takes_tensors_and_ids_past_the_vocabulary(tmp_path):
+    tokenizer = Tokenizer(write(tmp_path))
+    assert tokenizer.decode(torch.tensor([*tokenizer.encode("the cat"), tokenizer.vocab_size])) == "the cat"
+    with pytest.raises(LitModelError, match="-100"):
+        tokenizer.decode([5, -100])
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"])
+@pytest.mark.parametrize("content", [b'{"a', b"[]", b"\x80", b'{"bos_token": {"text": 1}}'])
+def test_a_damaged_file_is_named(tmp_path, name, content):
+    (write(tmp_path) / name).write_bytes(content)
+    with pytest.raises(LitModelError, match=name):
+        Tokenizer(tmp_path)
+
+
+def test_a_folder_without_a_tokenizer(tmp_path):
+    (tmp_path / "vocab.json").write_text("{")
+    assert not Tokenizer.exists(tmp_path)
+    with pytest.raises(LitModelError, match="has no tokenizer.json"):
+        Tokenizer(tmp_path)
+    (tmp_path / "merges.txt").write_text("")
+    with pytest.raises(LitModelError, match="Cannot read .*vocab.json"):
+        Tokenizer(tmp_path)
+    (tmp_path / "vocab.json").write_text("{}")
+    with pytest.raises(LitModelError, match="enough only for GPT-2"):
+        Tokenizer(tmp_path)
+
+
+def test_plain_text_needs_neither_torch_nor_jinja(tmp_path):
+    script = """if True:
+        import sys
+        from litmodel.tokenizer import Tokenizer
+        Tokenizer(sys.argv[1]).encode("a")
+        assert not {"torch", "jinja2", "transformers"} & set(sys.modules)
+    """
+    subprocess.run([sys.executable, "-c", script, write(tmp_path, chat_template=WRITES_BOS)], check=True)
