@@ -199,6 +199,15 @@ def test_minus_infinity_is_never_drawn(pick, options):
     assert pick.ends([-INF, 1.0, -INF, 2.0, -INF], **options) == [1, 3]
 
 
+@pytest.mark.parametrize("spacing", [1, 4096])
+def test_rounding_never_carries_the_draw_past_the_last_kept_token(pick, spacing):
+    # Added to 1 singly these weights vanish, and added to each other first they do not: two ways to sum disagree.
+    logits = torch.full((20 * spacing,), -INF)
+    logits[1 : 16 * spacing : spacing] = math.log(2**-25)
+    logits[0] = 0
+    assert logits[pick.ends(logits)].isfinite().all()
+
+
 @pytest.mark.parametrize("options", [{}, {"top_p": 0.9}, {"top_k": 3}])
 def test_extreme_temperatures(pick, options):
     logits = [-3000.0, 50.0, 49.999, -20.0]
