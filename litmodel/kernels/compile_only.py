@@ -85,7 +85,7 @@ class _AbsentGPU:
 
 
 def _without_tensors(value: Any) -> Any:
-    if isinstance(value, tuple):
+    if type(value) is tuple:  # a named tuple is a set of constants, and keeps its names
         return tuple(_without_tensors(item) for item in value if not isinstance(item, torch.Tensor))
     return value
 

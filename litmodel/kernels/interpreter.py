@@ -12,7 +12,7 @@ Reductions over bf16 are still wrong: convert to fp32 first, as precision asks a
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
@@ -33,6 +33,8 @@ from triton.runtime.interpreter import (
     _LangPatchScope,
 )
 
+from litmodel.kernels.launch import tensors_in
+
 _LOCK = threading.Lock()  # the patches, and the interpreter's program id, belong to the whole process
 
 
@@ -40,7 +42,8 @@ def interpret(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) 
     """Run every program of `grid`, one after another, in NumPy."""
     # A GPU overflows to inf and makes NaNs in masked lanes without a word, so NumPy should too.
     with _LOCK, np.errstate(all="ignore"), ExitStack() as undo:
-        builder, scope = _StrictBuilder(list(_address_ranges((*args, *constants.values())))), _LangPatchScope()
+        builder = _StrictBuilder([_addresses(x) for x in tensors_in((*args, *constants.values()))])
+        scope = _LangPatchScope()
         undo.enter_context(patch.object(interpreter, "interpreter_builder", builder))
         undo.enter_context(patch.object(interpreter.interpreter_semantic, "builder", builder))
         # Triton patches whichever of its modules a function's globals hold, at every call. Do them all, once.
@@ -60,13 +63,9 @@ def _as_python(function: Callable) -> Callable:
     return InterpretedFunction(function).rewrite()
 
 
-def _address_ranges(args: tuple) -> Iterator[range]:
-    for arg in args:
-        if isinstance(arg, tuple):
-            yield from _address_ranges(arg)
-        elif isinstance(arg, torch.Tensor) and arg.numel():
-            reach = 1 + sum(stride * (size - 1) for size, stride in zip(arg.shape, arg.stride(), strict=True))
-            yield range(arg.data_ptr(), arg.data_ptr() + reach * arg.element_size())
+def _addresses(x: torch.Tensor) -> range:
+    reach = 1 + sum(stride * (size - 1) for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
+    return range(x.data_ptr(), x.data_ptr() + reach * x.element_size())
 
 
 class _InPlaceExecutor(GridExecutor):

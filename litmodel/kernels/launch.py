@@ -1,5 +1,6 @@
 """The one way a kernel is started, wherever its tensors live."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ class Hardware(NamedTuple):
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Run `kernel` on the device of its first tensor: a GPU, the CPU (interpreted) or meta (see `compile_for`)."""
-    device = next(arg.device for arg in (*args, *constants.values()) if isinstance(arg, torch.Tensor))
+    device = next(tensors_in((*args, *constants.values()))).device
     if device.type == "cuda":
         with torch.cuda.device(device):  # Triton launches on the current GPU, whichever one holds the tensors
             kernel[grid](*args, **constants)
@@ -25,6 +26,15 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
         interpret(kernel, grid, *args, **constants)
     else:
         kernel[grid](*args, **constants)
+
+
+def tensors_in(args: tuple) -> Iterator[torch.Tensor]:
+    """The tensors among a kernel's arguments, which may be grouped in tuples."""
+    for arg in args:
+        if isinstance(arg, torch.Tensor):
+            yield arg
+        elif isinstance(arg, tuple):
+            yield from tensors_in(arg)
 
 
 def hardware(device: torch.device) -> Hardware:

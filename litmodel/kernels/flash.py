@@ -1,0 +1,287 @@
+"""What the attention kernels share: the online softmax, where keys and values live, and the tile sizes.
+
+softmax(s) v needs no row of scores s in memory. Walk the keys a tile at a time, and keep three things a query:
+
+    peak  = max_j s_j            total = Σ_j 2^(s_j - peak)            acc = Σ_j 2^(s_j - peak) v_j
+
+When a tile raises the peak, total and acc shrink by 2^(old peak - new peak). At the end the output is acc / total,
+and lse = peak + log2(total) is the log of the softmax's denominator. Scores are in base 2, as exp2 is one instruction.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from litmodel.errors import LitModelError
+from litmodel.kernels.launch import hardware
+
+# The peak before any key is seen. With -inf, a tile in which a query sees nothing would give 2^(-inf + inf) = NaN.
+LOWEST = tl.constexpr(-1e30)
+
+
+class Tiles(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int  # how many tiles are on their way from memory at once
+
+
+# By kernel, then by the largest head size that they serve, for fp16 and bf16. Wide heads take small tiles, or their
+# accumulators would spill from registers and their tiles overflow shared memory. These fit a consumer card's 99 KB.
+TILES = {
+    "prefill": {64: Tiles(128, 64, 4, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(64, 32, 8, 2)},
+    "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 32, 4, 3), 256: Tiles(32, 16, 4, 2)},
+    "dkdv": {64: Tiles(32, 64, 4, 3), 128: Tiles(32, 64, 8, 2), 256: Tiles(16, 32, 8, 2)},
+    "decode": {64: Tiles(128, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(64, 32, 4, 2)},
+}
+# An H100 has 227 KB, and its tensor cores take 64 rows for each 4 warps.
+LARGE_TILES = {
+    "prefill": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 3)},
+    "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 4, 2)},
+    "dkdv": {64: Tiles(64, 64, 4, 3), 128: Tiles(32, 128, 8, 3), 256: Tiles(16, 32, 8, 2)},
+    "decode": {64: Tiles(128, 64, 4, 3), 128: Tiles(64, 64, 4, 3), 256: Tiles(64, 32, 4, 3)},
+}
+# Exact fp32 products do not run on tensor cores, and hold their operands in registers.
+FP32_TILES = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 2), 256: Tiles(16, 16, 4, 1)}
+
+
+def choose_tiles(kernel: str, q: Tensor) -> Tiles:
+    """Look the tiles up. A table, unlike autotuning, costs nothing at start-up and gives the same bits every run."""
+    width = max(64, triton.next_power_of_2(q.size(-1)))
+    if width > 256:
+        raise LitModelError(f"The Triton kernels take head sizes up to 256, not {q.size(-1)}. Use kernels=torch.")
+    if q.element_size() == 4:
+        return FP32_TILES[width]
+    return (LARGE_TILES if hardware(q.device).shared_memory >= 227 * 1024 else TILES)[kernel][width]
+
+
+class Rule(NamedTuple):
+    """How queries weigh keys."""
+
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+class Spec(NamedTuple):
+    """All that is fixed when a kernel compiles. No length is among them, so one compilation serves them all."""
+
+    n_head: int
+    group: int  # query heads to a key/value head
+    head_size: int
+    block_d: int  # head_size, padded to a power of two
+    block_q: int
+    block_k: int
+    page_size: int | None
+    scale: float
+    window: int | None
+    softcap: float | None
+    to_base_2: float  # turns what `raw_scores` returns into scores in base 2
+
+
+def constants(q: Tensor, k: Tensor, rule: Rule, tiles: Tiles, paged: bool = False) -> dict[str, Any]:
+    """The keyword arguments of an attention kernel's launch."""
+    _, n_head, head_size = q.shape
+    spec = Spec(
+        n_head=n_head,
+        group=n_head // k.size(1),
+        head_size=head_size,
+        block_d=max(16, triton.next_power_of_2(head_size)),  # a dot needs at least 16
+        block_q=tiles.queries,
+        block_k=tiles.keys,
+        page_size=k.size(2) if paged else None,
+        to_base_2=(rule.softcap or rule.scale) * math.log2(math.e),
+        **rule._asdict(),
+    )
+    return {"spec": spec, "num_warps": tiles.warps, "num_stages": tiles.stages}
+
+
+def strided(x: Tensor) -> tuple[Tensor, int, int, int]:
+    """x as the kernels take it: (pointer, row stride, head stride, slot stride).
+
+    Flat (N, heads, head_size) tokens read like a cache too: a sequence's "row" is its first token.
+    """
+    if x.stride(-1) != 1:
+        x = x.contiguous()
+    return x, x.stride(0), x.stride(1), x.stride(2 if x.ndim == 4 else 0)
+
+
+def with_stride(table: Tensor | None) -> tuple[Tensor | None, int]:
+    """A tensor with an entry, or a row, for each sequence; and the step from one sequence's to the next."""
+    return table, 0 if table is None else table.stride(0)
+
+
+def needs_grad(*inputs: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+
+
+class NoGradient(torch.autograd.Function):
+    """Passes y on, and raises in a backward pass that would otherwise leave attention's inputs out in silence."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, *inputs: Tensor) -> Tensor:
+        return y.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise LitModelError("The Triton kernels have no gradient through a KV cache. Drop it, or use kernels=torch.")
+
+
+@triton.jit
+def select(x: tl.tuple, row: tl.tensor, head: tl.tensor) -> tl.tuple:
+    """Move a `strided` tensor's pointer to one row and head. Offsets are 64-bit: a cache can pass 2³¹ elements."""
+    return x[0] + tl.cast(row, tl.int64) * x[1] + tl.cast(head, tl.int64) * x[2], x[1], x[2], x[3]
+
+
+@triton.jit
+def select_kv(
+    k: tl.tuple, v: tl.tuple, row: tl.tensor, head: tl.tensor, page_table: tl.tensor, table_stride: tl.tensor
+) -> tl.tuple:
+    """One sequence's keys and values, for `load_kv`. With pages, `row` is a row of the table, not of the cache."""
+    if page_table is None:
+        kv = select(k, row, head), select(v, row, head), 0
+    else:
+        kv = select(k, 0, head), select(v, 0, head), page_table + row.to(tl.int64) * table_stride
+    return kv
+
+
+@triton.jit
+def load_heads(pointers: tl.tensor, live: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """The head at each pointer, as a (pointers, block_d) tile. Padding, and rows not `live` (None: all), read as 0."""
+    channel = tl.arange(0, spec.block_d)[None, :]
+    mask = channel < spec.head_size
+    if live is not None:
+        mask = mask & live[:, None]
+    return tl.load(pointers[:, None] + channel, mask=mask, other=0.0)
+
+
+@triton.jit
+def store_heads(pointers: tl.tensor, tile: tl.tensor, live: tl.tensor, spec: tl.constexpr) -> None:
+    channel = tl.arange(0, spec.block_d)[None, :]
+    tl.store(pointers[:, None] + channel, tile, mask=live[:, None] & (channel < spec.head_size))
+
+
+@triton.jit
+def zero_heads(SIZE: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    return tl.full((SIZE, spec.block_d), 0, tl.float32)  # Triton 3.6's tl.zeros rejects a shape taken from `spec`
+
+
+@triton.jit
+def locate(x: tl.tuple, start: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Pointers to SIZE slots of a selected row. Written as two terms, so that the second is hoisted out of loops."""
+    return x[0] + tl.cast(start, tl.int64) * x[3] + tl.arange(0, SIZE).to(tl.int64) * x[3]
+
+
+@triton.jit
+def load_kv(kv: tl.tuple, start: tl.tensor, end: tl.tensor, spec: tl.constexpr, EDGE: tl.constexpr) -> tl.tuple:
+    """The tile of keys and values from slot `start` on. Slots from `end` on may hold NaN, so they are never read."""
+    slot = start + tl.arange(0, spec.block_k)
+    live = slot < end if EDGE else None
+    if spec.page_size is None:
+        keys, values = locate(kv[0], start, spec.block_k), locate(kv[1], start, spec.block_k)
+    else:
+        page = tl.load(kv[2] + slot // spec.page_size, mask=slot < end, other=0).to(tl.int64)
+        offset = (slot % spec.page_size).to(tl.int64)
+        keys = kv[0][0] + page * kv[0][1] + offset * kv[0][3]
+        values = kv[1][0] + page * kv[1][1] + offset * kv[1][3]
+    return load_heads(keys, live, spec), load_heads(values, live, spec)
+
+
+@triton.jit
+def raw_scores(a: tl.tensor, b: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """a bᵀ, or tanh(a bᵀ * scale / softcap). The last factor, `to_base_2`, is left to fuse with a subtraction."""
+    scores = tl.dot(a, tl.trans(b), input_precision="ieee")  # or fp32 would be rounded to TF32
+    if spec.softcap is not None:
+        scores = 2 * tl.sigmoid(scores * (2 * spec.scale / spec.softcap)) - 1
+    return scores
+
+
+@triton.jit
+def sees(position: tl.tensor, slot: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """The mask: position - window < slot <= position."""
+    visible = slot <= position
+    if spec.window is not None:
+        visible = visible & (slot > position - spec.window)
+    return visible
+
+
+@triton.jit
+def window_start(position: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """The first slot that a query sees."""
+    return tl.zeros_like(position) if spec.window is None else tl.maximum(position - spec.window + 1, 0)
+
+
+@triton.jit
+def key_parts(lowest: tl.tensor, highest: tl.tensor, end: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """Four bounds that cut the keys of the queries at positions `lowest` to `highest` in three.
+
+    First comes the window's edge, then the whole tiles that every query sees and that need no mask, then the diagonal.
+    """
+    start = window_start(lowest, spec)
+    inner_start = tl.minimum(start + tl.cdiv(window_start(highest, spec) - start, spec.block_k) * spec.block_k, end)
+    inner_tiles = tl.maximum(tl.minimum(lowest + 1, end) - inner_start, 0) // spec.block_k
+    return start, inner_start, inner_start + inner_tiles * spec.block_k, end
+
+
+@triton.jit
+def find_tile(cu_seqlens: tl.tensor, n_sequences: tl.tensor, tile: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """Which sequence a tile is in, that sequence's first token and length, and where in it the tile starts.
+
+    Sequence s owns the tiles from cu_seqlens[s] // TILE + s on. That is enough for any lengths, so the host need not
+    know them, and wastes at most one tile a sequence: one that starts at or past its length.
+    """
+    low, high = 0, n_sequences
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(cu_seqlens + middle).to(tl.int32) // TILE + middle <= tile
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    first = tl.load(cu_seqlens + low).to(tl.int32)
+    length = tl.load(cu_seqlens + low + 1).to(tl.int32) - first
+    return low, first, length, (tile - first // TILE - low) * TILE
+
+
+@triton.jit
+def start_softmax(spec: tl.constexpr) -> tl.tuple:
+    """(peak, total, acc) before any key."""
+    peak = tl.full((spec.block_q,), LOWEST, tl.float32)
+    return peak, tl.zeros_like(peak), zero_heads(spec.block_q, spec)
+
+
+@triton.jit
+def attend(
+    state: tl.tuple,
+    q: tl.tensor,
+    position: tl.tensor,
+    kv: tl.tuple,
+    start: tl.tensor,
+    end: tl.tensor,
+    spec: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tuple:
+    """Fold slots start:end into the state. Unless this is an EDGE, they are whole tiles that every query sees."""
+    peak, total, acc = state
+    for tile_start in range(start, end, spec.block_k):
+        k, v = load_kv(kv, tile_start, end, spec, EDGE)
+        scores = raw_scores(q, k, spec)  # (block_q, block_k)
+        if EDGE:
+            slot = tile_start + tl.arange(0, spec.block_k)[None, :]
+            scores = tl.where(sees(position[:, None], slot, spec) & (slot < end), scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * spec.to_base_2)
+        weights = tl.exp2(scores * spec.to_base_2 - new_peak[:, None])
+        shrink = tl.exp2(peak - new_peak)
+        total = total * shrink + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], input_precision="ieee")
+        peak = new_peak
+    return peak, total, acc
+
+
+@triton.jit
+def finish_softmax(state: tl.tuple) -> tl.tuple:
+    """The output and its lse. A query that saw no key gets zeros, and an lse of LOWEST."""
+    peak, total, acc = state
+    total = tl.where(total == 0, 1.0, total)
+    return acc * (1 / total)[:, None], peak + tl.log2(total)

@@ -1,0 +1,152 @@
+"""Flash attention for many queries a sequence: prompts, chunks on top of a cache, and training.
+
+    y_p = Σ_j softmax_j(cap(q_p · k_j * scale)) v_j        over  p - window < j <= p  and  j < input_pos_maxp1
+
+One program takes a tile of one sequence's queries, for one head, and walks only the keys that they can see:
+
+    keys ->   . . ░ █ █ █ ░ . .        . skipped     ░ masked: the window's edge, the diagonal     █ no mask needed
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from litmodel.kernels import flash
+from litmodel.kernels.launch import launch
+from litmodel.kernels.prefill_backward import prefill_backward
+
+
+# Triton would compile anew whenever one of these changed between being 1, a multiple of 16, and neither.
+@triton.jit(
+    do_not_specialize=[
+        "cu_seqlens",
+        "input_pos",
+        "maxp1",
+        "maxp1_stride",
+        "page_table",
+        "table_stride",
+        "n_sequences",
+        "N",
+    ]
+)
+def prefill_kernel(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    y: tl.tuple,
+    lse: tl.tensor,
+    cu_seqlens: tl.tensor,
+    input_pos: tl.tensor,
+    maxp1: tl.tensor,
+    maxp1_stride: tl.tensor,
+    page_table: tl.tensor,
+    table_stride: tl.tensor,
+    n_sequences: tl.tensor,
+    N: tl.tensor,
+    CACHED: tl.constexpr,
+    spec: tl.constexpr,
+) -> None:
+    # Late queries have the most keys. They go first, so that the GPU does not end up waiting on one long program.
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    tile, head = program // spec.n_head, program % spec.n_head
+    sequence, first, length, start = flash.find_tile(cu_seqlens, n_sequences, tile, spec.block_q)
+    if start >= length:
+        return
+
+    index = start + tl.arange(0, spec.block_q)
+    live = index < length
+    position = tl.minimum(index, length - 1)  # spare rows repeat the last query's, so as not to widen the range of keys
+    if input_pos is not None:
+        position = tl.load(input_pos + first + position).to(tl.int32)
+    lowest, highest = tl.min(position), tl.max(position)
+    end = highest + 1
+    if maxp1 is not None:
+        end = tl.minimum(end, tl.load(maxp1 + sequence * maxp1_stride).to(tl.int32))
+
+    kv = flash.select_kv(k, v, sequence if CACHED else first, head // spec.group, page_table, table_stride)
+    queries = flash.load_heads(flash.locate(flash.select(q, first, head), start, spec.block_q), live, spec)
+    parts = flash.key_parts(lowest, highest, end, spec)
+    state = flash.start_softmax(spec)
+    if spec.window is not None:
+        state = flash.attend(state, queries, position, kv, parts[0], parts[1], spec, EDGE=True)
+    state = flash.attend(state, queries, position, kv, parts[1], parts[2], spec, EDGE=False)
+    state = flash.attend(state, queries, position, kv, parts[2], parts[3], spec, EDGE=True)
+
+    output, log_total = flash.finish_softmax(state)
+    flash.store_heads(flash.locate(flash.select(y, first, head), start, spec.block_q), output, live, spec)
+    if lse is not None:
+        tl.store(lse + head.to(tl.int64) * N + first + index, log_total, mask=live)
+
+
+def prefill_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    input_pos: Tensor | None = None,
+    input_pos_maxp1: Tensor | None = None,
+    page_table: Tensor | None = None,
+    *,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Tensor:
+    """Causal attention for the N tokens of S sequences. Returns (N, n_head, head_size), and never syncs.
+
+    Args:
+        q: (N, n_head, head_size).
+        k, v: The tokens' own, (N, n_query_groups, head_size): then order alone decides who sees whom, the three
+            arguments about the cache are ignored, and gradients flow. Or a layer's cache, (rows, n_query_groups,
+            row_length, head_size), with the new tokens already written.
+        cu_seqlens: (S + 1,); sequence s is the tokens cu_seqlens[s]:cu_seqlens[s + 1].
+        input_pos: (N,), each query's slot in its sequence.
+        input_pos_maxp1: (S,); no slot from there on is read.
+        page_table: (S, pages), the cache rows that make up each sequence. Default: sequence s is row s.
+    """
+    rule, needs_grad = flash.Rule(scale, window, softcap), flash.needs_grad(q, k, v)
+    if k.ndim == 4:
+        y = _forward(q, k, v, cu_seqlens, rule, input_pos, input_pos_maxp1, page_table)
+        return flash.NoGradient.apply(y, q, k, v) if needs_grad else y
+    return _Differentiable.apply(q, k, v, cu_seqlens, rule) if needs_grad else _forward(q, k, v, cu_seqlens, rule)
+
+
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    rule: flash.Rule,
+    input_pos: Tensor | None = None,
+    maxp1: Tensor | None = None,
+    page_table: Tensor | None = None,
+    lse: Tensor | None = None,
+) -> Tensor:
+    (N, n_head, _), S = q.shape, cu_seqlens.size(0) - 1
+    y, tiles = q.new_empty(q.shape), flash.choose_tiles("prefill", q)
+    grid = ((triton.cdiv(N, tiles.queries) + S) * n_head,)
+    lengths = (cu_seqlens, input_pos, *flash.with_stride(maxp1), *flash.with_stride(page_table), S, N)
+    constants = flash.constants(q, k, rule, tiles, paged=page_table is not None)
+    launch(prefill_kernel, grid, *map(flash.strided, (q, k, v, y)), lse, *lengths, CACHED=k.ndim == 4, **constants)
+    return y
+
+
+class _Differentiable(torch.autograd.Function):
+    """Saves one number a query and head, from which the backward pass rebuilds the attention weights."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, rule: flash.Rule) -> Tensor:
+        lse = q.new_empty(q.size(1), q.size(0), dtype=torch.float32)  # (n_head, N)
+        y = _forward(q, k, v, cu_seqlens, rule, lse=lse)
+        ctx.save_for_backward(q, k, v, y, lse, cu_seqlens)
+        ctx.rule = rule
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, y, lse, cu_seqlens = ctx.saved_tensors
+        return *prefill_backward(q, k, v, y, dy, lse, cu_seqlens, ctx.rule), None, None

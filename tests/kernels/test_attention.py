@@ -1,0 +1,236 @@
+"""Triton = PyTorch for attention: on a GPU if there is one, and otherwise in the interpreter."""
+
+import math
+from itertools import accumulate
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from litmodel.errors import LitModelError  # noqa: E402
+from litmodel.kernels import decode_attention, prefill_attention  # noqa: E402
+from litmodel.model import Batch, KVCache, Span, attention  # noqa: E402
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+RULES = {
+    "plain": {},
+    "narrow window": {"window": 4},
+    "wide window and cap": {"window": 200, "softcap": 1.5},  # wide enough for unmasked tiles between the two edges
+}
+each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+each_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def assert_close(actual, expected, roundings=2):
+    """The reference is fp64. In 16 bits, the weights and the result are each rounded once, by at most eps / 2."""
+    tolerance = 1e-5 if actual.dtype == torch.float32 else roundings * torch.finfo(actual.dtype).eps / 2
+    scale = expected.abs().max().item()
+    torch.testing.assert_close(actual.double(), expected, rtol=tolerance, atol=tolerance * scale / 2)
+
+
+def ints(values, dtype=torch.int64):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def boundaries(lengths, dtype=torch.int64):
+    return ints([0, *accumulate(lengths)], dtype)
+
+
+def reference(q, k, v, cu_seqlens, input_pos=None, maxp1=None, *, scale, window=None, softcap=None):
+    cache = KVCache([k], [v]) if k.ndim == 4 else None
+    if cache is None:
+        input_pos, maxp1 = torch.arange(len(q)), cu_seqlens.diff()
+    spans = Span.gather(input_pos, maxp1, cu_seqlens, None, cache)
+    batch = Batch(input_pos, maxp1, cu_seqlens, None, cache, (), None, decoding=False, triton=False, spans=spans)
+    return attention(q.double(), k.double(), v.double(), batch, scale, window, softcap)
+
+
+def fused_qkv(n_tokens, n_head, n_groups, head_size, dtype):
+    qkv = torch.randn(n_tokens, n_head + 2 * n_groups, head_size, device=DEVICE).to(dtype)
+    return qkv.split([n_head, n_groups, n_groups], dim=1)
+
+
+def dense_cache(lengths, n_groups, head_size, dtype):
+    """Keys and values with NaN in every unused slot."""
+    kv = torch.randn(2, len(lengths), n_groups, max(lengths) + 9, head_size, device=DEVICE).to(dtype)
+    for row, length in enumerate(lengths):
+        kv[:, row, :, length:] = math.nan
+    return kv[0], kv[1]
+
+
+def in_pages(k, v, lengths, page_size):
+    """The same cache in shuffled pages. Table entries that are not in use point far outside it."""
+    n_pages = [math.ceil(length / page_size) for length in lengths]
+    free = torch.randperm(sum(n_pages)).tolist()
+    kv = k.new_full((2, len(free), k.size(1), page_size, k.size(3)), math.nan)
+    table = torch.full((len(lengths), max(n_pages) + 1), 2**30, dtype=torch.int32, device=DEVICE)
+    for row, count in enumerate(n_pages):
+        for i in range(count):
+            table[row, i] = page = free.pop()
+            part = torch.stack((k, v))[:, row, :, i * page_size : (i + 1) * page_size]
+            kv[:, page, :, : part.size(2)] = part
+    return kv[0], kv[1], table
+
+
+def check_with_gradients(q, k, v, cu_seqlens, **rule):
+    ours, theirs = [x.detach().requires_grad_() for x in (q, k, v)], [x.double().requires_grad_() for x in (q, k, v)]
+    y, expected = prefill_attention(*ours, cu_seqlens, **rule), reference(*theirs, cu_seqlens, **rule)
+    assert y.is_contiguous() and y.dtype == q.dtype
+    assert_close(y, expected)
+    dy = torch.randn_like(y)
+    gradients, expected_gradients = torch.autograd.grad(y, ours, dy), torch.autograd.grad(expected, theirs, dy.double())
+    # On one scale, as in a fused qkv: dq alone cancels to 0 where a query has one key. The saved y is a third rounding.
+    assert_close(torch.cat(gradients, dim=1), torch.cat(expected_gradients, dim=1), roundings=3)
+
+
+def check_decode(q, k, v, lengths, n_splits=None, **rule):
+    maxp1 = ints(lengths)
+    y = decode_attention(q, k, v, maxp1 - 1, maxp1, n_splits=n_splits, **rule)
+    assert_close(y, reference(q, k, v, boundaries([1] * len(q)), maxp1 - 1, maxp1, **rule))
+    return y
+
+
+@each_dtype
+@each_rule
+def test_ragged_prefill_and_its_gradients(dtype, rule):
+    lengths = [1, 0, 32, 270 if rule.get("softcap") else 131, 5]
+    check_with_gradients(*fused_qkv(sum(lengths), 2, 1, 16, dtype), boundaries(lengths), scale=0.3, **rule)
+
+
+@pytest.mark.parametrize("window", [1, 31, 32, 33, 64, 65])
+def test_windows_at_the_size_of_a_tile(window):
+    check_with_gradients(*fused_qkv(100, 1, 1, 16, torch.float32), boundaries([100]), scale=0.3, window=window)
+
+
+@each_dtype
+@each_rule
+def test_prefill_on_a_cached_prefix_dense_and_paged(dtype, rule):
+    new, lengths = [40, 1, 7], [260, 70, 7]
+    positions = [p for n, length in zip(new, lengths, strict=True) for p in range(length - n, length)]
+    where = boundaries(new, torch.int32), ints(positions, torch.int32), ints(lengths, torch.int32)
+    q, (k, v) = fused_qkv(sum(new), 4, 2, 16, dtype)[0], dense_cache(lengths, 2, 16, dtype)
+    y = prefill_attention(q, k, v, *where, scale=0.3, **rule)
+    assert_close(y, reference(q, k, v, *where, scale=0.3, **rule))
+    k, v, table = in_pages(k, v, lengths, page_size=12)
+    assert_close(prefill_attention(q, k, v, *where, table, scale=0.3, **rule), y.double())
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_positions_in_any_order_and_past_a_shared_input_pos_maxp1(window):
+    where = boundaries([4, 3]), ints([90, 2, 65, 33, 40, 41, 0]), ints(80).expand(2)
+    q, (k, v) = fused_qkv(7, 2, 1, 16, torch.float32)[0], dense_cache([80, 42], 1, 16, torch.float32)
+    rule = {"scale": 0.3, "window": window}
+    assert_close(prefill_attention(q, k, v, *where, **rule), reference(q, k, v, *where, **rule))
+    where = ints([90, 41]), ints(80).expand(2)
+    assert_close(decode_attention(q[:2], k, v, *where, **rule), reference(q[:2], k, v, ints([0, 1, 2]), *where, **rule))
+
+
+@each_dtype
+@each_rule
+@pytest.mark.parametrize("n_splits", [1, 3])
+def test_decode_dense_and_paged(dtype, rule, n_splits):
+    lengths = [1, 64, 259]
+    q, (k, v) = fused_qkv(3, 4, 2, 16, dtype)[0], dense_cache(lengths, 2, 16, dtype)
+    y = check_decode(q, k, v, lengths, n_splits, scale=0.3, **rule)
+    k, v, table = in_pages(k, v, lengths, page_size=16)
+    paged = decode_attention(q, k, v, ints(lengths) - 1, ints(lengths), table, scale=0.3, n_splits=n_splits, **rule)
+    assert_close(paged, y.double())
+
+
+def test_decode_with_many_splits_and_scores_that_would_overflow():
+    q, (k, v) = fused_qkv(1, 2, 1, 16, torch.float32)[0], dense_cache([700], 1, 16, torch.float32)
+    check_decode(q.round(), k.round(), v, [700], n_splits=40, scale=8 * math.log(2))
+
+
+@pytest.mark.parametrize("n_splits", [1, 3])
+def test_a_padding_row_gives_zeros(n_splits):
+    q, (k, v) = fused_qkv(2, 2, 1, 16, torch.float32)[0], dense_cache([0, 1], 1, 16, torch.float32)
+    y = decode_attention(q, k, v, ints([0, 0]), ints([0, 1]), scale=0.3, n_splits=n_splits)
+    assert_close(y, torch.stack((torch.zeros_like(q[0]), v[1, :, 0].expand(2, 16))).double())
+
+
+@pytest.mark.parametrize(
+    ("n_head", "n_groups", "head_size", "dtype"),
+    [
+        (14, 2, 24, torch.float32),
+        (48, 1, 64, torch.float32),
+        (48, 1, 64, torch.bfloat16),
+        (7, 1, 80, torch.float16),
+        (2, 2, 96, torch.bfloat16),
+        (2, 1, 128, torch.float32),
+        (2, 1, 256, torch.bfloat16),
+        (2, 1, 256, torch.float32),
+    ],
+    ids=str,
+)
+def test_odd_head_sizes_and_groups(n_head, n_groups, head_size, dtype):
+    n_tokens = 3 if n_head > 7 else 37
+    q, k, v = fused_qkv(n_tokens, n_head, n_groups, head_size, dtype)
+    check_with_gradients(q, k, v, boundaries([n_tokens]), scale=head_size**-0.5)
+    check_decode(q[:1], *dense_cache([70], n_groups, head_size, dtype), [70], n_splits=2, scale=head_size**-0.5)
+
+
+def test_strides_are_honoured():
+    q, k, v = fused_qkv(9, 4, 2, 64, torch.float32)
+    head_first = k.transpose(0, 1).contiguous().transpose(0, 1)
+    check_with_gradients(q[..., :50], head_first[..., :50], v[..., 7:57], boundaries([4, 5]), scale=0.2)
+    k, v = dense_cache([9, 5], 2, 64, torch.float32)
+    slot_first = v.transpose(1, 2).contiguous().transpose(1, 2)
+    check_decode(q[::5, :, :50], k[..., :50], slot_first[..., :50], [9, 5], scale=0.2)
+
+
+def test_the_gradient_of_a_sum_has_strides_of_zero():
+    q, k, v = fused_qkv(9, 2, 1, 16, torch.float32)
+    q = q.clone().requires_grad_()
+    ours, theirs = (
+        torch.autograd.grad(function(q, k, v, boundaries([9]), scale=0.3).sum(), q)[0]
+        for function in (prefill_attention, reference)
+    )
+    assert_close(ours, theirs.double())
+
+
+@pytest.mark.parametrize("far_axis", [0, 1, 2], ids=["row", "head", "slot"])
+def test_offsets_past_two_to_the_31(far_axis):
+    """Each stride fits 32 bits, but twice it does not. Memory that is never touched costs a CPU nothing."""
+    strides = [144, 48, 16, 1]
+    strides[far_axis] = 2**30
+    try:
+        k = torch.empty(2**31 + 1024, dtype=torch.float16, device=DEVICE).as_strided((3, 3, 3, 16), strides)
+    except RuntimeError:
+        pytest.skip("needs 4 GB of address space")
+    k.copy_(torch.randn(3, 3, 3, 16))
+    q, maxp1 = fused_qkv(3, 3, 3, 16, torch.float16)[0], ints([3, 3, 3], torch.int32)
+    y = check_decode(q, k, k, [3, 3, 3], scale=0.3).double()
+    table = ints([[0], [1], [2]], torch.int32)
+    assert_close(decode_attention(q, k, k, maxp1 - 1, maxp1, table, scale=0.3), y)
+    assert_close(prefill_attention(q, k, k, boundaries([1, 1, 1], torch.int32), maxp1 - 1, maxp1, scale=0.3), y)
+    if far_axis < 2:
+        check_with_gradients(k[:, :, 0], k[:, :, 1], k[:, :, 2], boundaries([3], torch.int32), scale=0.3)
+
+
+def test_a_gradient_through_a_cache_is_refused_not_dropped():
+    q, (k, v) = torch.randn(1, 2, 16, device=DEVICE, requires_grad=True), dense_cache([3], 1, 16, torch.float32)
+    where = ints([2]), ints([3])
+    for y in decode_attention(q, k, v, *where, scale=1), prefill_attention(q, k, v, ints([0, 1]), *where, scale=1):
+        with pytest.raises(LitModelError, match="no gradient through a KV cache"):
+            y.sum().backward()
+
+
+def test_a_head_too_wide_is_refused():
+    with pytest.raises(LitModelError, match="up to 256, not 512"):
+        prefill_attention(*fused_qkv(1, 1, 1, 512, torch.float32), ints([0, 1]), scale=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_tensors_on_a_gpu_that_is_not_the_current_one():
+    q, k, v = (x.to("cuda:1") for x in fused_qkv(40, 2, 1, 16, torch.float32))
+    with torch.cuda.device(0):
+        check_with_gradients(q, k, v, boundaries([40]).to("cuda:1"), scale=0.3)
