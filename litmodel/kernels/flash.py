@@ -33,7 +33,7 @@ class Tiles(NamedTuple):
 # By kernel, then by the largest head size that they serve, for fp16 and bf16. Wide heads take small tiles, or their
 # accumulators would spill from registers and their tiles overflow shared memory. These fit a consumer card's 99 KB.
 TILES = {
-    "prefill": {64: Tiles(128, 64, 4, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(64, 32, 8, 2)},
+    "prefill": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(64, 32, 8, 2)},
     "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 32, 4, 3), 256: Tiles(32, 16, 4, 2)},
     "dkdv": {64: Tiles(32, 64, 4, 3), 128: Tiles(32, 64, 8, 2), 256: Tiles(16, 32, 8, 2)},
     "decode": {64: Tiles(128, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(64, 32, 4, 2)},
@@ -41,8 +41,8 @@ TILES = {
 # An H100 has 227 KB, and its tensor cores take 64 rows for each 4 warps.
 LARGE_TILES = {
     "prefill": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 3)},
-    "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 32, 4, 2)},
-    "dkdv": {64: Tiles(64, 64, 4, 3), 128: Tiles(32, 128, 8, 3), 256: Tiles(16, 32, 8, 2)},
+    "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 16, 4, 3)},
+    "dkdv": {64: Tiles(32, 64, 4, 3), 128: Tiles(32, 128, 8, 3), 256: Tiles(16, 32, 8, 2)},
     "decode": {64: Tiles(128, 64, 4, 3), 128: Tiles(64, 64, 4, 3), 256: Tiles(64, 32, 4, 3)},
 }
 # Exact fp32 products do not run on tensor cores, and hold their operands in registers.

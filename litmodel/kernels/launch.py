@@ -40,7 +40,7 @@ def tensors_in(args: tuple) -> Iterator[torch.Tensor]:
 def hardware(device: torch.device) -> Hardware:
     """The limits of `device`. The interpreter counts as a consumer card with a single multiprocessor."""
     if device.type == "cuda":
-        properties = torch.cuda.get_device_properties(device)
+        properties: Any = torch.cuda.get_device_properties(device)  # its type stub lacks the opt-in limit
         return Hardware(properties.shared_memory_per_block_optin, properties.multi_processor_count)
     if device.type == "meta":
         return triton.runtime.driver.active.hardware

@@ -102,24 +102,25 @@ def dkdv_kernel(
     last_slot = start + spec.block_k - 1
     dk_acc = flash.zero_heads(spec.block_k, spec)
     dv_acc = flash.zero_heads(spec.block_k, spec)
-    for head in range(kv_head * spec.group, (kv_head + 1) * spec.group):
+    n_tiles = tl.cdiv(tl.minimum(last_slot + reach, length) - start, spec.block_q)
+    for step in range(spec.group * n_tiles):  # heads and tiles in one loop, so that loads run ahead across heads too
+        head, query_start = kv_head * spec.group + step // n_tiles, start + step % n_tiles * spec.block_q
         q_head, dy_head = flash.select(q, first, head), flash.select(dy, first, head)
-        statistics = tl.cast(head, tl.int64) * N + first
-        for query_start in range(start, tl.minimum(last_slot + reach, length), spec.block_q):
-            position = query_start + tl.arange(0, spec.block_q)
-            live = position < length  # the other rows have dy = delta = 0, and so add nothing
-            queries = flash.load_heads(flash.locate(q_head, query_start, spec.block_q), live, spec)
-            d_outputs = flash.load_heads(flash.locate(dy_head, query_start, spec.block_q), live, spec)
-            log_total = tl.load(lse + statistics + position, mask=live, other=0.0)
-            row_delta = tl.load(delta + statistics + position, mask=live, other=0.0)
-            raw = flash.raw_scores(keys, queries, spec)  # (block_k, block_q)
-            p = tl.exp2(raw * spec.to_base_2 - log_total[None, :])
-            if (query_start < last_slot) | (query_start + spec.block_q > start + reach):  # diagonal, or window's edge
-                p = tl.where(flash.sees(position[None, :], slot[:, None], spec), p, 0)
-            dv_acc = tl.dot(p.to(d_outputs.dtype), d_outputs, dv_acc, input_precision="ieee")
-            dp = tl.dot(values, tl.trans(d_outputs), input_precision="ieee")
-            ds = score_gradient(raw, p, dp, row_delta[None, :], spec)
-            dk_acc = tl.dot(ds.to(queries.dtype), queries, dk_acc, input_precision="ieee")
+        statistics = head.to(tl.int64) * N + first
+        position = query_start + tl.arange(0, spec.block_q)
+        live = position < length  # the other rows have dy = delta = 0, and so add nothing
+        queries = flash.load_heads(flash.locate(q_head, query_start, spec.block_q), live, spec)
+        d_outputs = flash.load_heads(flash.locate(dy_head, query_start, spec.block_q), live, spec)
+        log_total = tl.load(lse + statistics + position, mask=live, other=0.0)
+        row_delta = tl.load(delta + statistics + position, mask=live, other=0.0)
+        raw = flash.raw_scores(keys, queries, spec)  # (block_k, block_q)
+        p = tl.exp2(raw * spec.to_base_2 - log_total[None, :])
+        if (query_start < last_slot) | (query_start + spec.block_q > start + reach):  # diagonal, or window's edge
+            p = tl.where(flash.sees(position[None, :], slot[:, None], spec), p, 0)
+        dv_acc = tl.dot(p.to(d_outputs.dtype), d_outputs, dv_acc, input_precision="ieee")
+        dp = tl.dot(values, tl.trans(d_outputs), input_precision="ieee")
+        ds = score_gradient(raw, p, dp, row_delta[None, :], spec)
+        dk_acc = tl.dot(ds.to(queries.dtype), queries, dk_acc, input_precision="ieee")
     dk_acc *= spec.scale
     flash.store_heads(flash.locate(flash.select(dk, first, kv_head), start, spec.block_k), dk_acc, slot < length, spec)
     flash.store_heads(flash.locate(flash.select(dv, first, kv_head), start, spec.block_k), dv_acc, slot < length, spec)

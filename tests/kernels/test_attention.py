@@ -8,9 +8,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from litmodel.errors import LitModelError  # noqa: E402
-from litmodel.kernels import decode_attention, prefill_attention  # noqa: E402
-from litmodel.model import Batch, KVCache, Span, attention  # noqa: E402
+from litmodel.errors import LitModelError
+from litmodel.kernels import decode_attention, prefill_attention
+from litmodel.model import Batch, KVCache, Span, attention
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]

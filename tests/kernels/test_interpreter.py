@@ -7,13 +7,14 @@ import sys
 import pytest
 import torch
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
-import triton.language as tl  # noqa: E402
-from triton.runtime.errors import InterpreterError  # noqa: E402
+import triton
+import triton.language as tl
+from triton.runtime.errors import InterpreterError
 
-from litmodel.kernels.compile_only import compile_for  # noqa: E402
-from litmodel.kernels.launch import launch  # noqa: E402
+from litmodel.kernels.compile_only import compile_for
+from litmodel.kernels.launch import launch
 
 
 @triton.jit

@@ -1,0 +1,143 @@
+"""The attention kernels compile for real GPUs, fit them, and use their fast instructions. No GPU is needed."""
+
+import re
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import triton
+from triton.runtime.errors import OutOfResources
+
+from litmodel.errors import LitModelError
+from litmodel.kernels import decode_attention, flash, prefill_attention
+from litmodel.kernels.compile_only import TARGETS, compile_for
+from litmodel.kernels.launch import launch
+
+LLAMA_8B, LLAMA_1B = (32, 8, 128, torch.bfloat16), (32, 8, 64, torch.bfloat16)
+
+
+def ints(*shape):
+    return torch.empty(shape, dtype=torch.int64, device="meta")
+
+
+class Layer:
+    """One attention layer's calls, on meta tensors: any host sync would raise."""
+
+    def __init__(self, n_head, n_groups, head_size, dtype, **rule):
+        self.heads, self.head_size, self.dtype = [n_head, n_groups, n_groups], head_size, dtype
+        self.rule = rule | {"scale": head_size**-0.5}
+
+    def empty(self, *shape):
+        return torch.empty(*shape, self.head_size, dtype=self.dtype, device="meta")
+
+    def cache(self, n_sequences, length, paged):
+        rows = self.empty(1000, self.heads[1], 16) if paged else self.empty(n_sequences, self.heads[1], length)
+        return rows, rows, ints(n_sequences, triton.cdiv(length, 16)) if paged else None
+
+    def train(self, n_tokens=4096, n_sequences=2):
+        q, k, v = self.empty(n_tokens, sum(self.heads)).requires_grad_().split(self.heads, dim=1)
+        y = prefill_attention(q, k, v, ints(n_sequences + 1), **self.rule)
+        y.backward(torch.empty_like(y))
+
+    def prefill(self, n_tokens=4096, n_sequences=2, paged=False):
+        q, (k, v, table) = self.empty(n_tokens, self.heads[0]), self.cache(n_sequences, n_tokens, paged)
+        prefill_attention(q, k, v, ints(n_sequences + 1), ints(n_tokens), ints(n_sequences), table, **self.rule)
+
+    def decode(self, length=4096, n_sequences=1, paged=False):
+        q, (k, v, table) = self.empty(n_sequences, self.heads[0]), self.cache(n_sequences, length, paged)
+        decode_attention(q, k, v, ints(n_sequences), ints(n_sequences), table, **self.rule)
+
+
+@pytest.mark.parametrize("shape", [LLAMA_8B, LLAMA_1B], ids=["8B", "1B"])
+def test_llama_on_an_h100_uses_tensor_cores_and_wide_loads_and_does_not_spill(shape):
+    layer = Layer(*shape)
+    with compile_for("sm_90") as launches:
+        layer.train()
+        layer.prefill()
+        layer.prefill(paged=True)
+        layer.decode()
+        layer.decode(n_sequences=64, paged=True)
+    names = [x.name.removesuffix("_kernel") for x in launches]
+    assert names == ["prefill", "dq", "dkdv", "prefill", "prefill", "decode", "merge", "decode"]
+    for name, x in zip(names, launches, strict=True):
+        assert x.spills == 0 and 0 < x.registers <= 255, name
+        assert not re.search(r"ld\.global\S*\.b16", x.ptx), name
+        if name != "merge":
+            assert re.search(r"cp\.async\.cg\.shared\.global .*, (16|0x10)\b", x.ptx), name  # 16 bytes at a time
+            assert ("mma.sync" if name == "decode" else "wgmma.mma_async") in x.ptx, name
+    assert 132 <= torch.Size(launches[5].grid).numel() <= 2 * 132, "one sequence should keep every multiprocessor busy"
+
+
+@pytest.mark.parametrize(
+    ("target", "shape", "rule"),
+    [
+        ("sm_80", (14, 2, 24, torch.float16), {"window": 512, "softcap": 50.0}),
+        ("sm_89", (71, 1, 64, torch.bfloat16), {}),
+        ("sm_89", (48, 1, 96, torch.float16), {}),
+        ("sm_89", (48, 1, 256, torch.bfloat16), {}),
+        ("sm_89", (14, 2, 80, torch.float32), {}),
+        ("sm_89", (14, 2, 256, torch.float32), {}),
+    ],
+    ids=str,
+)
+def test_odd_shapes_fit(target, shape, rule):
+    layer = Layer(*shape, **rule)
+    with compile_for(target) as launches:
+        layer.train()
+        layer.decode(paged=True)
+    assert len(launches) == 5
+    for x in launches:
+        assert x.shared_memory <= TARGETS["sm_89"].shared_memory and f".target {target}" in x.ptx
+        assert not re.search(r"mma\S*\.tf32", x.ptx)
+
+
+def test_lengths_1_to_40_and_any_batch_size_share_their_compilations():
+    layer = Layer(*LLAMA_1B)
+    with compile_for("sm_90") as launches:
+        for n in range(1, 41):
+            layer.train(n, n_sequences=n // 2 + 1)
+            layer.prefill(n, n_sequences=n // 2 + 1)
+            layer.prefill(16 * n, paged=True)
+            layer.decode(n, n_sequences=n)
+    assert len(launches) == 40 * 6
+    assert len({x.compiled.hash for x in launches}) == 6
+
+
+def test_a_batch_too_large_for_a_grids_second_axis():
+    with compile_for("sm_90") as launches:
+        Layer(*LLAMA_1B).decode(n_sequences=70_000, paged=True)
+        Layer(*LLAMA_1B).prefill(70_000, n_sequences=70_000)
+    assert all(x.grid[0] >= 70_000 for x in launches)
+
+
+def test_too_much_shared_memory_raises_and_triton_is_left_as_it_was(monkeypatch):
+    before = triton.runtime.driver._active, triton.JITFunction.run
+    monkeypatch.setitem(flash.TILES["decode"], 128, flash.Tiles(16, 64, 4, 6))
+    with pytest.raises(OutOfResources, match="shared memory"), compile_for("sm_86"):
+        Layer(*LLAMA_8B).decode()
+    assert (triton.runtime.driver._active, triton.JITFunction.run) == before
+
+
+def test_an_unknown_target_lists_the_known_ones():
+    with pytest.raises(LitModelError, match="sm_80, sm_86, sm_89, sm_90"), compile_for("h100"):
+        pass
+
+
+def test_a_kernel_is_launched_on_its_tensors_gpu(monkeypatch):
+    gpu = SimpleNamespace(current=0, launched_on=None)
+
+    @contextmanager
+    def make_current(device):
+        gpu.current = device.index
+        yield
+        gpu.current = 0
+
+    monkeypatch.setattr(torch.cuda, "device", make_current)
+    kernel = {(1,): lambda *args: setattr(gpu, "launched_on", gpu.current)}
+    launch(kernel, (1,), 5, (MagicMock(spec=torch.Tensor, device=torch.device("cuda:1")), 16))
+    assert (gpu.launched_on, gpu.current) == (1, 0)
