@@ -8,14 +8,14 @@ from litmodel.errors import LitModelError
 
 if TYPE_CHECKING:
     from litmodel.api import LLM
-    from litmodel.generate import Completion
+    from litmodel.completion import Completion
     from litmodel.model import GPT, KVCache
     from litmodel.sampling import SamplingParams
 
 __all__ = ["GPT", "LLM", "Completion", "Config", "KVCache", "LitModelError", "SamplingParams"]
 
 # These need torch, which takes a second to import, so `litmodel --help` must not touch them.
-_HOMES = {"GPT": "model", "KVCache": "model", "LLM": "api", "Completion": "generate", "SamplingParams": "sampling"}
+_HOMES = {"GPT": "model", "KVCache": "model", "LLM": "api", "Completion": "completion", "SamplingParams": "sampling"}
 
 
 def __getattr__(name: str) -> Any:

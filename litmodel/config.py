@@ -71,7 +71,9 @@ class Config:
         for name, hint in get_type_hints(Config).items():
             literal = next((h for h in (hint, *get_args(hint)) if get_origin(h) is Literal), None)
             if literal and getattr(self, name) not in (*get_args(literal), getattr(Config, name)):
-                raise LitModelError(f"{name} must be one of {', '.join(get_args(literal))}, not {getattr(self, name)!r}.")
+                raise LitModelError(
+                    f"{name} must be one of {', '.join(get_args(literal))}, not {getattr(self, name)!r}."
+                )
 
     def _require_positive(self, *names: str) -> None:
         for name in names:

@@ -12,8 +12,10 @@ so a rectangular batch and a ragged one run the same code.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -180,7 +182,7 @@ def attention(
     k and v are a layer's whole cache if the batch has one, and otherwise those of the batch's own N tokens.
     """
     if batch.triton:
-        rule = {"scale": scale, "window": window, "softcap": softcap}
+        rule: dict[str, Any] = {"scale": scale, "window": window, "softcap": softcap}
         where = (batch.input_pos, batch.input_pos_maxp1, batch.page_table)
         if batch.decoding:
             return kernels.decode_attention(q, k, v, *where, **rule)
@@ -228,7 +230,12 @@ def soft_cap(x: Tensor, cap: float | None) -> Tensor:
     return x if cap is None else torch.tanh(x / cap) * cap
 
 
-ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": partial(F.gelu, approximate="tanh"), "relu": F.relu}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
 
 
 class MLP(nn.Module):
@@ -260,7 +267,7 @@ class Linear(nn.Module):
         for name, size in parts.items():
             self.parts[name] = slice(self.out_features, self.out_features + size)
             self.out_features += size
-        self.weight = nn.Parameter(torch.empty(self.out_features, in_features))
+        self.weight: Tensor = nn.Parameter(torch.empty(self.out_features, in_features))
         self.bias = nn.Parameter(torch.zeros(self.out_features)) if bias else None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:

@@ -1,0 +1,14 @@
+# The shape of Llama-3.2-1B, as the fields of litmodel.Config.
+vocab_size: 128256
+block_size: 131072
+n_layer: 16
+n_embd: 2048
+n_head: 32
+n_query_groups: 8
+intermediate_size: 8192
+rope_base: 500000.0
+rope_scaling: llama3
+rope_factor: 32.0
+rope_original_block_size: 8192
+rope_fast_turns: 4.0
+tie_embeddings: true

@@ -1,0 +1,47 @@
+"""A conversation that keeps its KV cache, so that a turn costs its own tokens and not the whole history again."""
+
+from collections.abc import Generator
+from itertools import takewhile
+from typing import Any
+
+from litmodel.api import LLM
+from litmodel.devices import explain_out_of_memory
+from litmodel.model import KVCache
+
+
+class Conversation:
+    def __init__(self, llm: LLM, sys_prompt: str | None = None) -> None:
+        self.llm = llm
+        self.messages = [] if sys_prompt is None else [{"role": "system", "content": sys_prompt}]
+        self._cache: KVCache | None = None
+        self._cached: list[int] = []  # the tokens whose keys and values are in the cache
+
+    def say(self, text: str, **options: Any) -> Generator[str, None, None]:
+        """Yield the reply to `text`. If it is cut short, the part that was written stays in the conversation."""
+        messages = [*self.messages, {"role": "user", "content": text}]
+        # A model with no chat template gets the turns as one running text.
+        prompt = messages if self.llm.tokenizer.chat_template else "".join(m["content"] for m in messages)
+        transcript = self.llm._begin(prompt, False, options)
+        ids, reply = transcript.prompt, transcript.completion
+
+        # A template may rewrite earlier turns, so compare tokens. The last is always run again, for its logits.
+        same = takewhile(lambda pair: pair[0] == pair[1], zip(self._cached, ids[:-1], strict=False))
+        self._cached = [token for token, _ in same]
+        self._make_room(len(ids) + transcript.params.max_new_tokens)
+        try:
+            yield from self.llm._write(transcript, cache=self._cache, n_cached=len(self._cached))
+        finally:
+            if reply.tokens:
+                self._cached = ids + reply.tokens[:-1]  # the newest token was chosen, but has not been run
+                self.messages = [*messages, {"role": "assistant", "content": reply.text}]
+
+    def _make_room(self, length: int) -> None:
+        """Grow by doubling: a cache for the whole of a long context can be larger than the model."""
+        old, n = self._cache, len(self._cached)
+        if old and old.row_length >= length:
+            return
+        with explain_out_of_memory():
+            self._cache = new = self.llm.model.make_kv_cache(1, min(2 * length, self.llm.max_seq_length))
+        if old:
+            for source, target in zip(old.k + old.v, new.k + new.v, strict=True):
+                target[:, :, :n] = source[:, :, :n]

@@ -1,0 +1,43 @@
+"""What a model's generation_config.json asks for: the tokens that end a reply, and how to sample."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from litmodel.checkpoint.files import read_json
+from litmodel.checkpoint.settings import Settings
+from litmodel.errors import LitModelError
+from litmodel.sampling import SamplingParams
+
+_FILTERS = ("top_k", "top_p", "min_p")
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    settings: Settings
+
+    @staticmethod
+    def read(folder: Path, model_settings: Settings) -> "GenerationDefaults":
+        file = folder / "generation_config.json"
+        given = {key: value for key, value in (read_json(file) if file.exists() else {}).items() if value is not None}
+        return GenerationDefaults({"eos_token_id": model_settings.get("eos_token_id")} | given)
+
+    @property
+    def eos_ids(self) -> set[int]:
+        ids = self.settings.get("eos_token_id")
+        return set() if ids is None else {ids} if isinstance(ids, int) else set(ids)
+
+    def params(self, options: dict[str, Any]) -> SamplingParams:
+        """The user's options, with those that are missing or None taken from the model.
+
+        As in `transformers`, a model that does not ask for sampling is greedy. Giving a temperature or a filter asks.
+        """
+        known = [field.name for field in fields(SamplingParams)]
+        if unknown := [name for name in options if name not in known]:
+            raise LitModelError(f"{unknown[0]!r} is not a sampling option. The options are: {', '.join(known)}.")
+        given = {name: value for name, value in options.items() if value is not None}
+        names = ("max_new_tokens", "temperature", "repetition_penalty", *_FILTERS)
+        defaults = {name: self.settings[name] for name in names if name in self.settings}
+        if not self.settings.get("do_sample") and not any(name in given for name in _FILTERS):
+            defaults["temperature"] = 0.0
+        return SamplingParams(**defaults | given)

@@ -1,0 +1,59 @@
+"""The `litmodel` command. Only the chosen command's module is imported, so `litmodel --help` answers at once."""
+
+import os
+import sys
+import warnings
+from importlib import import_module
+from typing import Any
+
+from litmodel.errors import LitModelError
+
+# name -> (module, summary). The module has `add_arguments(parser)` and `run(args)`.
+COMMANDS = {
+    "generate": ("generate", "Complete a prompt."),
+    "chat": ("chat", "Talk with a model."),
+    "download": ("download", "Fetch a model from the Hugging Face Hub, for use offline."),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run a command. Results go to stdout; progress, figures and errors go to stderr."""
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            warnings.filterwarnings("default", module="litmodel")
+            _dispatch(name, arguments)
+    except LitModelError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # `| head` has seen enough; Python would complain again when it flushed stdout at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _dispatch(name: str, arguments: list[str]) -> None:
+    if name in ("-h", "--help"):
+        commands = "\n".join(f"  {name:<21}{summary}" for name, (_, summary) in COMMANDS.items())
+        print(f"usage: litmodel COMMAND [options]\n\n{commands}\n\n`litmodel COMMAND --help` lists its options.")
+    elif name == "--version":
+        from importlib.metadata import version
+
+        print(f"litmodel {version('litmodel')}")
+    elif name in COMMANDS:
+        from litmodel.cli.parser import Parser
+
+        module, summary = COMMANDS[name]
+        command, parser = import_module(f"litmodel.cli.{module}"), Parser(name, summary)
+        command.add_arguments(parser)
+        command.run(parser.read(arguments))
+    else:
+        raise LitModelError(f"{name!r} is not a command. The commands are: {', '.join(COMMANDS)}.")
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"note: {message}", file=sys.stderr)

@@ -1,0 +1,78 @@
+"""litmodel generate"""
+
+import json
+import sys
+import time
+import warnings
+from dataclasses import asdict
+
+from jsonargparse import Namespace
+
+from litmodel.api import LLM, Prompt
+from litmodel.cli import options
+from litmodel.cli.parser import Parser
+from litmodel.completion import Transcript
+from litmodel.devices import peak_memory
+from litmodel.errors import LitModelError
+
+_EXAMPLE = "Why is the sky blue? Answer briefly."
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("--prompt", type=str, help="The prompt. By default stdin, or an example if that is empty.")
+    parser.add_argument("--sys_prompt", type=str, help="A system message to put before the prompt.")
+    parser.add_argument("--raw", type=bool, default=False, help="Continue the text as it is, with no chat template.")
+    parser.add_argument("--num_samples", type=int, default=1, help="How many completions. Seeds count up from --seed.")
+    parser.add_argument("--json", type=bool, default=False, help="Print each completion as a line of JSON.")
+    options.add_loading(parser)
+    options.add_sampling(parser)
+
+
+def run(args: Namespace) -> None:
+    sampling = options.sampling(args)
+    if args.num_samples < 1:
+        raise LitModelError(f"num_samples must be 1 or more, not {args.num_samples}.")
+    if args.raw and args.sys_prompt is not None:
+        raise LitModelError("--sys_prompt needs the chat template, which --raw turns off. Give only one of them.")
+    prompt: Prompt = _read_stdin() if args.prompt is None else args.prompt
+    if args.sys_prompt is not None:
+        prompt = [{"role": "system", "content": args.sys_prompt}, {"role": "user", "content": prompt}]
+
+    llm = options.load(args)
+    for sample in range(args.num_samples):
+        transcript = llm._begin(
+            prompt, args.raw, sampling | {"seed": None if args.seed is None else args.seed + sample}
+        )
+        if sample == 0 and args.num_samples > 1 and transcript.params.temperature == 0:
+            warnings.warn("Decoding is greedy, so the samples will be alike. Set --temperature above 0.", stacklevel=1)
+        _print_completion(llm, transcript, args.json)
+
+
+def _read_stdin() -> str:
+    try:
+        text = "" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise LitModelError(f"The prompt on stdin is not UTF-8 text: {error}.") from error
+    if not text:
+        print(f"Prompt: {_EXAMPLE}", file=sys.stderr)
+    return text.replace("\r\n", "\n").removesuffix("\n") or _EXAMPLE  # the last newline is `echo`'s, not the prompt's
+
+
+def _print_completion(llm: LLM, transcript: Transcript, as_json: bool) -> None:
+    times = [time.perf_counter()]
+    for piece in llm._write(transcript):
+        times.append(time.perf_counter())
+        if not as_json:
+            print(piece, end="", flush=True)
+    out = transcript.completion
+    print(json.dumps(asdict(out), ensure_ascii=False) if as_json else "", flush=True)
+
+    figures = [f"{len(transcript.prompt)} prompt + {len(out.tokens)} new tokens"]
+    figures.append(f"time to first token {times[1] - times[0]:.2f} s")
+    if len(out.tokens) > 1:
+        figures.append(f"{(len(out.tokens) - 1) / (times[-1] - times[1]):.1f} tok/s")
+    figures.append(f"peak memory {peak_memory(llm.model.device) / 1e9:.2f} GB")
+    if out.finish_reason == "length":
+        full = len(transcript.prompt) + len(out.tokens) == llm.max_seq_length
+        figures.append("cut off by the end of the context" if full else "cut off by --max_new_tokens")
+    print(" | ".join(figures), file=sys.stderr)

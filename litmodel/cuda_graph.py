@@ -1,0 +1,31 @@
+"""Replay a step as one CUDA graph. A decode step is hundreds of kernels, each quicker to run than to launch."""
+
+from collections.abc import Callable
+
+import torch
+
+
+class Replayed:
+    """Call `step`: as it is the first time, and from a recording after that.
+
+    A recording repeats the same kernels on the same addresses. So `step` must take its inputs from tensors that
+    outlive it, leave its results in such tensors, and never look at a value on the host.
+    """
+
+    def __init__(self, step: Callable[[], None], device: torch.device) -> None:
+        self._step, self._device = step, device
+        self._warm = False
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self) -> None:
+        with torch.cuda.device(self._device):
+            if not self._warm:  # Triton compiles and cuBLAS sets itself up, neither of which can be recorded
+                self._step()
+                self._warm = True
+                return
+            if self._graph is None:  # recording runs nothing, so it is followed by a replay like any other
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
+                    self._step()
+                self._graph = graph
+            self._graph.replay()

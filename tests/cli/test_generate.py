@@ -1,0 +1,94 @@
+import io
+import json
+import subprocess
+import sys
+from dataclasses import asdict
+
+import pytest
+from tiny import load
+
+from litmodel import LLM
+from litmodel.cli import COMMANDS
+
+SHORT = ("--max_new_tokens", 8, "--precision", "32-true")
+
+
+def type_in(monkeypatch, data):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+
+def test_help_does_not_import_torch():
+    script = "import sys; from litmodel.cli import main; main(['--help']); sys.exit('torch' in sys.modules)"
+    listing = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert all(name in listing for name in COMMANDS)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_has_help(name, cli, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli(name, "--help")
+    assert "--config" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("prompt", ["Hi", "null", "a: [1]", "- 12", "--a b"])
+def test_the_completion_alone_goes_to_stdout(prompt, cli, llama):
+    status, out, figures = cli("generate", "--raw", llama, "--prompt", prompt, *SHORT)
+    assert (status, out) == (0, load(llama).generate(prompt, raw=True, max_new_tokens=8).text + "\n")
+    assert all(words in figures for words in ("time to first token", "tok/s", "peak memory"))
+
+
+def test_stdin_and_the_system_prompt(cli, llama, monkeypatch):
+    type_in(monkeypatch, "\ufeffHé\r\n".encode())
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hé"}]
+    out = cli("generate", llama, "--sys_prompt", "Be brief.", "--json", *SHORT)[1]
+    assert json.loads(out)["tokens"] == load(llama).generate(messages, max_new_tokens=8).tokens
+
+
+def test_samples_have_consecutive_seeds(cli, llama):
+    flags = ["--num_samples", 2, "--seed", 5, "--temperature", 1, "--json", "true", "--kernels", "torch"]
+    out = cli("generate", llama, "--prompt", "Hi", *flags, *SHORT)[1]
+    expected = [asdict(load(llama).generate("Hi", seed=seed, temperature=1, max_new_tokens=8)) for seed in (5, 6)]
+    assert [json.loads(line) for line in out.split("\n")[:-1]] == expected
+
+
+def test_a_printed_config_repeats_the_run(cli, llama, capsys, tmp_path):
+    flags = [llama, "--prompt", "12", "--top_k", 5, "--seed", 1, "--stop", "zz", "--stop", "yy", *SHORT]
+    with pytest.raises(SystemExit):
+        cli("generate", *flags, "--print_config")
+    (tmp_path / "run.yaml").write_text(capsys.readouterr().out)
+    assert cli("generate", "--config", tmp_path / "run.yaml")[:2] == (0, cli("generate", *flags)[1])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--top_p", 1.5], "top_p must be"),
+        (["--top_k", "many"], "top_k must be a whole number, not many"),
+        (["--top-k", 3], "Did you mean --top_k?"),
+        (["--num_samples", 0], "num_samples"),
+        (["--raw", "--sys_prompt", "x"], "--sys_prompt"),
+        (["--prompt", "x" * 200, "--raw"], "200 tokens, but the context holds 128"),
+        (["--config", "missing.yaml"], "missing.yaml"),
+    ],
+)
+def test_a_mistake_gets_one_line(flags, message, cli, llama):
+    status, out, error = cli("generate", llama, "--prompt", "Hi", *flags)
+    assert (status, out, error.count("\n")) == (1, "", 1)
+    assert message in error
+
+
+def test_chat_keeps_the_conversation_through_ctrl_c(cli, llama, monkeypatch):
+    prompts, write = [], LLM._write
+
+    def interrupted_once(llm, transcript, **cached):
+        prompts.append(llm.tokenizer.decode(transcript.prompt))
+        for piece in write(llm, transcript, **cached):
+            yield piece
+            if len(prompts) == 1:
+                raise KeyboardInterrupt
+
+    monkeypatch.setattr(LLM, "_write", interrupted_once)
+    type_in(monkeypatch, b"one\n\ntwo\n/clear\nthree\n/exit\nfour\n")
+    assert cli("chat", llama, *SHORT)[0] == 0
+    said = [[word for word in ("one", "two", "three") if word in prompt] for prompt in prompts]
+    assert said == [["one"], ["one", "two"], ["three"]]

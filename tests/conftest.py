@@ -1,0 +1,44 @@
+from importlib.util import find_spec
+
+import pytest
+import torch
+from tiny import save_model
+
+from litmodel.cli import main
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["torch", "triton"])
+def kernels(request):
+    """Runs a test on both paths."""
+    if request.param == "triton" and not find_spec("triton"):
+        pytest.skip("Triton is not installed")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The folder of a tiny random Llama with a chat template. Tests that change it take a copy."""
+    return save_model("llama", tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns its exit status, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run

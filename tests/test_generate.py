@@ -1,0 +1,113 @@
+import pytest
+import torch
+from tiny import DEVICE, tiny_config, tiny_gpt
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from litmodel import GPT, LitModelError, SamplingParams
+from litmodel.generate import Decoder, generate, prefill
+
+PROMPT = [3, 14, 15, 9, 26, 5, 35]
+SAMPLED = SamplingParams(max_new_tokens=6, temperature=0.9, top_k=20, top_p=0.9, repetition_penalty=1.2, seed=7)
+
+
+def test_greedy_tokens_and_logprobs_are_those_of_the_uncached_model(kernels, monkeypatch):
+    monkeypatch.setattr("litmodel.generate.PREFILL_CHUNK", 3)
+    model = tiny_gpt(kernels)
+    chosen, logprobs = zip(*generate(model, PROMPT, SamplingParams(max_new_tokens=5, temperature=0)), strict=True)
+    model.kernels = "torch"
+    best = model(torch.tensor([PROMPT + list(chosen)], device=DEVICE))[0, len(PROMPT) - 1 : -1].log_softmax(-1).max(-1)
+    assert list(chosen) == best.indices.tolist()
+    assert list(logprobs) == pytest.approx(best.values.tolist(), abs=1e-4)
+
+
+def test_prefill_computes_one_row_of_logits(monkeypatch):
+    monkeypatch.setattr("litmodel.generate.PREFILL_CHUNK", 3)
+    model, rows = tiny_gpt(), []
+    model.lm_head.register_forward_hook(lambda module, inputs, output: rows.append(len(output)))
+    prefill(model, model.make_kv_cache(1, 8), PROMPT)
+    assert rows == [0, 0, 1]
+
+
+def test_a_seed_gives_the_same_tokens_on_either_path():
+    pytest.importorskip("triton")
+    model = tiny_gpt()
+    plain = [token for token, _ in generate(model, PROMPT, SAMPLED)]
+    model.kernels = "triton"
+    assert [token for token, _ in generate(model, PROMPT, SAMPLED)] == plain
+
+
+def test_nan_logits_are_an_error(kernels):
+    model = tiny_gpt(kernels)
+    model.ln_f.weight[0] = torch.nan
+    with pytest.raises(LitModelError, match="not finite"):
+        list(generate(model, PROMPT, SAMPLED))
+
+
+class Recorder(TorchDispatchMode):
+    """Lists each PyTorch operation with its shapes and its Python arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        shapes = tree_map_only(torch.Tensor, lambda t: (t.device.type, t.shape, t.stride()), (args, kwargs))
+        self.operations.append((str(operation), shapes))
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90"])
+def test_a_decode_step_compiles_and_never_syncs(target):
+    """Meta tensors have no values, so any look at one from the host raises."""
+    compile_for = pytest.importorskip("litmodel.kernels.compile_only").compile_for
+    with torch.device("meta"):
+        model = GPT(tiny_config(n_embd=2048, n_head=32, n_query_groups=8, head_size=64, vocab_size=128256))
+    model.to("meta", torch.bfloat16).kernels = "triton"
+    decoder = Decoder(model, model.make_kv_cache(1, 4096), PROMPT, SAMPLED)
+    with compile_for(target) as launches, torch.no_grad(), Recorder() as recorder:
+        decoder.step()
+    assert len(launches) == 2 * model.config.n_layer + 1  # attention and its merge, then the sampler
+    # Meta tensors let these through: a copy from the host, and indexing by a mask.
+    assert not [op for op in recorder.operations if "'cpu'" in str(op) or "lift_fresh" in op[0] or "nonzero" in op[0]]
+
+    model.kernels = "torch"  # the check can fail: this path reads the lengths
+    with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
+        decoder.step()
+
+
+@torch.no_grad()
+def test_nothing_about_the_position_is_baked_into_a_step(monkeypatch):
+    """Steps at two lengths are the same operations, grids and scalars, on the same buffers."""
+    interpreter = pytest.importorskip("litmodel.kernels.interpreter")
+    model = tiny_gpt("triton", block_size=512, sliding_window=100).cpu()
+    decoder = Decoder(model, model.make_kv_cache(1, 512), PROMPT, SAMPLED)
+
+    def note_launch(kernel, grid, *args, **constants):
+        arguments = tree_map_only(torch.Tensor, lambda t: t.shape, (args, constants))
+        recorder.operations.append((kernel.__name__, grid, arguments))
+        for tensor in args:  # nothing runs, so give the sampler's result a value that is a token
+            if isinstance(tensor, torch.Tensor) and tensor.dtype == torch.int64 and "sampl" in kernel.__name__:
+                tensor.clamp_(0, 0)
+
+    monkeypatch.setattr(interpreter, "interpret", note_launch)
+    steps = []
+    for position in (7, 400):
+        decoder.input_pos.fill_(position)
+        with Recorder() as recorder:
+            decoder.step()
+        buffers = [decoder.token, decoder.input_pos, decoder.logprob, decoder.seen, *decoder.cache.k, *decoder.cache.v]
+        steps.append((recorder.operations, [buffer.data_ptr() for buffer in buffers]))
+    assert steps[0] == steps[1]
+    assert sum(len(operation) == 3 for operation in steps[0][0]) > model.config.n_layer
+
+
+@pytest.mark.gpu
+def test_one_graph_is_replayed_at_every_length(monkeypatch):
+    model, params = tiny_gpt(block_size=512), SamplingParams(max_new_tokens=300, temperature=0)
+    expected, graphs, replay = [token for token, _ in generate(model, PROMPT, params)], [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (graphs.append(graph), replay(graph)))
+    model.kernels = "triton"
+    assert [token for token, _ in generate(model, PROMPT, params)] == expected
+    assert len(graphs) == 298  # all but the prefill and the warm-up step
+    assert all(graph is graphs[0] for graph in graphs)

@@ -1,0 +1,135 @@
+import pytest
+import torch
+from tiny import DEVICE, assert_close, in_chunks, poisoned_cache, tiny_config, tiny_gpt, tokens
+
+from litmodel import GPT, LitModelError
+
+VARIANTS = {
+    "mha": {"n_query_groups": 4},
+    "mqa": {"n_query_groups": 1},
+    "partial interleaved rope": {"rotary_percentage": 0.5, "rope_interleaved": True},
+    "classic": {"positions": "learned", "norm": "layer", "gated_mlp": False, "qkv_bias": True, "tie_embeddings": True},
+    "capped window": {"sliding_window": 3, "attention_softcap": 1.5, "logit_softcap": 4.0, "parallel_residual": True},
+}
+
+
+def tensor(values):
+    return torch.tensor(values, device=DEVICE)
+
+
+def uncached(model, idx):
+    """The reference: no cache, on the PyTorch path."""
+    chosen, model.kernels = model.kernels, "torch"
+    logits = model(idx)
+    model.kernels = chosen
+    return logits
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_cached_equals_uncached_whatever_lies_beyond_input_pos_maxp1(variant, kernels):
+    model, idx = tiny_gpt(kernels, **VARIANTS[variant]), tokens(2, 10)
+    expected = uncached(model, idx)
+    assert_close(in_chunks(model, idx, [5, 1, 3, 1]), expected)
+    assert_close(model(idx), expected)
+
+
+@pytest.mark.parametrize("length", [3, 4, 5, 9])
+def test_prompts_around_the_window_whole_and_in_chunks(length, kernels):
+    model, idx = tiny_gpt(kernels, sliding_window=4, n_layer=1), tokens(1, length + 1)
+    expected = uncached(model, idx)
+    assert_close(in_chunks(model, idx, [length, 1]), expected)
+    assert_close(in_chunks(model, idx, 2), expected)
+
+
+def test_a_window_of_four_sees_exactly_four_tokens():
+    model, idx = tiny_gpt(sliding_window=4, n_layer=1), tokens(1, 9)
+    changed = idx.clone()
+    changed[0, 2] = (idx[0, 2] + 1) % 61
+    moved = (model(idx) - model(changed)).abs().amax(-1)[0] > 1e-5
+    assert moved.nonzero().flatten().tolist() == [2, 3, 4, 5]
+
+
+def test_soft_capping_stays_causal_with_a_cache(kernels):
+    model, idx = tiny_gpt(kernels, attention_softcap=1.0), tokens(1, 6)
+    changed = idx.clone()
+    changed[0, -1] = (idx[0, -1] + 1) % 61
+    before, after = in_chunks(model, idx, [2, 4]), in_chunks(model, changed, [2, 4])
+    assert torch.equal(before[:, :-1], after[:, :-1])
+    assert not torch.allclose(before[:, -1], after[:, -1])
+
+
+@pytest.mark.parametrize("maxp1", [None, 8, [4, 8]])
+def test_rows_at_their_own_positions(maxp1, kernels):
+    model, idx = tiny_gpt(kernels), tokens(2, 8)
+    cache = poisoned_cache(model, 2, 16)
+    model(torch.cat([idx[0, :3], idx[1, :7]])[None], kv_cache=cache, cu_seqlens=tensor([0, 3, 10]))
+    input_pos = tensor([[3], [7]])
+    logits = model(idx.gather(1, input_pos), input_pos, maxp1 and tensor(maxp1), kv_cache=cache)
+    assert_close(logits[:, 0], uncached(model, idx)[[0, 1], [3, 7]])
+
+
+def test_input_pos_maxp1_is_what_trims(kernels):
+    """Set below the query's own position, it still bounds what is read."""
+    model, idx = tiny_gpt(kernels), tokens(1, 4)
+    cache = poisoned_cache(model, 1, 16)
+    model(idx, kv_cache=cache)
+    assert model(idx[:, :1], tensor([9]), tensor(4), kv_cache=cache).isfinite().all()
+    assert model(idx[:, :1], tensor([9]), tensor(5), kv_cache=cache).isnan().all()
+
+
+def test_packed_equals_separate(kernels):
+    model, rows = tiny_gpt(kernels), [tokens(1, n) for n in (5, 1, 9)]
+    packed = model(torch.cat(rows, dim=1), cu_seqlens=tensor([0, 5, 6, 15]))
+    assert_close(packed, torch.cat([uncached(model, row) for row in rows], dim=1))
+
+
+def test_paged_equals_dense(kernels):
+    model, idx = tiny_gpt(kernels), tokens(2, 10)
+    where = {"kv_cache": poisoned_cache(model, 8, 4), "page_table": tensor([[5, 0, 3], [7, 2, 4]])}
+    chunks = torch.arange(10, device=DEVICE).split([6, 3, 1])
+    assert_close(torch.cat([model(idx[:, pos], pos, **where) for pos in chunks], dim=1), uncached(model, idx))
+
+
+def test_the_cache_is_n_query_groups_wide():
+    cache = tiny_gpt().make_kv_cache(3, 11)
+    assert [tuple(buffer.shape) for buffer in cache.k + cache.v] == [(3, 2, 11, 24)] * 4
+
+
+def test_the_head_runs_only_where_logits_are_wanted():
+    model, idx, rows = tiny_gpt(), tokens(2, 9), []
+    expected = model(idx)
+    model.lm_head.register_forward_hook(lambda module, inputs, output: rows.append(len(output)))
+    assert_close(model(idx, logits_at=tensor([2, 8])), expected[:, [2, 8]])
+    assert rows == [4]
+
+
+def test_half_precision_leaves_the_rope_frequencies_alone():
+    model = tiny_gpt()
+    frequencies = model.rope_bits.clone()
+    assert torch.equal(model.bfloat16().rope_bits, frequencies)
+    assert model(tokens(1, 3)).dtype == torch.bfloat16
+
+
+def test_a_new_model_starts_near_the_uniform_distribution():
+    logits = GPT(tiny_config())(torch.randint(61, (2, 9)))
+    assert 0.01 < logits.std() < 0.5
+
+
+def test_misuse_is_named():
+    model, idx = GPT(tiny_config()), torch.zeros(2, 9, dtype=torch.long)
+    with pytest.raises(LitModelError, match="0 to 8.*only 8 tokens"):
+        model(idx, kv_cache=model.make_kv_cache(2, 8))
+    with pytest.raises(LitModelError, match="only 64 tokens"):
+        model(idx, torch.arange(60, 69))
+    with pytest.raises(LitModelError, match="2 sequences"):
+        model(idx, kv_cache=model.make_kv_cache(1, 16))
+    with pytest.raises(LitModelError, match=r"\(B, T\)"):
+        model(idx[0])
+
+
+@pytest.mark.parametrize(
+    "change", [{"n_query_groups": 3}, {"n_layer": 0}, {"norm": "batch"}, {"rope_scaling": "x"}, {"sliding_window": 0}]
+)
+def test_an_impossible_config_names_its_field(change):
+    with pytest.raises(LitModelError, match=next(iter(change))):
+        tiny_config(**change)
