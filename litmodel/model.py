@@ -55,6 +55,10 @@ class GPT(nn.Module):
         """Likewise for attention."""
         return Attention(self, layer)
 
+    def is_trainable(self, name: str) -> bool:
+        """Whether finetuning changes the parameter of this name. A subclass narrows it to what it added."""
+        return True
+
     def init_weights(self) -> None:
         """Small random weights; smaller for the layers that write to the residual stream, as it sums 2 * n_layer."""
         for name, module in self.named_modules():
@@ -156,7 +160,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.project(x, batch)
         if batch.rope is not None:
-            q, k = (apply_rope(heads, *batch.rope, self.config.rope_interleaved) for heads in (q, k))
+            q, k = (apply_rope(heads, *batch.rope, self.config.rope_interleaved).to(v.dtype) for heads in (q, k))
         y = self.attend(q, k, v, batch)  # (N, n_head, head_size)
         return self.proj(y.flatten(1), batch)
 
@@ -284,9 +288,10 @@ class Norm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(size)) if config.norm == "layer" else None
 
     def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight.to(x.dtype)  # one that is being trained is fp32, whatever x is
         if self.bias is None:
-            return F.rms_norm(x, x.shape[-1:], self.weight, self.config.norm_eps)
-        return F.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.config.norm_eps)
+            return F.rms_norm(x, x.shape[-1:], weight, self.config.norm_eps)
+        return F.layer_norm(x, x.shape[-1:], weight, self.bias.to(x.dtype), self.config.norm_eps)
 
 
 def embedding(count: int, size: int) -> nn.Embedding:

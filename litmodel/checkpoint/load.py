@@ -1,6 +1,7 @@
 """Fill a model from a Hugging Face checkpoint, a tensor at a time, straight into its final place."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -39,7 +40,8 @@ class Checkpoint:
         settings = read_json(folder / "config.json")
         return Checkpoint(str(source), revision, folder, settings, *read_config(settings))
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> GPT:
+    def load(self, device: torch.device, dtype: torch.dtype, build: Callable[[Config], GPT] = GPT) -> GPT:
+        """`build` may make a subclass. The parameters that it adds get memory but no values: the caller sets them."""
         folder = locate(self.source, revision=self.revision)
         if folder != self.folder:
             raise LitModelError(f"{self.source} changed on the Hub while it was being fetched. Try again.")
@@ -52,7 +54,7 @@ class Checkpoint:
 
         config = replace(self.config, tie_embeddings=self.config.tie_embeddings and self._drop_tied_head(files, stored))
         with torch.device("meta"):  # shapes without values: no memory, and no random initialisation
-            model = GPT(config)
+            model = build(config)
         plan = [link for link in links(self.family, model) if not (config.tie_embeddings and link.ours == "lm_head")]
         _check(model, plan, files, stored)
         require_memory(sum(p.numel() for p in model.parameters()) * dtype.itemsize, device)
@@ -68,6 +70,10 @@ class Checkpoint:
                 setattr(module, kind, nn.Parameter(tensor))
         if config.tie_embeddings:
             model.lm_head.weight = model.wte.weight
+        for module in model.modules():
+            for name, added in list(module.named_parameters(recurse=False)):
+                if added.is_meta:
+                    setattr(module, name, nn.Parameter(torch.empty(added.shape, dtype=dtype, device=device)))
         return model.to(device).eval()
 
     def _drop_tied_head(self, files: WeightFiles, stored: dict[str, str]) -> bool:

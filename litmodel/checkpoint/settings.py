@@ -36,7 +36,7 @@ def rope(hf: Settings) -> dict[str, Any]:
     given: Settings = hf.get("rope_scaling") or hf.get("rope_parameters") or {}
     given = {key: value for key, value in given.items() if value is not None}
     values = {
-        "rope_base": float(given.get("rope_theta", hf["rope_theta"])),
+        "rope_base": float(given.get("rope_theta") or hf["rope_theta"]),
         "rotary_percentage": given.get("partial_rotary_factor", hf.get("partial_rotary_factor") or 1.0),
     }
     kind = given.get("rope_type", given.get("type", "default"))

@@ -1,0 +1,1 @@
+"""One training loop for every method. Nothing in this package is public."""
