@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
+from os.path import commonprefix
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, SupportsInt
 
@@ -54,6 +55,7 @@ class Tokenizer:
             raise LitModelError(
                 f"tokenizer_config.json or special_tokens_map.json in {folder} has a malformed entry ({error!r})."
             ) from error
+        self._settings = settings
         self.bos_id: int | None = self._special_id("bos_token")
         self.eos_id: int | None = self._special_id("eos_token")
         self.vocab_size: int = self._backend.get_vocab_size()  # with the added tokens
@@ -115,6 +117,54 @@ class Tokenizer:
         """The ids of a conversation."""
         text = self.render_chat(messages, add_generation_prompt=add_generation_prompt)
         return self.encode(text, add_special_tokens=False)  # a template writes its own BOS, if it wants one
+
+    def add_tokens(self, tokens: list[str]) -> None:
+        """Make each text a single token. Those that are new get the next ids, and `vocab_size` grows."""
+        if isinstance(tokens, str) or not all(isinstance(token, str) and token for token in tokens):
+            raise LitModelError(f"Tokens to add must be a list of texts, none of them empty, not {tokens!r}.")
+        known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        self._backend.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in known])
+        self.vocab_size = self._backend.get_vocab_size()
+
+    def save(self, folder: str | Path) -> None:
+        """Write the files from which this class and `transformers` both make this tokenizer, as it now is."""
+        # tokenizer.json gets every rule and added token, so no class or setting is left to override it.
+        kept = ("model_max_length", "split_special_tokens", "extra_special_tokens", "additional_special_tokens")
+        settings = {name: self._settings[name] for name in kept if name in self._settings}
+        settings |= self._special_tokens | {"tokenizer_class": "PreTrainedTokenizerFast"}
+        settings["model_input_names"] = ["input_ids", "attention_mask"]
+        Path(folder, "tokenizer.json").write_text(self._backend.to_str(), encoding="utf-8")
+        Path(folder, "tokenizer_config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+        if self.chat_template:
+            Path(folder, "chat_template.jinja").write_text(self.chat_template, encoding="utf-8")
+
+    def encode_batch(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
+        """`encode` for many valid texts, on every core."""
+        return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+
+    def encode_turns(self, chats: Sequence[_Messages]) -> list[tuple[list[int], list[int]]]:
+        """For chats that end with a reply: the ids that generation is fed before it, and the ids that follow them."""
+        prompts = [self.render_chat(chat[:-1]) for chat in chats]
+        wholes = [self.render_chat(chat, add_generation_prompt=False) for chat in chats]
+        ids = self.encode_batch(prompts + wholes, add_special_tokens=False)
+        turns = []
+        for i, (chat, prompt, whole) in enumerate(zip(chats, prompts, wholes, strict=True)):
+            prompt_ids, whole_ids, reply = ids[i], ids[len(chats) + i], chat[-1]["content"]
+            if not whole.startswith(prompt) or reply.strip() not in whole[len(prompt) :]:
+                # The template rewrites a finished turn, say without its reasoning. Take the reply as it was written,
+                # less an opening such as <think> that the prompt has already.
+                opening = prompt[len(commonprefix([prompt, whole])) :]
+                turns.append((prompt_ids, self._encode_continuation(reply.removeprefix(opening))))
+            elif whole_ids[: len(prompt_ids)] != prompt_ids:  # a token spans the seam, which generation cannot do
+                turns.append((prompt_ids, self._encode_continuation(whole[len(prompt) :])))
+            else:
+                turns.append((prompt_ids, whole_ids[len(prompt_ids) :]))
+        return turns
+
+    def _encode_continuation(self, text: str) -> list[int]:
+        """SentencePiece starts a text with a space. A first character that merges with nothing takes that space."""
+        start, ids = (self.encode(each, add_special_tokens=False) for each in ("\1", "\1" + text))
+        return ids[len(start) :] if ids[: len(start)] == start else self.encode(text, add_special_tokens=False)
 
     def _special_id(self, name: str) -> int | None:
         return self._backend.token_to_id(self._special_tokens[name]) if name in self._special_tokens else None
