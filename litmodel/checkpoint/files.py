@@ -1,4 +1,4 @@
-"""Read a checkpoint's files: its JSON, and its tensors one at a time."""
+"""Read and write a checkpoint's files: its JSON, and its tensors one at a time."""
 
 import json
 import pickle
@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from litmodel.errors import LitModelError
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 # Pages of a mapped file stay resident until it is unmapped, so a file is mapped afresh after this many bytes.
 _REMAP_BYTES = 64 * 2**20
@@ -26,6 +29,22 @@ def read_json(path: str | Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise LitModelError(f"{path} should hold a JSON object, not a {type(content).__name__}.")
     return content
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(
+            {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"}
+        )
+    except SafetensorError as error:  # a full disk, say, which callers should meet as they do for any other file
+        raise OSError(f"Cannot write {path}: {error}") from error
+    path.chmod(mode)  # safetensors makes files that only their owner can read
 
 
 def weight_file_names(stem: str) -> list[str]:

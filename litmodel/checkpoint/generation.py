@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from litmodel.checkpoint.files import read_json
+from litmodel.checkpoint.files import read_json, write_json
 from litmodel.checkpoint.settings import Settings
 from litmodel.errors import LitModelError
 from litmodel.sampling import SamplingParams
@@ -21,6 +21,14 @@ class GenerationDefaults:
         file = folder / "generation_config.json"
         given = {key: value for key, value in (read_json(file) if file.exists() else {}).items() if value is not None}
         return GenerationDefaults({"eos_token_id": model_settings.get("eos_token_id")} | given)
+
+    def write(self, folder: Path, eos_id: int | None) -> None:
+        """`transformers` stops only on the ids in this file, so the tokenizer's `eos_id` joins them."""
+        ids = sorted(self.eos_ids if eos_id is None else self.eos_ids | {eos_id})
+        settings = {key: value for key, value in self.settings.items() if key != "_from_model_config"}
+        write_json(
+            folder / "generation_config.json", settings | {"eos_token_id": ids[0] if len(ids) == 1 else ids or None}
+        )
 
     @property
     def eos_ids(self) -> set[int]:

@@ -1,7 +1,7 @@
 """Fill a model from a Hugging Face checkpoint, a tensor at a time, straight into its final place."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from litmodel.checkpoint.families import Family, read_config
-from litmodel.checkpoint.files import WeightFiles, read_json
+from litmodel.checkpoint.files import ADAPTER_CONFIG, WeightFiles, read_json
 from litmodel.checkpoint.hub import locate
-from litmodel.checkpoint.names import Link, links
+from litmodel.checkpoint.names import Link, links, tensors_of
 from litmodel.checkpoint.settings import Settings
+from litmodel.checkpoint.update import Update
 from litmodel.config import Config
 from litmodel.devices import require_memory
 from litmodel.errors import LitModelError
@@ -21,6 +22,7 @@ from litmodel.model import GPT
 
 # Older files also hold causal masks and RoPE frequencies. They follow from the config, so they are knowingly skipped.
 _DERIVED = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")
+_BY_TOKEN = ("wte", "lm_head")  # the modules with a row for each token
 
 
 @dataclass(frozen=True)
@@ -37,11 +39,40 @@ class Checkpoint:
     @staticmethod
     def open(source: str | Path, revision: str | None = None) -> "Checkpoint":
         folder = locate(source, revision=revision, weights=False)
+        if (folder / ADAPTER_CONFIG).exists():
+            raise LitModelError(
+                f"{source} is an adapter, and a whole model is needed here. Give its base model, "
+                "or make a model of a LoRA adapter with `litmodel merge_lora`."
+            )
         settings = read_json(folder / "config.json")
         return Checkpoint(str(source), revision, folder, settings, *read_config(settings))
 
-    def load(self, device: torch.device, dtype: torch.dtype, build: Callable[[Config], GPT] = GPT) -> GPT:
-        """`build` may make a subclass. The parameters that it adds get memory but no values: the caller sets them."""
+    @property
+    def name(self) -> str:
+        """What finds this model again from any working directory: its Hub id, or its folder's absolute path."""
+        return str(self.folder.resolve()) if self.folder == Path(self.source).expanduser() else self.source
+
+    def load(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        build: Callable[[Config], GPT] = GPT,
+        *,
+        vocab_size: int | None = None,
+        updates: Mapping[str, Update] | None = None,
+        on_merge: Callable[[Tensor, Tensor], None] | None = None,
+    ) -> GPT:
+        """Make the model.
+
+        Args:
+            device: Where it goes.
+            dtype: The type of its parameters.
+            build: May make a subclass. The parameters that it adds get memory but no values: the caller sets them.
+            vocab_size: Resizes the embedding and the head. New rows start as the mean of the old.
+            updates: A LoRA adapter's, by the checkpoint's names of modules. Each is merged as its tensor streams in.
+            on_merge: Is shown each such tensor before and after, not yet rounded to `dtype`.
+        """
+        updates = updates or {}
         folder = locate(self.source, revision=self.revision)
         if folder != self.folder:
             raise LitModelError(f"{self.source} changed on the Hub while it was being fetched. Try again.")
@@ -52,24 +83,49 @@ class Checkpoint:
         if not any(name.startswith(prefix) for name in stored):
             stored = {name if name.startswith("lm_head") else prefix + name: name for name in stored}
 
-        config = replace(self.config, tie_embeddings=self.config.tie_embeddings and self._drop_tied_head(files, stored))
+        tied = self.config.tie_embeddings and self._drop_tied_head(files, stored)
         with torch.device("meta"):  # shapes without values: no memory, and no random initialisation
-            model = build(config)
-        plan = [link for link in links(self.family, model) if not (config.tie_embeddings and link.ours == "lm_head")]
-        _check(model, plan, files, stored)
+            as_stored = GPT(replace(self.config, tie_embeddings=tied))
+            model = build(replace(as_stored.config, vocab_size=vocab_size or self.config.vocab_size))
+        plan = links(self.family, model)
+        _check(as_stored, plan, files, stored)
         require_memory(sum(p.numel() for p in model.parameters()) * dtype.itemsize, device)
 
+        def read(link: Link, kind: str) -> Tensor:
+            if (name := f"{link.theirs}.{kind}") in stored:
+                tensor = link.turn(files.read(stored[name]))
+            else:  # a bias that only the adapter has
+                tensor = torch.zeros(link.shape(tensors_of(model.get_submodule(link.ours))[kind]))
+            if link.ours in _BY_TOKEN:
+                tensor = _resize(tensor, model.config.vocab_size)
+            if link.theirs not in updates:
+                return tensor
+            before = tensor.to(device)
+            after = updates[link.theirs].apply(kind, before)
+            if on_merge:
+                on_merge(before, after)
+            return after
+
+        wte, head = (self.family.names[name] for name in _BY_TOKEN)
+        if tied:
+            stored[f"{head}.weight"] = stored[f"{wte}.weight"]
+        may_part = wte in updates or head in updates
         modules = [list(group) for _, group in groupby(plan, key=lambda link: link.ours)]
         modules.sort(key=lambda pieces: files.file(stored[f"{pieces[0].theirs}.weight"]))  # a shard at a time
         for pieces in modules:
             module = model.get_submodule(pieces[0].ours)
-            for kind, placeholder in _tensors(module).items():
+            if any(updates[link.theirs].B_bias is not None for link in pieces if link.theirs in updates):
+                module.bias = nn.Parameter(torch.empty(len(tensors_of(module)["weight"]), device="meta"))
+            for kind, placeholder in tensors_of(module).items():
+                if tied and not may_part and module is model.lm_head and kind == "weight":
+                    continue
                 tensor = torch.empty(placeholder.shape, dtype=dtype, device=device)
                 for link in pieces:
-                    _copy(tensor, link.rows, link.turn(files.read(stored[f"{link.theirs}.{kind}"])))
+                    _copy(tensor, link.rows, read(link, kind))
                 setattr(module, kind, nn.Parameter(tensor))
-        if config.tie_embeddings:
+        if tied and (not may_part or torch.equal(model.lm_head.weight, model.wte.weight)):
             model.lm_head.weight = model.wte.weight
+        model.config.tie_embeddings = model.lm_head.weight is model.wte.weight
         for module in model.modules():
             for name, added in list(module.named_parameters(recurse=False)):
                 if added.is_meta:
@@ -78,7 +134,7 @@ class Checkpoint:
 
     def _drop_tied_head(self, files: WeightFiles, stored: dict[str, str]) -> bool:
         """Keep one name of a tied pair. If the file holds both and they differ, they are not tied after all."""
-        wte, head = (f"{self.family.names[name]}.weight" for name in ("wte", "lm_head"))
+        wte, head = (f"{self.family.names[name]}.weight" for name in _BY_TOKEN)
         if head in stored:
             if wte in stored and not torch.equal(files.read(stored[wte]), files.read(stored[head])):
                 return False
@@ -86,8 +142,12 @@ class Checkpoint:
         return True
 
 
-def _tensors(module: nn.Module) -> dict[str, Tensor]:
-    return {kind: tensor for kind, tensor in module.named_parameters(recurse=False) if kind in ("weight", "bias")}
+def _resize(tensor: Tensor, rows: int) -> Tensor:
+    """With the mean as its row, a new token starts out neither likely nor strange."""
+    if rows <= len(tensor):
+        return tensor[:rows]
+    mean = tensor.mean(dim=0, keepdim=True, dtype=torch.float32).to(tensor.dtype)
+    return torch.cat([tensor, mean.repeat_interleave(rows - len(tensor), dim=0)])
 
 
 def _copy(target: Tensor, rows: slice | Tensor, source: Tensor) -> None:
@@ -98,10 +158,10 @@ def _check(model: GPT, plan: list[Link], files: WeightFiles, stored: dict[str, s
     """Before any work: every tensor that we need is there, in the right shape, and there is no other."""
     expected = {}
     for link in plan:
-        for kind, placeholder in _tensors(model.get_submodule(link.ours)).items():
-            rows = len(link.rows) if isinstance(link.rows, Tensor) else len(range(len(placeholder))[link.rows])
-            shape = (rows, *placeholder.shape[1:])
-            expected[f"{link.theirs}.{kind}"] = shape[::-1] if link.transposed else shape
+        for kind, placeholder in tensors_of(model.get_submodule(link.ours)).items():
+            if not (link.ours == "lm_head" and placeholder is model.wte.weight):
+                shape = link.shape(placeholder)
+                expected[f"{link.theirs}.{kind}"] = shape[::-1] if link.transposed else shape
 
     def some(names: list[str]) -> str:
         return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from litmodel.checkpoint.families import Family
 from litmodel.config import Config
@@ -23,6 +23,11 @@ class Link:
     def turn(self, tensor: Tensor) -> Tensor:
         """Their weight in our orientation, or ours in theirs."""
         return tensor.T if self.transposed and tensor.ndim == 2 else tensor
+
+    def shape(self, ours: Tensor) -> tuple[int, ...]:
+        """The shape of their part of one of our tensors, in our orientation."""
+        rows = len(self.rows) if isinstance(self.rows, Tensor) else len(range(len(ours))[self.rows])
+        return rows, *ours.shape[1:]
 
 
 def links(family: Family, model: GPT) -> list[Link]:
@@ -45,6 +50,11 @@ def links(family: Family, model: GPT) -> list[Link]:
             theirs = (family.blocks + ".{}." + name if in_block else name).format(*numbers)
             found.append(Link(theirs, ours, rows, family.transposed and in_block and isinstance(module, Linear)))
     return found
+
+
+def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """The tensors that a checkpoint holds for a module: not those that a subclass added."""
+    return {kind: tensor for kind, tensor in module.named_parameters(recurse=False) if kind in ("weight", "bias")}
 
 
 def _rows_by_head(config: Config) -> Tensor:
