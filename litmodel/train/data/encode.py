@@ -103,8 +103,8 @@ def _replies(messages: Messages) -> list[int]:
 
 def _end_of_turn(tokenizer: Tokenizer) -> int | None:
     """The first special token that the template writes after a reply. It need not be the tokenizer's EOS."""
-    question = {"role": "user", "content": "Hello"}
-    (_, one), (_, other) = tokenizer.encode_turns([[question, {"role": "assistant", "content": c}] for c in "ab"])
+    chats = ([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": reply}] for reply in "ab")
+    one, other = (tokenizer.encode_chat(chat, add_generation_prompt=False) for chat in chats)
     found = None
     for token, same in zip(reversed(one), reversed(other), strict=False):
         if token != same:

@@ -68,8 +68,10 @@ def _json(path: Path, is_header: _IsHeader) -> Iterator[Record]:
                 raise LitModelError(f"{place(path, line)}: a row must be an object, such as {example}.")
             yield Record(line, list(value), list(value.values()), partial(_lines_before_member, text, start, value))
     except json.JSONDecodeError as error:
-        cause = error.msg.removesuffix(" at")
-        raise LitModelError(f"{place(path, error.lineno)}: invalid JSON. {cause} at column {error.colno}.") from error
+        cause, near = error.msg.removesuffix(" at"), text[max(error.pos - 15, 0) : error.pos + 15]
+        raise LitModelError(
+            f"{place(path, error.lineno)}: invalid JSON. {cause} at column {error.colno}, near {near!r}."
+        ) from error
     except RecursionError as error:
         raise LitModelError(f"{path} is nested too deeply to be a list of rows.") from error
 
