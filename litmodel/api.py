@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from litmodel.checkpoint.adapters import open_model
 from litmodel.checkpoint.generation import GenerationDefaults
-from litmodel.checkpoint.load import Checkpoint
 from litmodel.completion import Completion, Transcript
 from litmodel.devices import explain_out_of_memory, pick_device, pick_dtype
 from litmodel.errors import LitModelError
@@ -41,35 +41,40 @@ class LLM:
         cls,
         source: str | Path,
         *,
+        adapter: str | Path | None = None,
         precision: str | None = None,
         device: str | torch.device | None = None,
         kernels: str = "auto",
         max_seq_length: int | None = None,
         revision: str | None = None,
     ) -> "LLM":
-        """Load a Hugging Face model.
+        """Load a Hugging Face model, or an adapter with its base.
 
         Args:
-            source: A folder or a Hub id.
+            source: A folder or a Hub id: a model, or an adapter, which names its base.
+            adapter: A folder or a Hub id: an adapter of any kind to put on the model `source`.
             precision: 32-true, bf16-true or 16-true. By default, what is fast on the device.
             device: cpu, cuda, cuda:N or mps. By default, a GPU if there is one.
             kernels: auto (Triton on CUDA, else PyTorch), triton or torch.
             max_seq_length: The most tokens of prompt and reply together. By default, the model's context.
-            revision: A branch, tag or commit of a Hub model.
+            revision: A branch, tag or commit of a source on the Hub.
         """
         device = pick_device(device)
         dtype = pick_dtype(precision, device)
         if use_triton(kernels, device) and device.type == "cpu":
             warnings.warn("On a CPU, Triton kernels run in an interpreter: for study, not speed.", stacklevel=2)
 
-        checkpoint = Checkpoint.open(source, revision)
+        checkpoint, tuned = open_model(source, adapter, revision)
         context = checkpoint.config.block_size
         if max_seq_length is not None and not (isinstance(max_seq_length, int) and 2 <= max_seq_length <= context):
             raise LitModelError(f"max_seq_length must be from 2 to the model's {context}, not {max_seq_length!r}.")
-        tokenizer = Tokenizer(checkpoint.folder) if Tokenizer.exists(checkpoint.folder) else None
-        defaults = GenerationDefaults.read(checkpoint.folder, checkpoint.settings)
+        if tuned:
+            tokenizer, defaults = tuned.tokenizer(), tuned.generation_defaults()
+        else:
+            tokenizer = Tokenizer(checkpoint.folder) if Tokenizer.exists(checkpoint.folder) else None
+            defaults = GenerationDefaults.read(checkpoint.folder, checkpoint.settings)
         with explain_out_of_memory():
-            llm = cls(checkpoint.load(device, dtype).requires_grad_(False), tokenizer)
+            llm = cls((tuned or checkpoint).load(device, dtype).requires_grad_(False), tokenizer)
         llm.model.kernels = kernels
         llm.max_seq_length = max_seq_length or context
         llm._defaults = defaults

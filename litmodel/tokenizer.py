@@ -296,6 +296,11 @@ def _added_token(token: str | dict[str, Any], **overrides: bool) -> AddedToken:
 # Chat templates
 
 
+def read_chat_template(folder: Path) -> str | None:
+    """A folder's chat template. An adapter's may have one and no tokenizer."""
+    return _read_chat_template(folder, _read_object(folder / "tokenizer_config.json"))
+
+
 def _read_chat_template(folder: Path, settings: dict[str, Any]) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
         return _read_text(path)

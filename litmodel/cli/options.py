@@ -8,8 +8,9 @@ from litmodel.sampling import SamplingParams
 
 
 def add_loading(parser: Parser) -> None:
-    parser.add_model()
-    parser.add_function_arguments(LLM.load, skip={"source", "device"})
+    parser.add_model("A folder or a Hub id: a model, or an adapter, which names its base.")
+    parser.add_function_arguments(LLM.load, skip={"source", "adapter", "device"})
+    parser.add_argument("--adapter", type=str, help="A folder or a Hub id: an adapter to put on MODEL.")
     parser.add_argument("--device", type=str, help="cpu, cuda, cuda:N or mps. By default, a GPU if there is one.")
 
 

@@ -1,0 +1,73 @@
+"""Fold a LoRA adapter into its base, and write the two as one Hugging Face model."""
+
+import math
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from litmodel.checkpoint.adapters import Adapter
+from litmodel.checkpoint.files import WeightFiles
+from litmodel.checkpoint.hub import locate
+from litmodel.checkpoint.load import Checkpoint
+from litmodel.checkpoint.save import save_result
+from litmodel.devices import explain_out_of_memory
+from litmodel.errors import LitModelError
+
+
+@dataclass
+class Drift:
+    """How much of the adapter's change is lost by rounding the fp32 sums to `dtype`."""
+
+    dtype: torch.dtype
+    _change: float = 0.0  # sums of squares
+    _error: float = 0.0
+
+    def add(self, before: Tensor, after: Tensor) -> None:
+        self._change += torch.dist(after, before.float()).item() ** 2
+        self._error += torch.dist(after, after.to(self.dtype).float()).item() ** 2
+        if not math.isfinite(self._error):
+            raise LitModelError(f"Merged weights are not finite in {self.dtype}. Check the adapter, or use 32-true.")
+
+    @property
+    def share(self) -> float:
+        """The norm of the error, over the norm of the change."""
+        return math.sqrt(self._error / self._change) if self._change else 0.0
+
+
+def merge(adapter: Adapter, out_dir: Path, dtype: torch.dtype | None = None) -> Drift:
+    """`out_dir` appears whole or not at all. `dtype` is by default the one that the base is stored in."""
+    if adapter.peft is None:
+        method = adapter.settings["method"]
+        raise LitModelError(
+            f"Only LoRA can be merged, and {adapter.source} was trained with {method}. Run it as it is."
+        )
+    try:
+        out_dir = out_dir.expanduser().resolve()
+        if out_dir.exists() and (not out_dir.is_dir() or any(out_dir.iterdir())):
+            raise LitModelError(f"{out_dir} already exists and is not an empty folder. Give another --out_dir.")
+        out_dir.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out_dir.parent, prefix=f".{out_dir.name}.") as scratch:
+            tokenizer, drift = adapter.tokenizer(), Drift(dtype or _stored_dtype(adapter.base))
+            with explain_out_of_memory("Merging holds one copy of the model; --precision bf16-true halves fp32."):
+                model = adapter.load(torch.device("cpu"), drift.dtype, drift.add)
+            (staged := Path(scratch, "model")).mkdir()
+            save_result(model, adapter.base, tokenizer, staged)
+            adapter.generation_defaults().write(staged, tokenizer.eos_id if tokenizer else None)
+            staged.rename(out_dir)
+    except OSError as error:
+        raise LitModelError(f"Cannot write {out_dir}: {error}. Free some space, or give another --out_dir.") from error
+    return drift
+
+
+def _stored_dtype(base: Checkpoint) -> torch.dtype:
+    """The type of most of the weights. What config.json says of it is often out of date."""
+    files = WeightFiles(locate(base.source, revision=base.revision))
+    sizes: Counter[torch.dtype] = Counter()
+    for name, shape in files.shapes.items():
+        if name.endswith(".weight"):
+            sizes[files.dtype(name)] += math.prod(shape)
+    return max(sizes, key=sizes.__getitem__, default=torch.float32)  # with no weights, loading will say so

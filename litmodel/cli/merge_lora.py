@@ -1,0 +1,32 @@
+"""litmodel merge_lora"""
+
+import sys
+from pathlib import Path
+
+import torch
+from jsonargparse import Namespace
+
+from litmodel.checkpoint.adapters import Adapter
+from litmodel.checkpoint.load import Checkpoint
+from litmodel.checkpoint.merge import merge
+from litmodel.cli.parser import Parser
+from litmodel.devices import pick_dtype
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.usage = "%(prog)s ADAPTER --out_dir DIR [options]"
+    parser.add_argument("adapter", type=str, help="A LoRA adapter's folder or Hub id.")
+    parser.add_argument("--out_dir", type=str, required=True, help="A new or empty folder for the merged model.")
+    parser.add_argument("--base", type=str, help="The model to merge into. By default, the one that the adapter names.")
+    parser.add_argument("--precision", type=str, help="32-true, bf16-true or 16-true. By default, the base's own.")
+    parser.add_argument("--revision", type=str, help="A branch, tag or commit of the adapter.")
+
+
+def run(args: Namespace) -> None:
+    dtype = None if args.precision is None else pick_dtype(args.precision, torch.device("cpu"))
+    adapter = Adapter.open(args.adapter, args.revision, None if args.base is None else Checkpoint.open(args.base))
+    drift = merge(adapter, Path(args.out_dir), dtype)
+    name = str(drift.dtype).removeprefix("torch.")
+    advice = " --precision 32-true avoids it." if drift.share else ""
+    print(f"Drift from rounding to {name}: {drift.share:.1%} of the adapter's change.{advice}", file=sys.stderr)
+    print(args.out_dir)
