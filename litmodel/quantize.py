@@ -1,0 +1,210 @@
+"""Weight-only quantisation: keep W as small integers, and turn them back into numbers at the moment of use.
+
+```
+    int8    W[n, k] = scale[n] * code[n, k]                                   codes from -127 to 127
+    int4    W[n, k] = scale[n, g] * (code[n, k] - 8) + zero[n, g]             codes from 0 to 15, g = k // 32
+```
+
+Scales and zero points are bf16, which has the range of fp32. They are kept as raw bits, so that `model.half()` cannot
+change them. The weights are frozen, but gradients pass through them to x, which is all that QLoRA needs.
+"""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from litmodel import kernels, model
+from litmodel.errors import LitModelError
+from litmodel.kernels import cpu_quantized
+
+MODES = ("int8", "int4")
+
+_GROUP = 32
+_REFITS = 2
+
+
+def quantize_linear(linear: model.Linear, mode: str) -> None:
+    """Replace `linear.weight` by `linear.quantized`, on the same device."""
+    _check(mode)
+    linear.quantized = (Int8 if mode == "int8" else Int4)(linear.weight.detach())
+    del linear.weight
+
+
+def quantized_bytes(out_features: int, in_features: int, mode: str) -> int:
+    """The size of everything that `quantize_linear` keeps of a weight."""
+    _check(mode)
+    if mode == "int8":
+        return out_features * (in_features + 2)
+    return out_features * ((in_features + 1) // 2 + 4 * ((in_features + _GROUP - 1) // _GROUP))
+
+
+def _check(mode: str) -> None:
+    if mode not in MODES:
+        raise LitModelError(f"quantize must be {' or '.join(MODES)}, not {mode!r}.")
+
+
+class Quantized(nn.Module):
+    """x Wᵀ + b for x of shape (rows, in_features), whatever the format of W."""
+
+    codes: Tensor
+    scale_bits: Tensor
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        self.out_features, self.in_features = weight.shape
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """W, as (out_features, in_features)."""
+        raise NotImplementedError
+
+    def operands(self) -> tuple[Tensor, Tensor]:
+        """The codes and the scales, as the Triton kernels take them."""
+        raise NotImplementedError
+
+    def packed_product(self, x: Tensor) -> Tensor | None:
+        """x Wᵀ by one of torch's packed CPU operations, if there is one that suits."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, bias: Tensor | None = None, triton: bool = False) -> Tensor:
+        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        bias = None if bias is None else bias.to(x.dtype)
+        if torch.is_grad_enabled():
+            return _FrozenProduct.apply(x, bias, self, triton)
+        if not triton and (y := self.packed_product(x)) is not None:
+            return y if bias is None else y.add_(bias)
+        return self.product(x, bias, triton)
+
+    def product(self, x: Tensor, bias: Tensor | None, triton: bool) -> Tensor:
+        if triton:
+            return kernels.quantized_linear(x, *self.operands(), bias)
+        return kernels.linear(x, self.dequantize(x.dtype), bias)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """Autograd would hold every layer's dequantised W until the backward pass. This makes it again there instead."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: Quantized, triton: bool) -> Tensor:
+        ctx.weight = weight
+        return weight.product(x, bias, triton)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+        dx = dy @ ctx.weight.dequantize(dy.dtype) if ctx.needs_input_grad[0] else None
+        return dx, dy.sum(0) if ctx.needs_input_grad[1] else None, None, None
+
+
+class Int8(Quantized):
+    """`codes` is int8 (out_features, in_features), and `scale_bits` the two bytes of each channel's scale."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__(weight)
+        codes, scales = zip(*map(_round_to_int8, _slabs(weight)), strict=True)
+        self.register_buffer("codes", torch.cat(codes).contiguous())
+        self.register_buffer("scale_bits", torch.cat(scales).view(torch.uint8))
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        codes, scale = self.operands()
+        return codes.float().mul_(scale.float()[:, None]).to(dtype)
+
+    def operands(self) -> tuple[Tensor, Tensor]:
+        return self.codes, self.scale_bits.view(torch.bfloat16)
+
+    def packed_product(self, x: Tensor) -> Tensor | None:
+        return cpu_quantized.int8_product(x, *self.operands())
+
+
+class Int4(Quantized):
+    """`codes` holds two to a byte, and `scale_bits` (groups, out_features) a scale and a zero point in each int32.
+
+    A byte holds neighbours in a row, the first in its low half, unless `cpu_quantized.tile` has rearranged them.
+    """
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__(weight)
+        codes, scales = zip(*map(_round_to_int4, _slabs(weight)), strict=True)
+        self.register_buffer("codes", self._pack(torch.cat(codes)))
+        self.register_buffer("scale_bits", torch.cat(scales).view(torch.int32).squeeze(2).T.contiguous())
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        codes = F.pad(self._unpack(), (0, -self.in_features % _GROUP)).unflatten(1, (-1, _GROUP))
+        scale, zero = self.scale_bits.T[..., None].view(torch.bfloat16).float().split(1, dim=2)
+        return codes.float().sub_(8).mul_(scale).add_(zero).flatten(1)[:, : self.in_features].to(dtype).contiguous()
+
+    def operands(self) -> tuple[Tensor, Tensor]:
+        return _pair_up(self._unpack()) if self._tiled else self.codes, self.scale_bits
+
+    def packed_product(self, x: Tensor) -> Tensor | None:
+        return cpu_quantized.int4_product(x, self.codes, self.scale_bits) if self._tiled else None
+
+    @property
+    def _tiled(self) -> bool:
+        return self.codes.ndim == 3
+
+    @staticmethod
+    def _pack(codes: Tensor) -> Tensor:
+        return cpu_quantized.tile(codes) if cpu_quantized.can_tile(codes) else _pair_up(codes)
+
+    def _unpack(self) -> Tensor:
+        if self._tiled:
+            return cpu_quantized.untile(self.codes)
+        return torch.stack((self.codes & 15, self.codes >> 4), dim=2).flatten(1)[:, : self.in_features]
+
+    def _apply(self, fn: Callable, recurse: bool = True) -> Self:
+        """What `.to()` calls. There is one copy of the codes, so it takes the arrangement of its new device."""
+        device = self.codes.device
+        super()._apply(fn, recurse)
+        if self.codes.device != device:
+            self.codes = self._pack(self._unpack())
+        return self
+
+
+def _pair_up(codes: Tensor) -> Tensor:
+    codes = F.pad(codes, (0, codes.size(1) % 2))
+    return (codes[:, 0::2] | codes[:, 1::2] << 4).contiguous()
+
+
+def _slabs(weight: Tensor) -> tuple[Tensor, ...]:
+    """A few rows at a time, so that the fp32 temporaries stay small: on a CPU, small enough for its cache."""
+    return weight.split(max(1, (2**18 if weight.is_cpu else 2**24) // weight.size(1)))
+
+
+def _nonzero(divisor: Tensor) -> Tensor:
+    """For a division whose numerator is 0 wherever the divisor is, as when all of a group's weights are equal."""
+    return torch.where(divisor == 0, 1, divisor)
+
+
+def _round_to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    weight = weight.float()
+    scale = (weight.abs().amax(1) / 127).bfloat16()
+    return (weight / _nonzero(scale.float())[:, None]).round_().clamp_(-127, 127).to(torch.int8), scale
+
+
+def _round_to_int4(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """The codes, one to a byte, and each group's scale and zero point, as (rows, groups, 2).
+
+    A grid from a group's least weight to its greatest is exact for those two and blind to the rest. So, in turn: round
+    to the grid, and move the grid to the least-squares line through (code, weight). Neither step adds to the error.
+    """
+    in_features = weight.size(1)
+    w = F.pad(weight.float(), (0, -in_features % _GROUP), mode="replicate").unflatten(1, (-1, _GROUP))
+
+    def steps(scale: Tensor, zero: Tensor) -> Tensor:
+        return (w - zero).div_(_nonzero(scale)).round_().clamp_(-8, 7)
+
+    least, mean = w.amin(2, keepdim=True), w.mean(2, keepdim=True)
+    scale = (w.amax(2, keepdim=True) - least) / 15
+    zero = least + 8 * scale
+    for _ in range(_REFITS):
+        q = steps(scale, zero)
+        q_mean = q.mean(2, keepdim=True)
+        q -= q_mean
+        scale = (q * (w - mean)).sum(2, keepdim=True) / _nonzero(q.square().sum(2, keepdim=True))
+        zero = mean - scale * q_mean
+    scale, zero = scale.bfloat16(), zero.bfloat16()
+    codes = steps(scale.float(), zero.float()).add_(8).to(torch.uint8)
+    return codes.flatten(1)[:, :in_features], torch.cat((scale, zero), dim=2)
