@@ -6,11 +6,11 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 import yaml
 
 from litmodel import GPT, Config
@@ -27,15 +27,15 @@ def now() -> float:
     return time.perf_counter()
 
 
-def take_turns(runners: dict[str, Callable[[], Any]], repeats: int) -> dict[str, list[Any]]:
+def take_turns(runners: dict[str, Callable[[], Any]], repeats: int, warm_up: bool = True) -> dict[str, list[Any]]:
     """Each runner's results over `repeats` rounds, after one of warm-up. Alternating lets drift fall on all alike."""
     results: dict[str, list[Any]] = {name: [] for name in runners}
-    for done in range(repeats + 1):
+    for done in range(0 if warm_up else 1, repeats + 1):
         for name, run in runners.items():
             print(f"  round {done} of {repeats}: {name}", file=sys.stderr)
             gc.collect()
             results[name].append(run())
-    return {name: values[1:] for name, values in results.items()}
+    return {name: values[-repeats:] for name, values in results.items()}
 
 
 def report(title: str, unit: str, results: dict[str, list[float]]) -> None:
@@ -51,13 +51,15 @@ def report(title: str, unit: str, results: dict[str, list[float]]) -> None:
 def describe(device: torch.device) -> str:
     chip = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine() + " CPU"
     return (
-        f"{chip}, {torch.get_num_threads()} threads, torch {torch.__version__}, transformers {transformers.__version__}"
+        f"{chip}, {torch.get_num_threads()} threads, torch {torch.__version__}, transformers {version('transformers')}"
     )
 
 
 @torch.no_grad()
 def random_twins(shape: str, device: torch.device, dtype: torch.dtype) -> tuple[GPT, Any]:
     """Our model and that of `transformers`, in a Llama shape from config_hub/shapes, with the same random weights."""
+    import transformers  # not at the top, where it would count towards our own side's memory
+
     config = Config(**yaml.safe_load((SHAPES / f"{shape}.yaml").read_text()))
     rope = {"rope_type": config.rope_scaling or "default", "rope_theta": config.rope_base}
     if config.rope_scaling == "llama3":

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny import DEVICE, assert_same_logits
+from tiny import DEVICE, assert_same_logits, save_model
 
 
 @pytest.fixture
@@ -27,3 +27,10 @@ def test_generate(script, capsys):
     script("bench_generate", "--shape", "tiny", "--contexts", 9, "--new_tokens", 4, "--repeats", 1).main()
     table = capsys.readouterr().out
     assert table.count("| litmodel |") == table.count("| transformers |") == 2
+
+
+def test_finetune(script, capsys, tmp_path):
+    model = save_model("llama", tmp_path, max_position_embeddings=512)
+    script("bench_finetune", "--model", model, "--steps", 1, "--repeats", 1, "--precision", "32-true").main()
+    *_, ours, theirs = capsys.readouterr().out.splitlines()
+    assert ours.split("|")[2] == theirs.split("|")[2]  # the first loss: both sides did the same work

@@ -13,6 +13,11 @@ COMMANDS = {
     "generate": ("generate", "Complete a prompt."),
     "chat": ("chat", "Talk with a model."),
     "download": ("download", "Fetch a model from the Hugging Face Hub, for use offline."),
+    "finetune_lora": ("finetune", "Train a LoRA adapter on a file of examples."),
+    "finetune_adapter": ("finetune", "Train a LLaMA-Adapter: a learned prompt in each layer."),
+    "finetune_adapter_v2": ("finetune", "Train a LLaMA-Adapter V2: that, plus scales, biases and norms."),
+    "finetune_full": ("finetune", "Train all of a model's weights."),
+    "merge_lora": ("merge_lora", "Fold a LoRA adapter into its base, and save a Hugging Face model."),
 }
 
 

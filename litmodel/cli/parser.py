@@ -17,6 +17,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class Parser(ArgumentParser):
     def __init__(self, name: str, summary: str) -> None:
         super().__init__(prog=f"litmodel {name}", description=summary, allow_abbrev=False, usage="%(prog)s [options]")
+        self.command = name
         self.add_argument("--config", action="config", help="A YAML file of options. Flags after it override it.")
 
     def add_model(self, about: str = "A folder or a Hub id.") -> None:
@@ -31,16 +32,18 @@ class Parser(ArgumentParser):
     def read(self, arguments: list[str]) -> Namespace:
         """Parse. A true-or-false flag may stand alone, so `--raw` is `--raw true`."""
         defaults = self.get_defaults()
-        flags = [f"--{key}" for key in defaults.keys()] + ["--help", "--print_config"]  # noqa: SIM118
+        flags = [f"--{key}" for key in defaults.keys(branches=True)] + ["--help", "--print_config"]
         spelled = []
         for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
             flag = argument.split("=")[0]
-            if flag.startswith("--") and " " not in flag and flag != "--" and flag.rstrip("+") not in flags:
+            if flag.startswith("--") and " " not in flag and flag != "--" and not _is_known(flag, flags):
                 guess = get_close_matches(flag, flags, n=1)
                 self.error(f"{flag} is not an option." + (f" Did you mean {guess[0]}?" if guess else ""))
             is_switch = argument in flags and isinstance(defaults.get(argument[2:]), bool)
             spelled.append(f"{argument}=true" if is_switch and following.lower() not in ("true", "false") else argument)
-        return self.parse_args(spelled)
+        args = self.parse_args(spelled)
+        args.command = self.command
+        return args
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         cause = " ".join(message.split()).rstrip(".")
@@ -48,6 +51,10 @@ class Parser(ArgumentParser):
             kinds = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
             cause = f"{wrong[1]} must be {kinds.get(wrong[2], wrong[2])}, not {wrong[3]}"
         raise LitModelError(f"{cause}{'' if cause.endswith('?') else '.'} See `{self.prog} --help`.")
+
+
+def _is_known(flag: str, flags: list[str]) -> bool:
+    return flag.rstrip("+") in flags or flag.startswith("--columns.")  # --columns.prompt Q sets one key of a mapping
 
 
 def arguments_for(function: Callable[..., Any], args: Namespace) -> dict[str, Any]:

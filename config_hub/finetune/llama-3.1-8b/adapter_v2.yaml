@@ -1,0 +1,8 @@
+# litmodel finetune_adapter_v2 --config config_hub/finetune/llama-3.1-8b/adapter_v2.yaml --data FILE
+model: meta-llama/Llama-3.1-8B-Instruct
+out_dir: out/llama-3.1-8b-adapter_v2
+precision: bf16-true
+train:
+  lr: 5.0e-4
+  global_batch_size: 16
+  activation_checkpointing: true

@@ -1,0 +1,9 @@
+# litmodel finetune_lora --config config_hub/finetune/llama-3.2-1b/lora.yaml --data FILE
+model: meta-llama/Llama-3.2-1B-Instruct
+out_dir: out/llama-3.2-1b-lora
+precision: bf16-true
+lora_r: 16
+lora_alpha: 32
+train:
+  lr: 2.0e-4
+  global_batch_size: 16

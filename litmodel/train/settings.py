@@ -1,0 +1,114 @@
+"""The settings of a training run. Their docstrings are the help of the commands."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from litmodel.errors import LitModelError
+
+
+@dataclass(kw_only=True)
+class TrainArgs:
+    """How long and how fast to train.
+
+    Args:
+        epochs: Passes over the data. By default one, or up to ten for a file so small that one would teach nothing.
+        max_steps: Stop after this many optimiser steps. Given alone, it repeats the data as often as that takes.
+        global_batch_size: Rows in one optimiser step. By default 16, or 8 for under a thousand rows.
+        micro_batch_size: Rows in one forward pass; lower it to save memory. By default, about 2,048 tokens' worth.
+        max_seq_length: Rows are cut to this many tokens. By default 2,048, or the model's context if that is less.
+        lr: The peak learning rate. It falls along a cosine to a tenth of that. By default, what suits the method.
+        lr_warmup_steps: Steps over which the rate rises to its peak. By default a tenth of the run, up to 100.
+        weight_decay: AdamW's decay, on matrices only.
+        max_norm: Gradients are clipped to this norm.
+        save_interval: Steps between checkpoints. By default a fifth of the run, but at least 100.
+        keep_checkpoints: Delete all but this many of the newest checkpoints. By default all are kept.
+        activation_checkpointing: Recompute each block in the backward pass: a third slower, in far less memory.
+    """
+
+    epochs: int | None = None
+    max_steps: int | None = None
+    global_batch_size: int | None = None
+    micro_batch_size: int | None = None
+    max_seq_length: int | None = None
+    lr: float | None = None
+    lr_warmup_steps: int | None = None
+    weight_decay: float = 0.0
+    max_norm: float = 1.0
+    save_interval: int | None = None
+    keep_checkpoints: int | None = None
+    activation_checkpointing: bool = False
+
+    def __post_init__(self) -> None:
+        _check_ranges(self, "train.", may_be_zero=("lr_warmup_steps", "weight_decay"))
+
+
+@dataclass(kw_only=True)
+class EvalArgs:
+    """Validation, which also runs before the first step and after the last.
+
+    Args:
+        interval: Steps between validations. By default a fifth of the run, but at least 100.
+        max_new_tokens: The length of the sample answer that is shown before and after. 0 shows none.
+    """
+
+    interval: int | None = None
+    max_new_tokens: int = 48
+
+    def __post_init__(self) -> None:
+        _check_ranges(self, "eval.", may_be_zero=("max_new_tokens",))
+
+
+@dataclass(kw_only=True)
+class Run:
+    """Where and how to train.
+
+    Args:
+        out_dir: Where the results go. By default out/COMMAND. An earlier run there is moved aside, not lost.
+        resume: Go on from the newest checkpoint in out_dir.
+        seed: Decides the initial weights, the order of the rows and the dropout.
+        precision: 32-true, bf16-true or 16-true, for what is frozen and for the arithmetic. What is trained is fp32.
+        device: cpu, cuda, cuda:N or mps. By default, a GPU if there is one.
+        kernels: auto (Triton on CUDA, else PyTorch), triton or torch.
+        logger_name: Where the losses are logged, besides the CSV file that is always written.
+    """
+
+    out_dir: str | None = None
+    resume: bool = False
+    seed: int = 1337
+    precision: str | None = None
+    device: str | None = None
+    kernels: str = "auto"
+    logger_name: Literal["csv", "tensorboard", "wandb"] = "csv"
+    train: TrainArgs = field(default_factory=TrainArgs)
+    eval: EvalArgs = field(default_factory=EvalArgs)
+
+
+@dataclass(kw_only=True)
+class DataArgs:
+    """What to train on.
+
+    Args:
+        data: A JSON, JSON Lines, CSV, TSV or Parquet file. By default, a small example set.
+        val_data: A file to validate on.
+        val_fraction: Or, the share of data to hold out for that. By default a tenth, up to 200 rows.
+        columns: Your names for the columns, such as '{"prompt": "Q", "completion": "A"}'.
+    """
+
+    data: str | None = None
+    val_data: str | None = None
+    val_fraction: float | None = None
+    columns: dict[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.val_fraction is not None and self.val_data is not None:
+            raise LitModelError("Give val_data or val_fraction, not both.")
+        if self.val_fraction is not None and not 0 <= self.val_fraction < 1:
+            raise LitModelError(f"val_fraction must be at least 0 and below 1, not {self.val_fraction}.")
+
+
+def _check_ranges(settings: Any, prefix: str, may_be_zero: tuple[str, ...]) -> None:
+    for name, value in vars(settings).items():
+        if value is None or isinstance(value, bool) or 0 < value < math.inf or (value == 0 and name in may_be_zero):
+            continue
+        raise LitModelError(f"{prefix}{name} must be {'0 or more' if name in may_be_zero else 'above 0'}, not {value}.")
