@@ -229,3 +229,42 @@ def test_plain_text_needs_neither_torch_nor_jinja(tmp_path):
         assert not {"torch", "jinja2", "transformers"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", script, write(tmp_path, chat_template=WRITES_BOS)], check=True)
+
+
+def digits_apart():
+    """Rules of its own, as StarCoder's and OLMo's have, which a class of `transformers` would override."""
+    backend = byte_level()
+    steps = [pre_tokenizers.Split(tokenizers.Regex("[3h]"), "isolated"), backend.pre_tokenizer]
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    return backend
+
+
+@pytest.mark.parametrize("name", [None, "GPT2Tokenizer", "Qwen2Tokenizer", "PreTrainedTokenizerFast"])
+@pytest.mark.parametrize(
+    "model_type", ["mistral", "qwen2", "qwen3", "phi", "phi3", "olmo2", "smollm3", "gpt_bigcode", "starcoder2", "glm"]
+)
+def test_which_families_heed_the_class(tmp_path, model_type, name):
+    assert_equals_transformers(write(tmp_path, digits_apart(), model_type, tokenizer_class=name))
+
+
+@pytest.mark.parametrize("name", [None, "GemmaTokenizer"])
+def test_gemma(tmp_path, name):
+    assert_equals_transformers(write(tmp_path, sentencepiece(), "gemma", tokenizer_class=name, unk_token="<unk>"))
+
+
+def test_qwen_from_vocab_and_merges(tmp_path):
+    write(tmp_path, model_type="qwen2", tokenizer_class="Qwen2Tokenizer")
+    (tmp_path / "tokenizer.json").unlink()
+    byte_level().model.save(str(tmp_path))
+    assert_equals_transformers(tmp_path)
+
+
+def test_stop_ids(tmp_path):
+    assert Tokenizer(write(tmp_path)).stop_ids == {1}
+    assert Tokenizer(write(tmp_path, eos_token=None)).stop_ids == set()
+
+
+def test_a_tokenizer_model_alone_is_refused_by_name(tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(b"")
+    with pytest.raises(LitModelError, match="tokenizer.model alone"):
+        Tokenizer(tmp_path)

@@ -99,8 +99,9 @@ def _gather(repo: str, get: Callable[[str], Path | None], weights: bool) -> None
     for name in _EXTRAS:
         get(name)
     if not get("tokenizer.json"):
-        get("vocab.json")
         get("merges.txt")
+        if not get("vocab.json") and get("tokenizer.model"):
+            get("tokenization_chatglm.py")  # never run: its text tells ChatGLM2 from ChatGLM3
     if not weights:
         return
 
@@ -203,4 +204,5 @@ def _is_usable(repo: str, snapshot: Path, weights: bool) -> bool:
         _gather(repo, get, weights)
     except LitModelError:
         return False
-    return bool(get("adapter_config.json") or get("tokenizer.json") or (get("vocab.json") and get("merges.txt")))
+    has_tokenizer = get("tokenizer.json") or get("tokenizer.model") or (get("vocab.json") and get("merges.txt"))
+    return bool(get("adapter_config.json") or has_tokenizer)
