@@ -23,7 +23,8 @@ from litmodel.kernels import cpu_quantized
 MODES = ("int8", "int4")
 
 _GROUP = 32
-_REFITS = 2
+# The int4 grids that are tried: by how many steps a group's least and greatest weights may overhang the ends.
+_OVERHANGS = ((0, 0), (0.4, 0.4), (-0.4, -0.4), (0.4, -0.4), (-0.4, 0.4))
 
 
 def quantize_linear(linear: model.Linear, mode: str) -> None:
@@ -126,7 +127,8 @@ class Int4(Quantized):
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__(weight)
-        codes, scales = zip(*map(_round_to_int4, _slabs(weight)), strict=True)
+        importance = _importance(weight)
+        codes, scales = zip(*(_round_to_int4(slab, importance) for slab in _slabs(weight)), strict=True)
         self.register_buffer("codes", self._pack(torch.cat(codes)))
         self.register_buffer("scale_bits", torch.cat(scales).view(torch.int32).squeeze(2).T.contiguous())
 
@@ -184,27 +186,36 @@ def _round_to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
     return (weight / _nonzero(scale.float())[:, None]).round_().clamp_(-127, 127).to(torch.int8), scale
 
 
-def _round_to_int4(weight: Tensor) -> tuple[Tensor, Tensor]:
+def _importance(weight: Tensor) -> Tensor:
+    """How much an error in each column costs, guessed with no data: training gives large inputs small weights."""
+    power = torch.stack([slab.float().square().sum(0) for slab in _slabs(weight)]).sum(0)
+    return (power / _nonzero(power.mean()) + 0.01) ** -2  # without a floor, an unused column would be infinite
+
+
+def _round_to_int4(weight: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
     """The codes, one to a byte, and each group's scale and zero point, as (rows, groups, 2).
 
-    A grid from a group's least weight to its greatest is exact for those two and blind to the rest. So, in turn: round
-    to the grid, and move the grid to the least-squares line through (code, weight). Neither step adds to the error.
+    A grid from a group's least weight to its greatest is exact for those two and blind to the rest. So round to a few
+    grids near that one, fit a line through (code, weight) for each by weighted least squares, and keep the best line.
     """
-    in_features = weight.size(1)
-    w = F.pad(weight.float(), (0, -in_features % _GROUP), mode="replicate").unflatten(1, (-1, _GROUP))
+    in_features, padding = weight.size(1), (0, -weight.size(1) % _GROUP)
+    w = F.pad(weight.float(), padding, mode="replicate").unflatten(1, (-1, _GROUP))
+    share = F.normalize(F.pad(importance, padding).view(-1, _GROUP), p=1)  # padding counts for nothing
 
-    def steps(scale: Tensor, zero: Tensor) -> Tensor:
-        return (w - zero).div_(_nonzero(scale)).round_().clamp_(-8, 7)
+    least = w.amin(2, keepdim=True)
+    fraction = (w - least).div_(_nonzero(w.amax(2, keepdim=True) - least))
+    mean = (share * w).sum(2, keepdim=True)
+    centred, fits = w - mean, []
+    for below, above in _OVERHANGS:
+        q = (fraction * (15 + below + above)).sub_(8 + below).round_()
+        q_mean = (share * q).sum(2, keepdim=True)
+        weighted = share * q.sub_(q_mean)
+        covariance, variance = (weighted * centred).sum(2, keepdim=True), (weighted * q).sum(2, keepdim=True)
+        scale = covariance / variance.clamp(min=1e-6)  # in a constant group, both are only rounding error
+        fits.append((scale * covariance, scale, mean - scale * q_mean))
+    explained, scales, zeros = (torch.cat(column, dim=2) for column in zip(*fits, strict=True))
+    best = explained.argmax(2, keepdim=True)  # the more variance a line explains, the less error it leaves
 
-    least, mean = w.amin(2, keepdim=True), w.mean(2, keepdim=True)
-    scale = (w.amax(2, keepdim=True) - least) / 15
-    zero = least + 8 * scale
-    for _ in range(_REFITS):
-        q = steps(scale, zero)
-        q_mean = q.mean(2, keepdim=True)
-        q -= q_mean
-        scale = (q * (w - mean)).sum(2, keepdim=True) / _nonzero(q.square().sum(2, keepdim=True))
-        zero = mean - scale * q_mean
-    scale, zero = scale.bfloat16(), zero.bfloat16()
-    codes = steps(scale.float(), zero.float()).add_(8).to(torch.uint8)
+    scale, zero = scales.gather(2, best).bfloat16(), zeros.gather(2, best).bfloat16()
+    codes = (w - zero.float()).div_(_nonzero(scale.float())).round_().clamp_(-8, 7).add_(8).to(torch.uint8)
     return codes.flatten(1)[:, :in_features], torch.cat((scale, zero), dim=2)

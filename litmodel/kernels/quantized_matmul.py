@@ -37,28 +37,36 @@ class _Spec(NamedTuple):
 
 
 @triton.jit
+def _zeros(HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Triton 3.6 cannot put the fields of a `_Spec` straight into a shape."""
+    return tl.zeros((HEIGHT, WIDTH), tl.float32)
+
+
+@triton.jit
 def _to_float(code: tl.tensor, MIDDLE: tl.constexpr) -> tl.tensor:
     """code - MIDDLE. A GPU converts integers slowly, but with these exponent bits the code already is 2²³ + code."""
     return (code | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + MIDDLE)
 
 
 @triton.jit
-def _load_codes(codes: tl.tensor, n: tl.tensor, chunk: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+def _load_codes(codes: tl.tensor, n: tl.tensor, first_chunk: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """(channels, chunks, codes in a chunk), in fp32 and centred on 0."""
-    byte = (chunk[:, None] * 16 + tl.arange(0, 16)[None, :])[None, :, :]
-    n = n[:, None, None]
-    live = (n < spec.out_features) & (byte < spec.row_bytes)
-    bits = tl.load(codes + n.to(tl.int64) * spec.row_bytes + byte, mask=live, other=0).to(tl.uint8).to(tl.int32)
+    # Loaded as whole rows and reshaped after, which makes neighbouring threads read neighbouring chunks.
+    byte = (first_chunk * 16 + tl.arange(0, spec.chunks * 16))[None, :]
+    live = (n[:, None] < spec.out_features) & (byte < spec.row_bytes)
+    bits = tl.load(codes + n[:, None].to(tl.int64) * spec.row_bytes + byte, mask=live, other=0)
+    bits = bits.to(tl.uint8).to(tl.int32)
     if spec.int4:
         centred = tl.interleave(_to_float(bits & 15, 8), _to_float(bits >> 4, 8))
     else:
         centred = _to_float(bits ^ 128, 128)  # flipping the sign bit adds 128
-    return centred
+    return tl.reshape(centred, spec.block_n, spec.chunks, spec.chunk)
 
 
 @triton.jit
-def _load_groups(scales: tl.tensor, n: tl.tensor, group: tl.tensor, spec: tl.constexpr) -> tuple:
+def _load_groups(scales: tl.tensor, n: tl.tensor, first_group: tl.tensor, spec: tl.constexpr) -> tuple:
     """The int4 scales and zero points, (channels, groups) each. A bf16 is the high half of an fp32."""
+    group = first_group + tl.arange(0, spec.chunks)
     live = (n[:, None] < spec.out_features) & (group[None, :] * spec.chunk < spec.in_features)
     bits = tl.load(scales + group[None, :].to(tl.int64) * spec.out_features + n[:, None], mask=live, other=0)
     return (bits << 16).to(tl.float32, bitcast=True), (bits >> 16 << 16).to(tl.float32, bitcast=True)
@@ -74,14 +82,13 @@ def quantized_matvec_kernel(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, bias: tl.tensor, y: tl.tensor, spec: tl.constexpr
 ) -> None:
     n = tl.program_id(0) * spec.block_n + tl.arange(0, spec.block_n)
-    sums = tl.zeros((spec.block_n, spec.chunks), tl.float32)  # a sum a chunk, so threads meet only after the loop
+    sums = _zeros(spec.block_n, spec.chunks)  # a sum a chunk, so threads add theirs up only after the loop
     for first in range(0, (spec.row_bytes + 15) // 16, spec.chunks):
-        chunk = first + tl.arange(0, spec.chunks)
-        k = (chunk[:, None] * spec.chunk + tl.arange(0, spec.chunk)[None, :])[None, :, :]
-        inputs = tl.load(x + k, mask=k < spec.in_features, other=0).to(tl.float32)
-        products = tl.sum(_load_codes(codes, n, chunk, spec) * inputs, 2)
+        k = first * spec.chunk + tl.arange(0, spec.chunks * spec.chunk)
+        inputs = tl.load(x + k, mask=k < spec.in_features, other=0).to(tl.float32).reshape(1, spec.chunks, spec.chunk)
+        products = tl.sum(_load_codes(codes, n, first, spec) * inputs, 2)
         if spec.int4:  # scaling a group's sum is cheaper than scaling its 32 weights
-            scale, zero = _load_groups(scales, n, chunk, spec)
+            scale, zero = _load_groups(scales, n, first, spec)
             products = scale * products + zero * tl.sum(inputs, 2)
         sums += products
     total = tl.sum(sums, 1)
@@ -106,20 +113,21 @@ def quantized_matmul_kernel(
     """Computes yᵀ = W xᵀ, because a Hopper tensor core takes only its left operand from registers."""
     m = tl.program_id(0).to(tl.int64) * spec.block_m + tl.arange(0, spec.block_m)
     n = tl.program_id(1) * spec.block_n + tl.arange(0, spec.block_n)
-    split, block_k = tl.program_id(2), spec.chunks * spec.chunk
-    steps = tl.cdiv(spec.in_features, block_k)
+    block_n: tl.constexpr = spec.block_n
+    block_k: tl.constexpr = spec.chunks * spec.chunk
+    split, steps = tl.program_id(2), tl.cdiv(spec.in_features, block_k)
     share = tl.cdiv(steps, tl.num_programs(2))
 
-    total = tl.zeros((spec.block_n, spec.block_m), tl.float32)
+    total = _zeros(spec.block_n, spec.block_m)
     for step in range(split * share, tl.minimum(split * share + share, steps)):
-        chunk = step * spec.chunks + tl.arange(0, spec.chunks)
-        k = (step * block_k + tl.arange(0, spec.chunks * spec.chunk))[:, None]
+        first = step * spec.chunks
+        k = (step * block_k + tl.arange(0, block_k))[:, None]
         inputs = tl.load(x + m[None, :] * x_stride + k, mask=(m[None, :] < rows) & (k < spec.in_features), other=0)
-        w = _load_codes(codes, n, chunk, spec)
+        w = _load_codes(codes, n, first, spec)
         if spec.int4:
-            scale, zero = _load_groups(scales, n, chunk, spec)
+            scale, zero = _load_groups(scales, n, first, spec)
             w = w * scale[:, :, None] + zero[:, :, None]
-        w = tl.reshape(w.to(inputs.dtype), (spec.block_n, spec.chunks * spec.chunk))
+        w = tl.reshape(w.to(inputs.dtype), (block_n, block_k))
         total = tl.dot(w, inputs, total, input_precision="ieee")
     if not spec.int4:
         total *= _load_channels(scales, n, spec)[:, None]

@@ -1,0 +1,101 @@
+"""The quantised kernels equal "dequantise, then multiply", and compile well for real GPUs."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tiny import DEVICE
+
+pytest.importorskip("triton")
+
+from litmodel.kernels import quantized_linear
+from litmodel.kernels.compile_only import compile_for
+from litmodel.quantize import Int4, Int8
+
+pytestmark = pytest.mark.parametrize("kind", [Int8, Int4])
+
+
+def assert_right(y, x, weight, bias):
+    """A half-precision product rounds W and y once each; fp32 also shows the rounding of its sums."""
+    w, bias = weight.dequantize().double(), None if bias is None else bias.double()
+    exact = F.linear(x.double(), w, bias)
+    typical_term = F.linear(x.double().square(), w.square()).sqrt()
+    allowed = torch.finfo(x.dtype).eps * (exact.abs() + 2 * typical_term) + 1e-5 * typical_term
+    assert (y.dtype, y.shape) == (x.dtype, exact.shape)
+    assert ((y - exact).abs() <= allowed).all()
+
+
+def random_weight(kind, out_features, in_features):
+    channel_sizes = torch.rand(out_features, 1, device=DEVICE) + 0.1
+    return kind((torch.randn(out_features, in_features, device=DEVICE) + 0.3) * channel_sizes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("rows", "out_features", "in_features"),
+    [(0, 9, 40), (1, 261, 100), (1, 5, 4131), (1, 3, 7), (3, 100, 261), (17, 64, 96), (131, 133, 72)],
+)
+def test_equals_the_reference(kind, dtype, rows, out_features, in_features):
+    weight = random_weight(kind, out_features, in_features)
+    x = torch.randn(rows, in_features, device=DEVICE).to(dtype)
+    for bias in (None, torch.randn(out_features, device=DEVICE).to(dtype)):
+        assert_right(quantized_linear(x, *weight.operands(), bias), x, weight, bias)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_strides_are_honoured(kind, rows):
+    weight, bias = random_weight(kind, 20, 72), torch.randn(40, device=DEVICE)[::2]
+    for columns in (slice(3, 75), slice(1, 145, 2)):
+        x = torch.full((rows, 150), torch.nan, device=DEVICE)[:, columns].normal_()
+        assert_right(quantized_linear(x, *weight.operands(), bias), x, weight, bias)
+
+
+@pytest.mark.parametrize("n_splits", [None, 2, 8])  # with 8, some splits have nothing to do
+def test_splitting_k(kind, n_splits):
+    weight = random_weight(kind, 70, 261)
+    x, bias = torch.randn(5, 261, device=DEVICE), torch.randn(70, device=DEVICE)
+    assert_right(quantized_linear(x, *weight.operands(), bias, n_splits=n_splits), x, weight, bias)
+
+
+def test_offsets_past_32_bits(kind):
+    weight, stride = random_weight(kind, 8, 64), 2**30 + 16
+    x = torch.empty(2 * stride + 64, dtype=torch.float16, device=DEVICE).as_strided((3, 64), (stride, 1))
+    x.copy_(torch.randn(3, 64))  # on a CPU, pages that are never touched cost nothing
+    assert_right(quantized_linear(x, *weight.operands()), x, weight, None)
+
+
+def launches_for(target, kind, out_features, in_features, row_counts, dtype=torch.bfloat16):
+    """On meta tensors, where a host sync would raise."""
+    weight = kind(torch.empty(1, in_features, device="meta"))
+    codes, scales = weight.operands()
+    operands = codes.new_empty(out_features, codes.size(1)), scales.new_empty(*scales.shape[:-1], out_features)
+    with compile_for(target) as launches:
+        for rows in row_counts:
+            quantized_linear(torch.empty(rows, in_features, dtype=dtype, device="meta"), *operands)
+    return [launch for launch in launches if launch.name != "add_splits_kernel"]
+
+
+def test_llama_8b_suits_an_h100(kind):
+    one, few, many = launches = launches_for("sm_90", kind, 4096, 14336, (1, 8, 2048))
+    for launch in launches:
+        assert launch.spills == 0
+        assert torch.Size(launch.grid).numel() >= 2 * 132
+        assert not re.search(r"ld\.global\S*\.[bsu]8", launch.ptx)
+    assert "ld.global.v4" in one.ptx
+    assert all("wgmma.mma_async" in launch.ptx and "cp.async.cg" in launch.ptx for launch in (few, many))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_89"])
+def test_fits_older_cards(kind, target):
+    assert all("mma.sync" in launch.ptx for launch in launches_for(target, kind, 4096, 4096, (40,)))
+
+
+def test_fp32_is_not_tf32(kind):
+    (launch,) = launches_for("sm_90", kind, 100, 261, (5,), torch.float32)
+    assert "tf32" not in launch.ptx
+
+
+def test_row_counts_share_compilations(kind):
+    launches = launches_for("sm_90", kind, 4096, 14336, range(1, 41))
+    assert len({launch.compiled.hash for launch in launches}) == 3
