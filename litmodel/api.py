@@ -11,6 +11,7 @@ import torch
 
 from litmodel.checkpoint.adapters import open_model
 from litmodel.checkpoint.generation import GenerationDefaults
+from litmodel.checkpoint.mixups import check_not_swapped
 from litmodel.completion import Completion, Transcript
 from litmodel.devices import explain_out_of_memory, pick_device, pick_dtype
 from litmodel.errors import LitModelError
@@ -42,6 +43,7 @@ class LLM:
         source: str | Path,
         *,
         adapter: str | Path | None = None,
+        quantize: str | None = None,
         precision: str | None = None,
         device: str | torch.device | None = None,
         kernels: str = "auto",
@@ -53,12 +55,14 @@ class LLM:
         Args:
             source: A folder or a Hub id: a model, or an adapter, which names its base.
             adapter: A folder or a Hub id: an adapter of any kind to put on the model `source`.
+            quantize: int8 or int4, for the weights of the blocks' linear layers.
             precision: 32-true, bf16-true or 16-true. By default, what is fast on the device.
             device: cpu, cuda, cuda:N or mps. By default, a GPU if there is one.
             kernels: auto (Triton on CUDA, else PyTorch), triton or torch.
             max_seq_length: The most tokens of prompt and reply together. By default, the model's context.
             revision: A branch, tag or commit of a source on the Hub.
         """
+        check_not_swapped(source, quantize)
         device = pick_device(device)
         dtype = pick_dtype(precision, device)
         if use_triton(kernels, device) and device.type == "cpu":
@@ -74,7 +78,7 @@ class LLM:
             tokenizer = Tokenizer(checkpoint.folder) if Tokenizer.exists(checkpoint.folder) else None
             defaults = GenerationDefaults.read(checkpoint.folder, checkpoint.settings)
         with explain_out_of_memory():
-            llm = cls((tuned or checkpoint).load(device, dtype).requires_grad_(False), tokenizer)
+            llm = cls((tuned or checkpoint).load(device, dtype, quantize=quantize).requires_grad_(False), tokenizer)
         llm.model.kernels = kernels
         llm.max_seq_length = max_seq_length or context
         llm._defaults = defaults
@@ -113,9 +117,7 @@ class LLM:
                 "Shorten it" + (", or raise max_seq_length." if len(ids) < self.model.config.block_size else ".")
             )
         params = replace(params, max_new_tokens=min(params.max_new_tokens, self.max_seq_length - len(ids)))
-        eos_ids = self._defaults.eos_ids
-        if self._tokenizer and self._tokenizer.eos_id is not None:
-            eos_ids.add(self._tokenizer.eos_id)
+        eos_ids = self._defaults.eos_ids | (self._tokenizer.stop_ids if self._tokenizer else set())
         # Text that continues other text is decoded after its end, or some tokenizers would drop the leading space.
         return Transcript(ids, params, self._tokenizer, eos_ids, ids[-4:] if isinstance(prompt, str) else ())
 

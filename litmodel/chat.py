@@ -24,6 +24,8 @@ class Conversation:
         transcript = self.llm._begin(prompt, False, options)
         ids, reply = transcript.prompt, transcript.completion
 
+        if self.llm.model.config.rotates_as_long(len(ids)) != self.llm.model.config.rotates_as_long(len(self._cached)):
+            self._cached = []
         # A template may rewrite earlier turns, so compare tokens. The last is always run again, for its logits.
         same = takewhile(lambda pair: pair[0] == pair[1], zip(self._cached, ids[:-1], strict=False))
         self._cached = [token for token, _ in same]

@@ -1,5 +1,6 @@
 """The shape of a model: one flat Config. A model family is a set of these values, never a branch in model.py."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args, get_origin, get_type_hints
 
@@ -16,6 +17,7 @@ class Config:
     n_layer: int = 12
     n_embd: int = 768
     tie_embeddings: bool = False  # the head shares the token embedding's weight
+    embedding_scale: float = 1.0  # multiplies the token embeddings
     parallel_residual: bool = False  # attention and the MLP both read the block's input
 
     # Attention
@@ -24,30 +26,49 @@ class Config:
     head_size: int = 0  # default: n_embd // n_head
     attention_scale: float | None = None  # multiplies q·k; default: 1 / sqrt(head_size)
     sliding_window: int | None = None  # a token sees this many tokens, itself included
+    sliding_layers: Sequence[int] | None = None  # the layers that have that window; default: all
+    qk_norm: Literal["head", "all"] | None = None  # normalise q and k: each head alone, or all heads as one vector
     attention_softcap: float | None = None  # squashes attention scores into (-cap, cap)
     logit_softcap: float | None = None  # the same for the final logits
 
     # Positions
     positions: Literal["rope", "learned"] = "rope"
     rope_base: float = 10000.0
+    rope_local_base: float | None = None  # if set, layers with a window use this base, and no scaling
+    rope_layers: Sequence[int] | None = None  # the layers that rotate; default: all
     rotary_percentage: float = 1.0  # the share of each head's channels that RoPE rotates
     rope_interleaved: bool = False  # pairs are neighbouring channels, not one from each half
-    rope_scaling: Literal["linear", "llama3", "yarn"] | None = None
+    rope_scaling: Literal["linear", "llama3", "yarn", "longrope"] | None = None
     rope_factor: float = 1.0  # how many times longer the scaled context is
     rope_original_block_size: int = 0  # the context before scaling; default: block_size
     rope_slow_turns: float = 1.0  # llama3, yarn: a pair that turns less often in the original context is slowed fully,
     rope_fast_turns: float = 32.0  # one that turns more often than this is left alone, and those between are blended
     rope_truncate: bool = True  # yarn: the blend starts and ends on whole pairs
+    rope_short_factors: Sequence[
+        float
+    ] = ()  # longrope: what slows each pair, in a sequence within the original context
+    rope_long_factors: Sequence[float] = ()  # and in a longer one
     rope_magnitude: float = 1.0  # multiplies cos and sin, to keep attention sharp in a scaled context
 
     # Norms
     norm: Literal["rms", "layer"] = "rms"
     norm_eps: float = 1e-5
+    norm_plus_one: bool = False  # RMSNorm multiplies by 1 + weight
+    pre_norms: bool = True  # normalise what attention and the MLP read
+    post_norms: bool = False  # normalise what they write
+    shared_norm: bool = False  # with a parallel residual, both read the same norm
 
     # MLP
     intermediate_size: int = 0  # default: 4 * n_embd
     gated_mlp: bool = True
     activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
+
+    # Mixture of experts
+    n_expert: int = 0  # 0: every layer has one plain MLP
+    n_expert_per_token: int = 2
+    expert_size: int = 0  # an expert's intermediate size; default: intermediate_size
+    expert_layers: Sequence[int] | None = None  # the layers that have experts; default: all
+    renormalize_experts: bool = True  # the chosen experts' weights sum to one
 
     # Biases
     qkv_bias: bool = False
@@ -60,6 +81,7 @@ class Config:
         self.n_query_groups = self.n_query_groups or self.n_head
         self.head_size = self.head_size or self.n_embd // self.n_head
         self.intermediate_size = self.intermediate_size or 4 * self.n_embd
+        self.expert_size = self.expert_size or self.intermediate_size
         self.rope_original_block_size = self.rope_original_block_size or self.block_size
         self._require_positive("n_query_groups", "head_size", "intermediate_size")
         if self.sliding_window is not None:
@@ -68,6 +90,13 @@ class Config:
             raise LitModelError(f"n_head ({self.n_head}) must be a multiple of n_query_groups ({self.n_query_groups}).")
         if self.rope_size % 2 or not 0 <= self.rope_size <= self.head_size:
             raise LitModelError(f"RoPE turns pairs, so it cannot rotate {self.rope_size} of {self.head_size} channels.")
+        if self.n_expert and not 0 < self.n_expert_per_token <= self.n_expert:
+            raise LitModelError(f"n_expert_per_token must be from 1 to {self.n_expert}, not {self.n_expert_per_token}.")
+        if self.shared_norm and not self.parallel_residual:
+            raise LitModelError("shared_norm needs parallel_residual.")
+        pairs = self.rope_size // 2
+        if self.rope_scaling == "longrope" and not len(self.rope_short_factors) == len(self.rope_long_factors) == pairs:
+            raise LitModelError(f"rope_short_factors and rope_long_factors each need {pairs} values, one a pair.")
         for name, hint in get_type_hints(Config).items():
             literal = next((h for h in (hint, *get_args(hint)) if get_origin(h) is Literal), None)
             if literal and getattr(self, name) not in (*get_args(literal), getattr(Config, name)):
@@ -84,3 +113,20 @@ class Config:
     def rope_size(self) -> int:
         """How many of a head's channels are rotated."""
         return int(self.head_size * self.rotary_percentage) if self.positions == "rope" else 0
+
+    def window(self, layer: int) -> int | None:
+        return self.sliding_window if _among(layer, self.sliding_layers) else None
+
+    def rotates(self, layer: int) -> bool:
+        return self.positions == "rope" and _among(layer, self.rope_layers)
+
+    def has_experts(self, layer: int) -> bool:
+        return self.n_expert > 0 and _among(layer, self.expert_layers)
+
+    def rotates_as_long(self, length: int) -> bool:
+        """LongRoPE turns every position of a long sequence differently, so keys cached while it was short are stale."""
+        return self.rope_scaling == "longrope" and length > self.rope_original_block_size
+
+
+def _among(layer: int, layers: Sequence[int] | None) -> bool:
+    return layers is None or layer in layers

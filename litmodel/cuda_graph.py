@@ -4,6 +4,14 @@ from collections.abc import Callable
 
 import torch
 
+from litmodel.kernels import use_triton
+from litmodel.model import GPT
+
+
+def can_replay(model: GPT) -> bool:
+    """The PyTorch path reads lengths on the host, and a mixture of experts its routing. Neither can be recorded."""
+    return model.device.type == "cuda" and use_triton(model.kernels, model.device) and not model.config.n_expert
+
 
 class Replayed:
     """Call `step`: as it is the first time, and from a recording after that.

@@ -11,7 +11,7 @@ from litmodel.errors import LitModelError
 
 PRECISIONS = {"32-true": torch.float32, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 
-_USE_LESS = "These use less: --precision bf16-true, a lower --max_new_tokens or --max_seq_length, a shorter prompt."
+_USE_LESS = "These use less: --quantize int4, --precision bf16-true, a lower --max_new_tokens or --max_seq_length."
 
 
 def pick_device(name: str | torch.device | None) -> torch.device:

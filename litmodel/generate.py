@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from litmodel import kernels
-from litmodel.cuda_graph import Replayed
+from litmodel.cuda_graph import Replayed, can_replay
 from litmodel.errors import LitModelError
 from litmodel.model import GPT, KVCache
 from litmodel.sampling import RowSettings, SamplingParams, sample
@@ -29,12 +29,18 @@ def generate(
     cache = cache or model.make_kv_cache(1, len(prompt) + params.max_new_tokens)
     decoder = Decoder(model, cache, prompt, params)
     decoder.choose(prefill(model, cache, prompt, n_cached))
-    yield decoder.read()
-
-    step = Replayed(decoder.step, model.device) if decoder.triton and model.device.type == "cuda" else decoder.step
-    for _ in range(params.max_new_tokens - 1):
-        step()
-        yield decoder.read()
+    step = Replayed(decoder.step, model.device) if can_replay(model) else decoder.step
+    tokens = list(prompt)
+    while True:
+        token, logprob = decoder.read()
+        yield token, logprob
+        tokens.append(token)
+        if len(tokens) == len(prompt) + params.max_new_tokens:
+            return
+        if model.config.rotates_as_long(len(tokens)) == model.config.rotates_as_long(len(tokens) - 1):
+            step()
+        else:  # LongRoPE has just changed its angles, so every cached key is stale
+            decoder.choose(prefill(model, cache, tokens))
 
 
 def prefill(model: GPT, cache: KVCache, prompt: list[int], n_cached: int = 0) -> Tensor:

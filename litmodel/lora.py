@@ -126,6 +126,8 @@ class Linear(model.Linear):
 
     @torch.no_grad()
     def merge(self) -> None:
+        if self.quantized is not None:
+            raise LitModelError("LoRA cannot be merged into quantised weights. Save it, and use `litmodel merge_lora`.")
         if self.lora_A:
             A, B = self.factors()
             merged = self.weight.float() + self.scale * B.float() @ A.float()  # in fp32, to round only once

@@ -24,11 +24,14 @@ from torch import Tensor, nn
 from litmodel import kernels
 from litmodel.config import Config, LitModelError
 
+Rope = tuple[Tensor, Tensor]  # cos and sin of each token's angles, (N, 1, pairs) each
+
 
 class GPT(nn.Module):
     """Token ids in, next-token logits out. It keeps nothing between calls: the caller owns the KV cache."""
 
     rope_bits: Tensor
+    activation: Tensor
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -43,6 +46,7 @@ class GPT(nn.Module):
             self.lm_head.weight = self.wte.weight
         # Kept as raw bits, so that `model.half()` cannot round them: an angle multiplies their error by the position.
         self.register_buffer("rope_bits", rope_frequencies(config).view(torch.int32), persistent=False)
+        self.register_buffer("activation", torch.empty(0, device="cpu"), persistent=False)  # see `dtype`
         if not self.wte.weight.is_meta:  # a checkpoint is loaded into a model on the meta device, which has no values
             self.init_weights()
             self.to(self.device)
@@ -71,11 +75,15 @@ class GPT(nn.Module):
         """Where the inputs go."""
         return self.wte.weight.device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the activations, as `model.to(dtype)` sets it. A weight in training stays fp32 and is cast on use."""
+        return self.activation.dtype
+
     def make_kv_cache(self, batch_size: int, max_seq_length: int) -> KVCache:
         """An empty cache for `batch_size` sequences (or for that many pages, each `max_seq_length` long)."""
         shape = (batch_size, self.config.n_query_groups, max_seq_length, self.config.head_size)
-        dtype = self.wte.weight.dtype
-        k = [torch.empty(shape, dtype=dtype, device=next(block.parameters()).device) for block in self.blocks]
+        k = [torch.empty(shape, dtype=self.dtype, device=next(block.parameters()).device) for block in self.blocks]
         return KVCache(k, [torch.empty_like(keys) for keys in k])
 
     def forward(
@@ -108,9 +116,10 @@ class GPT(nn.Module):
 
     def transform(self, ids: Tensor, batch: Batch) -> Tensor:
         """(N,) token ids -> (N, n_embd), the residual stream after the last block."""
-        x = self.wte(ids)
+        x = self.wte(ids) * self.config.embedding_scale
         if self.wpe is not None:
             x = x + self.wpe(batch.input_pos)
+        x = x.to(self.dtype)
         for block in self.blocks:
             x = block(x, batch)
         return x
@@ -126,14 +135,23 @@ class Block(nn.Module):
     def __init__(self, gpt: GPT, layer: int) -> None:
         super().__init__()
         self.config = config = gpt.config
-        self.norm_1 = Norm(config, config.n_embd)
+
+        def norm_if(wanted: bool) -> nn.Module:
+            return Norm(config, config.n_embd) if wanted else nn.Identity()
+
+        self.norm_1 = norm_if(config.pre_norms)
         self.attn = gpt.make_attention(layer)
-        self.norm_2 = Norm(config, config.n_embd)
-        self.mlp = MLP(gpt, config.intermediate_size)
+        self.post_norm_1 = norm_if(config.post_norms)
+        self.norm_2 = norm_if(config.pre_norms and not config.shared_norm)
+        self.mlp = MixtureOfExperts(gpt) if config.has_experts(layer) else MLP(gpt, config.intermediate_size)
+        self.post_norm_2 = norm_if(config.post_norms)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        attended = x + self.attn(self.norm_1(x), batch)
-        return attended + self.mlp(self.norm_2(x if self.config.parallel_residual else attended), batch)
+        normed = self.norm_1(x)
+        attended = x + self.post_norm_1(self.attn(normed, batch))
+        if not self.config.shared_norm:
+            normed = self.norm_2(x if self.config.parallel_residual else attended)
+        return attended + self.post_norm_2(self.mlp(normed, batch))
 
 
 class Attention(nn.Module):
@@ -152,15 +170,19 @@ class Attention(nn.Module):
         self.config = config = gpt.config
         self.layer = layer
         self.scale = config.attention_scale or config.head_size**-0.5
-        self.window = config.sliding_window
+        self.window = config.window(layer)
         q_size, kv_size = config.n_head * config.head_size, config.n_query_groups * config.head_size
         self.qkv = gpt.make_linear(config.n_embd, {"query": q_size, "key": kv_size, "value": kv_size}, config.qkv_bias)
         self.proj = gpt.make_linear(q_size, {"projection": config.n_embd}, config.proj_bias)
+        if config.qk_norm:
+            self.q_norm = Norm(config, config.head_size if config.qk_norm == "head" else q_size)
+            self.k_norm = Norm(config, config.head_size if config.qk_norm == "head" else kv_size)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.project(x, batch)
-        if batch.rope is not None:
-            q, k = (apply_rope(heads, *batch.rope, self.config.rope_interleaved).to(v.dtype) for heads in (q, k))
+        if self.config.rotates(self.layer):
+            cos, sin = batch.local_rope if self.window else batch.rope
+            q, k = (apply_rope(heads, cos, sin, self.config.rope_interleaved).to(v.dtype) for heads in (q, k))
         y = self.attend(q, k, v, batch)  # (N, n_head, head_size)
         return self.proj(y.flatten(1), batch)
 
@@ -169,6 +191,10 @@ class Attention(nn.Module):
         config = self.config
         heads = self.qkv(x, batch).view(x.size(0), -1, config.head_size)
         q, k, v = heads.split_with_sizes([config.n_head, config.n_query_groups, config.n_query_groups], dim=1)
+        if config.qk_norm == "head":
+            q, k = self.q_norm(q), self.k_norm(k)
+        elif config.qk_norm == "all":
+            q, k = self.q_norm(q.flatten(1)).view_as(q), self.k_norm(k.flatten(1)).view_as(k)
         return q, k, v
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
@@ -261,6 +287,29 @@ class MLP(nn.Module):
         return self.down(activation(gate) * up, batch)
 
 
+class MixtureOfExperts(nn.Module):
+    """Many MLPs. A router picks a few for each token, and their outputs are averaged by its confidence."""
+
+    def __init__(self, gpt: GPT) -> None:
+        super().__init__()
+        self.config = config = gpt.config
+        self.router = gpt.make_linear(config.n_embd, {"router": config.n_expert}, False)
+        self.experts = nn.ModuleList(MLP(gpt, config.expert_size) for _ in range(config.n_expert))
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        confidence = self.router(x, batch).float().softmax(dim=-1)
+        weights, chosen = confidence.topk(self.config.n_expert_per_token)  # (N, n_expert_per_token) each
+        if self.config.renormalize_experts:
+            weights = weights / weights.sum(dim=-1, keepdim=True)
+        y = torch.zeros_like(x)
+        # Which experts run depends on the tokens, so the host has to look, and a CUDA graph cannot hold this step.
+        # In training idle ones run too, on no tokens, so that every process has a gradient for every weight.
+        for expert in range(len(self.experts)) if self.training else chosen.unique().tolist():
+            tokens, rank = torch.where(chosen == expert)
+            y.index_add_(0, tokens, (self.experts[expert](x[tokens], batch) * weights[tokens, rank, None]).to(y.dtype))
+        return y
+
+
 class Linear(nn.Module):
     """x Wᵀ + b. Layers that read the same input are fused into one product; `parts` names each one's outputs."""
 
@@ -273,9 +322,12 @@ class Linear(nn.Module):
             self.out_features += size
         self.weight: Tensor = nn.Parameter(torch.empty(self.out_features, in_features))
         self.bias = nn.Parameter(torch.zeros(self.out_features)) if bias else None
+        self.quantized: nn.Module | None = None  # quantize.py can put int8 or int4 weights here, in place of `weight`
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return kernels.linear(x, self.weight, self.bias)  # F.linear, arranged to suit a CPU when x has few rows
+        if self.quantized is not None:
+            return self.quantized(x, self.bias, triton=batch.triton)
+        return kernels.linear(x, self.weight, self.bias)  # F.linear in the dtype of x, arranged to suit a CPU
 
 
 class Norm(nn.Module):
@@ -284,11 +336,13 @@ class Norm(nn.Module):
     def __init__(self, config: Config, size: int) -> None:
         super().__init__()
         self.config = config
-        self.weight = nn.Parameter(torch.ones(size))
+        self.weight = nn.Parameter(torch.zeros(size) if config.norm_plus_one else torch.ones(size))
         self.bias = nn.Parameter(torch.zeros(size)) if config.norm == "layer" else None
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.to(x.dtype)  # one that is being trained is fp32, whatever x is
+        if self.config.norm_plus_one:  # in half precision, 1 + weight would lose most of a small weight
+            return F.rms_norm(x.float(), x.shape[-1:], 1 + self.weight.float(), self.config.norm_eps).to(x.dtype)
+        weight = self.weight.to(x.dtype)
         if self.bias is None:
             return F.rms_norm(x, x.shape[-1:], weight, self.config.norm_eps)
         return F.layer_norm(x, x.shape[-1:], weight, self.bias.to(x.dtype), self.config.norm_eps)
@@ -310,28 +364,51 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor
     return torch.cat((x1 * cos - x2 * sin, x2 * cos + x1 * sin, rest), dim=-1)
 
 
+def rope_tables(gpt: GPT, input_pos: Tensor, length: Tensor) -> tuple[Rope, Rope]:
+    """cos and sin of each token's angles: for most layers, and for those with a window. `length` is its sequence's."""
+    config, dtype = gpt.config, gpt.dtype
+    usual, long, local = gpt.rope_bits.view(torch.float32)
+    if config.rope_scaling == "longrope":
+        usual = torch.where(length[:, None, None] > config.rope_original_block_size, long, usual)
+
+    def table(frequency: Tensor, magnitude: float) -> Rope:
+        angle = input_pos[:, None, None] * frequency  # (N, 1, pairs)
+        return (angle.cos() * magnitude).to(dtype), (angle.sin() * magnitude).to(dtype)
+
+    rope = table(usual, config.rope_magnitude)
+    return rope, table(local, 1.0) if config.rope_local_base else rope
+
+
 def rope_frequencies(config: Config) -> Tensor:
     """Radians a position for each pair of channels: 1 for the first, falling towards 1 / rope_base.
 
-    Scaling stretches the context by slowing the pairs down: all of them ("linear"), or only the slow ones, since the
-    fast ones are what tells neighbouring tokens apart ("llama3" and "yarn", which differ in the blend between).
+    Returns three rows: the usual frequencies, those of a long sequence, and those of a layer with a window.
     """
     pair = torch.arange(config.rope_size // 2, device="cpu")
-    frequency = 1.0 / config.rope_base ** (2 * pair / config.rope_size)
+    bases = config.rope_base, config.rope_local_base or config.rope_base
+    frequency, local = (1.0 / base ** (2 * pair / config.rope_size) for base in bases)
+    if config.rope_scaling == "longrope":  # a factor for each pair, found by search
+        usual, long = frequency / frequency.new_tensor([config.rope_short_factors, config.rope_long_factors])
+    else:
+        usual = long = torch.lerp(frequency, frequency / config.rope_factor, rope_slowing(config, frequency))
+    return torch.stack([usual, long, local])
+
+
+def rope_slowing(config: Config, frequency: Tensor) -> Tensor:
+    """How far, from 0 to 1, each pair is slowed to stretch the context.
+
+    "linear" slows them all. "llama3" and "yarn" spare the fast pairs, which tell neighbouring tokens apart.
+    """
     slow, fast, context = config.rope_slow_turns, config.rope_fast_turns, config.rope_original_block_size
-    if config.rope_scaling is None:
-        return frequency
-    if config.rope_scaling == "linear":
-        slowed = torch.ones_like(frequency)
-    elif config.rope_scaling == "llama3":
-        slowed = (fast - frequency * context / math.tau) / (fast - slow)
-    else:  # yarn blends by the pair's index, from the pair that turns `fast` times to the one that turns `slow` times
-        start, end = (config.rope_size / 2 * math.log(context / math.tau / n, config.rope_base) for n in (fast, slow))
+    if config.rope_scaling == "llama3":  # blends by how often the pair turns in the original context
+        return ((fast - frequency * context / math.tau) / (fast - slow)).clamp(0, 1)
+    if config.rope_scaling == "yarn":  # blends by index, from the pair that turns `fast` times to the `slow` one
+        start, end = (len(frequency) * math.log(context / math.tau / n, config.rope_base) for n in (fast, slow))
         if config.rope_truncate:
             start, end = math.floor(start), math.ceil(end)
         start, end = max(start, 0), min(end, config.rope_size - 1)
-        slowed = (pair - start) / (end - start or 0.001)
-    return torch.lerp(frequency, frequency / config.rope_factor, slowed.clamp(0, 1))
+        return ((torch.arange(len(frequency), device="cpu") - start) / (end - start or 0.001)).clamp(0, 1)
+    return torch.full_like(frequency, config.rope_scaling == "linear")
 
 
 @dataclass(frozen=True)
@@ -376,7 +453,8 @@ class Batch:
     input_pos: Tensor  # (N,)
     input_pos_maxp1: Tensor  # (S,)
     cu_seqlens: Tensor  # (S + 1,)
-    rope: tuple[Tensor, Tensor] | None  # cos and sin of each token's angles, (N, 1, pairs)
+    rope: Rope
+    local_rope: Rope  # for layers with a window
     kv_cache: KVCache | None
     cache_slots: tuple[Tensor, ...]  # each token's row and offset in the cache, (N,) each
     page_table: Tensor | None  # (S, pages)
@@ -409,17 +487,14 @@ class Batch:
             input_pos_maxp1 = input_pos.new_zeros(S).scatter_reduce(0, sequence, input_pos + 1, "amax")
         input_pos_maxp1 = input_pos_maxp1.expand(S)
 
-        rope = None
-        if gpt.config.positions == "rope":
-            angle = input_pos[:, None, None] * gpt.rope_bits.view(torch.float32)
-            cos, sin = (turn * gpt.config.rope_magnitude for turn in (angle.cos(), angle.sin()))
-            rope = cos.to(gpt.wte.weight.dtype), sin.to(gpt.wte.weight.dtype)
-
+        ropes = rope_tables(gpt, input_pos, input_pos_maxp1[sequence])
         triton = kernels.use_triton(gpt.kernels, device)
         check_positions(input_pos, min(gpt.config.block_size, kv_cache.room(S, page_table) if kv_cache else math.inf))
         slots = kv_cache.slots(sequence, input_pos, page_table) if kv_cache else ()
         spans = [] if triton else Span.gather(input_pos, input_pos_maxp1, cu_seqlens, page_table, kv_cache)
-        return Batch(input_pos, input_pos_maxp1, cu_seqlens, rope, kv_cache, slots, page_table, decoding, triton, spans)
+        return Batch(
+            input_pos, input_pos_maxp1, cu_seqlens, *ropes, kv_cache, slots, page_table, decoding, triton, spans
+        )
 
 
 def check_positions(input_pos: Tensor, room: float) -> None:

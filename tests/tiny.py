@@ -17,7 +17,25 @@ TEMPLATE = (
 
 _HEADS = {"hidden_size": 72, "num_attention_heads": 6, "num_hidden_layers": 2, "max_position_embeddings": 128}
 _LLAMA = _HEADS | {"num_key_value_heads": 2, "intermediate_size": 100}
+_WINDOW = {"sliding_window": 5}
+_GEMMA2 = _LLAMA | _WINDOW | {"head_dim": 20, "query_pre_attn_scalar": 9}
+_QWEN = _LLAMA | _WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
 SIZES = {
+    "mistral": _LLAMA | _WINDOW | {"head_dim": 20},
+    "mixtral": _LLAMA | _WINDOW | {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 20},
+    "qwen3_moe": _LLAMA | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 28},
+    "gemma": _LLAMA | {"head_dim": 20},
+    "gemma2": _GEMMA2 | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA2 | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+    "phi": _LLAMA,
+    "phi3": _LLAMA | _WINDOW,
+    "olmo2": _LLAMA,
+    "smollm3": _LLAMA | _WINDOW | {"no_rope_layer_interval": 2, "use_sliding_window": True},
+    "gpt_bigcode": _HEADS,
+    "starcoder2": _LLAMA | _WINDOW,
+    "glm": _LLAMA | {"head_dim": 20},
     "llama": _LLAMA | {"head_dim": 20},
     "gpt2": _HEADS,
     "gpt_neox": _HEADS | {"intermediate_size": 100, "rotary_pct": 0.5},
@@ -28,8 +46,8 @@ def randomise(model):
     """Ones in norms and zeros in biases, gates and LoRA's B would hide bugs."""
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            is_norm = name.endswith("weight") and parameter.ndim == 1
-            parameter.normal_(1.0 if is_norm else 0.0, 0.15)
+            is_norm = name.endswith("weight") and parameter.ndim == 1  # starts at one, or at zero if one is added to it
+            parameter.normal_(parameter.mean().round().item() if is_norm else 0.0, 0.15)
     return model.eval()
 
 

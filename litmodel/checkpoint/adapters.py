@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from litmodel.checkpoint import own_format
+from litmodel.checkpoint.factors import factors
 from litmodel.checkpoint.files import ADAPTER_CONFIG, WeightFiles, read_json
 from litmodel.checkpoint.generation import GenerationDefaults
 from litmodel.checkpoint.hub import locate
@@ -18,6 +19,7 @@ from litmodel.checkpoint.peft_settings import PeftSettings
 from litmodel.checkpoint.settings import Settings
 from litmodel.checkpoint.update import Update
 from litmodel.errors import LitModelError
+from litmodel.lora_bank import LowRank, extend
 from litmodel.model import GPT
 from litmodel.tokenizer import Tokenizer, read_chat_template
 
@@ -60,17 +62,33 @@ class Adapter:
         return Adapter(source, revision, folder, settings, peft, base or _named_base(source, settings))
 
     def load(
-        self, device: torch.device, dtype: torch.dtype, on_merge: Callable[[Tensor, Tensor], None] | None = None
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        on_merge: Callable[[Tensor, Tensor], None] | None = None,
+        *,
+        quantize: str | None = None,
     ) -> GPT:
         """The adapted model. LoRA is merged on the way in, so that gives a plain GPT."""
         if self.peft is None:
-            return own_format.load(self.settings, self._files(), self.base, device, dtype)
+            return own_format.load(self.settings, self._files(), self.base, device, dtype, quantize)
         updates, vocab_size = self.updates()
         if vocab_size > self.base.config.vocab_size:
             for name in (str(self.base.family.names[ours]) for ours in ("wte", "lm_head")):
                 if updates.get(name, Update()).weight is None:
                     warnings.warn(f"{self.source} adds tokens but has no {name}; they get its mean row.", stacklevel=2)
-        return self.base.load(device, dtype, vocab_size=vocab_size, updates=updates, on_merge=on_merge)
+        # Rounding to a few bits would wipe out a small change, so beside a quantised layer LoRA stays apart.
+        apart = {
+            name: updates.pop(name)
+            for name, update in list(updates.items())
+            if quantize and update.is_plain and name.startswith(self.base.family.blocks)
+        }
+        model = self.base.load(
+            device, dtype, quantize=quantize, vocab_size=vocab_size, updates=updates, on_merge=on_merge
+        )
+        for name, (A, B) in factors(model, self.base.family, apart).items():
+            extend(model.get_submodule(name), "adapter", LowRank(A, B).to(device, dtype))
+        return model
 
     def updates(self) -> tuple[dict[str, Update], int]:
         """A LoRA adapter unmerged: its updates by the checkpoint's names of modules, and its vocabulary's size."""

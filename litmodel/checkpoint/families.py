@@ -1,28 +1,41 @@
-"""The model families. Each is a way to read its config.json into Config values, and a map of module names."""
+"""The model families. Each is a way to read its config.json into Config values, and a map of module names.
 
+Most are Llama with a difference or two, and are written as that difference.
+"""
+
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from litmodel.checkpoint.settings import Settings, activation, refuse, rope
+from litmodel.checkpoint.settings import Settings, activation, refuse, rope, windows
 from litmodel.config import Config
 from litmodel.errors import LitModelError
 
 Values = dict[str, Any]
+Names = dict[str, str | tuple[str, ...]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
     read: Callable[[Settings], Values]  # config.json -> Config's fields
     defaults: Settings  # what a key means when config.json leaves it out
-    names: dict[str, str | tuple[str, ...]]  # our module -> theirs, or one of theirs for each part of a fused linear
-    blocks: str  # where the blocks are; `names` gives a block's modules with a leading dot
+    names: Names  # our module -> theirs, or one of theirs for each part of a fused linear. {} is an expert's number
+    blocks: str = "model.layers"  # where the blocks are; `names` gives a block's modules with a leading dot
     transposed: bool = False  # the blocks' linear weights are stored as (in, out)
     qkv_by_head: bool = False  # the fused qkv is stored as q k v, q k v, ..., one query group at a time
 
 
+def _defaults(vocab: int, context: int, layers: int, width: int, heads: int, mlp: int, **others: Any) -> Settings:
+    sizes = {"vocab_size": vocab, "max_position_embeddings": context, "num_hidden_layers": layers, "hidden_size": width}
+    usual = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10000.0, "tie_word_embeddings": False}
+    return sizes | {"num_attention_heads": heads, "intermediate_size": mlp} | usual | others
+
+
+# Llama and its kin
+
+
 def _llama(hf: Settings) -> Values:
-    head_size = hf.get("head_dim") or hf["hidden_size"] // hf["num_attention_heads"]
     return {
         "vocab_size": hf["vocab_size"],
         "block_size": hf["max_position_embeddings"],
@@ -30,7 +43,7 @@ def _llama(hf: Settings) -> Values:
         "n_embd": hf["hidden_size"],
         "n_head": hf["num_attention_heads"],
         "n_query_groups": hf.get("num_key_value_heads") or 0,
-        "head_size": head_size,
+        "head_size": hf.get("head_dim") or 0,
         "intermediate_size": hf["intermediate_size"],
         "activation": activation(hf["hidden_act"]),
         "norm_eps": hf["rms_norm_eps"],
@@ -41,6 +54,133 @@ def _llama(hf: Settings) -> Values:
         **rope(hf),
     }
 
+
+def _mistral(hf: Settings) -> Values:
+    return _llama(hf) | windows(hf) | {"qkv_bias": False, "proj_bias": False, "mlp_bias": False}
+
+
+def _mixtral(hf: Settings) -> Values:
+    return _mistral(hf) | {"n_expert": hf["num_local_experts"], "n_expert_per_token": hf["num_experts_per_tok"]}
+
+
+def _qwen_windows(hf: Settings) -> Values:
+    return windows(hf, lambda layer: layer >= hf["max_window_layers"]) if hf.get("use_sliding_window") else {}
+
+
+def _qwen2(hf: Settings) -> Values:
+    return _llama(hf) | _qwen_windows(hf) | {"qkv_bias": True, "proj_bias": False}
+
+
+def _qwen3(hf: Settings) -> Values:
+    return _llama(hf) | _qwen_windows(hf) | {"qk_norm": "head"}
+
+
+def _qwen3_moe(hf: Settings) -> Values:
+    step, dense = hf.get("decoder_sparse_step", 1), hf.get("mlp_only_layers") or ()
+    return _qwen3(hf | {"max_window_layers": 0}) | {
+        "n_expert": hf.get("num_local_experts", hf["num_experts"]),
+        "n_expert_per_token": hf["num_experts_per_tok"],
+        "expert_size": hf["moe_intermediate_size"],
+        "expert_layers": tuple(n for n in range(hf["num_hidden_layers"]) if (n + 1) % step == 0 and n not in dense),
+        "renormalize_experts": hf.get("norm_topk_prob", False),
+    }
+
+
+def _gemma(hf: Settings) -> Values:
+    refuse(hf, "use_bidirectional_attention")
+    values = _llama(hf) | {"norm_plus_one": True, "embedding_scale": math.sqrt(hf["hidden_size"])}
+    return values | {"activation": "gelu_tanh"} if hf["hidden_act"] == "gelu" else values  # its first files meant that
+
+
+def _gemma2(hf: Settings, pattern: int = 2) -> Values:
+    return _gemma(hf) | {
+        "activation": activation(hf.get("hidden_activation", "gelu_pytorch_tanh")),
+        "post_norms": True,
+        "attention_scale": hf["query_pre_attn_scalar"] ** -0.5,
+        "attention_softcap": hf.get("attn_logit_softcapping"),
+        "logit_softcap": hf.get("final_logit_softcapping"),
+        **windows(hf, lambda layer: (layer + 1) % pattern != 0),
+    }
+
+
+def _gemma3(hf: Settings) -> Values:
+    refuse(hf, "attn_logit_softcapping")
+    by_kind = hf.get("rope_parameters") or {}
+    sliding = {"rope_parameters": by_kind.get("sliding_attention"), "rope_scaling": None}
+    local = rope(hf | sliding | {"rope_theta": hf["rope_local_base_freq"]})
+    if "rope_scaling" in local:
+        raise LitModelError("config.json scales the RoPE of sliding layers, which litmodel does not implement.")
+    values = _gemma2(hf | {"rope_parameters": by_kind.get("full_attention")}, hf["sliding_window_pattern"])
+    return values | {"qk_norm": "head", "rope_local_base": local["rope_base"]}
+
+
+def _olmo2(hf: Settings) -> Values:
+    return _llama(hf) | {"qk_norm": "all", "pre_norms": False, "post_norms": True}
+
+
+def _smollm3(hf: Settings) -> Values:
+    layers = range(hf["num_hidden_layers"])
+    # Despite its name, no_rope_layers holds a 1 for each layer that does rotate.
+    rotates = hf.get("no_rope_layers") or [(layer + 1) % hf["no_rope_layer_interval"] for layer in layers]
+    sliding = windows(hf, lambda layer: hf.get("use_sliding_window", False) and not rotates[layer])
+    return _llama(hf) | sliding | {"rope_layers": tuple(layer for layer in layers if rotates[layer])}
+
+
+def _glm(hf: Settings) -> Values:
+    return _llama(hf) | {"rope_interleaved": True, "proj_bias": False}
+
+
+def _chatglm(hf: Settings) -> Values:
+    refuse(hf, "quantization_bit", "pre_seq_len", "apply_residual_connection_post_layernorm", "position_encoding_2d")
+    if off := [key for key in ("rmsnorm", "post_layer_norm", "multi_query_attention") if not hf[key]]:
+        raise LitModelError(f"config.json turns off {off[0]}, which litmodel does not implement.")
+    values = {
+        "vocab_size": hf["padded_vocab_size"],
+        "block_size": hf["seq_length"],
+        "n_layer": hf["num_layers"],
+        "n_embd": hf["hidden_size"],
+        "n_head": hf["num_attention_heads"],
+        "n_query_groups": hf["multi_query_group_num"],
+        "head_size": hf["kv_channels"],
+        "intermediate_size": hf["ffn_hidden_size"],
+        "norm_eps": hf["layernorm_epsilon"],
+        "qkv_bias": hf["add_qkv_bias"] or hf["add_bias_linear"],
+        "proj_bias": hf["add_bias_linear"],
+        "mlp_bias": hf["add_bias_linear"],
+        "rotary_percentage": 0.5,
+        "rope_interleaved": True,
+    }
+    if hf["rope_ratio"] == 1:
+        return values
+    if hf["chatglm_version"] == 2:
+        return values | {"rope_scaling": "linear", "rope_factor": hf["rope_ratio"]}
+    return values | {"rope_base": 10000.0 * hf["rope_ratio"]}
+
+
+_LLAMA: Names = {
+    "wte": "model.embed_tokens",
+    ".norm_1": "input_layernorm",
+    ".attn.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    ".attn.q_norm": "self_attn.q_norm",
+    ".attn.k_norm": "self_attn.k_norm",
+    ".attn.proj": "self_attn.o_proj",
+    ".norm_2": "post_attention_layernorm",
+    ".mlp.gate_up": ("mlp.gate_proj", "mlp.up_proj"),
+    ".mlp.down": "mlp.down_proj",
+    "ln_f": "model.norm",
+    "lm_head": "lm_head",
+}
+_POST_NORMS: Names = _LLAMA | {
+    ".post_norm_1": "post_attention_layernorm",
+    ".norm_2": "pre_feedforward_layernorm",
+    ".post_norm_2": "post_feedforward_layernorm",
+}
+_GEMMA = {"head_dim": 256, "hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True}
+_GEMMA2 = _GEMMA | {"num_key_value_heads": 4, "query_pre_attn_scalar": 256, "sliding_window": 4096}
+_QWEN = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+
+
+# GPT-2 and its kin: LayerNorm, a plain MLP, and biases everywhere
 
 _CLASSIC = {"norm": "layer", "gated_mlp": False, "qkv_bias": True, "proj_bias": True, "mlp_bias": True}
 
@@ -62,6 +202,10 @@ def _gpt2(hf: Settings) -> Values:
     }
 
 
+def _gpt_bigcode(hf: Settings) -> Values:
+    return _gpt2(hf) | {"n_query_groups": 1 if hf.get("multi_query", True) else 0}
+
+
 def _gpt_neox(hf: Settings) -> Values:
     hf = hf | {"rope_theta": hf["rotary_emb_base"], "partial_rotary_factor": hf["rotary_pct"]}
     values = _llama(hf | {"rms_norm_eps": hf["layer_norm_eps"]}) | _CLASSIC
@@ -69,64 +213,129 @@ def _gpt_neox(hf: Settings) -> Values:
     return values | {"parallel_residual": hf["use_parallel_residual"], "qkv_bias": bias, "proj_bias": bias}
 
 
-_LLAMA_DEFAULTS = {
-    "vocab_size": 32000,
-    "max_position_embeddings": 2048,
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "num_attention_heads": 32,
-    "intermediate_size": 11008,
-    "hidden_act": "silu",
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 10000.0,
-    "tie_word_embeddings": False,
-}
-_LLAMA_NAMES: dict[str, str | tuple[str, ...]] = {
-    "wte": "model.embed_tokens",
-    ".norm_1": "input_layernorm",
-    ".attn.qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    ".attn.proj": "self_attn.o_proj",
-    ".norm_2": "post_attention_layernorm",
-    ".mlp.gate_up": ("mlp.gate_proj", "mlp.up_proj"),
-    ".mlp.down": "mlp.down_proj",
-    "ln_f": "model.norm",
+def _phi(hf: Settings) -> Values:
+    values = _llama(hf | {"rms_norm_eps": hf["layer_norm_eps"]}) | _CLASSIC
+    qk_norm = "head" if hf.get("qk_layernorm") else None
+    return values | {"parallel_residual": True, "shared_norm": True, "lm_head_bias": True, "qk_norm": qk_norm}
+
+
+def _starcoder2(hf: Settings) -> Values:
+    biases = dict.fromkeys(("qkv_bias", "proj_bias", "mlp_bias"), hf.get("use_bias", True))
+    return _llama(hf | {"rms_norm_eps": hf["norm_epsilon"]}) | windows(hf) | _CLASSIC | biases
+
+
+_GPT2: Names = {
+    "wte": "transformer.wte",
+    "wpe": "transformer.wpe",
+    ".norm_1": "ln_1",
+    ".attn.qkv": "attn.c_attn",
+    ".attn.proj": "attn.c_proj",
+    ".norm_2": "ln_2",
+    ".mlp.gate_up": "mlp.c_fc",
+    ".mlp.down": "mlp.c_proj",
+    "ln_f": "transformer.ln_f",
     "lm_head": "lm_head",
 }
+_GPT2_DEFAULTS: Settings = {"vocab_size": 50257, "n_positions": 1024, "n_layer": 12, "n_embd": 768, "n_head": 12}
+_GPT2_DEFAULTS |= {"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5, "tie_word_embeddings": True}
+
 
 FAMILIES = {
-    "llama": Family(read=_llama, defaults=_LLAMA_DEFAULTS, blocks="model.layers", names=_LLAMA_NAMES),
-    "gpt2": Family(
-        read=_gpt2,
-        defaults={
-            "vocab_size": 50257,
-            "n_positions": 1024,
-            "n_layer": 12,
-            "n_embd": 768,
-            "n_head": 12,
-            "activation_function": "gelu_new",
-            "layer_norm_epsilon": 1e-5,
-            "tie_word_embeddings": True,
+    "llama": Family(read=_llama, defaults=_defaults(32000, 2048, 32, 4096, 32, 11008), names=_LLAMA),
+    "mistral": Family(
+        read=_mistral,
+        defaults=_defaults(32000, 131072, 32, 4096, 32, 14336, num_key_value_heads=8, sliding_window=4096),
+        names=_LLAMA,
+    ),
+    "mixtral": Family(
+        read=_mixtral,
+        defaults=_defaults(32000, 131072, 32, 4096, 32, 14336, num_key_value_heads=8, rms_norm_eps=1e-5, rope_theta=1e6)
+        | {"num_local_experts": 8, "num_experts_per_tok": 2},
+        names=_LLAMA
+        | {
+            ".mlp.router": "block_sparse_moe.gate",
+            ".mlp.experts.{}.gate_up": ("block_sparse_moe.experts.{}.w1", "block_sparse_moe.experts.{}.w3"),
+            ".mlp.experts.{}.down": "block_sparse_moe.experts.{}.w2",
         },
-        blocks="transformer.h",
+    ),
+    "qwen2": Family(read=_qwen2, defaults=_defaults(151936, 32768, 32, 4096, 32, 22016, **_QWEN), names=_LLAMA),
+    "qwen3": Family(
+        read=_qwen3, defaults=_defaults(151936, 32768, 32, 4096, 32, 22016, head_dim=128, **_QWEN), names=_LLAMA
+    ),
+    "qwen3_moe": Family(
+        read=_qwen3_moe,
+        defaults=_defaults(151936, 32768, 24, 2048, 32, 6144, num_key_value_heads=4, sliding_window=4096)
+        | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+        names=_LLAMA
+        | {
+            ".mlp.router": "mlp.gate",
+            ".mlp.experts.{}.gate_up": ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"),
+            ".mlp.experts.{}.down": "mlp.experts.{}.down_proj",
+        },
+    ),
+    "gemma": Family(
+        read=_gemma,
+        defaults=_defaults(256000, 8192, 28, 3072, 16, 24576, num_key_value_heads=16, **_GEMMA),
+        names=_LLAMA,
+    ),
+    "gemma2": Family(
+        read=_gemma2,
+        defaults=_defaults(256000, 8192, 26, 2304, 8, 9216, **_GEMMA2)
+        | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+        names=_POST_NORMS,
+    ),
+    "gemma3_text": Family(
+        read=_gemma3,
+        defaults=_defaults(262208, 131072, 26, 2304, 8, 9216, **_GEMMA2)
+        | {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "sliding_window_pattern": 6},
+        names=_POST_NORMS,
+    ),
+    "phi3": Family(
+        read=_mistral,
+        defaults=_defaults(32064, 4096, 32, 3072, 32, 8192, rms_norm_eps=1e-5, original_max_position_embeddings=4096),
+        names=_LLAMA | {".attn.qkv": "self_attn.qkv_proj", ".mlp.gate_up": "mlp.gate_up_proj"},
+    ),
+    "olmo2": Family(
+        read=_olmo2, defaults=_defaults(50304, 2048, 32, 4096, 32, 11008, rms_norm_eps=1e-5), names=_POST_NORMS
+    ),
+    "smollm3": Family(
+        read=_smollm3,
+        defaults=_defaults(128256, 32768, 36, 2048, 16, 11008, num_key_value_heads=4, rope_theta=2e6)
+        | {"tie_word_embeddings": True, "no_rope_layer_interval": 4},
+        names=_LLAMA,
+    ),
+    "glm": Family(
+        read=_glm,
+        defaults=_defaults(151552, 131072, 40, 4096, 32, 13696, num_key_value_heads=2, head_dim=128)
+        | {"rms_norm_eps": 1.5625e-7, "partial_rotary_factor": 0.5, "attention_bias": True},
+        names=_LLAMA | {".mlp.gate_up": "mlp.gate_up_proj"},
+    ),
+    "chatglm": Family(
+        read=_chatglm,
+        defaults={"layernorm_epsilon": 1e-5, "rmsnorm": True, "post_layer_norm": True, "rope_ratio": 1}
+        | {"multi_query_attention": False, "add_qkv_bias": False, "add_bias_linear": False},
+        blocks="transformer.encoder.layers",
         names={
-            "wte": "transformer.wte",
-            "wpe": "transformer.wpe",
-            ".norm_1": "ln_1",
-            ".attn.qkv": "attn.c_attn",
-            ".attn.proj": "attn.c_proj",
-            ".norm_2": "ln_2",
-            ".mlp.gate_up": "mlp.c_fc",
-            ".mlp.down": "mlp.c_proj",
-            "ln_f": "transformer.ln_f",
-            "lm_head": "lm_head",
+            "wte": "transformer.embedding.word_embeddings",
+            ".norm_1": "input_layernorm",
+            ".attn.qkv": "self_attention.query_key_value",
+            ".attn.proj": "self_attention.dense",
+            ".norm_2": "post_attention_layernorm",
+            ".mlp.gate_up": "mlp.dense_h_to_4h",
+            ".mlp.down": "mlp.dense_4h_to_h",
+            "ln_f": "transformer.encoder.final_layernorm",
+            "lm_head": "transformer.output_layer",
         },
-        transposed=True,
+    ),
+    "gpt2": Family(read=_gpt2, defaults=_GPT2_DEFAULTS, blocks="transformer.h", names=_GPT2, transposed=True),
+    "gpt_bigcode": Family(
+        read=_gpt_bigcode, defaults=_GPT2_DEFAULTS, blocks="transformer.h", names=_GPT2, qkv_by_head=True
     ),
     "gpt_neox": Family(
         read=_gpt_neox,
-        defaults=_LLAMA_DEFAULTS
-        | {"vocab_size": 50432, "num_hidden_layers": 44, "hidden_size": 6144, "num_attention_heads": 64}
-        | {"intermediate_size": 24576, "hidden_act": "gelu", "layer_norm_eps": 1e-5, "attention_bias": True}
+        defaults=_defaults(
+            50432, 2048, 44, 6144, 64, 24576, hidden_act="gelu", layer_norm_eps=1e-5, attention_bias=True
+        )
         | {"rotary_emb_base": 10000.0, "rotary_pct": 0.25, "use_parallel_residual": True},
         blocks="gpt_neox.layers",
         names={
@@ -141,6 +350,21 @@ FAMILIES = {
             "lm_head": "embed_out",
         },
         qkv_by_head=True,
+    ),
+    "phi": Family(
+        read=_phi,
+        defaults=_defaults(51200, 2048, 24, 2048, 32, 8192, hidden_act="gelu_new", layer_norm_eps=1e-5)
+        | {"partial_rotary_factor": 0.5},
+        names=_LLAMA
+        | {".attn.q_norm": "self_attn.q_layernorm", ".attn.k_norm": "self_attn.k_layernorm"}
+        | {".attn.proj": "self_attn.dense", ".mlp.gate_up": "mlp.fc1", ".mlp.down": "mlp.fc2"}
+        | {"ln_f": "model.final_layernorm"},
+    ),
+    "starcoder2": Family(
+        read=_starcoder2,
+        defaults=_defaults(49152, 4096, 30, 3072, 24, 12288, num_key_value_heads=2, norm_epsilon=1e-5)
+        | {"hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True},
+        names=_LLAMA | {".mlp.gate_up": "mlp.c_fc", ".mlp.down": "mlp.c_proj"},
     ),
 }
 
@@ -157,5 +381,5 @@ def read_config(hf: Settings) -> tuple[Family, Config]:
         return family, Config(**family.read(family.defaults | hf))
     except KeyError as error:
         raise LitModelError(f"config.json needs a value for {error}.") from error
-    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+    except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError) as error:
         raise LitModelError(f"config.json holds a value of the wrong kind: {error}.") from error

@@ -76,6 +76,7 @@ class WeightFiles:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._dtypes: dict[str, torch.dtype] = {}
         self._files: dict[str, Path] = {}
+        self._pieces: dict[str, tuple[str, tuple]] = {}  # see `divide`
         self._shard: _Shard | None = None  # the only file that is open
         if found.suffix == ".json":
             self._add_shards(found)
@@ -92,9 +93,17 @@ class WeightFiles:
 
     def read(self, name: str) -> Tensor:
         """A tensor on the CPU. It may be a view of the file, which then stays mapped for as long as it is held."""
-        if self._shard is not None and self._shard.can_read(name):
-            return self._shard.read(name)
-        return self._open(self._files[name]).read(name)
+        whole, index = self._pieces.get(name, (name, ()))
+        if self._shard is not None and self._shard.can_read(whole):
+            return self._shard.read(whole)[index]
+        return self._open(self._files[name]).read(whole)[index]
+
+    def divide(self, name: str, pieces: dict[str, tuple]) -> None:
+        """From now on, show `tensor[index]` under each name of `pieces`, in place of the tensor `name`."""
+        whole = torch.empty(self.shapes.pop(name), device="meta")
+        for piece, index in pieces.items():
+            self._pieces[piece], self.shapes[piece] = (name, index), tuple(whole[index].shape)
+            self._dtypes[piece], self._files[piece] = self._dtypes[name], self._files[name]
 
     def _open(self, path: Path) -> "_Shard":
         self._shard = None  # let go first, so that two are never in memory together

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from litmodel.checkpoint.experts import unstack_weights
 from litmodel.checkpoint.families import Family, read_config
 from litmodel.checkpoint.files import ADAPTER_CONFIG, WeightFiles, read_json
 from litmodel.checkpoint.hub import locate
@@ -18,7 +19,9 @@ from litmodel.checkpoint.update import Update
 from litmodel.config import Config
 from litmodel.devices import require_memory
 from litmodel.errors import LitModelError
-from litmodel.model import GPT
+from litmodel.model import GPT, Linear
+from litmodel.quantize import quantize_linear, quantized_bytes
+from litmodel.tokenizer import chatglm_version
 
 # Older files also hold causal masks and RoPE frequencies. They follow from the config, so they are knowingly skipped.
 _DERIVED = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")
@@ -45,6 +48,8 @@ class Checkpoint:
                 "or make a model of a LoRA adapter with `litmodel merge_lora`."
             )
         settings = read_json(folder / "config.json")
+        if settings.get("model_type") == "chatglm" and settings.get("rope_ratio", 1) != 1:
+            settings |= {"chatglm_version": chatglm_version(folder)}  # each version means something else by it
         return Checkpoint(str(source), revision, folder, settings, *read_config(settings))
 
     @property
@@ -58,6 +63,7 @@ class Checkpoint:
         dtype: torch.dtype,
         build: Callable[[Config], GPT] = GPT,
         *,
+        quantize: str | None = None,
         vocab_size: int | None = None,
         updates: Mapping[str, Update] | None = None,
         on_merge: Callable[[Tensor, Tensor], None] | None = None,
@@ -68,6 +74,7 @@ class Checkpoint:
             device: Where it goes.
             dtype: The type of its parameters.
             build: May make a subclass. The parameters that it adds get memory but no values: the caller sets them.
+            quantize: "int8" or "int4" for the blocks' linear layers. Each is quantised as soon as it has been read.
             vocab_size: Resizes the embedding and the head. New rows start as the mean of the old.
             updates: A LoRA adapter's, by the checkpoint's names of modules. Each is merged as its tensor streams in.
             on_merge: Is shown each such tensor before and after, not yet rounded to `dtype`.
@@ -77,6 +84,7 @@ class Checkpoint:
         if folder != self.folder:
             raise LitModelError(f"{self.source} changed on the Hub while it was being fetched. Try again.")
         files = WeightFiles(folder)
+        unstack_weights(files, self.family)
         # A base model saved without its head leaves out the first part of every name.
         prefix = self.family.blocks.split(".")[0] + "."
         stored = {name: name for name in files.shapes if not _DERIVED.search(name)}
@@ -89,7 +97,12 @@ class Checkpoint:
             model = build(replace(as_stored.config, vocab_size=vocab_size or self.config.vocab_size))
         plan = links(self.family, model)
         _check(as_stored, plan, files, stored)
-        require_memory(sum(p.numel() for p in model.parameters()) * dtype.itemsize, device)
+        to_quantize = _quantizable(model) if quantize else set()
+        n_bytes = sum(p.numel() for p in model.parameters()) * dtype.itemsize
+        for linear in to_quantize:
+            n_bytes += quantized_bytes(linear.out_features, linear.in_features, str(quantize))
+            n_bytes -= linear.weight.numel() * dtype.itemsize
+        require_memory(n_bytes, device)
 
         def read(link: Link, kind: str) -> Tensor:
             if (name := f"{link.theirs}.{kind}") in stored:
@@ -123,6 +136,8 @@ class Checkpoint:
                 for link in pieces:
                     _copy(tensor, link.rows, read(link, kind))
                 setattr(module, kind, nn.Parameter(tensor))
+            if isinstance(module, Linear) and module in to_quantize:
+                quantize_linear(module, str(quantize))
         if tied and (not may_part or torch.equal(model.lm_head.weight, model.wte.weight)):
             model.lm_head.weight = model.wte.weight
         model.config.tie_embeddings = model.lm_head.weight is model.wte.weight
@@ -130,7 +145,7 @@ class Checkpoint:
             for name, added in list(module.named_parameters(recurse=False)):
                 if added.is_meta:
                     setattr(module, name, nn.Parameter(torch.empty(added.shape, dtype=dtype, device=device)))
-        return model.to(device).eval()
+        return model.to(device, dtype).eval()
 
     def _drop_tied_head(self, files: WeightFiles, stored: dict[str, str]) -> bool:
         """Keep one name of a tied pair. If the file holds both and they differ, they are not tied after all."""
@@ -140,6 +155,11 @@ class Checkpoint:
                 return False
             stored.setdefault(wte, stored.pop(head))
         return True
+
+
+def _quantizable(model: GPT) -> set[Linear]:
+    """The blocks' linear layers, but for routers: they are tiny, and one wrong choice of expert is a large error."""
+    return {module for module in model.blocks.modules() if isinstance(module, Linear) and "router" not in module.parts}
 
 
 def _resize(tensor: Tensor, rows: int) -> Tensor:

@@ -45,10 +45,16 @@ def check(settings: Settings, file: Path) -> None:
     builder(settings["method"], settings["settings"])
 
 
-def load(settings: Settings, files: WeightFiles, base: Checkpoint, device: torch.device, dtype: torch.dtype) -> GPT:
-    model = base.load(
-        device, dtype, builder(settings["method"], settings["settings"]), vocab_size=settings["vocab_size"]
-    )
+def load(
+    settings: Settings,
+    files: WeightFiles,
+    base: Checkpoint,
+    device: torch.device,
+    dtype: torch.dtype,
+    quantize: str | None,
+) -> GPT:
+    build = builder(settings["method"], settings["settings"])
+    model = base.load(device, dtype, build, quantize=quantize, vocab_size=settings["vocab_size"])
     parameters = dict(model.named_parameters())
     resized = model.config.vocab_size != base.config.vocab_size
     needed = [name for name in parameters if model.is_trainable(name) or (resized and name == "wte.weight")]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from litmodel.checkpoint.experts import unstack_lora
 from litmodel.checkpoint.files import WeightFiles
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.names import Link, links, tensors_of
@@ -38,16 +39,17 @@ _Tensors = dict[str, Tensor]  # one module's, by role
 def read_updates(settings: PeftSettings, files: WeightFiles, base: Checkpoint) -> tuple[dict[str, Update], int]:
     """The updates, by the checkpoint's names of modules, and the size of the vocabulary that they are for."""
     wte, head = (str(base.family.names[name]) for name in ("wte", "lm_head"))
-    found = _group(files)
-    paths = {head if path == "lm_head" else path: path for path in found}  # transformers may rename the file's head
-    whole = [
-        found[paths[name]].get(role) for name in (wte, head) if name in paths for role in ("weight", "base_weight")
-    ]
+    found, paths = {}, {}  # by the checkpoint's name of a module: its tensors, and the name that the settings use
+    for stored_as, stored in _group(files).items():
+        for name, path, tensors in unstack_lora(stored_as, stored, base.family, base.config):
+            name = head if name == "lm_head" else name  # transformers may rename the file's head
+            found[name], paths[name] = tensors, path
+    whole = [found[name].get(role) for name in (wte, head) if name in paths for role in ("weight", "base_weight")]
     # Only these shapes say that the vocabulary was resized.
     vocab_size = next((len(w) for w in whole if w is not None and w.ndim == 2), base.config.vocab_size)
 
     if base.config.tie_embeddings and head in paths and "token_rows" in found.get(wte, {}):
-        found[paths[head]].pop("token_rows", None)  # the embedding's again, which `_share` gives to the head
+        found[head].pop("token_rows", None)  # the embedding's again, which `_share` gives to the head
 
     with torch.device("meta"):
         model = GPT(replace(base.config, vocab_size=vocab_size))
@@ -57,7 +59,7 @@ def read_updates(settings: PeftSettings, files: WeightFiles, base: Checkpoint) -
         for name, path in paths.items():
             if name not in link_of:
                 raise LitModelError(f"it changes {path}, and the model has no such module")
-            updates[name] = _update(path, found[path], link_of[name], model, settings)
+            updates[name] = _update(path, found[name], link_of[name], model, settings)
         for name, link in link_of.items():
             if name not in paths and isinstance(model.get_submodule(link.ours), Linear) and settings.targets(name):
                 raise LitModelError(f"its target_modules cover the model's {name}, but it has no tensors for that")

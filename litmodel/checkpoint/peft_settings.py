@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from litmodel.checkpoint.experts import STACKED
 from litmodel.checkpoint.settings import Settings
 from litmodel.errors import LitModelError
 
@@ -63,6 +64,8 @@ def _refuse_what_we_lack(settings: Settings, file: Path) -> None:
             "Have PEFT convert it to plain LoRA, or merge it there."
         )
     for key, value in settings.items():
+        if key == "target_parameters" and all(str(name).endswith(STACKED) for name in value or ()):
+            continue  # how PEFT adapts a mixture of experts
         if value and key not in _KNOWN:
             raise LitModelError(f"{file} sets {key}, which litmodel does not implement. Run or merge it with PEFT.")
 

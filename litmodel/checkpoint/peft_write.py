@@ -61,7 +61,8 @@ def write(model: lora.GPT, base: Checkpoint, whole: list[str], folder: Path) -> 
         "bias": "none",
         "modules_to_save": [name.rpartition(".")[2] for name in saved] or None,
     }
-    if saved and model.lm_head.weight is model.wte.weight and not config.lora_head:
+    # PEFT ties by rebuilding the head from the embedding, which would lose a bias or a LoRA of the head's own.
+    if saved and model.lm_head.weight is model.wte.weight and not (config.lora_head or config.lm_head_bias):
         settings["ensure_weight_tying"] = True
     write_json(folder / ADAPTER_CONFIG, settings)
     # Copies, as a file cannot hold one tensor under two names.

@@ -1,6 +1,7 @@
 """The parts of a Hugging Face config.json that families share, in their older and newer spellings."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from litmodel.errors import LitModelError
@@ -40,11 +41,13 @@ def rope(hf: Settings) -> dict[str, Any]:
         "rotary_percentage": given.get("partial_rotary_factor", hf.get("partial_rotary_factor") or 1.0),
     }
     kind = given.get("rope_type", given.get("type", "default"))
+    if "long_factor" in given and kind in ("su", "yarn"):  # LongRoPE's earlier names
+        kind = "longrope"
     if kind == "default":
         return values
 
     context = hf["max_position_embeddings"]
-    original = hf.get("original_max_position_embeddings") or given.get("original_max_position_embeddings", context)
+    original: Any = hf.get("original_max_position_embeddings") or given.get("original_max_position_embeddings", context)
     factor = given.get("factor", context / original)
     values |= {"rope_scaling": kind, "rope_factor": factor, "rope_original_block_size": original}
     if kind == "linear":
@@ -61,4 +64,21 @@ def rope(hf: Settings) -> dict[str, Any]:
             "rope_truncate": given.get("truncate", True),
             "rope_magnitude": given.get("attention_factor", magnitude),
         }
-    raise LitModelError(f"RoPE scaling of type {kind!r} is not supported. Supported ones: linear, llama3, yarn.")
+    if kind == "longrope":
+        magnitude = math.sqrt(1 + math.log(max(factor, 1), original))
+        return values | {
+            "rope_short_factors": tuple(given["short_factor"]),
+            "rope_long_factors": tuple(given["long_factor"]),
+            "rope_magnitude": given.get("attention_factor", magnitude),
+        }
+    raise LitModelError(f"RoPE scaling of type {kind!r} is not supported. Supported: linear, llama3, yarn, longrope.")
+
+
+def windows(hf: Settings, slides: Callable[[int], bool] = lambda layer: True) -> dict[str, Any]:
+    """The window and the layers that have it: by `layer_types` or, in older files, by the family's own rule."""
+    layers = range(hf["num_hidden_layers"])
+    kinds = hf.get("layer_types") or ["sliding_attention" if slides(layer) else "full_attention" for layer in layers]
+    if len(kinds) != len(layers) or not set(kinds) <= {"sliding_attention", "full_attention"}:
+        raise LitModelError(f"layer_types must give full_attention or sliding_attention for {len(layers)} layers.")
+    sliding = tuple(layer for layer in layers if kinds[layer] == "sliding_attention")
+    return {"sliding_window": hf.get("sliding_window"), "sliding_layers": sliding}

@@ -39,3 +39,9 @@ class Update:
             along = 1 if self.magnitude.size(1) == 1 else 0
             weight = weight * (fp32(self.magnitude) / weight.norm(dim=along, keepdim=True))
         return weight
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is two factors and nothing else."""
+        others = self.weight, self.bias, self.token_rows, self.B_bias, self.magnitude
+        return self.A is not None and all(other is None for other in others)

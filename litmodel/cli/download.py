@@ -4,6 +4,7 @@ from jsonargparse import Namespace
 
 from litmodel.checkpoint.adapters import open_model
 from litmodel.checkpoint.hub import locate
+from litmodel.checkpoint.mixups import check_not_swapped
 from litmodel.cli.parser import Parser
 
 
@@ -13,6 +14,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: Namespace) -> None:
+    check_not_swapped(args.model, None)
     open_model(args.model, revision=args.revision)  # refuses what we cannot run before its weights are fetched
     folder = locate(args.model, revision=args.revision, refresh=True)
     base, adapter = open_model(folder)  # afresh, as a newer adapter may name another base

@@ -20,6 +20,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_class_arguments(DataArgs)
     if module := METHODS.get(parser.command.removeprefix("finetune_")):
         parser.add_class_arguments(module.Config, skip=set(_SHAPE))
+        parser.add_argument("--quantize", type=str, help="int8 or int4, for the frozen base (with LoRA, QLoRA).")
     add_run(parser)
 
 
@@ -41,6 +42,8 @@ def run(args: Namespace) -> None:
 
     from litmodel.train.finetune import finetune  # Lightning takes seconds to import, which --help need not wait for
 
-    final = finetune(args.model, method=method, settings=settings, data=data, run=how, revision=args.revision)
-    print(f"Try it: litmodel generate {shlex.quote(str(final))} --prompt ...", file=sys.stderr)
+    base = {"quantize": args.get("quantize"), "revision": args.revision}
+    final = finetune(args.model, method=method, settings=settings, data=data, run=how, **base)
+    as_trained = f" --quantize {args.quantize}" if args.get("quantize") else ""
+    print(f"Try it: litmodel generate {shlex.quote(str(final))}{as_trained} --prompt ...", file=sys.stderr)
     print(final)

@@ -15,7 +15,9 @@ _FEW_ROWS = 64  # from about here the arithmetic outweighs the reading, and F.li
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` for x of shape (rows, in_features)."""
+    """`F.linear` for x of shape (rows, in_features), in the dtype of x."""
+    if weight.dtype != x.dtype:
+        weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     rows, out_features = x.size(0), weight.size(0)
     if rows > _FEW_ROWS or not x.is_cpu or x.dtype != torch.float32 or torch.is_grad_enabled():
         return F.linear(x, weight, bias)

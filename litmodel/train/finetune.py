@@ -12,6 +12,7 @@ import torch
 from litmodel.checkpoint.generation import GenerationDefaults
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.methods import builder
+from litmodel.checkpoint.mixups import check_not_swapped
 from litmodel.checkpoint.save import save_result
 from litmodel.completion import Transcript
 from litmodel.devices import explain_out_of_memory
@@ -31,15 +32,23 @@ from litmodel.train.settings import DataArgs, Run
 _LEARNING_RATES = {"lora": 5e-4, "adapter": 2e-2, "adapter_v2": 1e-3, "full": 5e-5}
 _USE_LESS = (
     "These use less: --train.activation_checkpointing true, a lower --train.micro_batch_size or "
-    "--train.max_seq_length, --precision bf16-true."
+    "--train.max_seq_length, --precision bf16-true, --quantize int4."
 )
 
 
 def finetune(
-    source: str, *, method: str, settings: dict[str, Any], data: DataArgs, run: Run, revision: str | None = None
+    source: str,
+    *,
+    method: str,
+    settings: dict[str, Any],
+    data: DataArgs,
+    run: Run,
+    quantize: str | None = None,
+    revision: str | None = None,
 ) -> Path:
     """Train `method` ("full", or a key of `METHODS`, with its `settings`), and return the folder of the result."""
     # Everything that can be wrong with the request comes out before the weights are fetched or a file is moved.
+    check_not_swapped(source, quantize)
     run = replace(run, out_dir=run.out_dir or f"out/finetune_{method}")
     fabric, dtype = make_fabric(run)
     base = Checkpoint.open(source, revision)
@@ -47,13 +56,17 @@ def finetune(
     with torch.device("meta"):
         build(base.config)
     tokenizer = Tokenizer(base.folder)
+    vocab_size = base.config.vocab_size
+    if data.add_tokens:
+        tokenizer.add_tokens(data.add_tokens)
+        vocab_size = max(vocab_size, tokenizer.vocab_size)  # many models have spare rows
     train, val = _examples(data, run, tokenizer, base.config.block_size)
     schedule = Schedule(run, len(train), _LEARNING_RATES.get(method, 1e-3))
 
     out = OutDir(str(run.out_dir))
     out.require_outside(base.folder)
     identity = {"model": _absolute(source), "method": method, **settings, "data": train.fingerprint(), "seed": run.seed}
-    identity["train.global_batch_size"] = schedule.batch_size
+    identity |= {"train.global_batch_size": schedule.batch_size, "quantize": quantize, "add_tokens": data.add_tokens}
     state = state_to_resume(out, identity, schedule.steps) if run.resume else None
     if state and len(state["losses"]) == schedule.steps and out.final.exists():
         _say("That run has already finished.")
@@ -61,15 +74,19 @@ def finetune(
 
     with explain_out_of_memory(_USE_LESS):
         torch.manual_seed(run.seed % 2**64)
-        model = base.load(fabric.device, torch.float32 if method == "full" else dtype, build)
+        dtype = torch.float32 if method == "full" else dtype
+        model = base.load(fabric.device, dtype, build, quantize=quantize, vocab_size=vocab_size)
         model.kernels = run.kernels
         start_training(model)
+        if data.add_tokens:
+            model.wte.weight.requires_grad = model.lm_head.weight.requires_grad = True
         trainer = Trainer(fabric, model, run.train)
-        n_trained, n_all = (sum(p.numel() for p in group) for group in (trainer.trained.values(), model.parameters()))
-        _say(f"Training {n_trained:,} of {n_all:,} parameters: {schedule.steps} steps of {schedule.batch_size} rows")
+        n_trained = sum(parameter.numel() for parameter in trainer.trained.values())
+        _say(f"Training {n_trained:,} parameters: {schedule.steps} steps of {schedule.batch_size} rows")
 
         files = replace(data, data=_absolute(data.data), val_data=_absolute(data.val_data))
         saved = {"model": _absolute(source), "revision": revision} | asdict(files) | settings
+        saved |= {} if method == "full" else {"quantize": quantize}
         out.start(saved | asdict(replace(run, resume=False)), resuming=state is not None)
         loggers, write = make_loggers(run.logger_name, out.logs), partial(save_result, model, base, tokenizer)
         val_rows = [val[i] for i in range(len(val))]
@@ -127,8 +144,7 @@ def _answer(model: GPT, base: Checkpoint, tokenizer: Tokenizer, examples: Exampl
     prompt = ids[: start if start > 1 else min(8, len(ids) - 1)].tolist()
     if length := min(length, model.config.block_size - len(prompt)):
         params = SamplingParams(max_new_tokens=length, temperature=0)
-        eos_ids = GenerationDefaults.read(base.folder, base.settings).eos_ids
-        eos_ids |= set() if tokenizer.eos_id is None else {tokenizer.eos_id}
+        eos_ids = GenerationDefaults.read(base.folder, base.settings).eos_ids | tokenizer.stop_ids
         text = "".join(Transcript(prompt, params, tokenizer, eos_ids).follow(generate(model.eval(), prompt, params)))
         shown = " ".join(tokenizer.decode(prompt).split())
         _say(f"\nPrompt: {shown if len(shown) < 110 else '... ' + shown[-105:]}\nAnswer {when}: {text.strip()}\n")

@@ -93,12 +93,15 @@ class DataArgs:
         val_data: A file to validate on.
         val_fraction: Or, the share of data to hold out for that. By default a tenth, up to 200 rows.
         columns: Your names for the columns, such as '{"prompt": "Q", "completion": "A"}'.
+        add_tokens: Texts that each become one new token, such as '["<tool>", "</tool>"]'. The embedding and the
+            head are then trained too, and saved whole.
     """
 
     data: str | None = None
     val_data: str | None = None
     val_fraction: float | None = None
     columns: dict[str, str] | None = None
+    add_tokens: list[str] | None = None
 
     def __post_init__(self) -> None:
         if self.val_fraction is not None and self.val_data is not None:
