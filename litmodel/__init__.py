@@ -9,13 +9,22 @@ from litmodel.errors import LitModelError
 if TYPE_CHECKING:
     from litmodel.api import LLM
     from litmodel.completion import Completion
+    from litmodel.engine.server import ModelServer, Request
     from litmodel.model import GPT, KVCache
     from litmodel.sampling import SamplingParams
 
-__all__ = ["GPT", "LLM", "Completion", "Config", "KVCache", "LitModelError", "SamplingParams"]
+__all__ = ["GPT", "LLM", "Completion", "Config", "KVCache", "LitModelError", "ModelServer", "Request", "SamplingParams"]
 
 # These need torch, which takes a second to import, so `litmodel --help` must not touch them.
-_HOMES = {"GPT": "model", "KVCache": "model", "LLM": "api", "Completion": "completion", "SamplingParams": "sampling"}
+_HOMES = {
+    "GPT": "model",
+    "KVCache": "model",
+    "LLM": "api",
+    "Completion": "completion",
+    "SamplingParams": "sampling",
+    "ModelServer": "engine.server",
+    "Request": "engine.server",
+}
 
 
 def __getattr__(name: str) -> Any:

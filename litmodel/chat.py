@@ -21,7 +21,8 @@ class Conversation:
         messages = [*self.messages, {"role": "user", "content": text}]
         # A model with no chat template gets the turns as one running text.
         prompt = messages if self.llm.tokenizer.chat_template else "".join(m["content"] for m in messages)
-        transcript = self.llm._begin(prompt, False, options)
+        job = self.llm._job(prompt, False, None, options)
+        transcript = job.transcript
         ids, reply = transcript.prompt, transcript.completion
 
         if self.llm.model.config.rotates_as_long(len(ids)) != self.llm.model.config.rotates_as_long(len(self._cached)):
@@ -31,7 +32,7 @@ class Conversation:
         self._cached = [token for token, _ in same]
         self._make_room(len(ids) + transcript.params.max_new_tokens)
         try:
-            yield from self.llm._write(transcript, cache=self._cache, n_cached=len(self._cached))
+            yield from self.llm._write(job, cache=self._cache, n_cached=len(self._cached))
         finally:
             if reply.tokens:
                 self._cached = ids + reply.tokens[:-1]  # the newest token was chosen, but has not been run

@@ -17,7 +17,7 @@ class Completion:
     text: str = ""
     tokens: list[int] = field(default_factory=list)  # the new tokens, with the EOS if one ended it
     logprobs: list[float] = field(default_factory=list)  # by the model itself, before temperature and filters
-    finish_reason: Literal["stop", "length"] | None = None  # None only while it is being written
+    finish_reason: Literal["stop", "length", "cancelled"] | None = None  # None while it is being written
 
 
 class Transcript:
@@ -35,7 +35,8 @@ class Transcript:
             raise LitModelError("Stop strings need a tokenizer, and this model has none.")
         self.prompt, self.params = prompt, params
         self.completion = Completion()
-        self._eos_ids = eos_ids
+        self.eos_ids = () if params.ignore_eos else eos_ids
+        self.tokenizer, self._context = tokenizer, context
         self._text = TextStream(tokenizer, params.stop, context) if tokenizer else None
 
     def add(self, token: int, logprob: float) -> str:
@@ -43,7 +44,7 @@ class Transcript:
         out, text = self.completion, self._text
         out.tokens.append(token)
         out.logprobs.append(logprob)
-        at_eos = token in self._eos_ids and not self.params.ignore_eos
+        at_eos = token in self.eos_ids
         piece = text.push(token) if text and not at_eos else ""
         if at_eos or len(out.tokens) == self.params.max_new_tokens:
             piece += text.flush() if text else ""
@@ -52,6 +53,17 @@ class Transcript:
             out.finish_reason = "stop"
         out.text += piece
         return piece
+
+    def would_end(self, tokens: list[int]) -> bool:
+        """Whether a completion that reached all but the last of these tokens would end at the last."""
+        if tokens[-1] in self.eos_ids or len(tokens) == self.params.max_new_tokens:
+            return True
+        if not (self.params.stop and self.tokenizer):
+            return False
+        text = TextStream(self.tokenizer, self.params.stop, self._context)
+        for token in tokens:
+            text.push(token)
+        return text.stopped
 
     def follow(self, tokens: Iterable[tuple[int, float]]) -> Iterator[str]:
         """Take tokens until the completion ends. Yields once a token, with "" where nothing can be shown yet."""

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -37,8 +37,8 @@ class GPT(nn.Module):
         super().__init__()
         self.config = config
         self.kernels = "auto"  # or "triton" or "torch"; auto is Triton on CUDA
-        self.wte = embedding(config.vocab_size, config.n_embd)
-        self.wpe = embedding(config.block_size, config.n_embd) if config.positions == "learned" else None
+        self.wte = Embedding(config.vocab_size, config.n_embd)
+        self.wpe = Embedding(config.block_size, config.n_embd) if config.positions == "learned" else None
         self.blocks = nn.ModuleList(Block(self, layer) for layer in range(config.n_layer))
         self.ln_f = Norm(config, config.n_embd)
         self.lm_head = self.make_linear(config.n_embd, {"head": config.vocab_size}, config.lm_head_bias)
@@ -66,7 +66,7 @@ class GPT(nn.Module):
     def init_weights(self) -> None:
         """Small random weights; smaller for the layers that write to the residual stream, as it sums 2 * n_layer."""
         for name, module in self.named_modules():
-            if isinstance(module, Linear | nn.Embedding):
+            if isinstance(module, Linear | Embedding):
                 depth = 2 * self.config.n_layer if name.endswith(("proj", "down")) else 1
                 nn.init.normal_(module.weight, std=0.02 / math.sqrt(depth))
 
@@ -95,6 +95,7 @@ class GPT(nn.Module):
         kv_cache: KVCache | None = None,
         cu_seqlens: Tensor | None = None,
         page_table: Tensor | None = None,
+        adapter_ids: Tensor | None = None,
         logits_at: Tensor | slice | None = None,
     ) -> Tensor:
         """Return logits of shape (B, T, vocab_size).
@@ -106,19 +107,21 @@ class GPT(nn.Module):
             kv_cache: The keys and values of earlier tokens. Those of `idx` are written to it, at `input_pos`.
             cu_seqlens: (S + 1,) for a ragged batch: sequence s is the tokens cu_seqlens[s]:cu_seqlens[s + 1].
             page_table: (S, pages), the cache rows that make up each sequence. Default: sequence s is row s.
+            adapter_ids: (T,) or (B, T), each token's adapter, where a model has many (see lora_bank.py). 0 is none.
             logits_at: Which of the T columns need logits. Prefill needs only the last, and the head is costly.
         """
-        batch = Batch.gather(self, idx, input_pos, input_pos_maxp1, kv_cache, cu_seqlens, page_table)
-        x = self.transform(idx.flatten(), batch).unflatten(0, idx.shape)  # (B, T, n_embd)
-        if logits_at is not None:
-            x = x[:, logits_at]
-        return self.predict(x.flatten(0, 1), batch).unflatten(0, x.shape[:2])
+        batch = Batch.gather(self, idx, input_pos, input_pos_maxp1, kv_cache, cu_seqlens, page_table, adapter_ids)
+        x = self.transform(idx.flatten(), batch)
+        if logits_at is None:
+            return self.predict(x, batch).unflatten(0, idx.shape)
+        wanted = torch.arange(len(x), device=x.device).view(idx.shape)[:, logits_at]
+        return self.predict(x[wanted.flatten()], batch.select(wanted.flatten())).unflatten(0, wanted.shape)
 
     def transform(self, ids: Tensor, batch: Batch) -> Tensor:
         """(N,) token ids -> (N, n_embd), the residual stream after the last block."""
-        x = self.wte(ids) * self.config.embedding_scale
+        x = self.wte(ids, batch) * self.config.embedding_scale
         if self.wpe is not None:
-            x = x + self.wpe(batch.input_pos)
+            x = x + self.wpe(batch.input_pos, batch)
         x = x.to(self.dtype)
         for block in self.blocks:
             x = block(x, batch)
@@ -306,7 +309,8 @@ class MixtureOfExperts(nn.Module):
         # In training idle ones run too, on no tokens, so that every process has a gradient for every weight.
         for expert in range(len(self.experts)) if self.training else chosen.unique().tolist():
             tokens, rank = torch.where(chosen == expert)
-            y.index_add_(0, tokens, (self.experts[expert](x[tokens], batch) * weights[tokens, rank, None]).to(y.dtype))
+            output = self.experts[expert](x[tokens], batch.select(tokens))
+            y.index_add_(0, tokens, (output * weights[tokens, rank, None]).to(y.dtype))
         return y
 
 
@@ -348,9 +352,15 @@ class Norm(nn.Module):
         return F.layer_norm(x, x.shape[-1:], weight, self.bias.to(x.dtype), self.config.norm_eps)
 
 
-def embedding(count: int, size: int) -> nn.Embedding:
-    """A table of `count` vectors, left uninitialised for `init_weights` or a checkpoint to fill."""
-    return nn.Embedding.from_pretrained(torch.empty(count, size), freeze=False)
+class Embedding(nn.Module):
+    """A table with one vector for each token, or for each position."""
+
+    def __init__(self, count: int, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(count, size))
+
+    def forward(self, ids: Tensor, batch: Batch | None = None) -> Tensor:
+        return F.embedding(ids, self.weight)
 
 
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -458,6 +468,7 @@ class Batch:
     kv_cache: KVCache | None
     cache_slots: tuple[Tensor, ...]  # each token's row and offset in the cache, (N,) each
     page_table: Tensor | None  # (S, pages)
+    adapter_ids: Tensor | None  # (N,)
     decoding: bool  # every sequence adds one token to a cache
     triton: bool
     spans: list[Span]  # the PyTorch path's copy of the lengths; the kernels read the tensors above, on the device
@@ -471,6 +482,7 @@ class Batch:
         kv_cache: KVCache | None = None,
         cu_seqlens: Tensor | None = None,
         page_table: Tensor | None = None,
+        adapter_ids: Tensor | None = None,
     ) -> Batch:
         """Flatten the arguments of `GPT.forward` and fill in those left out. With Triton, nothing here syncs."""
         if idx.ndim != 2 or idx.numel() == 0:
@@ -486,15 +498,20 @@ class Batch:
         if input_pos_maxp1 is None:
             input_pos_maxp1 = input_pos.new_zeros(S).scatter_reduce(0, sequence, input_pos + 1, "amax")
         input_pos_maxp1 = input_pos_maxp1.expand(S)
+        if adapter_ids is not None:
+            adapter_ids = adapter_ids.expand(B, T).contiguous().view(-1)
 
         ropes = rope_tables(gpt, input_pos, input_pos_maxp1[sequence])
         triton = kernels.use_triton(gpt.kernels, device)
         check_positions(input_pos, min(gpt.config.block_size, kv_cache.room(S, page_table) if kv_cache else math.inf))
         slots = kv_cache.slots(sequence, input_pos, page_table) if kv_cache else ()
         spans = [] if triton else Span.gather(input_pos, input_pos_maxp1, cu_seqlens, page_table, kv_cache)
-        return Batch(
-            input_pos, input_pos_maxp1, cu_seqlens, *ropes, kv_cache, slots, page_table, decoding, triton, spans
-        )
+        where = input_pos, input_pos_maxp1, cu_seqlens
+        return Batch(*where, *ropes, kv_cache, slots, page_table, adapter_ids, decoding, triton, spans)
+
+    def select(self, tokens: Tensor) -> Batch:
+        """For a layer that works on each token alone, and is given only these."""
+        return self if self.adapter_ids is None else replace(self, adapter_ids=self.adapter_ids[tokens])
 
 
 def check_positions(input_pos: Tensor, room: float) -> None:

@@ -34,6 +34,8 @@ class SamplingParams:
         seed: The same seed gives the same text. None picks a new one every time.
         stop: One string or several that end the output, and are left out of it.
         ignore_eos: Go on past the model's end-of-sequence token.
+        num_beams: Above 1, search this many beams for the likeliest output. Nothing is then sampled.
+        length_penalty: A finished beam's log-probability is divided by its length to this power.
     """
 
     max_new_tokens: int = 256
@@ -45,6 +47,8 @@ class SamplingParams:
     seed: int | None = None
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
+    num_beams: int = 1
+    length_penalty: float = 1.0
 
     def __post_init__(self) -> None:
         # NaN fails every comparison, so these ranges refuse it too.
@@ -54,6 +58,8 @@ class SamplingParams:
         self._require("min_p", Real, "a number from 0 to 1", lambda p: 0 <= p <= 1)
         self._require("repetition_penalty", Real, "a finite number above 0", lambda r: 0 < r < math.inf)
         self._require("ignore_eos", bool, "true or false")
+        self._require("num_beams", Integral, "an integer from 1 to 1024", lambda n: 1 <= n <= 1024)
+        self._require("length_penalty", Real, "a number from -20 to 20", lambda p: -20 <= p <= 20)
         if self.top_k is not None:
             self._require("top_k", Integral, "an integer, 0 or more", lambda k: k >= 0)
         if self.seed is not None:

@@ -1,5 +1,6 @@
 """What the benchmarks share: taking turns with the peers, the table of results, and twin models of random weights."""
 
+import argparse
 import gc
 import platform
 import statistics
@@ -13,9 +14,10 @@ from typing import Any
 import torch
 import yaml
 
-from litmodel import GPT, Config
+from litmodel import GPT, LLM, Config
 from litmodel.checkpoint.families import FAMILIES
 from litmodel.checkpoint.names import links
+from litmodel.devices import pick_device, pick_dtype
 
 SHAPES = Path(__file__).parent.parent / "config_hub" / "shapes"
 
@@ -53,6 +55,25 @@ def describe(device: torch.device) -> str:
     return (
         f"{chip}, {torch.get_num_threads()} threads, torch {torch.__version__}, transformers {version('transformers')}"
     )
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--shape", help="a name in config_hub/shapes: use random weights, not --model")
+    parser.add_argument("--device")
+    parser.add_argument("--precision")
+
+
+def load_twins(args: argparse.Namespace) -> tuple[GPT, Any]:
+    """The same model as ours and as that of `transformers`."""
+    import transformers
+
+    device = pick_device(args.device)
+    dtype = pick_dtype(args.precision, device)
+    if args.shape:
+        return random_twins(args.shape, device, dtype)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
+    return LLM.load(args.model, device=device, precision=args.precision).model, theirs
 
 
 @torch.no_grad()

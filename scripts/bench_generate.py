@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 import transformers
-from bench_common import describe, now, random_twins, report, take_turns
+from bench_common import add_model_arguments, describe, load_twins, now, report, take_turns
 
-from litmodel import GPT, LLM, SamplingParams
-from litmodel.devices import pick_device, pick_dtype
+from litmodel import GPT, SamplingParams
 from litmodel.generate import generate
 
 
@@ -51,24 +50,15 @@ def run_transformers(model: Any, prompt: list[int], new_tokens: int) -> tuple[fl
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--shape", help="a name in config_hub/shapes: use random weights, not --model")
+    add_model_arguments(parser)
     parser.add_argument("--contexts", type=int, nargs="+", default=[32, 2000], help="prompt lengths")
     parser.add_argument("--new_tokens", type=int, help="default: 32 on a CPU, 512 on a GPU")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--device")
-    parser.add_argument("--precision")
     args = parser.parse_args()
 
-    device = pick_device(args.device)
-    dtype = pick_dtype(args.precision, device)
-    new_tokens = args.new_tokens or (32 if device.type == "cpu" else 512)
-    if args.shape:
-        ours, theirs = random_twins(args.shape, device, dtype)
-    else:
-        ours = LLM.load(args.model, device=device, precision=args.precision).model
-        theirs = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
-    print(f"{args.shape or args.model}, {dtype}, {new_tokens} greedy tokens; {describe(device)}")
+    ours, theirs = load_twins(args)
+    new_tokens = args.new_tokens or (32 if ours.device.type == "cpu" else 512)
+    print(f"{args.shape or args.model}, {ours.dtype}, {new_tokens} greedy tokens; {describe(ours.device)}")
 
     for context in args.contexts:
         prompt = torch.randint(ours.config.vocab_size, (context,), generator=torch.manual_seed(0)).tolist()

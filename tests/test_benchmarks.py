@@ -34,3 +34,9 @@ def test_finetune(script, capsys, tmp_path):
     script("bench_finetune", "--model", model, "--steps", 1, "--repeats", 1, "--precision", "32-true").main()
     *_, ours, theirs = capsys.readouterr().out.splitlines()
     assert ours.split("|")[2] == theirs.split("|")[2]  # the first loss: both sides did the same work
+
+
+def test_batch(script, capsys):
+    script("bench_batch", "--shape", "tiny", "--requests", 5, "--lengths", 2, 9, "--repeats", 1).main()
+    table = capsys.readouterr().out
+    assert "| litmodel, 4 adapters" in table and "| transformers, padded" in table

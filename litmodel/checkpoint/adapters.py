@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from litmodel.checkpoint import own_format
-from litmodel.checkpoint.factors import factors
+from litmodel.checkpoint import own_format, unmerged
 from litmodel.checkpoint.files import ADAPTER_CONFIG, WeightFiles, read_json
 from litmodel.checkpoint.generation import GenerationDefaults
 from litmodel.checkpoint.hub import locate
@@ -86,8 +85,8 @@ class Adapter:
         model = self.base.load(
             device, dtype, quantize=quantize, vocab_size=vocab_size, updates=updates, on_merge=on_merge
         )
-        for name, (A, B) in factors(model, self.base.family, apart).items():
-            extend(model.get_submodule(name), "adapter", LowRank(A, B).to(device, dtype))
+        for name, (A, B) in unmerged.factors(model, self.base.family, apart).items():
+            extend(model.get_submodule(name), "adapter", LowRank(A, B))
         return model
 
     def updates(self) -> tuple[dict[str, Update], int]:
@@ -96,6 +95,19 @@ class Adapter:
             method = self.settings["method"]
             raise LitModelError(f"{self.source} was trained with {method}, not LoRA. Run it alone and unmerged.")
         return read_updates(self.peft, self._files(), self.base)
+
+    def for_a_shared_batch(self, model: GPT) -> tuple[unmerged.Factors, unmerged.Wholes]:
+        """What `lora_bank.Bank.add` takes."""
+        alone = f"Run it alone: `litmodel generate {self.source}`, or LLM.load with adapter="
+        if self.peft is None:
+            raise LitModelError(
+                f"{self.source} cannot share a batch: it is {self.settings['method']}, not LoRA. {alone}."
+            )
+        updates, vocab_size = self.updates()
+        try:
+            return unmerged.for_a_shared_batch(model, self.base.family, updates, vocab_size)
+        except LitModelError as error:
+            raise LitModelError(f"{self.source} cannot share a batch: {error}. {alone}.") from error
 
     def tokenizer(self) -> Tokenizer | None:
         """The adapter's tokenizer and its chat template, each where it has one, and otherwise the base's."""

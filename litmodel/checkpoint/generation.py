@@ -48,4 +48,7 @@ class GenerationDefaults:
         defaults = {name: self.settings[name] for name in names if name in self.settings}
         if not self.settings.get("do_sample") and not any(name in given for name in _FILTERS):
             defaults["temperature"] = 0.0
-        return SamplingParams(**defaults | given)
+        params = SamplingParams(**defaults | given)
+        if params.num_beams > 1 and given.get("temperature"):
+            raise LitModelError("Beam search does not sample. Leave temperature unset or 0, or num_beams at 1.")
+        return params

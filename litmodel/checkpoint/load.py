@@ -12,16 +12,17 @@ from torch import Tensor, nn
 from litmodel.checkpoint.experts import unstack_weights
 from litmodel.checkpoint.families import Family, read_config
 from litmodel.checkpoint.files import ADAPTER_CONFIG, WeightFiles, read_json
+from litmodel.checkpoint.generation import GenerationDefaults
 from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.names import Link, links, tensors_of
 from litmodel.checkpoint.settings import Settings
-from litmodel.checkpoint.update import Update
+from litmodel.checkpoint.update import Update, resize
 from litmodel.config import Config
 from litmodel.devices import require_memory
 from litmodel.errors import LitModelError
 from litmodel.model import GPT, Linear
 from litmodel.quantize import quantize_linear, quantized_bytes
-from litmodel.tokenizer import chatglm_version
+from litmodel.tokenizer import Tokenizer, chatglm_version
 
 # Older files also hold causal masks and RoPE frequencies. They follow from the config, so they are knowingly skipped.
 _DERIVED = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")
@@ -56,6 +57,12 @@ class Checkpoint:
     def name(self) -> str:
         """What finds this model again from any working directory: its Hub id, or its folder's absolute path."""
         return str(self.folder.resolve()) if self.folder == Path(self.source).expanduser() else self.source
+
+    def tokenizer(self) -> Tokenizer | None:
+        return Tokenizer(self.folder) if Tokenizer.exists(self.folder) else None
+
+    def generation_defaults(self) -> GenerationDefaults:
+        return GenerationDefaults.read(self.folder, self.settings)
 
     def load(
         self,
@@ -110,7 +117,7 @@ class Checkpoint:
             else:  # a bias that only the adapter has
                 tensor = torch.zeros(link.shape(tensors_of(model.get_submodule(link.ours))[kind]))
             if link.ours in _BY_TOKEN:
-                tensor = _resize(tensor, model.config.vocab_size)
+                tensor = resize(tensor, model.config.vocab_size)
             if link.theirs not in updates:
                 return tensor
             before = tensor.to(device)
@@ -160,14 +167,6 @@ class Checkpoint:
 def _quantizable(model: GPT) -> set[Linear]:
     """The blocks' linear layers, but for routers: they are tiny, and one wrong choice of expert is a large error."""
     return {module for module in model.blocks.modules() if isinstance(module, Linear) and "router" not in module.parts}
-
-
-def _resize(tensor: Tensor, rows: int) -> Tensor:
-    """With the mean as its row, a new token starts out neither likely nor strange."""
-    if rows <= len(tensor):
-        return tensor[:rows]
-    mean = tensor.mean(dim=0, keepdim=True, dtype=torch.float32).to(tensor.dtype)
-    return torch.cat([tensor, mean.repeat_interleave(rows - len(tensor), dim=0)])
 
 
 def _copy(target: Tensor, rows: slice | Tensor, source: Tensor) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from litmodel.checkpoint.experts import unstack_lora
 from litmodel.checkpoint.files import WeightFiles
@@ -15,7 +15,7 @@ from litmodel.checkpoint.names import Link, links, tensors_of
 from litmodel.checkpoint.peft_settings import PeftSettings
 from litmodel.checkpoint.update import Update
 from litmodel.errors import LitModelError
-from litmodel.model import GPT, Linear
+from litmodel.model import GPT, Embedding, Linear
 
 # How a key ends -> what its tensor is. The first that matches wins. "base_" marks a copy of the base's own tensor.
 _ROLES = {
@@ -93,7 +93,7 @@ def _group(files: WeightFiles) -> dict[str, _Tensors]:
 def _update(path: str, tensors: _Tensors, link: Link, model: GPT, settings: PeftSettings) -> Update:
     """Check one module's tensors against the model, and put them in our orientation."""
     module = model.get_submodule(link.ours)
-    is_embedding = isinstance(module, nn.Embedding)
+    is_embedding = isinstance(module, Embedding)
     shapes = {kind: link.shape(tensor) for kind, tensor in tensors_of(module).items()}
     weight = shapes["weight"]
     shapes["weight"] = weight[::-1] if link.transposed else weight

@@ -9,7 +9,6 @@ from torch import Tensor
 from litmodel import lora
 from litmodel.checkpoint import own_format, peft_write
 from litmodel.checkpoint.files import write_json, write_tensors
-from litmodel.checkpoint.generation import GenerationDefaults
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.names import links, tensors_of
 from litmodel.errors import LitModelError
@@ -93,4 +92,4 @@ def _save_settings(model: GPT, base: Checkpoint, tokenizer: Tokenizer | None, fo
         "torch_dtype": dtype,  # the older spelling
     }
     write_json(folder / "config.json", base.settings | changes)
-    GenerationDefaults.read(base.folder, base.settings).write(folder, tokenizer.eos_id if tokenizer else None)
+    base.generation_defaults().write(folder, tokenizer.eos_id if tokenizer else None)

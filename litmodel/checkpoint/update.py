@@ -45,3 +45,11 @@ class Update:
         """Whether it is two factors and nothing else."""
         others = self.weight, self.bias, self.token_rows, self.B_bias, self.magnitude
         return self.A is not None and all(other is None for other in others)
+
+
+def resize(tensor: Tensor, rows: int) -> Tensor:
+    """With the mean as its row, a new token starts out neither likely nor strange."""
+    if rows <= len(tensor):
+        return tensor[:rows]
+    mean = tensor.mean(dim=0, keepdim=True, dtype=torch.float32).to(tensor.dtype)
+    return torch.cat([tensor, mean.repeat_interleave(rows - len(tensor), dim=0)])

@@ -13,6 +13,8 @@ COMMANDS = {
     "generate": ("generate", "Complete a prompt."),
     "chat": ("chat", "Talk with a model."),
     "download": ("download", "Fetch a model from the Hugging Face Hub, for use offline."),
+    "serve": ("serve", "Put a model and its adapters behind OpenAI's HTTP API."),
+    "evaluate": ("evaluate", "Score a model on lm-eval tasks."),
     "finetune_lora": ("finetune", "Train a LoRA adapter on a file of examples."),
     "finetune_adapter": ("finetune", "Train a LLaMA-Adapter: a learned prompt in each layer."),
     "finetune_adapter_v2": ("finetune", "Train a LLaMA-Adapter V2: that, plus scales, biases and norms."),

@@ -14,8 +14,8 @@ from litmodel.errors import LitModelError
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("--sys_prompt", type=str, help="A system message to open the conversation with.")
-    options.add_loading(parser)
-    options.add_sampling(parser)
+    options.add_loading(parser, many_adapters=False)
+    options.add_sampling(parser, beams=False)
 
 
 def run(args: Namespace) -> None:

@@ -8,11 +8,11 @@ from dataclasses import asdict
 
 from jsonargparse import Namespace
 
-from litmodel.api import LLM, Prompt
-from litmodel.cli import options
+from litmodel.api import LLM
+from litmodel.cli import options, prompts
 from litmodel.cli.parser import Parser
-from litmodel.completion import Transcript
 from litmodel.devices import peak_memory
+from litmodel.engine.job import Job
 from litmodel.errors import LitModelError
 
 _EXAMPLE = "Why is the sky blue? Answer briefly."
@@ -24,6 +24,9 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--raw", type=bool, default=False, help="Continue the text as it is, with no chat template.")
     parser.add_argument("--num_samples", type=int, default=1, help="How many completions. Seeds count up from --seed.")
     parser.add_argument("--json", type=bool, default=False, help="Print each completion as a line of JSON.")
+    parser.add_argument("--prompts", type=str, help="A file of prompts, as text or JSON Lines. Prints JSON Lines.")
+    parser.add_argument("--max_batch_size", type=int, default=64, help="How many of those run at once.")
+    parser.add_argument("--adapter_name", type=str, help="Which of --adapters to use.")
     options.add_loading(parser)
     options.add_sampling(parser)
 
@@ -34,18 +37,19 @@ def run(args: Namespace) -> None:
         raise LitModelError(f"num_samples must be 1 or more, not {args.num_samples}.")
     if args.raw and args.sys_prompt is not None:
         raise LitModelError("--sys_prompt needs the chat template, which --raw turns off. Give only one of them.")
-    prompt: Prompt = _read_stdin() if args.prompt is None else args.prompt
-    if args.sys_prompt is not None:
-        prompt = [{"role": "system", "content": args.sys_prompt}, {"role": "user", "content": prompt}]
+    if args.prompts is not None:
+        if args.prompt is not None:
+            raise LitModelError("Give --prompt or --prompts, not both.")
+        prompts.run(args, sampling)
+        return
 
+    prompt = options.with_system(_read_stdin() if args.prompt is None else args.prompt, args.sys_prompt)
     llm = options.load(args)
     for sample in range(args.num_samples):
-        transcript = llm._begin(
-            prompt, args.raw, sampling | {"seed": None if args.seed is None else args.seed + sample}
-        )
-        if sample == 0 and args.num_samples > 1 and transcript.params.temperature == 0:
+        job = llm._job(prompt, args.raw, args.adapter_name, options.for_sample(sampling, sample))
+        if sample == 0 and args.num_samples > 1 and job.transcript.params.temperature == 0:
             warnings.warn("Decoding is greedy, so the samples will be alike. Set --temperature above 0.", stacklevel=1)
-        _print_completion(llm, transcript, args.json)
+        _print_completion(llm, job, args.json)
 
 
 def _read_stdin() -> str:
@@ -58,9 +62,9 @@ def _read_stdin() -> str:
     return text.replace("\r\n", "\n").removesuffix("\n") or _EXAMPLE  # the last newline is `echo`'s, not the prompt's
 
 
-def _print_completion(llm: LLM, transcript: Transcript, as_json: bool) -> None:
-    times = [time.perf_counter()]
-    for piece in llm._write(transcript):
+def _print_completion(llm: LLM, job: Job, as_json: bool) -> None:
+    transcript, times = job.transcript, [time.perf_counter()]
+    for piece in llm._write(job):
         times.append(time.perf_counter())
         if not as_json:
             print(piece, end="", flush=True)
@@ -69,7 +73,9 @@ def _print_completion(llm: LLM, transcript: Transcript, as_json: bool) -> None:
 
     figures = [f"{len(transcript.prompt)} prompt + {len(out.tokens)} new tokens"]
     figures.append(f"time to first token {times[1] - times[0]:.2f} s")
-    if len(out.tokens) > 1:
+    if transcript.params.num_beams > 1:  # its tokens all come at the end
+        figures.append(f"{len(out.tokens) / (times[-1] - times[0]):.1f} tok/s")
+    elif len(out.tokens) > 1:
         figures.append(f"{(len(out.tokens) - 1) / (times[-1] - times[1]):.1f} tok/s")
     figures.append(f"peak memory {peak_memory(llm.model.device) / 1e9:.2f} GB")
     if out.finish_reason == "length":

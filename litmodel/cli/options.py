@@ -1,5 +1,7 @@
 """The options that several commands share: loading a model, and sampling from it."""
 
+from typing import Any
+
 from jsonargparse import Namespace
 
 from litmodel.api import LLM
@@ -7,10 +9,13 @@ from litmodel.cli.parser import Parser, arguments_for
 from litmodel.sampling import SamplingParams
 
 
-def add_loading(parser: Parser) -> None:
+def add_loading(parser: Parser, *, many_adapters: bool = True) -> None:
     parser.add_model("A folder or a Hub id: a model, or an adapter, which names its base.")
-    parser.add_function_arguments(LLM.load, skip={"source", "adapter", "device"})
+    parser.add_function_arguments(LLM.load, skip={"source", "adapter", "adapters", "device"})
     parser.add_argument("--adapter", type=str, help="A folder or a Hub id: an adapter to put on MODEL.")
+    if many_adapters:
+        about = """LoRA adapters for requests to choose from, such as '{"sql": "owner/sql", "mine": "out/final"}'."""
+        parser.add_argument("--adapters", type=dict[str, str], help=about)
     parser.add_argument("--device", type=str, help="cpu, cuda, cuda:N or mps. By default, a GPU if there is one.")
 
 
@@ -18,15 +23,29 @@ def load(args: Namespace) -> LLM:
     return LLM.load(args.model, **arguments_for(LLM.load, args))
 
 
-def add_sampling(parser: Parser) -> None:
-    names = parser.add_class_arguments(SamplingParams, skip={"stop"})
+def add_sampling(parser: Parser, *, beams: bool = True) -> None:
+    names = parser.add_class_arguments(
+        SamplingParams, skip={"stop"} if beams else {"stop", "num_beams", "length_penalty"}
+    )
     parser.set_defaults({name: None for name in names if name != "ignore_eos"})  # None: as the model asks
     parser.add_argument("--stop", action="append", help="Text that ends the output. Repeat the flag for several.")
     parser.epilog = "Sampling options left unset come from the model's generation_config.json."
 
 
-def sampling(args: Namespace) -> dict[str, object]:
+def sampling(args: Namespace) -> dict[str, Any]:
     """The sampling options that were given, checked now so that a slip does not wait for the model to load."""
     options = {name: value for name, value in arguments_for(SamplingParams, args).items() if value is not None}
     SamplingParams(**options)
     return options
+
+
+def for_sample(sampling: dict[str, Any], sample: int) -> dict[str, Any]:
+    """Several samples of one prompt get consecutive seeds."""
+    return sampling | {"seed": sampling["seed"] + sample} if sample and type(sampling.get("seed")) is int else sampling
+
+
+def with_system(prompt: Any, sys_prompt: str | None) -> Any:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if sys_prompt is None or not isinstance(messages, list):
+        return prompt
+    return [{"role": "system", "content": sys_prompt}, *messages]

@@ -54,7 +54,7 @@ class Parser(ArgumentParser):
 
 
 def _is_known(flag: str, flags: list[str]) -> bool:
-    return flag.rstrip("+") in flags or flag.startswith("--columns.")  # --columns.prompt Q sets one key of a mapping
+    return flag.rstrip("+") in flags or flag.startswith(("--columns.", "--adapters."))  # one key of a mapping
 
 
 def arguments_for(function: Callable[..., Any], args: Namespace) -> dict[str, Any]:

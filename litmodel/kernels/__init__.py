@@ -14,13 +14,15 @@ from litmodel.kernels.cpu_linear import linear
 
 if TYPE_CHECKING:
     from litmodel.kernels.decode import decode_attention
+    from litmodel.kernels.multi_lora import add_lora
     from litmodel.kernels.prefill import prefill_attention
     from litmodel.kernels.quantized_matmul import quantized_linear
     from litmodel.kernels.sampler import sample
 
-__all__ = ["decode_attention", "linear", "prefill_attention", "quantized_linear", "sample", "use_triton"]
+__all__ = ["add_lora", "decode_attention", "linear", "prefill_attention", "quantized_linear", "sample", "use_triton"]
 
 _HOMES = {
+    "add_lora": "multi_lora",
     "decode_attention": "decode",
     "prefill_attention": "prefill",
     "quantized_linear": "quantized_matmul",

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from litmodel.checkpoint.generation import GenerationDefaults
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.methods import builder
 from litmodel.checkpoint.mixups import check_not_swapped
@@ -144,7 +143,7 @@ def _answer(model: GPT, base: Checkpoint, tokenizer: Tokenizer, examples: Exampl
     prompt = ids[: start if start > 1 else min(8, len(ids) - 1)].tolist()
     if length := min(length, model.config.block_size - len(prompt)):
         params = SamplingParams(max_new_tokens=length, temperature=0)
-        eos_ids = GenerationDefaults.read(base.folder, base.settings).eos_ids | tokenizer.stop_ids
+        eos_ids = base.generation_defaults().eos_ids | tokenizer.stop_ids
         text = "".join(Transcript(prompt, params, tokenizer, eos_ids).follow(generate(model.eval(), prompt, params)))
         shown = " ".join(tokenizer.decode(prompt).split())
         _say(f"\nPrompt: {shown if len(shown) < 110 else '... ' + shown[-105:]}\nAnswer {when}: {text.strip()}\n")

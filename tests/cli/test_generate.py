@@ -80,9 +80,9 @@ def test_a_mistake_gets_one_line(flags, message, cli, llama):
 def test_chat_keeps_the_conversation_through_ctrl_c(cli, llama, monkeypatch):
     prompts, write = [], LLM._write
 
-    def interrupted_once(llm, transcript, **cached):
-        prompts.append(llm.tokenizer.decode(transcript.prompt))
-        for piece in write(llm, transcript, **cached):
+    def interrupted_once(llm, job, **cached):
+        prompts.append(llm.tokenizer.decode(job.transcript.prompt))
+        for piece in write(llm, job, **cached):
             yield piece
             if len(prompts) == 1:
                 raise KeyboardInterrupt

@@ -1,0 +1,108 @@
+"""From a step's plan to its logits: one ragged model call, and on CUDA a replayed graph for the lone tokens."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from litmodel.cuda_graph import Replayed, can_replay
+from litmodel.engine.job import Sequence
+from litmodel.engine.pages import PAGE_SIZE, pages_for
+from litmodel.engine.scheduler import Plan
+from litmodel.lora_bank import Bank
+from litmodel.model import GPT, KVCache
+
+Work = dict[Sequence, int]
+
+
+class Runner:
+    def __init__(self, model: GPT, bank: Bank, n_pages: int, max_batch_size: int, max_length: int) -> None:
+        self.model, self.bank = model, bank
+        self.cache = model.make_kv_cache(n_pages + 1, PAGE_SIZE)  # the extra page takes what padding rows write
+        self.graphs = Graphs(model, bank, self.cache, max_batch_size, max_length) if can_replay(model) else None
+
+    def run(self, plan: Plan) -> dict[Sequence, Tensor]:
+        """For each sequence, the (rows, vocab) logits of those of its new tokens from `first_wanted` on."""
+        if plan.copies:
+            sources, targets = (list(pages) for pages in zip(*plan.copies, strict=True))
+            for buffer in self.cache.k + self.cache.v:
+                buffer[targets] = buffer[sources]
+        lone = [s for s, n in plan.work.items() if self.graphs and n == 1 and s.n_cached >= s.first_wanted]
+        chunks = {sequence: n for sequence, n in plan.work.items() if sequence not in lone}
+        logits = self._ragged(chunks) if chunks else {}
+        if self.graphs and lone:
+            logits |= zip(lone, self.graphs.run(lone).split(1), strict=True)
+        return {sequence: self.bank.own_vocabulary(logits[sequence], sequence.job.adapter) for sequence in plan.work}
+
+    def _ragged(self, work: Work) -> dict[Sequence, Tensor]:
+        tensor = partial(torch.tensor, dtype=torch.long, device=self.model.device)
+        bounds, width = [0, *accumulate(work.values())], max(len(s.pages) for s in work)
+        wanted = [
+            range(start + max(0, s.first_wanted - s.n_cached), end)
+            for s, start, end in zip(work, bounds, bounds[1:], strict=False)
+        ]
+        adapter_ids = [_adapter_id(s) for s, n in work.items() for _ in range(n)]
+        logits = self.model(
+            tensor([[token for s, n in work.items() for token in s.tokens[s.n_cached : s.n_cached + n]]]),
+            tensor([position for s, n in work.items() for position in range(s.n_cached, s.n_cached + n)]),
+            tensor([len(s.tokens) for s in work]),
+            kv_cache=self.cache,
+            cu_seqlens=tensor(bounds),
+            page_table=tensor([s.pages + [0] * (width - len(s.pages)) for s in work]),
+            adapter_ids=tensor(adapter_ids) if any(adapter_ids) else None,
+            logits_at=tensor([row for rows in wanted for row in rows]),
+        )
+        return dict(zip(work, logits[0].split([len(rows) for rows in wanted]), strict=True))
+
+
+class Graphs:
+    """Decode steps on fixed buffers, so that each can be a CUDA graph. A batch is padded up to one of a few sizes."""
+
+    def __init__(self, model: GPT, bank: Bank, cache: KVCache, max_batch_size: int, max_length: int) -> None:
+        self.model, self.bank, self.cache = model, bank, cache
+        rows, device = _padded(max_batch_size), model.device
+        self.inputs = torch.zeros(3, rows, dtype=torch.long, device=device)  # token, position and adapter id
+        self.page_table = torch.zeros(rows, pages_for(max_length), dtype=torch.long, device=device)
+        self._bank_version = -1
+
+    def run(self, sequences: list[Sequence]) -> Tensor:
+        if self._bank_version != self.bank.version:  # a graph holds the addresses of the adapters that it saw
+            self._bank_version = self.bank.version
+            self._steps: dict[tuple[int, bool], Callable[[], None]] = {}
+            self.logits = self.inputs.new_empty(len(self.page_table), self.bank.vocab_size, dtype=self.model.dtype)
+
+        size, width = _padded(len(sequences)), max(len(s.pages) for s in sequences)
+        padding, spare_page = size - len(sequences), len(self.cache.k[0]) - 1
+        inputs = [(s.tokens[s.n_cached], s.n_cached, _adapter_id(s)) for s in sequences] + [(0, 0, 0)] * padding
+        pages = [s.pages + [0] * (width - len(s.pages)) for s in sequences] + [[spare_page] * width] * padding
+        self.inputs[:, :size] = torch.tensor(inputs).T
+        self.page_table[:size, :width] = torch.tensor(pages)
+
+        kind = size, any(s.job.adapter for s in sequences)
+        if kind not in self._steps:
+            self._steps[kind] = Replayed(partial(self.step, *kind), self.model.device)
+        self._steps[kind]()
+        return self.logits[: len(sequences)]
+
+    def step(self, size: int, adapted: bool) -> None:
+        tokens, positions, adapter_ids = self.inputs[:, :size, None]
+        logits = self.model(
+            tokens,
+            positions,
+            positions[:, 0] + 1,
+            kv_cache=self.cache,
+            page_table=self.page_table[:size],
+            adapter_ids=adapter_ids if adapted else None,
+        )
+        self.logits[:size, : logits.size(-1)] = logits[:, 0]
+
+
+def _padded(size: int) -> int:
+    """1, 2, 4, 8, and then the multiples of 16."""
+    return 1 << (size - 1).bit_length() if size <= 8 else -(-size // 16) * 16
+
+
+def _adapter_id(sequence: Sequence) -> int:
+    return sequence.job.adapter.id if sequence.job.adapter else 0

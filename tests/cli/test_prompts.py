@@ -1,0 +1,48 @@
+import json
+
+import pytest
+from tiny import load
+from tiny_adapters import save_adapter
+
+FLAGS = ("--max_new_tokens", 6, "--precision", "32-true", "--max_batch_size", 2)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_text_file_has_a_prompt_a_line(encoding, cli, llama, tmp_path):
+    (tmp_path / "p.txt").write_bytes("Héllo there\r\n\r\n12\r\nBye".encode(encoding))
+    status, out, shown = cli("generate", llama, "--prompts", tmp_path / "p.txt", *FLAGS)
+    rows = [json.loads(line) for line in out.splitlines()]
+    assert status == 0 and "3/3" in shown and [row["prompt"] for row in rows] == ["Héllo there", "12", "Bye"]
+    assert all(row["text"] == load(llama).generate(row["prompt"], max_new_tokens=6).text for row in rows)
+
+
+def test_json_lines_have_their_own_settings_and_keep_their_order(cli, llama, tmp_path):
+    save_adapter(llama, tmp_path / "a")
+    messages = [{"role": "user", "content": "Hi"}]
+    rows = [
+        {"id": 7, "prompt": "Hi", "max_new_tokens": 30, "text": "mine"},
+        {"messages": messages, "adapter_name": None, "num_beams": 2},
+        {"prompt": [1, 2], "max_new_tokens": 1},
+    ]
+    (tmp_path / "p.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    adapter = ["--adapters", json.dumps({"a": str(tmp_path / "a")}), "--adapter_name", "a"]
+    out = [
+        json.loads(line)
+        for line in cli("generate", llama, "--prompts", tmp_path / "p.jsonl", *adapter, *FLAGS)[1].splitlines()
+    ]
+    base, tuned = load(llama), load(tmp_path / "a")
+    expected = [tuned.generate("Hi", max_new_tokens=30), base.generate("Hi", num_beams=2, max_new_tokens=6)]
+    assert [row["tokens"] for row in out] == [e.tokens for e in (*expected, tuned.generate([1, 2], max_new_tokens=1))]
+    assert (out[0]["id"], out[0]["input_text"]) == (7, "mine")
+
+    single = cli("generate", llama, "--prompt", "Hi", "--adapters.a", tmp_path / "a", "--adapter_name", "a", *FLAGS)
+    assert single[1] == tuned.generate("Hi", max_new_tokens=6).text + "\n"
+
+
+@pytest.mark.parametrize(
+    "line", ['{"prompt": ', '{"question": "x"}', '{"prompt": null}', '{"prompt": "x", "top_p": 7}']
+)
+def test_a_bad_line_is_named_before_anything_runs(line, cli, llama, tmp_path):
+    (tmp_path / "p.jsonl").write_text('{"prompt": "fine"}\n\n' + line)
+    status, out, error = cli("generate", llama, "--prompts", tmp_path / "p.jsonl")
+    assert (status, out) == (1, "") and "line 3" in error
