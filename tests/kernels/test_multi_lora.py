@@ -1,0 +1,79 @@
+"""`add_lora` against the PyTorch lines of `lora_bank.Stack`, and compiled for real GPUs."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from tiny import DEVICE
+
+pytest.importorskip("triton")
+
+from litmodel.kernels import add_lora
+from litmodel.kernels.compile_only import compile_for
+from litmodel.lora_bank import Stack
+
+RANKS = {1: 2, 2: 19, 4: 57, 5: 384}  # id 3 leaves this layer alone
+
+
+def random(*shape, dtype):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def stack_of(ranks, in_features, out_features, dtype):
+    stack = Stack()
+    sizes = in_features, out_features
+    factors = {
+        id: (random(r, sizes[0], dtype=dtype) / sizes[0] ** 0.5, random(r, sizes[1], dtype=dtype) / r**0.5)
+        for id, r in ranks.items()
+    }
+    stack.rebuild(set(ranks), 6, factors)
+    return stack
+
+
+def run(stack, y, x, ids, triton):
+    return stack(lambda *_: y, x, SimpleNamespace(adapter_ids=torch.tensor(ids, device=DEVICE).long(), triton=triton))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "in_features", "ids", "dtype"),
+    [
+        (RANKS, 40, [5, 0, 2, 3, 1, 4, 2, 9], torch.float32),
+        ({1: 2, 2: 19}, 600, [2] * 15 + [1, 1, 0, 2], torch.float32),
+        ({1: 2, 2: 19}, 600, [2, 0, 1], torch.float16),
+        ({4: 57}, 40, [4], torch.bfloat16),
+        ({1: 2, 2: 19}, 70, [1] * 200 + [0] * 10 + [2] * 60, torch.bfloat16),
+        (RANKS, 40, [], torch.float32),
+    ],
+)
+def test_equals_pytorch(ranks, in_features, ids, dtype):
+    stack = stack_of(ranks, in_features, 130, dtype)
+    x, y = random(len(ids), in_features + 3, dtype=dtype)[:, 3:], random(len(ids), 135, dtype=dtype)
+    expected = y.float().clone()
+    run(stack, y[:, :130], x, ids, triton=True)
+    run(stack.float(), expected[:, :130], x.float(), ids, triton=False)
+    tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
+    torch.testing.assert_close(y.float(), expected, atol=tolerance, rtol=tolerance)
+
+
+def test_a_token_is_untouched_by_its_neighbours():
+    stack = stack_of({1: 2, 2: 19}, 40, 24, torch.float32)
+    x, y = random(4, 40, dtype=torch.float32), random(4, 24, dtype=torch.float32)
+    expected = run(stack, y.clone(), x, [1, 1, 1, 1], triton=True)[2]
+    x[:2] = stack.A[2:] = stack.B[2:] = torch.nan
+    assert torch.equal(run(stack, y, x, [1, 2, 1, 0], triton=True)[2], expected)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "lengths"),
+    [("sm_80", torch.float16, [1]), ("sm_89", torch.float32, [300]), ("sm_90", torch.bfloat16, [*range(1, 41), 4096])],
+)
+def test_compiles_once_for_decode_and_once_for_prefill(target, dtype, lengths):
+    with torch.device("meta"), compile_for(target) as launches:
+        for n in lengths:
+            y, x, A, B = (torch.empty(shape, dtype=dtype) for shape in [(n, 6144), (n, 4096), (99, 4096), (99, 6144)])
+            add_lora(y, x, A, B, torch.empty(n, 2).long(), torch.empty(n).long(), max_rank=n % 64 + 1)
+    distinct = {launch.compiled.hash: launch for launch in launches}.values()
+    assert len(distinct) == 2 * len({n > 256 for n in lengths})
+    for launch in distinct:
+        assert launch.spills == 0
+        assert "ld.global.v4" in launch.ptx or "cp.async.cg" in launch.ptx
