@@ -1,0 +1,58 @@
+"""litmodel serve"""
+
+import os
+import sys
+import warnings
+from importlib.util import find_spec
+from ipaddress import ip_address
+
+from jsonargparse import Namespace
+
+from litmodel.cli import options
+from litmodel.cli.parser import Parser, arguments_for
+from litmodel.engine.server import ModelServer
+from litmodel.errors import LitModelError
+from litmodel.serve.limits import Limits
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("--host", type=str, default="127.0.0.1", help="The address to listen on.")
+    parser.add_argument("--port", type=int, default=8000, help="The port to listen on. 0 takes any free one.")
+    parser.add_argument("--api_key", type=str, help="The key that clients must send. By default, LITMODEL_API_KEY.")
+    parser.add_argument("--model_name", type=str, help="What clients call the base model. By default, MODEL.")
+    about = "Let clients load adapters from this machine's folders or the Hub, and remove them."
+    parser.add_argument("--allow_adapter_loading", type=bool, default=False, help=about)
+    options.add_loading(parser)
+    parser.add_class_arguments(ModelServer, skip={"llm"})
+    parser.add_class_arguments(Limits)
+
+
+def run(args: Namespace) -> None:
+    for package in ("fastapi", "uvicorn"):
+        if not find_spec(package):
+            raise LitModelError(f'Serving needs {package}. Install it with: pip install "litmodel[serve]"')
+    from litmodel.serve.app import make_app
+    from litmodel.serve.web import WebServer, listen
+
+    limits, name, api_key = Limits(**arguments_for(Limits, args)), args.model_name or args.model, _api_key(args)
+    if name in (args.adapters or {}):
+        raise LitModelError(f"The base model and an adapter are both named {name!r}. Set another --model_name.")
+
+    with listen(args.host, args.port) as listener:
+        host, port = listener.getsockname()[:2]
+        if api_key is None and not ip_address(host).is_loopback:
+            warnings.warn(f"Anyone who can reach {host} can use this server. Set --api_key.", stacklevel=1)
+        with ModelServer(options.load(args), **arguments_for(ModelServer, args)) as server:
+            app = make_app(server, name, limits, api_key=api_key, allow_adapter_loading=args.allow_adapter_loading)
+            web = WebServer(app, server)
+            web.stop_on_signals()
+            url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
+            print(f"Serving {', '.join([name, *server.llm.adapter_names])} at {url} (Ctrl-C stops)", file=sys.stderr)
+            web.run([listener])
+
+
+def _api_key(args: Namespace) -> str | None:
+    key = os.environ.get("LITMODEL_API_KEY") if args.api_key is None else args.api_key
+    if key is not None and not key.strip():  # most likely an unset shell variable, which must not open the server
+        raise LitModelError("The API key is empty. Give one, or leave out both --api_key and LITMODEL_API_KEY.")
+    return key

@@ -1,0 +1,68 @@
+"""`litmodel serve` itself."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import httpx
+import pytest
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_it_serves_until_a_signal_and_then_tells_its_clients(llama, number):
+    command = [sys.executable, "-m", "litmodel", "serve", llama, "--port=0", "--model_name=m", "--max_batch_size=1"]
+    env = os.environ | {"LITMODEL_API_KEY": "secret"}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = re.search(r"http://127\.0\.0\.1:\d+/v1", process.stderr.readline())[0]
+            with httpx.Client(base_url=url, timeout=30, trust_env=False) as http:
+                assert http.get("/models").status_code == 401
+                body = {"model": "m", "prompt": "a", "n": 128, "ignore_eos": True, "stream": True}
+                with http.stream("POST", "/completions", json=body, headers={"Authorization": "Bearer secret"}) as sent:
+                    process.send_signal(number)
+                    *_, error, done = filter(None, sent.iter_lines())
+            assert "shutting down" in error and done == "data: [DONE]"
+            assert (process.communicate(timeout=30), process.returncode) == (("", ""), 0)
+        finally:
+            process.kill()
+
+
+def test_a_port_in_use_is_found_before_the_model_is_looked_for(cli, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        status, _, error = cli("serve", tmp_path, "--port", taken.getsockname()[1])
+    assert status == 1 and "in use" in error and "--port" in error
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--api_key="], "key is empty"),
+        (["--max_queue=0"], "max_queue must"),
+        (["--port=70000"], "port must"),
+        (["--model_name=a", "--adapters.a=b"], "both named"),
+    ],
+)
+def test_mistakes(cli, tmp_path, flags, words):
+    status, _, error = cli("serve", tmp_path, "--port=0", *flags)
+    assert status == 1 and words in error
+
+
+@pytest.mark.parametrize(("flags", "noted"), [([], True), (["--api_key=k"], False)])
+def test_an_open_address_without_a_key_gets_a_note(cli, tmp_path, monkeypatch, flags, noted):
+    monkeypatch.delenv("LITMODEL_API_KEY", raising=False)
+    monkeypatch.setattr(socket.socket, "getsockname", lambda _: ("0.0.0.0", 8000))  # it really binds to loopback
+    assert ("Anyone who can reach" in cli("serve", tmp_path, "--port=0", *flags)[2]) == noted
+
+
+def test_without_the_extra(cli, capsys, monkeypatch, tmp_path):
+    for name in [name for name in sys.modules if name.startswith(("litmodel.serve", "litmodel.cli.serve"))]:
+        monkeypatch.delitem(sys.modules, name)
+    for name in ("fastapi", "uvicorn"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert 'pip install "litmodel[serve]"' in cli("serve", tmp_path)[2]
+    with pytest.raises(SystemExit, match="0"):
+        cli("serve", "--help")
+    assert "--max_body_bytes" in capsys.readouterr().out
