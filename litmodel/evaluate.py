@@ -1,0 +1,206 @@
+"""lm-eval on our engine. Texts are split, cut and stopped as in lm-eval's `hf` back end, so that scores compare."""
+
+import warnings
+from collections.abc import Sequence
+from difflib import get_close_matches
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from litmodel.api import LLM
+from litmodel.completion import Transcript
+from litmodel.engine.job import Choices, Job
+from litmodel.errors import LitModelError
+from litmodel.sampling import SamplingParams
+
+try:
+    from lm_eval.api.instance import Instance
+    from lm_eval.api.model import TemplateLM
+    from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+    from lm_eval.tasks import TaskManager
+    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+except ImportError as error:
+    raise LitModelError(f'Evaluation needs lm-eval ({error}). Run: pip install "litmodel[evaluate]"') from error
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_SEARCH = ("repetition_penalty", "num_beams", "length_penalty")
+
+
+class Tasks(TaskManager):
+    """Tasks whose data is read at once, so that a mistake does not wait for a model to load."""
+
+    def __init__(self, patterns: Sequence[str], include_path: Path | None = None) -> None:
+        if include_path is not None and not include_path.is_dir():
+            raise LitModelError(f"include_path must be a folder of task files, and {include_path} is not a folder.")
+        super().__init__(include_path=include_path)
+        self.names = list(dict.fromkeys(name for pattern in patterns for name in self._match(pattern)))
+        try:
+            self.loaded = super().load(self.names)
+        except Exception as error:  # a task is a program that fetches data, and can fail in any way
+            raise LitModelError(
+                f"Could not load {', '.join(patterns)}: {type(error).__name__}: {error}\n"
+                "Check the task's file, and that its data set is on disk or can be reached."
+            ) from error
+
+    def load(self, task_list: Any) -> Any:
+        """`simple_evaluate` asks for the tasks again, which would read all their data twice."""
+        return self.loaded if task_list == self.names else super().load(task_list)
+
+    def _match(self, pattern: str) -> list[str]:
+        if names := self.match_tasks([pattern]):
+            return names
+        guesses = get_close_matches(pattern, self.all_tasks)
+        hint = f" Did you mean {' or '.join(guesses)}?" if guesses else ""
+        raise LitModelError(
+            f"There is no task named {pattern!r}.{hint} `lm-eval ls tasks` lists them; --include_path adds your own."
+        )
+
+
+class EngineLM(TemplateLM):
+    """An `LLM` as a model for `lm_eval.simple_evaluate`."""
+
+    def __init__(self, llm: LLM, *, batch_size: int = 16, adapter_name: str | None = None) -> None:
+        super().__init__()
+        self._llm, self._batch_size, self._adapter_name = llm, batch_size, adapter_name
+        self._prompter, self._adapter = llm._choice(adapter_name)
+        self._tokenizer = self._prompter.require_tokenizer()
+        self.max_length = llm.max_seq_length
+
+    @property
+    def eot_token_id(self) -> int:
+        if self._tokenizer.eos_id is None:
+            raise LitModelError("lm-eval needs an EOS token. Name one as eos_token in tokenizer_config.json.")
+        return self._tokenizer.eos_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        """What a text with no context is conditioned on."""
+        return self.eot_token_id if self._tokenizer.bos_id is None else self._tokenizer.bos_id
+
+    @property
+    def tokenizer_name(self) -> str:
+        return "litmodel"  # only lm-eval's cache of requests uses it
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:  # a chat template may have written the BOS already
+            add_special_tokens = not string.startswith(self._spell(self.prefix_token_id))
+        return self._tokenizer.encode(string, add_special_tokens=add_special_tokens)
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return self._tokenizer.chat_template if chat_template else None
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        try:
+            return self._render(chat_history, add_generation_prompt)
+        except LitModelError:
+            text = self._render([turn for turn in chat_history if turn["role"] != "system"], add_generation_prompt)
+            warnings.warn("The chat template refuses system messages, so the task's is left out.", stacklevel=1)
+            return text
+
+    def _loglikelihood_tokens(self, requests: list[Any], *_: Any, **__: Any) -> list[tuple[float, bool]]:
+        pairs = [(context, continuation) for _, context, continuation in requests]
+        jobs = [self._scoring_job(*pair) for pair in pairs]
+        if n_cut := sum(len(context) + len(continuation) > self.max_length + 1 for context, continuation in pairs):
+            self._warn_of_cut(n_cut)
+        return [
+            (sum(job.scores), list(map(_greedy, job.alternatives)) == continuation)
+            for job, (_, continuation) in zip(self._run(jobs, "Scoring"), pairs, strict=True)
+        ]
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        """Score whole texts, each in windows that fill the context and score every token once."""
+        texts = [
+            list(get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1))
+            for request in requests
+        ]
+        jobs = [self._scoring_job(*make_disjoint_window(window)) for windows in texts for window in windows]
+        totals = (sum(job.scores) for job in self._run(jobs, "Scoring"))
+        return [sum(islice(totals, len(windows))) for windows in texts]
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        prompts = [self.tok_encode(request.args[0]) or [self.prefix_token_id] for request in requests]
+        jobs = [self._writing_job(prompt, request.args[1]) for prompt, request in zip(prompts, requests, strict=True)]
+        if n_cut := sum(len(job.transcript.prompt) < len(prompt) for job, prompt in zip(jobs, prompts, strict=True)):
+            self._warn_of_cut(n_cut)
+        transcripts = [job.transcript for job in self._run(jobs, "Generating")]
+        return [
+            postprocess_generated_text(self._tokenizer.decode(each.completion.tokens), list(each.params.stop), None)
+            for each in transcripts
+        ]
+
+    def _scoring_job(self, context: list[int], continuation: list[int]) -> Job:
+        if not 1 <= len(continuation) <= self.max_length:
+            raise LitModelError(
+                f"An answer to score must have from 1 to {self.max_length} tokens (max_seq_length), but the one after "
+                f"{self._tokenizer.decode(context[-16:])!r} has {len(continuation)}."
+            )
+        # The last token is never run, so one more than the context holds can be scored.
+        *prompt, last = self._prompter.check_ids((context + continuation)[-self.max_length - 1 :])
+        transcript = Transcript(prompt, SamplingParams(max_new_tokens=1, seed=0), None, ())
+        start = len(prompt) + 1 - len(continuation)
+        return Job(transcript, self._adapter, score_from=start, n_alternatives=4, last_token=last)
+
+    def _writing_job(self, prompt: list[int], settings: dict[str, Any]) -> Job:
+        options = self._options(settings)
+        if (room := self.max_length - options["max_new_tokens"]) < 1:
+            raise LitModelError(
+                f"The task's max_gen_toks of {options['max_new_tokens']} leaves no room for a prompt in a context of "
+                f"{self.max_length} (max_seq_length)."
+            )
+        job = self._llm._job(prompt[-room:], True, self._adapter_name, options)
+        # A special token has no text for a stop string to match, so one that a task names must stop by its id.
+        stops = [self._tokenizer.encode(text, add_special_tokens=False) for text in options["stop"]]
+        special = [ids[0] for ids in stops if len(ids) == 1 and not self._tokenizer.token_bytes(ids[0])]
+        job.transcript.eos_ids = {*job.transcript.eos_ids, *special}
+        return job
+
+    def _options(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """A task's generation_kwargs as our sampling options."""
+        given: dict[str, Any] = dict(normalize_gen_kwargs(settings))
+        known = ("until", "max_gen_toks", "do_sample", *_SAMPLING, *_SEARCH)
+        if unknown := [name for name in given if name not in known]:
+            raise LitModelError(f"The task's generation option {unknown[0]!r} is not one of: {', '.join(known)}.")
+        if given["do_sample"]:  # transformers keeps 50 tokens unless the task or the model says otherwise
+            options = {"temperature": 1.0, "top_k": self._prompter.defaults.settings.get("top_k", 50)}
+            options |= {name: given[name] for name in (*_SAMPLING, *_SEARCH) if name in given}
+        else:
+            options = {"temperature": 0.0} | {name: given[name] for name in _SEARCH if name in given}
+        stop = [text for text in (*given["until"], self._spell(self.eot_token_id)) if text]
+        return options | {"max_new_tokens": given["max_gen_toks"], "stop": stop}
+
+    def _run(self, jobs: list[Job], description: str) -> list[Job]:
+        if not jobs:
+            return jobs
+        ordered = sorted(jobs, key=lambda job: job.transcript.prompt)  # neighbours share the pages of a common prefix
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(*columns, console=Console(stderr=True)) as progress:
+            finishing = self._llm._engine(jobs, self._batch_size).run(ordered)
+            for job in progress.track(finishing, total=len(jobs), description=description):
+                if job.error:
+                    raise job.error
+        return jobs
+
+    def _render(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> str:
+        if add_generation_prompt:
+            return self._tokenizer.render_chat(messages)
+        # The task has begun the reply, so the text must stop inside that turn. The space shows if the template trims.
+        mark, last = "END_OF_THE_REPLY_SO_FAR", messages[-1]
+        marked = [*messages[:-1], last | {"content": f"{last['content']}{mark} "}]
+        text, found, rest = self._tokenizer.render_chat(marked, add_generation_prompt=False).rpartition(mark)
+        if not found:
+            raise LitModelError("The chat template drops the start of the reply that this task gives (gen_prefix).")
+        return text if rest.startswith(" ") else text.rstrip()
+
+    def _spell(self, token: int) -> str:
+        return self._tokenizer.decode([token], skip_special_tokens=False)
+
+    def _warn_of_cut(self, count: int) -> None:
+        warnings.warn(f"{count} inputs lost their start, to fit a context of {self.max_length} tokens.", stacklevel=1)
+
+
+def _greedy(choices: Choices) -> int:
+    """Half precision makes ties, which greedy decoding gives to the lowest id."""
+    return min(token for token, logprob in choices if logprob == choices[0][1])
