@@ -25,6 +25,7 @@ from litmodel import kernels
 from litmodel.config import Config, LitModelError
 
 Rope = tuple[Tensor, Tensor]  # cos and sin of each token's angles, (N, 1, pairs) each
+Layer = Callable[[Tensor, "Batch"], Tensor]
 
 
 class GPT(nn.Module):
@@ -119,7 +120,9 @@ class GPT(nn.Module):
 
     def transform(self, ids: Tensor, batch: Batch) -> Tensor:
         """(N,) token ids -> (N, n_embd), the residual stream after the last block."""
-        x = self.wte(ids, batch) * self.config.embedding_scale
+        x = self.wte(ids, batch)
+        if self.config.embedding_scale != 1:
+            x = x * self.config.embedding_scale
         if self.wpe is not None:
             x = x + self.wpe(batch.input_pos, batch)
         x = x.to(self.dtype)
@@ -129,7 +132,7 @@ class GPT(nn.Module):
 
     def predict(self, x: Tensor, batch: Batch) -> Tensor:
         """(N, n_embd) -> (N, vocab_size) logits."""
-        return soft_cap(self.lm_head(self.ln_f(x), batch), self.config.logit_softcap)
+        return soft_cap(self.lm_head(self.ln_f(x, batch), batch), self.config.logit_softcap)
 
 
 class Block(nn.Module):
@@ -139,8 +142,8 @@ class Block(nn.Module):
         super().__init__()
         self.config = config = gpt.config
 
-        def norm_if(wanted: bool) -> nn.Module:
-            return Norm(config, config.n_embd) if wanted else nn.Identity()
+        def norm_if(wanted: bool) -> Layer:
+            return Norm(config, config.n_embd) if wanted else unchanged
 
         self.norm_1 = norm_if(config.pre_norms)
         self.attn = gpt.make_attention(layer)
@@ -150,11 +153,28 @@ class Block(nn.Module):
         self.post_norm_2 = norm_if(config.post_norms)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        normed = self.norm_1(x)
-        attended = x + self.post_norm_1(self.attn(normed, batch))
-        if not self.config.shared_norm:
-            normed = self.norm_2(x if self.config.parallel_residual else attended)
-        return attended + self.post_norm_2(self.mlp(normed, batch))
+        normed = self.norm_1(x, batch)
+        attended = self.post_norm_1(self.attn(normed, batch), batch)
+        if self.config.shared_norm:  # the MLP reads what attention read
+            x = x + attended
+        elif self.config.parallel_residual:  # it reads the stream as it was before attention
+            x, normed = x + attended, self.norm_2(x, batch)
+        else:
+            x, normed = add_and_norm(x, attended, self.norm_2, batch)
+        return x + self.post_norm_2(self.mlp(normed, batch), batch)
+
+
+def add_and_norm(x: Tensor, change: Tensor, norm: Layer, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Add to the stream. Return it, and the normalised copy that the next layer reads."""
+    if batch.triton and type(norm) is Norm and norm.bias is None:
+        return kernels.add_rms_norm(x, change, norm.weight, norm.config.norm_eps, norm.config.norm_plus_one)
+    x = x + change
+    return x, norm(x, batch)
+
+
+def unchanged(x: Tensor, batch: Batch) -> Tensor:
+    """Stands in for a norm that a model lacks."""
+    return x
 
 
 class Attention(nn.Module):
@@ -183,9 +203,10 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.project(x, batch)
+        rope = None
         if self.config.rotates(self.layer):
-            cos, sin = batch.local_rope if self.window else batch.rope
-            q, k = (apply_rope(heads, cos, sin, self.config.rope_interleaved).to(v.dtype) for heads in (q, k))
+            rope = batch.local_rope if self.window else batch.rope
+        q, k, v = rotate_and_cache(q, k, v, rope, self.config.rope_interleaved, self.layer, batch)
         y = self.attend(q, k, v, batch)  # (N, n_head, head_size)
         return self.proj(y.flatten(1), batch)
 
@@ -195,16 +216,32 @@ class Attention(nn.Module):
         heads = self.qkv(x, batch).view(x.size(0), -1, config.head_size)
         q, k, v = heads.split_with_sizes([config.n_head, config.n_query_groups, config.n_query_groups], dim=1)
         if config.qk_norm == "head":
-            q, k = self.q_norm(q), self.k_norm(k)
+            q, k = self.q_norm(q, batch), self.k_norm(k, batch)
         elif config.qk_norm == "all":
-            q, k = self.q_norm(q.flatten(1)).view_as(q), self.k_norm(k.flatten(1)).view_as(k)
+            q, k = self.q_norm(q.flatten(1), batch).view_as(q), self.k_norm(k.flatten(1), batch).view_as(k)
         return q, k, v
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        """The seam between "project and rotate" and "project out": override it to change what tokens see."""
-        if batch.kv_cache is not None:
-            k, v = batch.kv_cache.write(self.layer, batch.cache_slots, k, v)
+        """The seam between "project and rotate" and "project out": override it to change what tokens see.
+
+        If the batch has a cache, k and v are this layer's whole buffers, and the new tokens are already in them.
+        """
         return attention(q, k, v, batch, self.scale, self.window, self.config.attention_softcap)
+
+
+def rotate_and_cache(
+    q: Tensor, k: Tensor, v: Tensor, rope: Rope | None, interleaved: bool, layer: int, batch: Batch
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Mark q and k with their positions. If there is a cache, add k and v to it, and return it in their place."""
+    cache = batch.kv_cache
+    if batch.triton:
+        buffers = (cache.k[layer], cache.v[layer]) if cache else None
+        return kernels.rotate_and_cache(q, k, v, rope, interleaved, buffers, batch.cache_slots)
+    if rope is not None:
+        q, k = apply_rope(q, *rope, interleaved).to(v.dtype), apply_rope(k, *rope, interleaved).to(v.dtype)
+    if cache is not None:
+        k, v = cache.write(layer, batch.cache_slots, k, v)
+    return q, k, v
 
 
 def attention(
@@ -282,12 +319,18 @@ class MLP(nn.Module):
         self.down = gpt.make_linear(size, {"down": config.n_embd}, config.mlp_bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        activation = ACTIVATIONS[self.config.activation]
         x = self.gate_up(x, batch)
-        if not self.config.gated_mlp:
-            return self.down(activation(x), batch)
-        gate, up = x.chunk(2, dim=-1)
-        return self.down(activation(gate) * up, batch)
+        if self.config.gated_mlp:
+            return self.down(gated_activation(x, self.config.activation, batch), batch)
+        return self.down(ACTIVATIONS[self.config.activation](x), batch)
+
+
+def gated_activation(gate_up: Tensor, activation: str, batch: Batch) -> Tensor:
+    """One half of the channels decides how much of the other half gets through."""
+    if batch.triton:
+        return kernels.gated_activation(gate_up, activation)
+    gate, up = gate_up.chunk(2, dim=-1)
+    return ACTIVATIONS[activation](gate) * up
 
 
 class MixtureOfExperts(nn.Module):
@@ -343,7 +386,9 @@ class Norm(nn.Module):
         self.weight = nn.Parameter(torch.zeros(size) if config.norm_plus_one else torch.ones(size))
         self.bias = nn.Parameter(torch.zeros(size)) if config.norm == "layer" else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        if batch.triton and self.bias is None:
+            return kernels.rms_norm(x, self.weight, self.config.norm_eps, self.config.norm_plus_one)
         if self.config.norm_plus_one:  # in half precision, 1 + weight would lose most of a small weight
             return F.rms_norm(x.float(), x.shape[-1:], 1 + self.weight.float(), self.config.norm_eps).to(x.dtype)
         weight = self.weight.to(x.dtype)
@@ -383,7 +428,10 @@ def rope_tables(gpt: GPT, input_pos: Tensor, length: Tensor) -> tuple[Rope, Rope
 
     def table(frequency: Tensor, magnitude: float) -> Rope:
         angle = input_pos[:, None, None] * frequency  # (N, 1, pairs)
-        return (angle.cos() * magnitude).to(dtype), (angle.sin() * magnitude).to(dtype)
+        cos, sin = angle.cos(), angle.sin()
+        if magnitude != 1:
+            cos, sin = cos * magnitude, sin * magnitude
+        return cos.to(dtype), sin.to(dtype)
 
     rope = table(usual, config.rope_magnitude)
     return rope, table(local, 1.0) if config.rope_local_base else rope
@@ -493,7 +541,7 @@ class Batch:
             cu_seqlens = torch.arange(0, B * T + 1, T, device=device)
         S = cu_seqlens.size(0) - 1
         token = torch.arange(B * T, device=device)
-        sequence = torch.bucketize(token, cu_seqlens[1:], right=True)  # (N,) the sequence that each token is in
+        sequence = token if decoding else torch.bucketize(token, cu_seqlens[1:], right=True)  # (N,) each token's
         input_pos = token - cu_seqlens[sequence] if input_pos is None else input_pos.expand(B, T).contiguous().view(-1)
         if input_pos_maxp1 is None:
             input_pos_maxp1 = input_pos.new_zeros(S).scatter_reduce(0, sequence, input_pos + 1, "amax")
@@ -501,7 +549,7 @@ class Batch:
         if adapter_ids is not None:
             adapter_ids = adapter_ids.expand(B, T).contiguous().view(-1)
 
-        ropes = rope_tables(gpt, input_pos, input_pos_maxp1[sequence])
+        ropes = rope_tables(gpt, input_pos, input_pos_maxp1 if decoding else input_pos_maxp1[sequence])
         triton = kernels.use_triton(gpt.kernels, device)
         check_positions(input_pos, min(gpt.config.block_size, kv_cache.room(S, page_table) if kv_cache else math.inf))
         slots = kv_cache.slots(sequence, input_pos, page_table) if kv_cache else ()

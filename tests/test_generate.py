@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 import torch
 from tiny import DEVICE, tiny_config, tiny_gpt
@@ -9,6 +11,14 @@ from litmodel.generate import Decoder, generate, prefill
 
 PROMPT = [3, 14, 15, 9, 26, 5, 35]
 SAMPLED = SamplingParams(max_new_tokens=6, temperature=0.9, top_k=20, top_p=0.9, repetition_penalty=1.2, seed=7)
+LAYER_KERNELS = [
+    "rms_norm_kernel",
+    "rope_kernel",
+    "decode_kernel",
+    "merge_kernel",
+    "rms_norm_kernel",
+    "gated_activation_kernel",
+]
 
 
 def test_greedy_tokens_and_logprobs_are_those_of_the_uncached_model(kernels, monkeypatch):
@@ -50,28 +60,45 @@ class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.operations = []
+        self.launches = []  # those that start work on a GPU: all but views, allocations and questions about dtypes
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         shapes = tree_map_only(torch.Tensor, lambda t: (t.device.type, t.shape, t.stride()), (args, kwargs))
         self.operations.append((str(operation), shapes))
+        if not (operation.is_view or "empty" in str(operation) or "promote_types" in str(operation)):
+            self.launches.append(str(operation))
         return operation(*args, **kwargs or {})
+
+
+def step_on_meta(target, n_layer):
+    """A decode step with Llama-3.2-1B's layers: its decoder, its Triton launches and its PyTorch operations."""
+    compile_for = pytest.importorskip("litmodel.kernels.compile_only").compile_for
+    sizes = {"n_embd": 2048, "n_head": 32, "n_query_groups": 8, "head_size": 64, "intermediate_size": 8192}
+    with torch.device("meta"):
+        model = GPT(tiny_config(n_layer=n_layer, vocab_size=128256, **sizes))
+    model.to("meta", torch.bfloat16).kernels = "triton"
+    decoder = Decoder(model, model.make_kv_cache(1, 4096), PROMPT, SAMPLED)
+    with compile_for(target) as launches, torch.no_grad(), Recorder() as recorder:
+        decoder.step()
+    return decoder, [launch.name for launch in launches], recorder
+
+
+def test_a_layer_decodes_in_eleven_launches():
+    steps = [step_on_meta("sm_90", n_layer) for n_layer in (1, 2)]
+    one, two = (Counter(launches + recorder.launches) for _, launches, recorder in steps)
+    assert two - one == Counter(LAYER_KERNELS) + Counter({"aten.mm.default": 4, "aten.add.Tensor": 1})
+    assert (two - one).total() == 11
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90"])
 def test_a_decode_step_compiles_and_never_syncs(target):
     """Meta tensors have no values, so any look at one from the host raises."""
-    compile_for = pytest.importorskip("litmodel.kernels.compile_only").compile_for
-    with torch.device("meta"):
-        model = GPT(tiny_config(n_embd=2048, n_head=32, n_query_groups=8, head_size=64, vocab_size=128256))
-    model.to("meta", torch.bfloat16).kernels = "triton"
-    decoder = Decoder(model, model.make_kv_cache(1, 4096), PROMPT, SAMPLED)
-    with compile_for(target) as launches, torch.no_grad(), Recorder() as recorder:
-        decoder.step()
-    assert len(launches) == 2 * model.config.n_layer + 1  # attention and its merge, then the sampler
+    decoder, launches, recorder = step_on_meta(target, n_layer=2)
+    assert launches == [*LAYER_KERNELS, *LAYER_KERNELS, "rms_norm_kernel", "_sample_kernel"]
     # Meta tensors let these through: a copy from the host, and indexing by a mask.
     assert not [op for op in recorder.operations if "'cpu'" in str(op) or "lift_fresh" in op[0] or "nonzero" in op[0]]
 
-    model.kernels = "torch"  # the check can fail: this path reads the lengths
+    decoder.model.kernels = "torch"  # the check can fail: this path reads the lengths
     with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
         decoder.step()
 
@@ -99,7 +126,8 @@ def test_nothing_about_the_position_is_baked_into_a_step(monkeypatch):
         buffers = [decoder.token, decoder.input_pos, decoder.logprob, decoder.seen, *decoder.cache.k, *decoder.cache.v]
         steps.append((recorder.operations, [buffer.data_ptr() for buffer in buffers]))
     assert steps[0] == steps[1]
-    assert sum(len(operation) == 3 for operation in steps[0][0]) > model.config.n_layer
+    launched = Counter(operation[0] for operation in steps[0][0] if len(operation) == 3)
+    assert launched > Counter(name for name in 2 * LAYER_KERNELS if name != "merge_kernel")  # a CPU needs no splits
 
 
 @pytest.mark.gpu

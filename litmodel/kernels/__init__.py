@@ -13,19 +13,41 @@ from litmodel.errors import LitModelError
 from litmodel.kernels.cpu_linear import linear
 
 if TYPE_CHECKING:
+    from litmodel.kernels.activation import gated_activation
+    from litmodel.kernels.cross_entropy import linear_cross_entropy
     from litmodel.kernels.decode import decode_attention
     from litmodel.kernels.multi_lora import add_lora
+    from litmodel.kernels.norm import add_rms_norm, rms_norm
     from litmodel.kernels.prefill import prefill_attention
     from litmodel.kernels.quantized_matmul import quantized_linear
+    from litmodel.kernels.rope import rotate_and_cache
     from litmodel.kernels.sampler import sample
 
-__all__ = ["add_lora", "decode_attention", "linear", "prefill_attention", "quantized_linear", "sample", "use_triton"]
+__all__ = [
+    "add_lora",
+    "add_rms_norm",
+    "decode_attention",
+    "gated_activation",
+    "linear",
+    "linear_cross_entropy",
+    "prefill_attention",
+    "quantized_linear",
+    "rms_norm",
+    "rotate_and_cache",
+    "sample",
+    "use_triton",
+]
 
 _HOMES = {
     "add_lora": "multi_lora",
+    "add_rms_norm": "norm",
     "decode_attention": "decode",
+    "gated_activation": "activation",
+    "linear_cross_entropy": "cross_entropy",
     "prefill_attention": "prefill",
     "quantized_linear": "quantized_matmul",
+    "rms_norm": "norm",
+    "rotate_and_cache": "rope",
     "sample": "sampler",
 }
 

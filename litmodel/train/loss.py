@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from litmodel.model import GPT, Batch
+from litmodel import kernels
+from litmodel.model import GPT, Batch, Linear
 
 Row = tuple[np.ndarray, np.ndarray]  # token ids, and whether each is one to be predicted
 
@@ -53,6 +54,13 @@ def count_targets(rows: Iterable[Row]) -> int:
     return sum(int(is_target.sum()) for _, is_target in rows)
 
 
+def has_plain_head(model: GPT) -> bool:
+    """Whether the kernel may stand in for `GPT.predict` and the head's `forward`, as nothing has changed either."""
+    head = model.lm_head
+    overridden = getattr(model.predict, "__func__", None) is not GPT.predict or "forward" in vars(head)
+    return type(head) is Linear and head.quantized is None and not overridden
+
+
 class Loss(nn.Module):
     """The model with its loss, as one module for Fabric to wrap."""
 
@@ -63,12 +71,18 @@ class Loss(nn.Module):
     def forward(self, idx: Tensor, cu_seqlens: Tensor, where: Tensor, targets: Tensor) -> Tensor:
         """The loss of a `Pack`, summed over its targets.
 
-        Logits are the largest tensor in training. So the head runs only where there is a target, a chunk at a time,
-        and each chunk's logits but the last are dropped at once and computed again for the backward pass.
+        Logits are the largest tensor in training. So the head runs only where there is a target, a chunk at a time.
+        The kernel turns each chunk's logits into gradients on the spot. Without it, each chunk's but the last are
+        dropped at once and computed again for the backward pass.
         """
         batch = Batch.gather(self.model, idx, cu_seqlens=cu_seqlens)
         x = self.model.transform(idx.flatten(), batch)[where]
         size = max(1, _LOGITS_AT_ONCE * (1 if x.is_cpu else 16) // self.model.config.vocab_size)
+        if batch.triton and has_plain_head(self.model):
+            x, head = self.model.ln_f(x, batch), self.model.lm_head
+            return kernels.linear_cross_entropy(
+                x, head.weight, head.bias, targets, self.model.config.logit_softcap, size
+            )
 
         def chunk_loss(x: Tensor, targets: Tensor) -> Tensor:
             return F.cross_entropy(self.model.predict(x, batch).float(), targets, reduction="sum")

@@ -1,0 +1,176 @@
+"""Rotate q and k, and put k and v in the cache, in one launch.
+
+    (x1, x2) -> (x1 cos - x2 sin, x2 cos + x1 sin)        for each pair of channels; any others are copied
+
+A pair goes in as channels (i, i + pairs) or, if interleaved, as (2i, 2i + 1). It always comes out as (i, i + pairs).
+A rotation's transpose is its inverse, so the backward pass is the same kernel, turning the other way.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from litmodel.kernels.flash import NoGradient, needs_grad
+from litmodel.kernels.launch import launch
+
+_Pair = tuple[Tensor, Tensor]
+
+
+class _Spec(NamedTuple):
+    """The constants of a compilation."""
+
+    n_head: int
+    n_groups: int
+    head_size: int
+    pairs: int  # 0 in a layer that does not rotate
+    interleaved: bool
+    backward: bool
+    block_heads: int
+    block_size: int
+    block_pairs: int
+
+
+@triton.jit
+def _copy(source: tl.tensor, target: tl.tensor, live: tl.tensor, FIRST: tl.constexpr, spec: tl.constexpr) -> None:
+    """The channels from FIRST on. `source` and `target` are columns, which point at the start of each head."""
+    if spec.head_size > FIRST:
+        c = tl.arange(0, spec.block_size)[None, :]
+        live = live & (c >= FIRST) & (c < spec.head_size)
+        tl.store(target + c, tl.load(source + c, mask=live), mask=live)
+
+
+@triton.jit
+def _rotate(
+    source: tl.tensor, target: tl.tensor, live: tl.tensor, cos: tl.tensor, sin: tl.tensor, spec: tl.constexpr
+) -> None:
+    if spec.pairs > 0:
+        i, both = tl.arange(0, spec.block_pairs)[None, :], tl.arange(0, 2 * spec.block_pairs)[None, :]
+        live_half, live_both = live & (i < spec.pairs), live & (both < 2 * spec.pairs)
+        angle = tl.program_id(0).to(tl.int64) * spec.pairs + i
+        c = tl.load(cos + angle, mask=i < spec.pairs).to(tl.float32)
+        s = tl.load(sin + angle, mask=i < spec.pairs).to(tl.float32)
+        if spec.backward:
+            s = -s
+        if spec.interleaved and not spec.backward:  # loaded whole and split after, as a stride of 2 would load slowly
+            x1, x2 = tl.split(tl.reshape(tl.load(source + both, mask=live_both), spec.block_heads, spec.block_pairs, 2))
+        else:
+            x1, x2 = tl.load(source + i, mask=live_half), tl.load(source + spec.pairs + i, mask=live_half)
+        y1, y2 = x1 * c - x2 * s, x2 * c + x1 * s
+        if spec.interleaved and spec.backward:
+            tl.store(target + both, tl.interleave(y1, y2), mask=live_both)
+        else:
+            tl.store(target + i, y1, mask=live_half)
+            tl.store(target + spec.pairs + i, y2, mask=live_half)
+    _copy(source, target, live, 2 * spec.pairs, spec)
+
+
+@triton.jit
+def _heads(x: tl.tuple, row: tl.tensor, head: tl.tensor) -> tl.tensor:
+    """Where these heads of one row start. x is a tensor followed by its strides."""
+    return x[0] + row * x[1] + head * x[2]
+
+
+@triton.jit(do_not_specialize=["n_rows", "row_length"])
+def rope_kernel(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    q_out: tl.tuple,
+    k_out: tl.tuple,
+    v_out: tl.tuple,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    rows: tl.tensor,
+    offsets: tl.tensor,
+    n_rows: tl.tensor,
+    row_length: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    head = (tl.program_id(1).to(tl.int64) * spec.block_heads + tl.arange(0, spec.block_heads))[:, None]
+    _rotate(_heads(q, token, head), _heads(q_out, token, head), head < spec.n_head, cos, sin, spec)
+    live = head < spec.n_groups
+    if rows is None:
+        _rotate(_heads(k, token, head), _heads(k_out, token, head), live, cos, sin, spec)
+    else:
+        row, offset = tl.load(rows + token).to(tl.int64), tl.load(offsets + token).to(tl.int64)
+        # The host cannot check a slot without a sync, and a bad one must not overwrite other memory.
+        if (row >= 0) & (row < n_rows) & (offset >= 0) & (offset < row_length):
+            _rotate(_heads(k, token, head), _heads(k_out, row, head) + offset * k_out[3], live, cos, sin, spec)
+            _copy(_heads(v, token, head), _heads(v_out, row, head) + offset * v_out[3], live, 0, spec)
+
+
+def rotate_and_cache(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rope: _Pair | None,
+    interleaved: bool,
+    cache: _Pair | None,
+    slots: tuple[Tensor, ...],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The rotated q, and the k and v that attention reads: `cache`, if there is one. A cache rules out gradients.
+
+    Args:
+        q: (N, n_head, head_size).
+        k: (N, n_query_groups, head_size), as is v.
+        rope: cos and sin, (N, 1, pairs) each. None for a layer that does not rotate.
+        cache: A layer's keys and values, (rows, n_query_groups, row_length, head_size) each.
+        slots: Each token's row and offset in the cache, (N,) each.
+    """
+    if cache is not None:
+        rotated, _ = _run(q, k, v, rope, interleaved, cache, slots)
+        return NoGradient.apply(rotated, q, k, v) if needs_grad(q, k, v) else rotated, *cache
+    if rope is not None:
+        q, k = _Rotate.apply(q, k, *rope, interleaved)
+    return q, k, v
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> _Pair:
+        ctx.save_for_backward(cos, sin)
+        ctx.interleaved = interleaved
+        return _run(q, k, None, (cos, sin), interleaved)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
+        return *_run(dq, dk, None, ctx.saved_tensors, ctx.interleaved, backward=True), None, None, None
+
+
+def _run(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    rope: _Pair | None,
+    interleaved: bool,
+    cache: _Pair | None = None,
+    slots: tuple[Tensor, ...] = (),
+    backward: bool = False,
+) -> _Pair:
+    n_tokens, n_head, head_size = q.shape
+    q_out = q.new_empty(q.shape)
+    k_out, v_out = cache or (k.new_empty(k.shape), None)
+    if cache and any(buffer.stride(-1) != 1 for buffer in cache):
+        raise ValueError("The channels of a cache must lie side by side.")
+    if n_tokens:
+        pairs, block_size = rope[0].size(-1) if rope else 0, triton.next_power_of_2(head_size)
+        blocks = max(1, 2048 // block_size), block_size, triton.next_power_of_2(pairs)
+        spec = _Spec(n_head, k.size(1), head_size, pairs, interleaved, backward, *blocks)
+        heads = (_with_strides(x) for x in (q, k, v, q_out, k_out, v_out))
+        by_token = (x if x is None else x.contiguous() for x in (*(rope or (None, None)), *(slots or (None, None))))
+        grid = n_tokens, triton.cdiv(n_head, spec.block_heads)
+        launch(rope_kernel, grid, *heads, *by_token, k_out.size(0), k_out.size(2), spec=spec)
+    return q_out, k_out
+
+
+def _with_strides(x: Tensor | None) -> tuple | None:
+    if x is None:
+        return None
+    x = x if x.stride(-1) == 1 else x.contiguous()
+    return x, *x.stride()[:-1]
