@@ -5,7 +5,7 @@ Most are Llama with a difference or two, and are written as that difference.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from litmodel.checkpoint.settings import Settings, activation, refuse, rope, windows
@@ -369,13 +369,37 @@ FAMILIES = {
 }
 
 
+# Our own format, for a shape that is none of these: Config's fields as they are, and our module names after "model."
+
+_OWN_TYPE, _OWN_VERSION = "litmodel", 1
+
+
+def own_settings(config: Config) -> Settings:
+    values = {field.name: getattr(config, field.name) for field in fields(Config)}
+    return {"model_type": _OWN_TYPE, "format_version": _OWN_VERSION, "config": values}
+
+
+def _own(hf: Settings) -> Values:
+    if (version := hf["format_version"]) != _OWN_VERSION:
+        raise LitModelError(f"config.json has format_version {version!r}; this litmodel reads {_OWN_VERSION}. Upgrade.")
+    if unknown := sorted(hf["config"].keys() - {field.name for field in fields(Config)}):
+        raise LitModelError(
+            f"config.json sets {', '.join(unknown)}, which this litmodel's Config lacks. "
+            "Load it with the config.py and model.py that it was trained with."
+        )
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in hf["config"].items()}
+
+
+OWN = Family(read=_own, defaults={}, blocks="model.blocks", names={"wte": "model.wte", "lm_head": "model.lm_head"})
+
+
 def read_config(hf: Settings) -> tuple[Family, Config]:
     """The family and the Config that the contents of a config.json describe."""
     model_type = hf.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    if not isinstance(model_type, str) or model_type not in (*FAMILIES, _OWN_TYPE):
         supported = ", ".join(sorted(FAMILIES))
         raise LitModelError(f"The architecture {model_type!r} is not supported. Supported ones: {supported}.")
-    family = FAMILIES[model_type]
+    family = OWN if model_type == _OWN_TYPE else FAMILIES[model_type]
     refuse(hf, "quantization_config")
     try:
         return family, Config(**family.read(family.defaults | hf))

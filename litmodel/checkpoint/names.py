@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from litmodel.checkpoint.families import Family
+from litmodel.checkpoint.families import OWN, Family
 from litmodel.config import Config
 from litmodel.model import GPT, Linear
+
+_USUAL = ("weight", "bias")
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Link:
     ours: str
     rows: slice | Tensor
     transposed: bool = False
+    kinds: tuple[str, ...] = _USUAL  # the parameters that the module may have in a checkpoint
 
     def turn(self, tensor: Tensor) -> Tensor:
         """Their weight in our orientation, or ours in theirs."""
@@ -26,12 +29,16 @@ class Link:
 
     def shape(self, ours: Tensor) -> tuple[int, ...]:
         """The shape of their part of one of our tensors, in our orientation."""
+        if ours.ndim == 0:
+            return ()
         rows = len(self.rows) if isinstance(self.rows, Tensor) else len(range(len(ours))[self.rows])
         return rows, *ours.shape[1:]
 
 
 def links(family: Family, model: GPT) -> list[Link]:
     """One link for each of their modules, in the order of ours. Modules that a subclass added have none."""
+    if family is OWN:
+        return _own_links(model.config)
     found = []
     for ours, module in model.named_modules():
         numbers = re.findall(r"\.(\d+)", ours)
@@ -52,9 +59,20 @@ def links(family: Family, model: GPT) -> list[Link]:
     return found
 
 
-def tensors_of(module: nn.Module) -> dict[str, Tensor]:
+def _own_links(config: Config) -> list[Link]:
+    """Asks model.py what there is, so a parameter that someone adds there needs no entry in any map."""
+    with torch.device("meta"):
+        plain = GPT(config)
+    return [
+        Link(f"model.{ours}".rstrip("."), ours, slice(None), kinds=(*kinds, *_USUAL))
+        for ours, module in plain.named_modules()
+        if (kinds := dict(module.named_parameters(recurse=False)))
+    ]
+
+
+def tensors_of(module: nn.Module, kinds: tuple[str, ...] = _USUAL) -> dict[str, Tensor]:
     """The tensors that a checkpoint holds for a module: not those that a subclass added."""
-    return {kind: tensor for kind, tensor in module.named_parameters(recurse=False) if kind in ("weight", "bias")}
+    return {kind: tensor for kind, tensor in module.named_parameters(recurse=False) if kind in kinds}
 
 
 def _rows_by_head(config: Config) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from litmodel import lora
 from litmodel.checkpoint import own_format, peft_write
+from litmodel.checkpoint.families import OWN, own_settings
 from litmodel.checkpoint.files import write_json, write_tensors
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.names import links, tensors_of
@@ -71,10 +72,10 @@ def _shards(model: GPT, base: Checkpoint) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
     size = 0
     for link in links(base.family, model):
-        for kind, parameter in tensors_of(model.get_submodule(link.ours)).items():
+        for kind, parameter in tensors_of(model.get_submodule(link.ours), link.kinds).items():
             if link.ours == "lm_head" and parameter is model.wte.weight:
                 continue
-            tensor = link.turn(parameter[link.rows]).to(model.wte.weight.dtype)
+            tensor = link.turn(parameter[link.rows] if parameter.ndim else parameter).to(model.wte.weight.dtype)
             if shard and size + tensor.nbytes > _SHARD_BYTES:
                 yield shard
                 shard, size = {}, 0
@@ -91,5 +92,5 @@ def _save_settings(model: GPT, base: Checkpoint, tokenizer: Tokenizer | None, fo
         "dtype": dtype,
         "torch_dtype": dtype,  # the older spelling
     }
-    write_json(folder / "config.json", base.settings | changes)
+    write_json(folder / "config.json", base.settings | (own_settings(model.config) if base.family is OWN else changes))
     base.generation_defaults().write(folder, tokenizer.eos_id if tokenizer else None)

@@ -1,0 +1,168 @@
+"""Pretraining, from the settings to a saved result: make or open the model, read the text, and hand both over."""
+
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import tokenizers
+import torch
+from torch import nn
+
+from litmodel.checkpoint.describe import descriptions
+from litmodel.checkpoint.families import OWN
+from litmodel.checkpoint.files import write_json
+from litmodel.checkpoint.hub import locate
+from litmodel.checkpoint.load import Checkpoint
+from litmodel.checkpoint.settings import Settings
+from litmodel.config import Config
+from litmodel.errors import LitModelError
+from litmodel.model import GPT
+from litmodel.placement import Placement
+from litmodel.tokenizer import Tokenizer
+from litmodel.train.corpus import Corpus, Windows, find_files
+from litmodel.train.display import say
+from litmodel.train.fabric import make_fabric
+from litmodel.train.loss import Row
+from litmodel.train.settings import Run
+from litmodel.train.task import Task, absolute, train
+from litmodel.train.text_args import TextArgs
+
+_USUAL_VAL_TOKENS, _MOST_VAL_TOKENS = 2**16, 2**22
+
+
+def pretrain(
+    source: str | None,
+    *,
+    shape: dict[str, Any],
+    tokenizer: str | None,
+    data: TextArgs,
+    run: Run,
+    revision: str | None = None,
+) -> Path:
+    """Continue the model `source`, or start one of this `shape` (Config's fields). Returns the result's folder."""
+    if source is not None and shape:
+        raise LitModelError(f"{source} has its shape already. Give a MODEL to continue or a shape to start, not both.")
+    if source is None and (revision is not None or tokenizer is None):
+        raise LitModelError("Without a MODEL to continue, give a tokenizer and no revision.")
+    run = replace(run, out_dir=run.out_dir or "out/pretrain")
+    fabric, dtype = make_fabric(run)
+    with TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
+        given = Checkpoint.open(source, revision) if source is not None else None
+        chosen = Tokenizer(given.folder) if given and tokenizer is None else _open_tokenizer(str(tokenizer), scratch)
+        chosen.chat_template = None  # plain text teaches none
+        base = given or _new_model(shape, chosen, scratch)
+        if tokenizer is not None and not _keeps_its_ids(chosen, base.settings, scratch):
+            raise LitModelError(f"{source} works only with a tokenizer of its own family. Leave out --tokenizer.")
+        length = run.train.max_seq_length or min(2048, base.config.block_size)
+        if length > base.config.block_size:
+            raise LitModelError(f"train.max_seq_length is {length}, but block_size is {base.config.block_size}.")
+        rows, held_out, digest = _rows(data, chosen, length)
+
+        vocab_size = max(base.config.vocab_size, chosen.vocab_size)
+        model: dict[str, Any] = {"model": absolute(source)} if given else {"shape": shape}
+        cut = {"data": digest, "train.max_seq_length": length, "rows": len(rows)}
+        sizes = {} if given else {f"shape.{name}": value for name, value in asdict(base.config).items()}
+        names = {"tokenizer": tokenizer if tokenizer == "bytes" else absolute(tokenizer), "revision": revision}
+        files = {key: [absolute(name) for name in listed] for key, listed in data.names().items() if listed}
+        task = Task(
+            base=base,
+            tokenizer=chosen,
+            load=partial(base.load, dtype=torch.float32, vocab_size=vocab_size)
+            if given
+            else partial(_random_model, base.config, run.seed),
+            train=rows,
+            val=held_out,
+            default_lr=min(3e-3, 0.6 / base.config.n_embd) / (10 if given else 1),  # wider models need smaller steps
+            identity={"method": "pretrain", "model": absolute(source)} | sizes | cut,
+            settings=model | names | asdict(replace(data, cache_dir=absolute(data.cache_dir))) | files,
+        )
+        return train(task, run, fabric, dtype)
+
+
+def _open_tokenizer(name: str, scratch: Path) -> Tokenizer:
+    if name != "bytes":
+        return Tokenizer(
+            folder if name and (folder := Path(name).expanduser()).is_dir() else locate(name, weights=False)
+        )
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({char: i for i, char in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.save(str(scratch / "tokenizer.json"))
+    write_json(scratch / "tokenizer_config.json", {"eos_token": "<|endoftext|>"})
+    return Tokenizer(scratch)
+
+
+def _new_model(shape: dict[str, Any], tokenizer: Tokenizer, scratch: Path) -> Checkpoint:
+    """A checkpoint without weights, so that the result is saved just as a finetuned one is."""
+    if shape.get("vocab_size", tokenizer.vocab_size) < tokenizer.vocab_size:
+        say(f"vocab_size grows from {shape['vocab_size']:,} to the tokenizer's {tokenizer.vocab_size:,}")
+    shape = shape | {"vocab_size": max(shape.get("vocab_size", 0), tokenizer.vocab_size)}
+    config = Config(**shape)
+    settings = next(each for each in descriptions(config) if _keeps_its_ids(tokenizer, each, scratch))
+    write_json(scratch / "config.json", settings | {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id})
+    base = Checkpoint.open(scratch)
+    if base.family is OWN:
+        say("No family in transformers has this shape and tokenizer, so the result will load in litmodel only")
+    return base
+
+
+def _keeps_its_ids(tokenizer: Tokenizer, settings: Settings, scratch: Path) -> bool:
+    """Whether it loads the same from beside this config.json. Qwen2's imposes its own rules on any tokenizer."""
+    with TemporaryDirectory(dir=scratch) as folder:
+        tokenizer.save(folder)
+        write_json(Path(folder, "config.json"), settings)
+        again = Tokenizer(folder)
+    sample = "It's 12345 (or 6.78), ISN'T it?\n\n    def f(x_1):\n\t\treturn  é + 世界\n"
+    return (again.encode(sample), again.vocab_size) == (tokenizer.encode(sample), tokenizer.vocab_size)
+
+
+def _random_model(config: Config, seed: int, placement: Placement) -> GPT:
+    """Drawn on the CPU, so that every process, on any device, starts from the same weights."""
+    with torch.device("meta"):
+        n_bytes = {name: parameter.nbytes for name, parameter in GPT(config).named_parameters()}
+    placement.require_room(n_bytes, config.n_layer)
+    torch.manual_seed(seed % 2**64)
+    model, device = GPT(config), placement.devices[0]
+    blocks, model.blocks = model.blocks, nn.ModuleList()
+    model.to(device)  # all but the blocks, which FSDP must be able to shard one by one
+    model.blocks = blocks
+    for layer, block in enumerate(blocks):
+        block.to(device)
+        placement.block_loaded(model, f"blocks.{layer}")
+    placement.model_loaded(model)
+    return model
+
+
+def _rows(data: TextArgs, tokenizer: Tokenizer, length: int) -> tuple[Windows, list[Row], str]:
+    """The training rows, the validation rows, and the digest of the training text."""
+
+    def read(key: str) -> tuple[Corpus, Windows]:
+        corpus = Corpus.open(find_files(data.names()[key]), tokenizer, data.cache_dir)
+        windows, count = Windows(corpus.tokens, length), len(corpus.tokens)
+        if not windows:
+            way_out = "Give more text, or a lower --train.max_seq_length"
+            raise LitModelError(f"{key} has {count:,} tokens, and one row takes {length + 1:,}. {way_out}.")
+        say(f"{key}: {count:,} tokens, in {len(windows):,} rows of {length:,}")
+        return corpus, windows
+
+    if data.data is None:
+        say("There is no --data, so the text is the source of Python's standard library")
+    corpus, windows = read("data")
+    if data.val_data is not None:
+        pool = read("val_data")[1]
+        wanted = len(pool)
+    else:
+        pool, n = windows, len(windows)
+        wanted = (
+            min(n // 10, _USUAL_VAL_TOKENS // length) if data.val_fraction is None else round(n * data.val_fraction)
+        )
+        wanted = min(max(wanted, data.val_fraction != 0), n - 1)
+    held = min(wanted, max(1, _MOST_VAL_TOKENS // length))
+    chosen = [(2 * i + 1) * len(pool) // (2 * held) for i in range(held)]  # evenly spread, so all the text has a say
+    limited = f", the most that is used, of {wanted:,}" if held < wanted else ""
+    say(f"Validating on {held:,} rows{limited}" if held else "No rows are held out, so there is no validation")
+    return Windows(corpus.tokens, length, chosen if pool is windows else ()), [pool[i] for i in chosen], corpus.digest
