@@ -15,7 +15,7 @@ from litmodel.checkpoint.generation import GenerationDefaults
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.mixups import check_not_swapped
 from litmodel.completion import Completion
-from litmodel.devices import explain_out_of_memory, pick_device, pick_dtype
+from litmodel.devices import explain_out_of_memory, pick_dtype
 from litmodel.engine.engine import Engine
 from litmodel.engine.job import Job
 from litmodel.engine.pages import PAGE_SIZE
@@ -24,6 +24,7 @@ from litmodel.generate import generate
 from litmodel.kernels import use_triton
 from litmodel.lora_bank import Bank, Resident
 from litmodel.model import GPT
+from litmodel.placement import Devices, Placement
 from litmodel.prompter import Prompt, Prompter
 from litmodel.tokenizer import Tokenizer
 
@@ -63,6 +64,7 @@ class LLM:
         quantize: str | None = None,
         precision: str | None = None,
         device: str | torch.device | None = None,
+        devices: Devices | None = None,
         kernels: str = "auto",
         max_seq_length: int | None = None,
         revision: str | None = None,
@@ -76,12 +78,14 @@ class LLM:
             quantize: int8 or int4, for the weights of the blocks' linear layers.
             precision: 32-true, bf16-true or 16-true. By default, what is fast on the device.
             device: cpu, cuda, cuda:N or mps. By default, a GPU if there is one.
+            devices: Spread the blocks over this many GPUs, or over a list such as [0, 2].
             kernels: auto (Triton on CUDA, else PyTorch), triton or torch.
             max_seq_length: The most tokens of prompt and reply together. By default, the model's context.
             revision: A branch, tag or commit of a source on the Hub.
         """
         check_not_swapped(source, quantize)
-        device = pick_device(device)
+        placement = Placement.choose(device, devices)
+        device = placement.devices[0]
         dtype = pick_dtype(precision, device)
         if use_triton(kernels, device) and device.type == "cpu":
             warnings.warn("On a CPU, Triton kernels run in an interpreter: for study, not speed.", stacklevel=2)
@@ -94,7 +98,7 @@ class LLM:
             raise LitModelError(f"adapters must map names to folders or Hub ids, and {adapters!r} does not.")
         tokenizer, defaults = (tuned or checkpoint).tokenizer(), (tuned or checkpoint).generation_defaults()
         with explain_out_of_memory():
-            llm = cls((tuned or checkpoint).load(device, dtype, quantize=quantize).requires_grad_(False))
+            llm = cls((tuned or checkpoint).load(placement, dtype, quantize=quantize).requires_grad_(False))
         llm.model.kernels = kernels
         llm.max_seq_length = max_seq_length or context
         llm._checkpoint = None if tuned else checkpoint

@@ -9,8 +9,10 @@ from litmodel.model import GPT
 
 
 def can_replay(model: GPT) -> bool:
-    """The PyTorch path reads lengths on the host, and a mixture of experts its routing. Neither can be recorded."""
-    return model.device.type == "cuda" and use_triton(model.kernels, model.device) and not model.config.n_expert
+    """A graph is for one GPU, and cannot hold a look from the host: the PyTorch path's, or that of an expert router."""
+    if model.device.type != "cuda" or any(parameter.device != model.device for parameter in model.parameters()):
+        return False
+    return use_triton(model.kernels, model.device) and not model.config.n_expert
 
 
 class Replayed:

@@ -1,6 +1,7 @@
 """The plain loop for one prompt: run the prompt into a KV cache (prefill), then add a token at a time (decode)."""
 
 from collections.abc import Iterator
+from itertools import chain, pairwise
 
 import torch
 from torch import Tensor
@@ -27,20 +28,25 @@ def generate(
     A `cache` from an earlier call may already hold the first `n_cached` tokens of the prompt.
     """
     cache = cache or model.make_kv_cache(1, len(prompt) + params.max_new_tokens)
-    decoder = Decoder(model, cache, prompt, params)
-    decoder.choose(prefill(model, cache, prompt, n_cached))
+    choices = _decode(model, cache, prompt, params, n_cached)
+    yield next(choices).read()
+    if model.device.type == "cuda":  # launch each step before waiting for the last, so that the GPU never stands idle
+        choices = one_ahead(choices)
+    yield from map(Choice.read, choices)
+
+
+def _decode(model: GPT, cache: KVCache, prompt: list[int], params: SamplingParams, n_cached: int) -> Iterator["Choice"]:
+    decoder, chosen = Decoder(model, cache, prompt, params), list[Choice]()
     step = Replayed(decoder.step, model.device) if can_replay(model) else decoder.step
-    tokens = list(prompt)
-    while True:
-        token, logprob = decoder.read()
-        yield token, logprob
-        tokens.append(token)
-        if len(tokens) == len(prompt) + params.max_new_tokens:
-            return
-        if model.config.rotates_as_long(len(tokens)) == model.config.rotates_as_long(len(tokens) - 1):
+    for length in range(len(prompt), len(prompt) + params.max_new_tokens):
+        if not chosen:
+            decoder.choose(prefill(model, cache, prompt, n_cached))
+        elif model.config.rotates_as_long(length) == model.config.rotates_as_long(length - 1):
             step()
         else:  # LongRoPE has just changed its angles, so every cached key is stale
-            decoder.choose(prefill(model, cache, tokens))
+            decoder.choose(prefill(model, cache, prompt + [choice.read()[0] for choice in chosen]))
+        chosen.append(Choice(decoder.token, decoder.logprob))
+        yield chosen[-1]
 
 
 def prefill(model: GPT, cache: KVCache, prompt: list[int], n_cached: int = 0) -> Tensor:
@@ -73,7 +79,8 @@ class Decoder:
 
     def step(self) -> None:
         """Run the newest token through the model, and choose the next."""
-        logits = self.model(self.token[None], self.input_pos, self.input_pos + 1, kv_cache=self.cache)
+        idx = self.token[None].clamp(min=0)  # -1 marks bad logits, which the host may not have seen yet
+        logits = self.model(idx, self.input_pos, self.input_pos + 1, kv_cache=self.cache)
         self.choose(logits[:, 0])
 
     def choose(self, logits: Tensor) -> None:
@@ -84,8 +91,22 @@ class Decoder:
         if self.seen is not None:
             self.seen.scatter_(1, token.clamp(min=0)[None], True)
 
+
+class Choice:
+    """A token and its log-probability on their way to the host. Only `read` waits for them."""
+
+    def __init__(self, token: Tensor, logprob: Tensor) -> None:
+        self._token, self._logprob = (t.to("cpu", non_blocking=t.is_cuda, copy=True) for t in (token, logprob))
+        self._arrival = torch.cuda.current_stream(token.device).record_event() if token.is_cuda else None
+
     def read(self) -> tuple[int, float]:
-        """Bring the newest token and its log-probability to the host."""
-        if (token := int(self.token)) < 0:
+        if self._arrival:
+            self._arrival.synchronize()
+        if (token := int(self._token)) < 0:
             raise LitModelError(BAD_LOGITS)
-        return token, float(self.logprob)
+        return token, float(self._logprob)
+
+
+def one_ahead(choices: Iterator[Choice]) -> Iterator[Choice]:
+    """The same choices, each handed over only once the next has been set going."""
+    return (choice for choice, _ in pairwise(chain(choices, [None])) if choice)

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -50,6 +50,11 @@ class LowRank(nn.Module):
 
 class Stack(nn.Module):
     """Many adapters' changes to a linear layer. Each token gets its own adapter's."""
+
+    A: Tensor
+    B: Tensor
+    owner: Tensor
+    table: Tensor
 
     def __init__(self) -> None:
         super().__init__()
@@ -123,9 +128,6 @@ class Resident:
     vocab_size: int
 
 
-_Extension = TypeVar("_Extension", Stack, Embeddings, Heads)
-
-
 class Bank:
     """The adapters that a model's requests may choose from."""
 
@@ -179,7 +181,7 @@ class Bank:
         for extension in self._extensions.values():
             extension.rebuild(self._installed, self._n_ids, new.get(extension, {}))
 
-    def _extension(self, name: str, kind: type[_Extension]) -> _Extension:
+    def _extension(self, name: str, kind: type) -> nn.Module:
         if (name, kind) not in self._extensions:
             if kind is Heads:
                 self._extension(name, Stack)  # goes on first, so that it meets rows as wide as the base's

@@ -585,7 +585,9 @@ class Span:
             return kv[self.tokens].transpose(0, 1)
         if isinstance(self.rows, int):
             return kv[self.rows, :, : self.length]  # the trim: work grows with the tokens so far, not with the cache
-        return kv.transpose(0, 1).index_select(1, self.rows).flatten(1, 2)[:, : self.length]
+        n_groups, rows = kv.size(1), self.rows.to(kv.device)
+        wanted = rows * n_groups + torch.arange(n_groups, device=kv.device)[:, None]  # each group's part of each page
+        return kv.flatten(0, 1).index_select(0, wanted.flatten()).view(n_groups, -1, kv.size(3))[:, : self.length]
 
     @staticmethod
     def gather(

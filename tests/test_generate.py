@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from litmodel import GPT, LitModelError, SamplingParams
-from litmodel.generate import Decoder, generate, prefill
+from litmodel.generate import Decoder, generate, one_ahead, prefill
 
 PROMPT = [3, 14, 15, 9, 26, 5, 35]
 SAMPLED = SamplingParams(max_new_tokens=6, temperature=0.9, top_k=20, top_p=0.9, repetition_penalty=1.2, seed=7)
@@ -52,6 +52,13 @@ def test_nan_logits_are_an_error(kernels):
     model.ln_f.weight[0] = torch.nan
     with pytest.raises(LitModelError, match="not finite"):
         list(generate(model, PROMPT, SAMPLED))
+
+
+def test_one_ahead_launches_the_next_step_before_handing_over_the_last():
+    events = []
+    for number in one_ahead(events.append(f"launch {n}") or n for n in (1, 2, 3)):
+        events.append(f"read {number}")
+    assert events == ["launch 1", "launch 2", "read 1", "launch 3", "read 2", "read 3"]
 
 
 class Recorder(TorchDispatchMode):

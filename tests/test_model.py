@@ -90,6 +90,14 @@ def test_paged_equals_dense(kernels):
     assert_close(torch.cat([model(idx[:, pos], pos, **where) for pos in chunks], dim=1), uncached(model, idx))
 
 
+def test_a_paged_step_copies_only_its_own_pages():
+    model, table = tiny_gpt().cpu(), torch.tensor([[900, 7]])
+    cache = model.make_kv_cache(2000, 4)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        model(torch.ones(1, 6, dtype=torch.long), kv_cache=cache, page_table=table)
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < cache.k[0].nbytes / 20
+
+
 def test_the_cache_is_n_query_groups_wide():
     cache = tiny_gpt().make_kv_cache(3, 11)
     assert [tuple(buffer.shape) for buffer in cache.k + cache.v] == [(3, 2, 11, 24)] * 4

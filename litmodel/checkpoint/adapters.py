@@ -20,6 +20,7 @@ from litmodel.checkpoint.update import Update
 from litmodel.errors import LitModelError
 from litmodel.lora_bank import LowRank, extend
 from litmodel.model import GPT
+from litmodel.placement import Placement
 from litmodel.tokenizer import Tokenizer, read_chat_template
 
 
@@ -62,7 +63,7 @@ class Adapter:
 
     def load(
         self,
-        device: torch.device,
+        device: torch.device | Placement,
         dtype: torch.dtype,
         on_merge: Callable[[Tensor, Tensor], None] | None = None,
         *,

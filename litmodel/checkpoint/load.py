@@ -18,9 +18,9 @@ from litmodel.checkpoint.names import Link, links, tensors_of
 from litmodel.checkpoint.settings import Settings
 from litmodel.checkpoint.update import Update, resize
 from litmodel.config import Config
-from litmodel.devices import require_memory
 from litmodel.errors import LitModelError
 from litmodel.model import GPT, Linear
+from litmodel.placement import Placement
 from litmodel.quantize import quantize_linear, quantized_bytes
 from litmodel.tokenizer import Tokenizer, chatglm_version
 
@@ -66,7 +66,7 @@ class Checkpoint:
 
     def load(
         self,
-        device: torch.device,
+        device: torch.device | Placement,
         dtype: torch.dtype,
         build: Callable[[Config], GPT] = GPT,
         *,
@@ -105,11 +105,15 @@ class Checkpoint:
         plan = links(self.family, model)
         _check(as_stored, plan, files, stored)
         to_quantize = _quantizable(model) if quantize else set()
-        n_bytes = sum(p.numel() for p in model.parameters()) * dtype.itemsize
-        for linear in to_quantize:
-            n_bytes += quantized_bytes(linear.out_features, linear.in_features, str(quantize))
-            n_bytes -= linear.weight.numel() * dtype.itemsize
-        require_memory(n_bytes, device)
+        placement, n_layer = device if isinstance(device, Placement) else Placement((device,)), model.config.n_layer
+        n_bytes = {name: parameter.numel() * dtype.itemsize for name, parameter in model.named_parameters()}
+        for name, linear in model.named_modules():
+            if isinstance(linear, Linear) and linear in to_quantize:
+                n_bytes[f"{name}.weight"] = quantized_bytes(linear.out_features, linear.in_features, str(quantize))
+        placement.require_room(n_bytes, n_layer)
+
+        def empty(name: str, like: Tensor) -> Tensor:
+            return torch.empty(like.shape, dtype=dtype, device=placement.device_of(name, n_layer))
 
         def read(link: Link, kind: str) -> Tensor:
             if (name := f"{link.theirs}.{kind}") in stored:
@@ -120,7 +124,7 @@ class Checkpoint:
                 tensor = resize(tensor, model.config.vocab_size)
             if link.theirs not in updates:
                 return tensor
-            before = tensor.to(device)
+            before = tensor.to(placement.device_of(link.ours, n_layer))
             after = updates[link.theirs].apply(kind, before)
             if on_merge:
                 on_merge(before, after)
@@ -131,28 +135,31 @@ class Checkpoint:
             stored[f"{head}.weight"] = stored[f"{wte}.weight"]
         may_part = wte in updates or head in updates
         modules = [list(group) for _, group in groupby(plan, key=lambda link: link.ours)]
-        modules.sort(key=lambda pieces: files.file(stored[f"{pieces[0].theirs}.weight"]))  # a shard at a time
+        modules.sort(key=lambda pieces: files.file(stored[f"{pieces[0].theirs}.{pieces[0].kinds[0]}"]))  # by shard
+        last_of = {_block_of(pieces[0].ours): pieces for pieces in modules}
         for pieces in modules:
             module = model.get_submodule(pieces[0].ours)
             if any(updates[link.theirs].B_bias is not None for link in pieces if link.theirs in updates):
                 module.bias = nn.Parameter(torch.empty(len(tensors_of(module)["weight"]), device="meta"))
-            for kind, placeholder in tensors_of(module).items():
+            for kind, placeholder in tensors_of(module, pieces[0].kinds).items():
                 if tied and not may_part and module is model.lm_head and kind == "weight":
                     continue
-                tensor = torch.empty(placeholder.shape, dtype=dtype, device=device)
+                tensor = empty(pieces[0].ours, placeholder)
                 for link in pieces:
-                    _copy(tensor, link.rows, read(link, kind))
+                    _copy(torch.atleast_1d(tensor), link.rows, read(link, kind))
                 setattr(module, kind, nn.Parameter(tensor))
             if isinstance(module, Linear) and module in to_quantize:
                 quantize_linear(module, str(quantize))
+            if (block := _block_of(pieces[0].ours)) and pieces is last_of[block]:
+                _allocate_added(model, block, empty)
+                placement.block_loaded(model, block)
         if tied and (not may_part or torch.equal(model.lm_head.weight, model.wte.weight)):
             model.lm_head.weight = model.wte.weight
         model.config.tie_embeddings = model.lm_head.weight is model.wte.weight
-        for module in model.modules():
-            for name, added in list(module.named_parameters(recurse=False)):
-                if added.is_meta:
-                    setattr(module, name, nn.Parameter(torch.empty(added.shape, dtype=dtype, device=device)))
-        return model.to(device, dtype).eval()
+        _allocate_added(model, "", empty)
+        model.rope_bits, model.activation = model.rope_bits.to(model.device), empty("", model.activation)
+        placement.model_loaded(model)
+        return model.eval()
 
     def _drop_tied_head(self, files: WeightFiles, stored: dict[str, str]) -> bool:
         """Keep one name of a tied pair. If the file holds both and they differ, they are not tied after all."""
@@ -162,6 +169,18 @@ class Checkpoint:
                 return False
             stored.setdefault(wte, stored.pop(head))
         return True
+
+
+def _block_of(name: str) -> str:
+    return ".".join(name.split(".")[:2]) if name.startswith("blocks.") else ""
+
+
+def _allocate_added(model: GPT, within: str, empty: Callable[[str, Tensor], Tensor]) -> None:
+    """Give memory to the parameters that a subclass added, which no file has."""
+    for path, module in model.get_submodule(within).named_modules(prefix=within):
+        for name, added in list(module.named_parameters(recurse=False)):
+            if added.is_meta:
+                setattr(module, name, nn.Parameter(empty(path, added)))
 
 
 def _quantizable(model: GPT) -> set[Linear]:
@@ -177,7 +196,7 @@ def _check(model: GPT, plan: list[Link], files: WeightFiles, stored: dict[str, s
     """Before any work: every tensor that we need is there, in the right shape, and there is no other."""
     expected = {}
     for link in plan:
-        for kind, placeholder in tensors_of(model.get_submodule(link.ours)).items():
+        for kind, placeholder in tensors_of(model.get_submodule(link.ours), link.kinds).items():
             if not (link.ours == "lm_head" and placeholder is model.wte.weight):
                 shape = link.shape(placeholder)
                 expected[f"{link.theirs}.{kind}"] = shape[::-1] if link.transposed else shape

@@ -1,16 +1,17 @@
-"""The finetuning methods that subclass GPT. To add one, list its module here: it then saves and reloads too."""
+"""From a finetuning method's name and settings to its model, and back."""
 
 from collections.abc import Callable
 from dataclasses import asdict, fields
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from litmodel import adapter, adapter_v2, lora
 from litmodel.config import Config
 from litmodel.errors import LitModelError
+from litmodel.methods import SUMMARIES
 from litmodel.model import GPT
 
-METHODS: dict[str, ModuleType] = {"lora": lora, "adapter": adapter, "adapter_v2": adapter_v2}  # each has Config, GPT
+METHODS: dict[str, ModuleType] = {name: import_module(f"litmodel.{name}") for name in SUMMARIES}
 
 
 def builder(method: str, settings: dict[str, Any]) -> Callable[[Config], GPT]:
@@ -35,7 +36,7 @@ def method_of(model: GPT) -> str:
         if type(model) is module.GPT:
             return method
     name = f"{type(model).__module__}.{type(model).__name__}"
-    raise LitModelError(f"Cannot save a {name}. Add its module to METHODS in litmodel/checkpoint/methods.py.")
+    raise LitModelError(f"Cannot save a {name}. List its module in litmodel/methods.py.")
 
 
 def _own_fields(config_class: type[Config]) -> list[str]:

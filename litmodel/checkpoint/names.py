@@ -43,7 +43,7 @@ def links(family: Family, model: GPT) -> list[Link]:
     for ours, module in model.named_modules():
         numbers = re.findall(r"\.(\d+)", ours)
         pattern = re.sub(r"\.\d+", ".{}", ours).removeprefix("blocks.{}")
-        if pattern not in family.names or isinstance(module, nn.Identity):  # a norm that this model lacks
+        if pattern not in family.names:
             continue
         in_block, names = pattern.startswith("."), family.names[pattern]
         pieces: list[tuple[str, slice | Tensor]]

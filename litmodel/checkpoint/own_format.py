@@ -3,14 +3,14 @@
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from litmodel.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WeightFiles, write_json, write_tensors
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.methods import builder, method_of, own_settings
 from litmodel.checkpoint.settings import Settings
 from litmodel.errors import LitModelError
-from litmodel.model import GPT, Linear
+from litmodel.model import GPT, Embedding, Linear
+from litmodel.placement import Placement
 
 _VERSION = 1
 _FIELDS = {"method": str, "settings": dict, "vocab_size": int}
@@ -49,7 +49,7 @@ def load(
     settings: Settings,
     files: WeightFiles,
     base: Checkpoint,
-    device: torch.device,
+    device: torch.device | Placement,
     dtype: torch.dtype,
     quantize: str | None,
 ) -> GPT:
@@ -67,7 +67,8 @@ def load(
             )
     for name in files.shapes:
         path, _, kind = name.rpartition(".")
-        in_product = isinstance(model.get_submodule(path), Linear | nn.Embedding) and kind in ("weight", "bias")
+        in_product = isinstance(model.get_submodule(path), Linear | Embedding) and kind in ("weight", "bias")
         # The rest stay in fp32, as in training: half precision would round a scale of 1.001 back to 1.
-        parameters[name].data = files.read(name).to(device, dtype if in_product else torch.float32, copy=True)
+        target = parameters[name]
+        target.data = files.read(name).to(target.device, dtype if in_product else torch.float32, copy=True)
     return model

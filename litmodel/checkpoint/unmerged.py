@@ -57,7 +57,6 @@ def for_a_shared_batch(
         if not update.is_plain or name not in linears:
             kind = "DoRA" if update.magnitude is not None else "more than LoRA (a bias, or a weight of its own)"
             raise LitModelError(f"it has {kind} on {name}")
-    found = factors(model, family, updates)
-    if not all(tensor.isfinite().all() for pair in found.values() for tensor in pair):
-        raise LitModelError("its weights are not finite")
-    return found, wholes
+        if not all(factor is not None and factor.isfinite().all() for factor in (update.A, update.B)):
+            raise LitModelError(f"its weights for {name} are not finite, and would spoil the others' results")
+    return factors(model, family, updates), wholes

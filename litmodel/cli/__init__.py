@@ -6,7 +6,9 @@ import warnings
 from importlib import import_module
 from typing import Any
 
+from litmodel.cli import shell_completion
 from litmodel.errors import LitModelError
+from litmodel.methods import SUMMARIES
 
 # name -> (module, summary). The module has `add_arguments(parser)` and `run(args)`.
 COMMANDS = {
@@ -15,11 +17,11 @@ COMMANDS = {
     "download": ("download", "Fetch a model from the Hugging Face Hub, for use offline."),
     "serve": ("serve", "Put a model and its adapters behind OpenAI's HTTP API."),
     "evaluate": ("evaluate", "Score a model on lm-eval tasks."),
-    "finetune_lora": ("finetune", "Train a LoRA adapter on a file of examples."),
-    "finetune_adapter": ("finetune", "Train a LLaMA-Adapter: a learned prompt in each layer."),
-    "finetune_adapter_v2": ("finetune", "Train a LLaMA-Adapter V2: that, plus scales, biases and norms."),
+    **{f"finetune_{method}": ("finetune", summary) for method, summary in SUMMARIES.items()},
     "finetune_full": ("finetune", "Train all of a model's weights."),
+    "pretrain": ("pretrain", "Train a model on plain text, from random weights or from a checkpoint."),
     "merge_lora": ("merge_lora", "Fold a LoRA adapter into its base, and save a Hugging Face model."),
+    "kernels": ("kernels", "Check, compile or time the Triton kernels."),
 }
 
 
@@ -47,19 +49,28 @@ def _dispatch(name: str, arguments: list[str]) -> None:
     if name in ("-h", "--help"):
         commands = "\n".join(f"  {name:<21}{summary}" for name, (_, summary) in COMMANDS.items())
         print(f"usage: litmodel COMMAND [options]\n\n{commands}\n\n`litmodel COMMAND --help` lists its options.")
+        print("`litmodel --version` gives the version, and `litmodel --completion` a script for bash or zsh.")
     elif name == "--version":
         from importlib.metadata import version
 
         print(f"litmodel {version('litmodel')}")
+    elif name == "--completion":
+        print(shell_completion.script({name: _open(name)[1].flags() for name in COMMANDS}))
     elif name in COMMANDS:
-        from litmodel.cli.parser import Parser
-
-        module, summary = COMMANDS[name]
-        command, parser = import_module(f"litmodel.cli.{module}"), Parser(name, summary)
-        command.add_arguments(parser)
+        command, parser = _open(name)
         command.run(parser.read(arguments))
     else:
         raise LitModelError(f"{name!r} is not a command. The commands are: {', '.join(COMMANDS)}.")
+
+
+def _open(name: str) -> tuple[Any, Any]:
+    """A command's module, and its parser."""
+    from litmodel.cli.parser import Parser
+
+    module, summary = COMMANDS[name]
+    command, parser = import_module(f"litmodel.cli.{module}"), Parser(name, summary)
+    command.add_arguments(parser)
+    return command, parser
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -3,6 +3,7 @@
 import shlex
 import sys
 from dataclasses import fields, replace
+from pathlib import Path
 
 from jsonargparse import Namespace
 
@@ -44,6 +45,12 @@ def run(args: Namespace) -> None:
 
     base = {"quantize": args.get("quantize"), "revision": args.revision}
     final = finetune(args.model, method=method, settings=settings, data=data, run=how, **base)
-    as_trained = f" --quantize {args.quantize}" if args.get("quantize") else ""
-    print(f"Try it: litmodel generate {shlex.quote(str(final))}{as_trained} --prompt ...", file=sys.stderr)
-    print(final)
+    announce(final, f" --quantize {args.quantize}" if args.get("quantize") else "")
+
+
+def announce(final: Path, flags: str = "") -> None:
+    from litmodel.train.fabric import is_first_process
+
+    if is_first_process():
+        print(f"Try it: litmodel generate {shlex.quote(str(final))}{flags} --prompt ...", file=sys.stderr)
+        print(final)

@@ -11,12 +11,14 @@ from litmodel.sampling import SamplingParams
 
 def add_loading(parser: Parser, *, many_adapters: bool = True) -> None:
     parser.add_model("A folder or a Hub id: a model, or an adapter, which names its base.")
-    parser.add_function_arguments(LLM.load, skip={"source", "adapter", "adapters", "device"})
+    parser.add_function_arguments(LLM.load, skip={"source", "adapter", "adapters", "device", "devices"})
     parser.add_argument("--adapter", type=str, help="A folder or a Hub id: an adapter to put on MODEL.")
     if many_adapters:
         about = """LoRA adapters for requests to choose from, such as '{"sql": "owner/sql", "mine": "out/final"}'."""
         parser.add_argument("--adapters", type=dict[str, str], help=about)
     parser.add_argument("--device", type=str, help="cpu, cuda, cuda:N or mps. By default, a GPU if there is one.")
+    about = "Spread the blocks over this many GPUs, or over a list such as [0,2]."
+    parser.add_argument("--devices", type=int | list[int | str], help=about)
 
 
 def load(args: Namespace) -> LLM:

@@ -29,11 +29,12 @@ class Parser(ArgumentParser):
         absent = not action.option_strings and not arg_strings
         return SUPPRESS if absent else super()._get_values(action, arg_strings)
 
+    def flags(self) -> list[str]:
+        return [flag for action in self._actions for flag in action.option_strings if flag.startswith("--")]
+
     def read(self, arguments: list[str]) -> Namespace:
         """Parse. A true-or-false flag may stand alone, so `--raw` is `--raw true`."""
-        defaults = self.get_defaults()
-        flags = [f"--{key}" for key in defaults.keys(branches=True)] + ["--help", "--print_config"]
-        spelled = []
+        defaults, flags, spelled = self.get_defaults(), self.flags(), []
         for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
             flag = argument.split("=")[0]
             if flag.startswith("--") and " " not in flag and flag != "--" and not _is_known(flag, flags):

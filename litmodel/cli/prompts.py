@@ -78,7 +78,7 @@ def _parse(line: str, where: str) -> dict[str, Any]:
 
 
 def _job(llm: LLM, row: dict[str, Any], sample: int, args: Namespace, sampling: dict[str, Any]) -> Job:
-    prompt, raw = row.get("prompt", row.get("messages")), row.get("raw", args.raw)
+    prompt, raw = row["prompt" if "prompt" in row else "messages"], row.get("raw", args.raw)
     if not isinstance(raw, bool):
         raise LitModelError(f"raw must be true or false, not {raw!r}.")
     own = sampling | {name: row[name] for name in _SAMPLING if row.get(name) is not None}

@@ -1,6 +1,7 @@
 """The engine's step: ask the scheduler who runs, run them together, and give each its next token."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
@@ -121,7 +122,10 @@ class Engine:
             if n_scored := len(rows) - at_end:
                 _score(job, rows[:n_scored], sequence.tokens[sequence.n_cached - len(rows) + 1 :][:n_scored])
             if at_end and not job.done:
-                if job in self._searches:
+                if job.last_token is not None:
+                    _score(job, rows[-1:], [job.last_token])
+                    job.transcript.completion.finish_reason = "stop"
+                elif job in self._searches:
                     self._search(sequence, rows[-1])
                 else:
                     to_sample[sequence] = rows[-1]
@@ -205,5 +209,6 @@ def _likeliest(logprobs: Tensor, count: int) -> list[Choices]:
 def _pages_that_fit(model: GPT) -> int:
     """Leaves room for the activations and, on a CPU, for everything else that the machine is doing."""
     config, share = model.config, 0.8 if model.device.type == "cuda" else 0.25
-    page_bytes = 2 * config.n_layer * config.n_query_groups * PAGE_SIZE * config.head_size * model.dtype.itemsize
-    return max(1, int(share * free_memory(model.device)) // page_bytes)
+    page_bytes = 2 * config.n_query_groups * PAGE_SIZE * config.head_size * model.dtype.itemsize  # in one layer
+    n_layers = Counter(next(block.parameters()).device for block in model.blocks)
+    return max(1, min(int(share * free_memory(device)) // (n * page_bytes) for device, n in n_layers.items()))

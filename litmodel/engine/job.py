@@ -14,6 +14,7 @@ class Job:
     adapter: Resident | None = None  # holding it keeps its weights in the bank
     score_from: int | None = None  # also give the log-probability of each prompt token from this index (1 or more) on
     n_alternatives: int = 0  # and this many of the likeliest tokens at each scored or generated position
+    last_token: int | None = None  # makes a job that only scores: this follows the prompt, and is scored but never run
 
     scores: list[float] = field(default_factory=list)
     alternatives: list[Choices] = field(default_factory=list)  # for the scored tokens, and then the generated ones
@@ -47,8 +48,6 @@ class Sequence:
     def first_wanted(self) -> int:
         """The first position whose logits are still needed: the last one, unless the prompt is being scored."""
         job = self.job
-        return (
-            len(self.tokens) - 1
-            if job.score_from is None
-            else min(len(self.tokens), job.score_from + len(job.scores)) - 1
-        )
+        if job.score_from is None or (to_score := job.score_from + len(job.scores)) >= len(job.transcript.prompt):
+            return len(self.tokens) - 1
+        return to_score - 1

@@ -1,18 +1,27 @@
 """What a run shows on stderr: a progress bar, and the loss curve at the end."""
 
 import math
+import sys
 from types import TracebackType
 
 import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from litmodel.train.fabric import is_first_process
+
+
+def say(text: str) -> None:
+    if is_first_process():
+        print(text, file=sys.stderr)
+
 
 class Bar:
     """A live bar on a terminal; twenty plain lines in a log file."""
 
     def __init__(self, done: int, total: int) -> None:
-        self.console, self.total = Console(stderr=True, highlight=False, markup=False, emoji=False), total
+        self.console = Console(stderr=True, highlight=False, markup=False, emoji=False, quiet=not is_first_process())
+        self.total = total
         columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}")
         self.progress = Progress(
             *columns,

@@ -69,6 +69,10 @@ class Run:
         seed: Decides the initial weights, the order of the rows and the dropout.
         precision: 32-true, bf16-true or 16-true, for what is frozen and for the arithmetic. What is trained is fp32.
         device: cpu, cuda, cuda:N or mps. By default, a GPU if there is one.
+        devices: How many processes on each machine, one a GPU; or a list of GPUs, such as [0,2]. By default one, or
+            as many as torchrun or SLURM started.
+        num_nodes: How many machines. By default one, or as many as torchrun or SLURM has.
+        strategy: With several processes, ddp gives each the whole model, and fsdp gives each a slice of it.
         kernels: auto (Triton on CUDA, else PyTorch), triton or torch.
         logger_name: Where the losses are logged, besides the CSV file that is always written.
     """
@@ -78,6 +82,9 @@ class Run:
     seed: int = 1337
     precision: str | None = None
     device: str | None = None
+    devices: int | list[int] | None = None
+    num_nodes: int | None = None
+    strategy: Literal["ddp", "fsdp"] = "ddp"
     kernels: str = "auto"
     logger_name: Literal["csv", "tensorboard", "wandb"] = "csv"
     train: TrainArgs = field(default_factory=TrainArgs)

@@ -103,7 +103,7 @@ def test_a_new_method_needs_only_an_entry(llama, tmp_path, monkeypatch):
         patch.setitem(METHODS, "shift", SimpleNamespace(Config=ShiftConfig, GPT=Shifted))
         model = finetune(llama, tmp_path / "out", "shift", {"gain": 3.0})
         assert_reloads(model, tmp_path / "out")
-    with pytest.raises(LitModelError, match="Add its module to METHODS"):
+    with pytest.raises(LitModelError, match="List its module in litmodel/methods.py"):
         save_result(model, Checkpoint.open(llama), None, tmp_path)
     with pytest.raises(LitModelError, match="'shift' is not a finetuning method"):
         load(tmp_path / "out")

@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 from dataclasses import asdict
+from importlib.metadata import version
 
 import pytest
 from tiny import load
@@ -21,6 +22,16 @@ def test_help_does_not_import_torch():
     script = "import sys; from litmodel.cli import main; main(['--help']); sys.exit('torch' in sys.modules)"
     listing = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert all(name in listing for name in COMMANDS)
+
+
+def test_version(cli):
+    assert cli("--version")[1] == f"litmodel {version('litmodel')}\n"
+
+
+@pytest.mark.parametrize(("typed", "expected"), [("mer", "merge_lora"), ("finetune_lora --train.ep", "--train.epochs")])
+def test_shell_completion(typed, expected, cli):
+    press_tab = f"COMP_WORDS=(litmodel {typed}); COMP_CWORD={len(typed.split())}; _litmodel; echo ${{COMPREPLY[@]}}"
+    assert subprocess.check_output(["bash", "-c", cli("--completion")[1] + press_tab], text=True).strip() == expected
 
 
 @pytest.mark.parametrize("name", COMMANDS)

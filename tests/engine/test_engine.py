@@ -133,6 +133,16 @@ def test_scoring_a_prompt_in_chunks_and_after_its_prefix_is_cached(llm, llama):
         assert [[t for t, _ in best] for best in job.alternatives] == expected[start - 1 :].topk(2).indices.tolist()
 
 
+def test_a_scored_job_that_is_preempted_scores_only_its_prompt(llm):
+    engine = Engine(llm.model, llm._bank, 128, kv_cache_tokens=64)
+    jobs = [llm._job([n] * 5, False, None, {"max_new_tokens": 40, "ignore_eos": True}) for n in (1, 2)]
+    for job in jobs:
+        job.score_from, job.n_alternatives = 1, 2
+    list(engine.run(jobs))
+    assert engine.scheduler.n_preemptions
+    assert [(len(job.scores), len(job.alternatives)) for job in jobs] == [(4, 44)] * 2
+
+
 def test_one_row_of_nan_logits_fails_alone(llm):
     expected = alone(llm, REQUESTS[:3])
     llm.model.wte.weight[200] = torch.nan

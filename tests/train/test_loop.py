@@ -13,8 +13,7 @@ from litmodel.checkpoint.methods import builder
 from litmodel.checkpoint.save import save_result
 from litmodel.tokenizer import Tokenizer
 from litmodel.train.fabric import make_fabric
-from litmodel.train.finetune import start_training
-from litmodel.train.loop import Trainer
+from litmodel.train.loop import Trainer, parts, start_training
 from litmodel.train.loss import Loss, Pack
 from litmodel.train.schedule import Schedule
 from litmodel.train.settings import Run, TrainArgs
@@ -29,7 +28,8 @@ def trainer_for(folder, method="lora", precision="32-true", settings=None, **arg
     torch.manual_seed(0)
     build = GPT if method == "full" else builder(method, settings or {})
     model = Checkpoint.open(folder).load(fabric.device, dtype, build)
-    start_training(model)
+    for part in parts(model):
+        start_training(model, part, seed=0)
     return Trainer(fabric, model, TrainArgs(**args))
 
 

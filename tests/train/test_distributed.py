@@ -1,0 +1,146 @@
+"""Two processes equal one. They run on the CPU with gloo, and talk over loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+from tiny import save_model
+
+from litmodel.cli import main
+
+# Batches of 4 from 9 rows: each epoch ends with one row for two processes. Rows and answers differ in length.
+ROWS = [{"prompt": "Say " + "it " * n, "completion": "ab" * (1 + n * n % 7)} for n in range(12)]
+BATCHES = ["--train.global_batch_size", 4, "--train.micro_batch_size", 1, "--val_fraction", 0.25, "--device", "cpu"]
+CASES = {
+    "lora": ["finetune_lora", "--lora_head"],
+    "adapter": ["finetune_adapter"],
+    "adapter_v2": ["finetune_adapter_v2", "--train.activation_checkpointing"],
+    "full": ["finetune_full", "--train.lr", 1e-3],
+    "tokens": ["finetune_lora", "--add_tokens", '["ab", "it", "Say"]'],
+    "qlora": ["finetune_lora", "--quantize", "int8"],
+}
+PAIRS = [(case, strategy) for case in CASES for strategy in ("ddp", "fsdp") if (case, strategy) != ("qlora", "fsdp")]
+EACH_IN_TURN = (
+    "import json, sys; from litmodel.cli import main\n"
+    "sys.exit(max(main(command) for command in json.loads(sys.argv[1])))"
+)
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("distributed")
+    save_model("llama", home / "model", tie_word_embeddings=True)
+    (home / "rows.json").write_text(json.dumps(ROWS))
+    return home
+
+
+def command(home, case, out, *flags, steps=4):
+    name, *own = CASES[case]
+    where = [home / "model", "--data", home / "rows.json", "--out_dir", home / out]
+    return [str(word) for word in (name, *where, *BATCHES, "--train.max_steps", steps, *own, *flags)]
+
+
+def environment(**variables):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        loopback = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "OMP_NUM_THREADS": "1"}
+    return os.environ | loopback | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"} | variables
+
+
+def run_pair(commands, of_rank):
+    shared, script = environment(), [sys.executable, "-c", EACH_IN_TURN, json.dumps(commands)]
+    processes = [subprocess.Popen(script, env=shared | of_rank(str(rank))) for rank in range(2)]
+    try:
+        assert [process.wait(timeout=400) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def assert_as_one_process(home, case, out, steps=4):
+    alone = f"alone-{case}-{steps}"
+    if not (home / alone).exists():
+        assert main(command(home, case, alone, steps=steps)) == 0
+    ours, expected = (load_file(next((home / name / "final").glob("*.safetensors"))) for name in (out, alone))
+    # Adam divides by the size of a gradient, so where that is nearly 0, rounding moves a weight by a share of a step.
+    torch.testing.assert_close(ours, expected, atol=2e-5, rtol=0)
+    ours, expected = (torch.load(home / name / f"step-{steps:06}" / "training_state.pt") for name in (out, alone))
+    assert ours["losses"] == pytest.approx(expected["losses"], abs=1e-4)
+    assert ours["val_losses"] == pytest.approx(expected["val_losses"], abs=1e-4)
+
+
+@pytest.fixture(scope="module")
+def two_nodes(home):
+    """One pair of processes, each a "node", runs every case: starting them takes longer than the training."""
+    commands = [command(home, case, f"{case}-{how}", "--num_nodes", 2, "--strategy", how) for case, how in PAIRS]
+    for how in ("ddp", "fsdp"):  # begun by one process, and finished by two
+        assert main(command(home, "full", f"resumed-{how}", "--train.save_interval", 2)) == 0
+        (home / f"resumed-{how}" / "step-000004").rename(home / f"resumed-{how}" / "unwanted")
+        commands.append(command(home, "full", f"resumed-{how}", "--num_nodes", 2, "--strategy", how, "--resume"))
+    run_pair(commands, lambda rank: {"NODE_RANK": rank, "LOCAL_RANK": "0"})
+
+
+@pytest.mark.parametrize(("case", "strategy"), PAIRS)
+def test_two_nodes_end_at_the_weights_of_one_process(case, strategy, home, two_nodes):
+    assert_as_one_process(home, case, f"{case}-{strategy}")
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_run_saved_by_one_process_resumes_on_two(strategy, home, two_nodes):
+    assert_as_one_process(home, "full", f"resumed-{strategy}")
+
+
+@pytest.mark.parametrize(("strategy", "victim"), [("ddp", 0), ("fsdp", 1)])
+def test_killing_a_rank_ends_the_job_and_one_process_resumes_it(strategy, victim, home):
+    out = f"killed-{strategy}"
+    arguments = command(home, "lora", out, "--train.save_interval", 1, steps=12)
+    launch = [sys.executable, "-m", "litmodel", *arguments, "--devices", "2", "--strategy", strategy]
+    with subprocess.Popen(launch, env=environment()) as first:
+        while first.poll() is None and not (home / out / "step-000002").exists():
+            time.sleep(0.005)
+        ranks = [psutil.Process(first.pid), *psutil.Process(first.pid).children()]
+        try:
+            ranks[victim].kill()
+            assert first.wait(timeout=60) != 0
+            deadline = time.monotonic() + 60
+            with suppress(psutil.NoSuchProcess):
+                while ranks[1].status() != psutil.STATUS_ZOMBIE:
+                    assert time.monotonic() < deadline
+                    time.sleep(0.05)
+        finally:
+            for rank in ranks:
+                with suppress(psutil.NoSuchProcess):
+                    rank.kill()
+    assert not (home / out / "final").exists()
+    assert main([*arguments, "--resume"]) == 0
+    assert_as_one_process(home, "lora", out, steps=12)
+
+
+def test_torchrun(home):
+    env = environment()
+    torchrun = ["-m", "torch.distributed.run", "--nproc_per_node", "2", "--master_addr", "127.0.0.1"]
+    arguments = [*torchrun, "--master_port", env["MASTER_PORT"], "-m", "litmodel", *command(home, "lora", "torchrun")]
+    assert subprocess.check_output([sys.executable, *arguments], env=env, text=True, timeout=200).count("final") == 1
+    assert_as_one_process(home, "lora", "torchrun")
+
+
+def test_the_environment_that_srun_sets(home):
+    job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_NNODES": "1", "SLURM_NODEID": "0"}
+    job |= {"SLURM_JOB_NAME": "train", "SLURM_JOB_ID": "7", "SLURM_NODELIST": "127.0.0.1"}
+    run_pair([command(home, "lora", "slurm")], lambda rank: job | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank})
+    assert_as_one_process(home, "lora", "slurm")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [(["--quantize", "int4", "--strategy", "fsdp"], "cannot be sharded"), (["--devices", 0], "1 or more")],
+)
+def test_mistakes(flags, message, home, cli):
+    assert message in cli(*command(home, "lora", "unused", *flags))[2]
