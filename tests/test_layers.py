@@ -1,0 +1,46 @@
+"""Imports point one way."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parent.parent / "litmodel"
+LAYERS = [  # from the bottom up. A module may import from its own line and from those before it
+    "errors methods config",
+    "kernels",
+    "model",
+    "lora adapter adapter_v2 lora_bank quantize sampling devices placement cuda_graph",
+    "tokenizer text_stream completion",
+    "checkpoint generate",
+    "prompter engine",
+    "api",
+    "chat train serve evaluate workbench",
+    "cli __main__ __init__",
+]
+HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer.split()}
+
+
+def imports(file):
+    """Dotted names, leaving out those that are there only for the type checker."""
+    tree = ast.parse(file.read_text())
+    tree.body = [node for node in tree.body if "TYPE_CHECKING" not in ast.dump(getattr(node, "test", ast.Pass()))]
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
+
+@pytest.mark.parametrize(
+    "top", sorted(path.stem for path in PACKAGE.iterdir() if path.suffix == ".py" or (path / "__init__.py").exists())
+)
+def test_imports_point_down(top):
+    names = [name for file in [*PACKAGE.glob(f"{top}.py"), *PACKAGE.glob(f"{top}/**/*.py")] for name in imports(file)]
+    ours = {name.split(".")[1] for name in names if name.startswith("litmodel.")}
+    others = {name.split(".")[0] for name in names}
+    height = HEIGHT.get(top, HEIGHT["lora"])  # a module that is not listed is taken for a new method
+    assert [name for name in ours if HEIGHT.get(name, 0) > height] == []
+    assert top != "model" or ours == {"config", "kernels"}
+    assert not others & {"transformers", "peft"}
+    assert top == "cli" or "jsonargparse" not in others
+    assert top == "train" or "lightning" not in others

@@ -1,0 +1,107 @@
+"""The README and the tutorials cannot drift: their code runs, their commands parse and their links lead somewhere."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from litmodel.cli import COMMANDS, _open
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "tutorials").glob("*.md"))]
+EDITS = [page for page in PAGES if page.name.startswith("edit-")]
+MY_TASK = """
+task: my_task
+dataset_path: json
+dataset_kwargs: {data_files: rows.json}
+test_split: train
+output_type: loglikelihood
+doc_to_text: question
+doc_to_target: answer
+"""
+
+
+def blocks(page):
+    """(language, what follows it on the fence, text)"""
+    return re.findall(r"^```(\w*) ?(.*)\n((?:.*\n)*?)```$", page.read_text(), flags=re.MULTILINE)
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.stem)
+
+
+@each(PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), flags=re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    assert page.name == "README.md" or f"(tutorials/{page.name})" in PAGES[0].read_text()
+
+
+@each([page for page in PAGES if page not in EDITS and any(kind == "bash" for kind, *_ in blocks(page))])
+def test_commands_parse(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    text = "".join(text for kind, _, text in blocks(page) if kind == "bash").replace("\\\n", " ")
+    for path in re.findall(r"(?:scripts|config_hub|tests)/[\w./-]+", text):
+        assert (ROOT / path).exists(), path
+    for name, rest in re.findall(r"\blitmodel (\w+)(.*)", text):
+        assert name in COMMANDS
+        arguments = shlex.split(re.split(r" [>|] ", rest)[0], comments=True)
+        if "out/mine/settings.yaml" in arguments:  # a run would have written it
+            arguments[arguments.index("out/mine/settings.yaml")] = "config_hub/finetune/smollm2-135m/lora.yaml"
+        _open(name)[1].read(arguments)
+
+
+@pytest.mark.real
+@each([page for page in PAGES if page not in EDITS and any(block[:2] == ("python", "") for block in blocks(page))])
+def test_python_runs(page, tmp_path, monkeypatch):
+    if "from litmodel import kernels" in page.read_text():
+        pytest.importorskip("triton")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tasks").mkdir()  # what the page on evaluating takes the reader to have
+    (tmp_path / "rows.json").write_text('[{"question": "Two and two make", "answer": "four"}]')
+    (tmp_path / "tasks" / "mine.yaml").write_text(MY_TASK)
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    names = {}
+    for kind, note, text in blocks(page):
+        if (kind, note) == ("python", ""):
+            exec(compile(text, page.name, "exec"), names)
+    assert len(names) > 1
+
+
+@pytest.mark.real
+@each(EDITS)
+def test_an_edit_works_from_end_to_end(page, tmp_path):
+    """Follows the page, word for word, on a copy of the package."""
+    if "litmodel kernels" in page.read_text():
+        pytest.importorskip("triton")
+    shutil.copytree(ROOT / "litmodel", tmp_path / "litmodel")
+
+    def python(*arguments):
+        env = os.environ | {"PYTHONPATH": str(tmp_path)}
+        return subprocess.run([sys.executable, *arguments], cwd=tmp_path, env=env, capture_output=True, text=True)
+
+    for kind, note, text in blocks(page):
+        if note.startswith("file="):
+            (tmp_path / note.removeprefix("file=")).write_text(text)
+        elif kind == "diff":
+            for hunk in re.split(r"^--- ", text, flags=re.MULTILINE)[1:]:
+                name, *lines = hunk.splitlines(keepends=True)
+                old, new = ("".join(line[1:] for line in lines if line[0] != dropped) for dropped in "+-")
+                source = (file := tmp_path / name.strip()).read_text()
+                assert source.count(old) == 1, old
+                file.write_text(source.replace(old, new))
+        elif kind in ("python", "bash"):
+            commands = [["-c", text]] if kind == "python" else [["-m", *shlex.split(c)] for c in text.splitlines()]
+            for command in commands:
+                result = python(*command)
+                assert result.returncode == (note == "fails"), result.stdout + result.stderr
+                assert note != "fails" or "fail" in result.stdout.lower()
