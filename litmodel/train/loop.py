@@ -30,19 +30,19 @@ def start_training(model: GPT, part: str, *, seed: int, also: Collection[str] = 
     """In one part of the model, give what a subclass added its starting values, and freeze all that is not trained."""
     module = model.get_submodule(part)
     torch.manual_seed(hash((seed, zlib.crc32(part.encode()))))  # by name, so it does not matter when a part is loaded
-    for child in module.modules():
+    for child in module.modules() if part else [model]:
         if reset := getattr(child, "reset_adapter", None):
             reset()
-    for name, parameter in module.named_parameters(prefix=part):
+    for name, parameter in module.named_parameters(prefix=part, recurse=bool(part)):
         parameter.requires_grad_(model.is_trainable(name) or name in also)
         if parameter.requires_grad:
             parameter.data = parameter.data.float()  # in half precision, a small update would round to nothing
 
 
 def parts(model: GPT) -> list[str]:
-    """Each block, and each module outside the blocks."""
+    """Each block, each module outside the blocks, and "" for the parameters that the model holds itself."""
     others = [name for name, _ in model.named_children() if name != "blocks"]
-    return [f"blocks.{layer}" for layer in range(len(model.blocks))] + others
+    return [f"blocks.{layer}" for layer in range(len(model.blocks))] + others + [""]
 
 
 class Trainer:

@@ -109,10 +109,10 @@ class Session:
 
     def _save(self) -> None:
         history = {"losses": self.losses, "val_losses": self.val_losses, "identity": self.identity}
-        state = self.trainer.state_dict() | history
+        state = self.trainer.state_dict()
         if self.writes:
             write = partial(self.write_result, state["weights"])
-            self.out.save(len(self.losses), write, state, self.trainer.args.keep_checkpoints)
+            self.out.save(len(self.losses), write, state | history, self.trainer.args.keep_checkpoints)
         self.trainer.fabric.barrier()
         for logger in self.loggers:
             logger.save()
