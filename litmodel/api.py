@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -134,7 +134,7 @@ class LLM:
 
     def remove_adapter(self, name: str) -> None:
         """Forget an adapter. Requests that already have it finish with it."""
-        if name is None or self._choices.pop(name, None) is None:
+        if not isinstance(name, str) or self._choices.pop(name, None) is None:
             raise self._unknown(name)
         with self._bank.in_use():  # frees its memory, if it is idle
             pass
@@ -164,7 +164,7 @@ class LLM:
         **options: Any,
     ) -> list[Completion]:
         """Complete many prompts at once, each as `generate` would. `adapter_name` is one name, or one a prompt."""
-        if isinstance(prompts, str):
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise LitModelError("generate_batch takes a list of prompts. For one prompt, use generate.")
         prompts, jobs = list(prompts), []
         for number, (prompt, name) in enumerate(zip(prompts, _one_each(adapter_name, len(prompts)), strict=True)):
@@ -184,8 +184,8 @@ class LLM:
         """The logits of ragged rows of token ids, as (B, T, vocab). Padding holds -inf, and is never computed."""
         if padding_side not in ("left", "right"):
             raise LitModelError(f"padding_side must be left or right, not {padding_side!r}.")
-        if not (rows := list(rows)):
-            raise LitModelError("logits needs at least one row.")
+        if not isinstance(rows, Iterable) or not (rows := list(rows)):
+            raise LitModelError("logits needs a list of at least one row.")
         choices = [self._choice(name) for name in _one_each(adapter_name, len(rows))]
         rows = [choice.prompter.check_ids(row) for choice, row in zip(choices, rows, strict=True)]
         lengths, device = [len(row) for row in rows], self.model.device
@@ -212,7 +212,7 @@ class LLM:
         prompter, adapter = self._choice(adapter_name)
         return Job(prompter.begin(prompt, raw, options, self.max_seq_length), adapter)
 
-    def _write(self, job: Job, **cached: Any) -> Iterator[str]:
+    def _write(self, job: Job, **cached: Any) -> Generator[str, None, None]:
         """Run one job, and yield the text that each token lets through. The plain loop does all that it can."""
         transcript = job.transcript
         if job.adapter is None and transcript.params.num_beams == 1:
@@ -232,7 +232,8 @@ class LLM:
         """An engine with no more cache than these jobs can use."""
         longest = max(job.max_length for job in jobs) + PAGE_SIZE
         width = sum(job.transcript.params.num_beams for job in jobs)
-        return Engine(self.model, self._bank, longest, max_batch_size=min(max_batch_size, width))
+        size = min(max_batch_size, width) if isinstance(max_batch_size, int) else max_batch_size  # Engine refuses it
+        return Engine(self.model, self._bank, longest, max_batch_size=size)
 
     def _choice(self, name: str | None) -> _Choice:
         if not isinstance(name, str | None) or (choice := self._choices.get(name)) is None:
@@ -244,7 +245,7 @@ class LLM:
 
 
 def _one_each(names: AdapterNames, count: int) -> Sequence[str | None]:
-    if names is None or isinstance(names, str):
+    if isinstance(names, str) or not isinstance(names, Sized):
         return [names] * count
     if len(names) != count:
         raise LitModelError(f"adapter_name has {len(names)} names for {count} rows. Give one name, or one for each.")

@@ -1,6 +1,7 @@
 """A conversation that keeps its KV cache, so that a turn costs its own tokens and not the whole history again."""
 
 from collections.abc import Generator
+from contextlib import closing
 from itertools import takewhile
 from typing import Any
 
@@ -15,9 +16,12 @@ class Conversation:
         self.messages = [] if sys_prompt is None else [{"role": "system", "content": sys_prompt}]
         self._cache: KVCache | None = None
         self._cached: list[int] = []  # the tokens whose keys and values are in the cache
+        self._pieces: Generator[str, None, None] | None = None
 
     def say(self, text: str, **options: Any) -> Generator[str, None, None]:
         """Yield the reply to `text`. If it is cut short, the part that was written stays in the conversation."""
+        if self._pieces:  # a reply that was left open would write to the same cache
+            self._pieces.close()
         messages = [*self.messages, {"role": "user", "content": text}]
         # A model with no chat template gets the turns as one running text.
         prompt = messages if self.llm.tokenizer.chat_template else "".join(m["content"] for m in messages)
@@ -31,12 +35,13 @@ class Conversation:
         same = takewhile(lambda pair: pair[0] == pair[1], zip(self._cached, ids[:-1], strict=False))
         self._cached = [token for token, _ in same]
         self._make_room(len(ids) + transcript.params.max_new_tokens)
-        try:
-            yield from self.llm._write(job, cache=self._cache, n_cached=len(self._cached))
-        finally:
-            if reply.tokens:
-                self._cached = ids + reply.tokens[:-1]  # the newest token was chosen, but has not been run
+        self._pieces = self.llm._write(job, cache=self._cache, n_cached=len(self._cached))
+        with closing(self._pieces) as pieces:
+            for piece in pieces:
+                if transcript.params.num_beams == 1:  # beams run in a cache of their own
+                    self._cached = ids + reply.tokens[:-1]  # the newest token was chosen, but has not been run
                 self.messages = [*messages, {"role": "assistant", "content": reply.text}]
+                yield piece
 
     def _make_room(self, length: int) -> None:
         """Grow by doubling: a cache for the whole of a long context can be larger than the model."""

@@ -1,11 +1,17 @@
 """Replay a step as one CUDA graph. A decode step is hundreds of kernels, each quicker to run than to launch."""
 
+import gc
+import threading
 from collections.abc import Callable
+from functools import cache
 
 import torch
 
 from litmodel.kernels import use_triton
 from litmodel.model import GPT
+
+_recording = threading.Lock()  # PyTorch allows one at a time in a process
+_stream = cache(torch.cuda.Stream)  # one a device, since cuBLAS keeps a workspace for each stream that it has seen
 
 
 def can_replay(model: GPT) -> bool:
@@ -27,6 +33,7 @@ class Replayed:
         self._warm = False
         self._graph: torch.cuda.CUDAGraph | None = None
 
+    @torch.inference_mode()  # graphs share a generator's tensors, so all must be recorded in one mode
     def __call__(self) -> None:
         with torch.cuda.device(self._device):
             if not self._warm:  # Triton compiles and cuBLAS sets itself up, neither of which can be recorded
@@ -34,8 +41,17 @@ class Replayed:
                 self._warm = True
                 return
             if self._graph is None:  # recording runs nothing, so it is followed by a replay like any other
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-                    self._step()
-                self._graph = graph
+                self._graph = self._record()
             self._graph.replay()
+
+    def _record(self) -> torch.cuda.CUDAGraph:
+        with _recording:
+            graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+            gc.disable()  # it might destroy an old graph, which would spoil this recording
+            try:
+                with torch.cuda.graph(graph, stream=_stream(self._device), capture_error_mode="thread_local"):
+                    self._step()
+            finally:
+                if collecting:
+                    gc.enable()
+        return graph

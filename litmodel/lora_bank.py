@@ -66,14 +66,15 @@ class Stack(nn.Module):
         sizes = list(self.ranks.values())
         old = zip(self.ranks, self.A.split(sizes), self.B.split(sizes), strict=True) if sizes else ()
         factors = {id: (A, B) for id, A, B in old if id in live} | new
-        self.ranks = {id: len(A) for id, (A, _) in factors.items()}
+        ranks = {id: len(A) for id, (A, _) in factors.items()}
         if not factors:
-            self.A, self.B = self.A[:0].clone(), self.B[:0].clone()
+            self.ranks, self.A, self.B = ranks, self.A[:0].clone(), self.B[:0].clone()
             return
-        self.A, self.B = (torch.cat(side) for side in zip(*factors.values(), strict=True))
-        owner = [id for id, rank in self.ranks.items() for _ in range(rank)]
-        table = [(owner.index(id), self.ranks[id]) if id in factors else (0, 0) for id in range(n_ids)]
-        self.owner, self.table = (torch.tensor(rows, device=self.A.device) for rows in (owner, table))
+        A, B = (torch.cat(side) for side in zip(*factors.values(), strict=True))
+        owner = [id for id, rank in ranks.items() for _ in range(rank)]
+        table = [(owner.index(id), ranks[id]) if id in factors else (0, 0) for id in range(n_ids)]
+        self.owner, self.table = (torch.tensor(rows, device=A.device) for rows in (owner, table))
+        self.ranks, self.A, self.B = ranks, A, B  # last, so that running out of memory changes nothing
 
     def forward(self, base: Forward, x: Tensor, batch: Batch) -> Tensor:
         y = base(x, batch)
@@ -175,6 +176,7 @@ class Bank:
         """No request may emit a token that only another's adapter has."""
         return logits[..., : adapter.vocab_size if adapter else self.model.config.vocab_size]
 
+    @torch.inference_mode(False)  # a step may call this, and the model keeps what it makes
     def _rebuild(self, new: dict[nn.Module, Any]) -> None:
         self.version += 1
         self._installed = set(self._residents)

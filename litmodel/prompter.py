@@ -39,6 +39,8 @@ class Prompter:
         return Transcript(ids, params, self.tokenizer, eos_ids, ids[-4:] if isinstance(prompt, str) else ())
 
     def check_ids(self, tokens: Any) -> list[int]:
+        if isinstance(tokens, bytes | bytearray):  # they would pass for token ids
+            raise LitModelError("The prompt is bytes. Decode it to a string.")
         try:
             ids = [operator.index(token) for token in tokens]
         except TypeError as error:

@@ -34,7 +34,7 @@ class BeamSearch:
     def offer(self, sequence: Sequence, logprobs: Tensor) -> bool:
         """Note one beam's best next tokens. Returns whether every beam's are in."""
         beam, scores = self.live[sequence], logprobs.clone()
-        scores[torch.tensor(sequence.tokens, device=scores.device)] *= self.params.repetition_penalty
+        scores[torch.tensor(sequence.tokens, device=scores.device)] *= float(self.params.repetition_penalty)
         scores, tokens = (scores + beam.score).topk(min(self._n_offers, len(scores)))
         offers = zip(scores.tolist(), tokens.tolist(), logprobs[tokens].tolist(), strict=True)
         self._offers[sequence] = [

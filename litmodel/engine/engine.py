@@ -3,8 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
+from traceback import clear_frames
 
 import torch
 import torch.nn.functional as F
@@ -89,7 +91,7 @@ class Engine:
         """Yield each job when it is done, in whatever order that happens. Only a window of them is held at once."""
         waiting = iter(jobs)
         while True:
-            for job in islice(waiting, 2 * self.scheduler.max_batch_size - len(self.jobs)):
+            for job in islice(waiting, max(0, 2 * self.scheduler.max_batch_size - len(self.jobs))):
                 self.add(job)
             if not self.jobs:
                 return
@@ -108,6 +110,8 @@ class Engine:
                 self._use(logits)
         except Exception as error:  # it ends the jobs of this step, and no others
             self.scheduler.pages.forget_names()  # some were named, and then never written
+            for link in (error, error.__cause__ or error):
+                clear_frames(link.__traceback__)  # or it would keep the activations that may have filled the memory
             for job in jobs:
                 job.error = error
         for job in jobs:
@@ -126,7 +130,8 @@ class Engine:
                     _score(job, rows[-1:], [job.last_token])
                     job.transcript.completion.finish_reason = "stop"
                 elif job in self._searches:
-                    self._search(sequence, rows[-1])
+                    with _failing_alone(job):
+                        self._search(sequence, rows[-1])
                 else:
                     to_sample[sequence] = rows[-1]
         if to_sample:
@@ -154,7 +159,8 @@ class Engine:
                 continue
             if job.n_alternatives:
                 job.alternatives += _likeliest(own[None].float().log_softmax(-1), job.n_alternatives)
-            job.add(token, logprob)
+            with _failing_alone(job):
+                job.add(token, logprob)
             sequence.tokens.append(token)
             self._salt(sequence)
 
@@ -190,6 +196,16 @@ class Engine:
         self.scheduler.replace(self.jobs.pop(job), [])
         self._searches.pop(job, None)
         job.adapter = None
+
+
+@contextmanager
+def _failing_alone(job: Job) -> Iterator[None]:
+    """For work that follows from one job's own settings and text."""
+    try:
+        with explain_out_of_memory(_USE_LESS):
+            yield
+    except Exception as error:
+        job.error = error
 
 
 def _score(job: Job, logits: Tensor, tokens: list[int]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
+from weakref import proxy
 
 import torch
 from torch import Tensor
@@ -29,7 +30,7 @@ class Runner:
             sources, targets = (list(pages) for pages in zip(*plan.copies, strict=True))
             for buffer in self.cache.k + self.cache.v:
                 buffer[targets] = buffer[sources]
-        lone = [s for s, n in plan.work.items() if self.graphs and n == 1 and s.n_cached >= s.first_wanted]
+        lone = [s for s in plan.work if self.graphs and s.n_cached == len(s.tokens) - 1]
         chunks = {sequence: n for sequence, n in plan.work.items() if sequence not in lone}
         logits = self._ragged(chunks) if chunks else {}
         if self.graphs and lone:
@@ -81,8 +82,8 @@ class Graphs:
         self.page_table[:size, :width] = torch.tensor(pages)
 
         kind = size, any(s.job.adapter for s in sequences)
-        if kind not in self._steps:
-            self._steps[kind] = Replayed(partial(self.step, *kind), self.model.device)
+        if kind not in self._steps:  # by proxy: in a cycle, the whole cache would wait for the garbage collector
+            self._steps[kind] = Replayed(partial(Graphs.step, proxy(self), *kind), self.model.device)
         self._steps[kind]()
         return self.logits[: len(sequences)]
 

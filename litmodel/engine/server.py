@@ -33,9 +33,8 @@ class Request:
 
     def result(self, timeout: float | None = None) -> Completion:
         """Wait for the end. A cancelled request gives what it had so far, and a failed one raises its error."""
-        with self._changed:
-            if not self._changed.wait_for(self.done, timeout):
-                raise TimeoutError(f"The request was not done after {timeout} s.")
+        if not self._wait_for(self.done, timeout):
+            raise TimeoutError(f"The request was not done after {timeout} s.")
         if self._job.error:
             raise self._job.error
         return self._job.transcript.completion
@@ -43,12 +42,11 @@ class Request:
     def __iter__(self) -> Iterator[str]:
         """Pieces of text from the start, as they come. They join to `result().text`."""
         pieces, n_read = self._job.pieces, 0
-        while True:
-            with self._changed:
-                while n_read == len(pieces) and not self._done:
-                    self._changed.wait()
-            if n_read == len(pieces):
-                break
+
+        def has_news() -> bool:
+            return n_read < len(pieces) or self._done
+
+        while self._wait_for(has_news) and n_read < len(pieces):
             if pieces[n_read]:
                 yield pieces[n_read]
             n_read += 1
@@ -58,6 +56,12 @@ class Request:
         """End it before the next step, and free its pages. Harmless if it is done."""
         self._server._inbox.put((self, "cancel"))
 
+    def _wait_for(self, ready: Callable[[], bool], timeout: float | None = None) -> bool:
+        if threading.current_thread() is self._server._thread and not ready():
+            raise LitModelError("A callback runs on the server's thread, so it must not wait for another request.")
+        with self._changed:
+            return self._changed.wait_for(ready, timeout)
+
     def _notify(self) -> None:
         with self._changed:
             self._done = self._job.done
@@ -65,7 +69,7 @@ class Request:
         try:
             if self._on_progress:
                 self._on_progress(self)
-        except Exception:  # one caller's mistake must not stop everyone's requests
+        except BaseException:  # one caller's mistake, or sys.exit, must not stop everyone's requests
             _log.exception("A request's callback raised")
 
 
@@ -167,6 +171,8 @@ class ModelServer:
         except BaseException as error:  # a fault of ours: nobody may be left waiting for ever
             self._fail_all(error)
             raise
+        finally:
+            del engine.runner  # its cache may fill the GPU, and callers keep a closed server and its requests
 
     def _tell(self, jobs: list[Job]) -> None:
         for job in jobs:
