@@ -1,25 +1,53 @@
-"""What the benchmarks share: taking turns with the peers, the table of results, and twin models of random weights."""
+"""What the benchmarks share: taking turns with the peers, the tables of results, and the hardware line."""
 
 import argparse
 import gc
+import os
 import platform
+import re
 import statistics
+import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 
-from litmodel import GPT, LLM, Config
-from litmodel.checkpoint.families import FAMILIES
-from litmodel.checkpoint.names import links
-from litmodel.devices import pick_device, pick_dtype
+PEERS = Path(os.environ.get("LITMODEL_PEERS") or "~/.cache/litmodel-peers").expanduser()  # install_peers fills it
+FAILED = "**Failed:**"  # starts the line about a side that broke, and gpu_report.py looks for it
 
-SHAPES = Path(__file__).parent.parent / "config_hub" / "shapes"
+
+class Skipped(Exception):
+    """A peer cannot run here. The message says why."""
+
+
+def installed(peer: str, program: str) -> Path:
+    if not (path := PEERS / peer / "bin" / program).exists():
+        raise Skipped(f"it is not installed. Get it with `scripts/run scripts/install_peers {peer}`.")
+    return path
+
+
+def output_of(*command: object) -> str:
+    """A command's stdout. Its stderr is shown only if it fails."""
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    if done.returncode:
+        print(done.stderr[-4000:], file=sys.stderr)
+        raise RuntimeError(f"{Path(done.args[0]).name} exited with {done.returncode}: {done.stderr.strip()[-200:]}")
+    return done.stdout
+
+
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--shape", help="a name in config_hub/shapes: use random weights, not --model")
+    parser.add_argument("--device")
+    parser.add_argument("--precision")
+    parser.add_argument("--repeats", type=int, default=3)
+    return parser
 
 
 def now() -> float:
@@ -29,78 +57,60 @@ def now() -> float:
     return time.perf_counter()
 
 
-def take_turns(runners: dict[str, Callable[[], Any]], repeats: int, warm_up: bool = True) -> dict[str, list[Any]]:
-    """Each runner's results over `repeats` rounds, after one of warm-up. Alternating lets drift fall on all alike."""
+def take_turns(
+    runners: dict[str, Callable[[], Any]], repeats: int, warm_ups: dict[str, Callable[[], Any]] | None = None
+) -> dict[str, list[Any]]:
+    """Each runner's results over `repeats` rounds. Alternating lets drift fall on all alike.
+
+    A round of `warm_ups` comes first: by default, the runners themselves. One that breaks is named and left out.
+    """
     results: dict[str, list[Any]] = {name: [] for name in runners}
-    for done in range(0 if warm_up else 1, repeats + 1):
-        for name, run in runners.items():
-            print(f"  round {done} of {repeats}: {name}", file=sys.stderr)
+    for number, turns in enumerate([runners if warm_ups is None else warm_ups, *[runners] * repeats]):
+        for name, run in turns.items():
+            if name not in results:
+                continue
             gc.collect()
-            results[name].append(run())
-    return {name: values[-repeats:] for name, values in results.items()}
+            try:
+                result = run()
+            except Exception as error:
+                traceback.print_exc()
+                print(f"\n{FAILED} {name}: {error!r:.300}", flush=True)
+                del results[name]
+                continue
+            print(f"  {f'round {number} of {repeats}' if number else 'warm-up'}: {name}: {result}", file=sys.stderr)
+            if number:
+                results[name].append(result)
+    return results
 
 
 def report(title: str, unit: str, results: dict[str, list[float]]) -> None:
     """Print a Markdown table, with the ratio of the first entry's median to each one's."""
-    ours, *_ = results
-    print(f"\n| {title} | median {unit} | range | {ours} / this |\n| --- | --- | --- | --- |")
+    if not results:
+        return
+
+    def figure(value: float) -> str:
+        return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+
+    first, *_ = results
+    print(f"\n| {title} | median {unit} | range | {first} / this |\n| --- | --- | --- | --- |")
     for name, values in results.items():
         median = statistics.median(values)
-        ratio = statistics.median(results[ours]) / median
-        print(f"| {name} | {median:.4g} | {min(values):.4g} to {max(values):.4g} | {ratio:.2f} |", flush=True)
+        ratio = statistics.median(results[first]) / median
+        spread = f"{figure(min(values))} to {figure(max(values))}"
+        print(f"| {name} | {figure(median)} | {spread} | {ratio:.2f} |", flush=True)
 
 
 def describe(device: torch.device) -> str:
-    chip = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine() + " CPU"
-    return (
-        f"{chip}, {torch.get_num_threads()} threads, torch {torch.__version__}, transformers {version('transformers')}"
-    )
+    """The hardware line."""
+    chips = f"{torch.cuda.get_device_name(device)}, {cpu_name()}" if device.type == "cuda" else cpu_name()
+    software = f"torch {torch.__version__}, transformers {version('transformers')}"
+    return f"Hardware: {chips}, threads: {torch.get_num_threads()}; {software}"
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--shape", help="a name in config_hub/shapes: use random weights, not --model")
-    parser.add_argument("--device")
-    parser.add_argument("--precision")
-
-
-def load_twins(args: argparse.Namespace) -> tuple[GPT, Any]:
-    """The same model as ours and as that of `transformers`."""
-    import transformers
-
-    device = pick_device(args.device)
-    dtype = pick_dtype(args.precision, device)
-    if args.shape:
-        return random_twins(args.shape, device, dtype)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
-    return LLM.load(args.model, device=device, precision=args.precision).model, theirs
-
-
-@torch.no_grad()
-def random_twins(shape: str, device: torch.device, dtype: torch.dtype) -> tuple[GPT, Any]:
-    """Our model and that of `transformers`, in a Llama shape from config_hub/shapes, with the same random weights."""
-    import transformers  # not at the top, where it would count towards our own side's memory
-
-    config = Config(**yaml.safe_load((SHAPES / f"{shape}.yaml").read_text()))
-    rope = {"rope_type": config.rope_scaling or "default", "rope_theta": config.rope_base}
-    if config.rope_scaling == "llama3":
-        rope |= {"factor": config.rope_factor, "original_max_position_embeddings": config.rope_original_block_size}
-        rope |= {"low_freq_factor": config.rope_slow_turns, "high_freq_factor": config.rope_fast_turns}
-    settings = {
-        "vocab_size": config.vocab_size,
-        "max_position_embeddings": config.block_size,
-        "num_hidden_layers": config.n_layer,
-        "hidden_size": config.n_embd,
-        "num_attention_heads": config.n_head,
-        "num_key_value_heads": config.n_query_groups,
-        "intermediate_size": config.intermediate_size,
-        "rms_norm_eps": config.norm_eps,
-        "tie_word_embeddings": config.tie_embeddings,
-        "rope_parameters": rope,
-    }
-    with device:
-        ours = GPT(config).to(dtype).eval().requires_grad_(False)
-        theirs = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**settings), dtype=dtype).eval()
-    for link in links(FAMILIES["llama"], ours):
-        theirs.get_parameter(f"{link.theirs}.weight").copy_(ours.get_parameter(f"{link.ours}.weight")[link.rows])
-    return ours, theirs
+def cpu_name() -> str:
+    if sys.platform == "darwin":
+        return output_of("sysctl", "-n", "machdep.cpu.brand_string").strip()
+    info = Path("/proc/cpuinfo")
+    found = info.exists() and re.search(r"model name\s*: (.+)", info.read_text())
+    name = found[1] if found else platform.processor() or platform.machine()
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"

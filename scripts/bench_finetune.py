@@ -1,27 +1,30 @@
 """Time LoRA training and measure its peak memory, beside `transformers` + PEFT, in one run.
 
     scripts/run python scripts/bench_finetune.py --data FILE
+    scripts/run python scripts/bench_finetune.py --shape llama-3.1-8b --rank 16 --batch_size 2 --micro_batch_size 1
 
-Both sides get the same token ids in the same batches, the same rank and targets, and fused AdamW with clipping. PEFT's
-batches are padded to their longest row, and only real tokens are counted. Each round of each side is a process of its
-own, so that its peak memory is its own; its first step is a warm-up.
+Both sides get the same token ids in the same batches, the same rank and targets, fp32 adapters under autocast, and
+fused AdamW with clipping; neither checkpoints activations. PEFT's batches are padded to their longest row, and only
+real tokens are counted. With --shape, rows are --seq_length random tokens. Each round of each side is a process of its
+own, so that its peak memory is its own. Loading and the first step, a warm-up, are not timed.
 """
 
 import argparse
 import json
-import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
-from bench_common import describe, now, report, take_turns
+from bench_common import describe, make_parser, now, output_of, report, take_turns
+from bench_models import load_ours, load_theirs, read_shape
 
 from litmodel.checkpoint.load import Checkpoint
-from litmodel.devices import peak_memory, pick_device, pick_dtype
+from litmodel.devices import peak_memory, pick_device
 from litmodel.tokenizer import Tokenizer
 from litmodel.train.data import EXAMPLE_FILE, choose_template, encode_rows, read_rows
-from litmodel.train.loss import Row
+from litmodel.train.loss import Row, count_targets
 
 LR = 5e-4
 Step = Callable[[list[Row]], float]
@@ -30,39 +33,44 @@ Step = Callable[[list[Row]], float]
 def ours(args: argparse.Namespace) -> Step:
     from litmodel.checkpoint.methods import builder
     from litmodel.train.fabric import make_fabric
-    from litmodel.train.finetune import start_training
-    from litmodel.train.loop import Trainer
+    from litmodel.train.loop import Trainer, parts, start_training
     from litmodel.train.settings import Run, TrainArgs
 
-    fabric, dtype = make_fabric(Run(device=args.device, precision=args.precision))
+    fabric, _ = make_fabric(Run(device=args.device, precision=args.precision))
     build = builder("lora", {"lora_r": args.rank, "lora_alpha": 2 * args.rank})
-    model = Checkpoint.open(args.model).load(fabric.device, dtype, build)
-    start_training(model)
-    return partial(Trainer(fabric, model, TrainArgs(micro_batch_size=args.batch_size)).step, lr=LR)
+    model = load_ours(args, build)
+    for part in parts(model):
+        start_training(model, part, seed=0)
+    return partial(Trainer(fabric, model, TrainArgs(micro_batch_size=args.micro_batch_size)).step, lr=LR)
 
 
 def theirs(args: argparse.Namespace) -> Step:
     import peft
-    import transformers
 
-    device = pick_device(args.device)
-    base = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=pick_dtype(args.precision, device))
+    base = load_theirs(args)
+    device, dtype = base.device, base.dtype
     config = peft.LoraConfig(r=args.rank, lora_alpha=2 * args.rank, target_modules="all-linear")
-    model = peft.get_peft_model(base.to(device), config).train()
+    model = peft.get_peft_model(base, config).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=LR, weight_decay=0, fused=True)
     pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
 
-    def step(rows: list[Row]) -> float:
+    def learn(rows: list[Row], n_targets: int) -> torch.Tensor:
         ids = pad([torch.tensor(ids, dtype=torch.long) for ids, _ in rows]).to(device)
-        is_target = pad([torch.tensor(is_target) for _, is_target in rows]).to(device)
-        # Padding is on the right, so no attention mask is needed, and without one they take their fastest path.
-        loss = model(input_ids=ids, labels=ids.masked_fill(~is_target, -100), use_cache=False).loss
+        labels = ids.masked_fill(~pad([torch.tensor(is_target) for _, is_target in rows]).to(device), -100)
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):  # or their adapters multiply in fp32
+            # Padding is on the right, so no attention mask is needed, and without one they take their fastest path.
+            loss = model(input_ids=ids, labels=labels, use_cache=False, num_items_in_batch=n_targets).loss
         loss.backward()
+        return loss.detach()
+
+    def step(rows: list[Row]) -> float:
+        size, n_targets = args.micro_batch_size, count_targets(rows)
+        loss = sum(learn(rows[start : start + size], n_targets) for start in range(0, len(rows), size))
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return loss.item()
+        return float(loss)
 
     return step
 
@@ -70,10 +78,18 @@ def theirs(args: argparse.Namespace) -> Step:
 SIDES = {"litmodel": ours, "transformers + PEFT": theirs}
 
 
-def measure(args: argparse.Namespace) -> dict[str, float]:
+def read_examples(args: argparse.Namespace) -> list[Row]:
+    if args.shape:
+        size = (args.steps + 1) * args.batch_size, args.seq_length
+        rows = np.random.default_rng(0).integers(read_shape(args.shape).vocab_size, size=size)
+        return [(ids, np.arange(args.seq_length) > 0) for ids in rows]
     tokenizer, rows = Tokenizer(Checkpoint.open(args.model).folder), read_rows(args.data)
     tokenizer.chat_template = choose_template(rows, tokenizer)
-    examples = encode_rows(rows, tokenizer, 2048)
+    return encode_rows(rows, tokenizer, 2048)
+
+
+def measure(args: argparse.Namespace) -> dict[str, float]:
+    examples = read_examples(args)
     order = torch.randperm(len(examples), generator=torch.manual_seed(0)).split(args.batch_size)
     warm_up, *batches = ([examples[int(i)] for i in batch] for batch in order[: args.steps + 1])
     step = SIDES[args.side](args)
@@ -85,27 +101,26 @@ def measure(args: argparse.Namespace) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser = make_parser(__doc__)
     parser.add_argument("--data", default=EXAMPLE_FILE)
     parser.add_argument("--batch_size", type=int, default=8)
     parser.add_argument("--rank", type=int, default=8)
     parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--device")
-    parser.add_argument("--precision")
+    parser.add_argument("--micro_batch_size", type=int, help="rows in one pass; default: the whole batch")
+    parser.add_argument("--seq_length", type=int, default=4096, help="of each row, with --shape")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    args.micro_batch_size = args.micro_batch_size or args.batch_size
     if args.side:
         print(json.dumps(measure(args)))
         return
 
     def in_a_process(side: str) -> dict[str, float]:
-        return json.loads(subprocess.check_output([sys.executable, __file__, *sys.argv[1:], "--side", side]))
+        return json.loads(output_of(sys.executable, __file__, *sys.argv[1:], "--side", side))
 
-    print(f"{args.model}, rank {args.rank}, {args.steps} steps of {args.batch_size} rows")
-    print(describe(pick_device(args.device)))
-    results = take_turns({side: partial(in_a_process, side) for side in SIDES}, args.repeats, warm_up=False)
+    work = f"rank {args.rank}, {args.steps} steps of {args.batch_size} rows, {args.micro_batch_size} a pass"
+    print(f"{args.shape or args.model}, {work}. {describe(pick_device(args.device))}", flush=True)
+    results = take_turns({side: partial(in_a_process, side) for side in SIDES}, args.repeats, warm_ups={})
     for key, title, unit in [
         ("rate", "LoRA training", "tok/s"),
         ("memory", "Peak memory", "GB"),

@@ -1,11 +1,17 @@
-"""The benchmarks run, at a size where their figures mean nothing."""
+"""What `scripts/gpu_report.py --tiny` leaves out: that the sides do the same work, and what happens when one breaks."""
 
 import importlib
+import os
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 import torch
 from tiny import DEVICE, assert_same_logits, save_model
+
+from litmodel import Config
+
+TINY = Namespace(shape="tiny", device=DEVICE, precision="32-true")
 
 
 @pytest.fixture
@@ -19,24 +25,80 @@ def script(monkeypatch):
     return with_arguments
 
 
-def test_the_random_twins_are_the_same_model(script):
-    assert_same_logits(*script("bench_common").random_twins("tiny", torch.device(DEVICE), torch.float32))
+@pytest.mark.parametrize("shape", ["llama-3.1-8b", "llama-3.2-1b", "qwen3-0.6b"])
+def test_both_sides_make_the_same_random_model(script, monkeypatch, shape):
+    models = script("bench_models")
+    sizes = {"vocab_size": 512, "n_layer": 2, "n_embd": 64, "n_head": 4, "n_query_groups": 2, "intermediate_size": 128}
+    shrunk = Config(**vars(models.read_shape(shape)) | sizes | {"expert_size": 0})
+    monkeypatch.setattr(models, "read_shape", lambda name: shrunk)
+    assert_same_logits(models.load_ours(TINY), models.load_theirs(TINY))
 
 
-def test_generate(script, capsys):
-    script("bench_generate", "--shape", "tiny", "--contexts", 9, "--new_tokens", 4, "--repeats", 1).main()
-    table = capsys.readouterr().out
-    assert table.count("| litmodel |") == table.count("| transformers |") == 2
-
-
-def test_finetune(script, capsys, tmp_path):
+def test_both_sides_of_finetuning_have_the_same_first_loss(script, tmp_path):
     model = save_model("llama", tmp_path, max_position_embeddings=512)
-    script("bench_finetune", "--model", model, "--steps", 1, "--repeats", 1, "--precision", "32-true").main()
-    *_, ours, theirs = capsys.readouterr().out.splitlines()
-    assert ours.split("|")[2] == theirs.split("|")[2]  # the first loss: both sides did the same work
+    sizes = {"batch_size": 4, "micro_batch_size": 3, "rank": 2, "steps": 1}
+    bench = script("bench_finetune")
+    args = vars(TINY) | sizes | {"shape": None, "model": model, "data": bench.EXAMPLE_FILE}
+    ours, theirs = (bench.measure(Namespace(**args, side=side))["first_loss"] for side in bench.SIDES)
+    assert ours == pytest.approx(theirs, rel=1e-4)
 
 
-def test_batch(script, capsys):
-    script("bench_batch", "--shape", "tiny", "--requests", 5, "--lengths", 2, 9, "--repeats", 1).main()
-    table = capsys.readouterr().out
-    assert "| litmodel, 4 adapters" in table and "| transformers, padded" in table
+def test_a_missing_peer_is_skipped_by_name(script, capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(script("bench_common"), "PEERS", tmp_path)
+    sizes = "--shape", "tiny", "--device", "cpu", "--contexts", 9, "--new_tokens", 4, "--repeats", 1
+    script("bench_generate", *sizes, "--parts", "speed", "--peers", "litgpt", "llama.cpp").main()
+    printed = capsys.readouterr().out
+    assert "install_peers litgpt" in printed and "install_peers llama.cpp" in printed
+    assert printed.count("| litmodel, int4 |") == 2
+
+
+def test_bandwidth_counts_the_head_and_not_the_embedding(script, capsys):
+    model, bench = script("bench_models").load_ours(TINY), script("bench_generate")
+    n_bytes = sum(parameter.nbytes for parameter in model.parameters()) - model.wte.weight.nbytes
+    bench.report_bandwidth({"ours": model}, {"ours": [3.0]}, ceiling=4 * n_bytes)
+    assert "| 75% |" in capsys.readouterr().out
+    assert bench.copy_bandwidth(model.device, 2**10) > 0
+
+
+def test_the_report_goes_on_after_a_part_breaks_or_hangs(script, monkeypatch, tmp_path):
+    report = script("gpu_report", "--tiny", "--out_dir", tmp_path)
+    a_side_breaks = "import sys; sys.path.append('scripts'); import bench_common as b; b.take_turns({'x': [].pop}, 1)"
+    parts = [
+        report.Part("exits", 60, "-c 'exit(3)'", ""),
+        report.Part("hangs", 3, "-c 'import os, time; print(\"pid\", os.getpid()); time.sleep(99)'", ""),
+        report.Part("side", 60, f'-c "{a_side_breaks}"', ""),
+        report.Part("works", 60, "-c 'print(6 * 7)'", ""),
+    ]
+    monkeypatch.setattr(report, "plan", lambda: parts)
+    assert report.main() == 1
+    text = (tmp_path / "report.md").read_text()
+    for words in ("meaningless", "exits: failed", "hangs: ran out of time", "side: failed", "works: ok", "\n42\n"):
+        assert words in text
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(text.split("\npid ")[1].split()[0]), 0)
+
+
+def test_attention_over_the_whole_cache_equals_the_trimmed(script):
+    pytest.importorskip("matplotlib")
+    load = script("bench_models").load_ours
+    logits = []
+    for model in (load(TINY), load(TINY, script("plot_trimming").WholeCacheGPT)):
+        cache, idx = model.make_kv_cache(1, 16), torch.arange(3, device=DEVICE)
+        for buffer in (*cache.k, *cache.v):
+            buffer.zero_()
+        logits.append([model(token.view(1, 1), token.view(1), kv_cache=cache) for token in idx])
+    torch.testing.assert_close(*logits)
+
+
+def test_the_plot_is_written(script, tmp_path):
+    pytest.importorskip("matplotlib")
+    script("plot_trimming", "--shape", "tiny", "--cache", 64, "--points", 2, "--out", tmp_path / "plot.png").main()
+    assert (tmp_path / "plot.png").stat().st_size
+
+
+def test_random_weights_are_made_in_the_precision_asked_for(script):
+    args, models = Namespace(**vars(TINY) | {"precision": "bf16-true"}), script("bench_models")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+        model = models.load_ours(args)
+    filled = {event.input_dtypes[0] for event in profile.events() if event.name == "aten::normal_"}
+    assert filled == {"c10::BFloat16"} and model.dtype == torch.bfloat16

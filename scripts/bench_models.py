@@ -1,0 +1,75 @@
+"""The same model as ours and as that of `transformers`: a real one, or a shape filled with random weights."""
+
+import argparse
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from torch import Tensor, nn
+
+from litmodel import GPT, Config
+from litmodel.checkpoint.describe import describe
+from litmodel.checkpoint.families import read_config
+from litmodel.checkpoint.load import Checkpoint
+from litmodel.checkpoint.names import links
+from litmodel.devices import pick_device, pick_dtype
+from litmodel.model import Linear
+from litmodel.quantize import quantize_linear
+
+SHAPES = Path(__file__).parent.parent / "config_hub" / "shapes"
+
+
+def read_shape(name: str) -> Config:
+    if not (path := SHAPES / f"{name}.yaml").exists():
+        raise SystemExit(f"The shapes are {', '.join(sorted(p.stem for p in SHAPES.glob('*.yaml')))}, not {name}.")
+    return Config(**yaml.safe_load(path.read_text()))
+
+
+def load_ours(args: argparse.Namespace, build: Callable[[Config], GPT] = GPT, quantize: str | None = None) -> GPT:
+    device = pick_device(args.device)
+    dtype = pick_dtype(args.precision, device)
+    if not args.shape:
+        return Checkpoint.open(args.model).load(device, dtype, build, quantize=quantize).requires_grad_(False)
+
+    config = read_shape(args.shape)
+    with torch.device("meta"):  # so that no weight ever exists in fp32 unless that is what is wanted
+        model = build(config).to(dtype)
+    for module in model.modules():
+        for name, like in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(torch.empty_like(like, device=device), requires_grad=False))
+    for link in links(read_config(describe(config))[0], model):
+        for kind, tensor in model.get_submodule(link.ours).named_parameters(recurse=False):
+            _fill(tensor[link.rows], f"{link.theirs}.{kind}")
+    if config.tie_embeddings:
+        model.lm_head.weight = model.wte.weight
+    for linear in list(model.blocks.modules()):
+        if quantize and isinstance(linear, Linear):
+            quantize_linear(linear, quantize)
+    return model.to(device).eval()
+
+
+def load_theirs(args: argparse.Namespace) -> Any:
+    import transformers  # not at the top, where it would count towards our own side's memory
+
+    device = pick_device(args.device)
+    dtype = pick_dtype(args.precision, device)
+    if not args.shape:
+        return transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
+
+    config = transformers.AutoConfig.for_model(**describe(read_shape(args.shape)))
+    with device:
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    for name, tensor in model.named_parameters():
+        _fill(tensor, name)
+    return model.eval()
+
+
+@torch.no_grad()
+def _fill(tensor: Tensor, name: str) -> None:
+    """Seeded by the tensor's Hugging Face name, so each side gets the same values without building the other."""
+    generator = torch.Generator(tensor.device).manual_seed(zlib.crc32(name.encode()))
+    is_norm = tensor.ndim == 1 and name.endswith("weight")
+    tensor.normal_(1.0 if is_norm else 0.0, 0.02, generator=generator)

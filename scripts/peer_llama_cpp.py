@@ -1,0 +1,76 @@
+"""llama.cpp as a peer on the CPU, timed by its own `llama-batched-bench`, with one sequence.
+
+That program times a prefill and the decode after it in one pass, where `llama-bench` would run the prompt twice.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from bench_common import PEERS, Skipped, installed, output_of
+
+from litmodel import GPT
+from litmodel.checkpoint.describe import describe
+from litmodel.checkpoint.families import FAMILIES
+from litmodel.checkpoint.names import links
+
+
+@contextmanager
+def sides(model: GPT) -> Iterator[dict[str, Callable[[list[int], int], tuple[float, float]]]]:
+    """For fp32 and for 8 bits: a function from a prompt and a count of tokens to the prefill and decode rates."""
+    if model.device.type != "cpu":
+        raise Skipped("it is a peer on the CPU only.")
+    bench, quantize = installed("llama.cpp", "llama-batched-bench"), installed("llama.cpp", "llama-quantize")
+    if (family := describe(model.config)["model_type"]) not in ("llama", "qwen3"):
+        raise Skipped("this script can only give it a Llama or a Qwen3.")
+
+    def run(file: Path, prompt: list[int], new_tokens: int) -> tuple[float, float]:
+        options = ["-m", file, "-t", torch.get_num_threads(), "-c", len(prompt) + new_tokens + 32]
+        options += ["-ntg", new_tokens - 1, "-npl", 1, "--output-format", "jsonl"]
+        # A first prompt of 32 tokens warms it up, since its own warm-up is too short to reach the BLAS library.
+        # It may exit before its logging thread has printed the last lines; then more prompts give that thread time.
+        for n_after in (0, 1, 30):
+            printed = output_of(bench, *options, "-npp", f"32,{len(prompt)}" + ",32" * n_after)
+            if len(results := [json.loads(line) for line in printed.splitlines() if line.startswith("{")]) >= 2:
+                return results[1]["speed_pp"], results[1]["speed_tg"]
+        raise RuntimeError("llama-batched-bench printed no result")
+
+    with TemporaryDirectory() as folder:
+        fp32, q8 = Path(folder, "fp32.gguf"), Path(folder, "q8.gguf")
+        write_gguf(model, family, fp32)
+        output_of(quantize, fp32, q8, "Q8_0")
+        yield {"llama.cpp, fp32": partial(run, fp32), "llama.cpp, Q8_0": partial(run, q8)}
+
+
+def write_gguf(model: GPT, family: str, path: Path) -> None:
+    """A file that is fit for timing only: it has no tokenizer, and q and k are not reordered for llama.cpp's RoPE."""
+    sys.path.append(str(PEERS / "gguf"))
+    import gguf
+
+    config, writer = model.config, gguf.GGUFWriter(path, family)
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.block_size)
+    writer.add_block_count(config.n_layer)
+    writer.add_embedding_length(config.n_embd)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.n_head)
+    writer.add_head_count_kv(config.n_query_groups)
+    writer.add_key_length(config.head_size)
+    writer.add_value_length(config.head_size)
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+    writer.add_rope_freq_base(config.rope_base)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.n_layer)
+    for link in links(FAMILIES[family], model):
+        if not (link.ours == "lm_head" and config.tie_embeddings):
+            weight = model.get_submodule(link.ours).weight[link.rows]
+            writer.add_tensor(f"{names.get_name(link.theirs)}.weight", weight.float().contiguous().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
