@@ -6,7 +6,7 @@ from typing import Literal
 
 from litmodel.errors import LitModelError
 from litmodel.sampling import SamplingParams
-from litmodel.text_stream import TextStream
+from litmodel.text.text_stream import TextStream
 from litmodel.tokenizer import Tokenizer
 
 

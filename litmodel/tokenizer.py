@@ -6,11 +6,11 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import SupportsInt
 
-from litmodel import tokenizer_chatglm, tokenizer_json
-from litmodel.chat_template import Messages, read_chat_template, render
 from litmodel.errors import LitModelError
-from litmodel.tokenizer_chatglm import ChatGLMVocabulary, chatglm_version
-from litmodel.tokenizer_json import JsonVocabulary
+from litmodel.text import tokenizer_chatglm, tokenizer_json
+from litmodel.text.chat_template import Messages, read_chat_template, render
+from litmodel.text.tokenizer_chatglm import ChatGLMVocabulary, chatglm_version
+from litmodel.text.tokenizer_json import JsonVocabulary
 
 __all__ = ["Tokenizer", "chatglm_version", "read_chat_template"]
 

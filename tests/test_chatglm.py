@@ -16,7 +16,7 @@ from litmodel.checkpoint.adapters import Adapter
 from litmodel.checkpoint.hub import _gather
 from litmodel.checkpoint.merge import merge
 from litmodel.errors import LitModelError
-from litmodel.text_stream import TextStream
+from litmodel.text.text_stream import TextStream
 from litmodel.tokenizer import Tokenizer, chatglm_version
 from litmodel.train.data import choose_template, encode_rows, read_rows
 from litmodel.train.finetune import finetune

@@ -11,7 +11,7 @@ LAYERS = [  # from the bottom up. A module may import from its own line and from
     "kernels",
     "model",
     "lora adapter adapter_v2 lora_bank quantize sampling devices placement cuda_graph",
-    "tokenizer text_stream completion",
+    "text tokenizer completion",
     "checkpoint generate",
     "prompter engine",
     "api",

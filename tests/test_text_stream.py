@@ -5,7 +5,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from litmodel.errors import LitModelError
-from litmodel.text_stream import TextStream
+from litmodel.text.text_stream import TextStream
 from litmodel.tokenizer import Tokenizer
 
 PARTS = ["a", "b", "ab", " ", "  ", "\n", "你", "好", "é", "🦙", "\ufffd", "<s>", "<ü 1>"]

@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
 from litmodel.errors import LitModelError
-from litmodel.tokenizer_files import damaged, read_object, read_text
+from litmodel.text.tokenizer_files import damaged, read_object, read_text
 
 # What a tokenizer class of `transformers` takes for granted, so that its files need not say it.
 _END = "<|endoftext|>"

@@ -7,9 +7,9 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from litmodel import tokenizer_chatglm
 from litmodel.errors import LitModelError
-from litmodel.tokenizer_files import read_object, read_text
+from litmodel.text import tokenizer_chatglm
+from litmodel.text.tokenizer_files import read_object, read_text
 
 if TYPE_CHECKING:
     from jinja2 import Template

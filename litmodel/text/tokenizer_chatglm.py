@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from litmodel.errors import LitModelError
-from litmodel.tokenizer_files import damaged, read_object, read_text
+from litmodel.text.tokenizer_files import damaged, read_object, read_text
 
 _MASKS = ["[MASK]", "[gMASK]", "[sMASK]", "sop", "eop"]
 _ROLES = ["<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"]  # only in version 3
