@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -86,80 +87,41 @@ class Checkpoint:
             updates: A LoRA adapter's, by the checkpoint's names of modules. Each is merged as its tensor streams in.
             on_merge: Is shown each such tensor before and after, not yet rounded to `dtype`.
         """
-        updates = updates or {}
-        folder = locate(self.source, revision=self.revision)
-        if folder != self.folder:
-            raise LitModelError(f"{self.source} changed on the Hub while it was being fetched. Try again.")
-        files = WeightFiles(folder)
-        unstack_weights(files, self.family)
-        # A base model saved without its head leaves out the first part of every name.
-        prefix = self.family.blocks.split(".")[0] + "."
-        stored = {name: name for name in files.shapes if not _DERIVED.search(name)}
-        if not any(name.startswith(prefix) for name in stored):
-            stored = {name if name.startswith("lm_head") else prefix + name: name for name in stored}
-
+        files, stored = self._open_weights()
         tied = self.config.tie_embeddings and self._drop_tied_head(files, stored)
         with torch.device("meta"):  # shapes without values: no memory, and no random initialisation
             as_stored = GPT(replace(self.config, tie_embeddings=tied))
             model = build(replace(as_stored.config, vocab_size=vocab_size or self.config.vocab_size))
         plan = links(self.family, model)
         _check(as_stored, plan, files, stored)
-        to_quantize = _quantizable(model) if quantize else set()
-        placement, n_layer = device if isinstance(device, Placement) else Placement((device,)), model.config.n_layer
-        n_bytes = {name: parameter.numel() * dtype.itemsize for name, parameter in model.named_parameters()}
-        for name, linear in model.named_modules():
-            if isinstance(linear, Linear) and linear in to_quantize:
-                n_bytes[f"{name}.weight"] = quantized_bytes(linear.out_features, linear.in_features, str(quantize))
-        placement.require_room(n_bytes, n_layer)
 
-        def empty(name: str, like: Tensor) -> Tensor:
-            return torch.empty(like.shape, dtype=dtype, device=placement.device_of(name, n_layer))
-
-        def read(link: Link, kind: str) -> Tensor:
-            if (name := f"{link.theirs}.{kind}") in stored:
-                tensor = link.turn(files.read(stored[name]))
-            else:  # a bias that only the adapter has
-                tensor = torch.zeros(link.shape(tensors_of(model.get_submodule(link.ours))[kind]))
-            if link.ours in _BY_TOKEN:
-                tensor = resize(tensor, model.config.vocab_size)
-            if link.theirs not in updates:
-                return tensor
-            before = tensor.to(placement.device_of(link.ours, n_layer))
-            after = updates[link.theirs].apply(kind, before)
-            if on_merge:
-                on_merge(before, after)
-            return after
-
+        placement = device if isinstance(device, Placement) else Placement((device,))
+        loader = _Loader(model, files, stored, placement, dtype, quantize, updates or {}, on_merge)
+        placement.require_room(loader.n_bytes(), model.config.n_layer)
         wte, head = (self.family.names[name] for name in _BY_TOKEN)
         if tied:
             stored[f"{head}.weight"] = stored[f"{wte}.weight"]
-        may_part = wte in updates or head in updates
-        modules = [list(group) for _, group in groupby(plan, key=lambda link: link.ours)]
-        modules.sort(key=lambda pieces: files.file(stored[f"{pieces[0].theirs}.{pieces[0].kinds[0]}"]))  # by shard
-        last_of = {_block_of(pieces[0].ours): pieces for pieces in modules}
-        for pieces in modules:
-            module = model.get_submodule(pieces[0].ours)
-            if any(updates[link.theirs].B_bias is not None for link in pieces if link.theirs in updates):
-                module.bias = nn.Parameter(torch.empty(len(tensors_of(module)["weight"]), device="meta"))
-            for kind, placeholder in tensors_of(module, pieces[0].kinds).items():
-                if tied and not may_part and module is model.lm_head and kind == "weight":
-                    continue
-                tensor = empty(pieces[0].ours, placeholder)
-                for link in pieces:
-                    _copy(torch.atleast_1d(tensor), link.rows, read(link, kind))
-                setattr(module, kind, nn.Parameter(tensor))
-            if isinstance(module, Linear) and module in to_quantize:
-                quantize_linear(module, str(quantize))
-            if (block := _block_of(pieces[0].ours)) and pieces is last_of[block]:
-                _allocate_added(model, block, empty)
-                placement.block_loaded(model, block)
-        if tied and (not may_part or torch.equal(model.lm_head.weight, model.wte.weight)):
+        # An adapter may move a tied pair apart. Then both are read, and they stay tied only if they come out equal.
+        shared = tied and wte not in loader.updates and head not in loader.updates
+        loader.fill(plan, skip_head=shared)
+        if shared or (tied and torch.equal(model.lm_head.weight, model.wte.weight)):
             model.lm_head.weight = model.wte.weight
         model.config.tie_embeddings = model.lm_head.weight is model.wte.weight
-        _allocate_added(model, "", empty)
-        model.rope_bits, model.activation = model.rope_bits.to(model.device), empty("", model.activation)
-        placement.model_loaded(model)
+        loader.finish()
         return model.eval()
+
+    def _open_weights(self) -> tuple[WeightFiles, dict[str, str]]:
+        """The files, and for each tensor's full name the name that they store it under."""
+        if locate(self.source, revision=self.revision) != self.folder:
+            raise LitModelError(f"{self.source} changed on the Hub while it was being fetched. Try again.")
+        files = WeightFiles(self.folder)
+        unstack_weights(files, self.family)
+        # A base model saved without its head leaves out the first part of every name.
+        prefix = self.family.blocks.split(".")[0] + "."
+        stored = {name: name for name in files.shapes if not _DERIVED.search(name)}
+        if not any(name.startswith(prefix) for name in stored):
+            stored = {name if name.startswith("lm_head") else prefix + name: name for name in stored}
+        return files, stored
 
     def _drop_tied_head(self, files: WeightFiles, stored: dict[str, str]) -> bool:
         """Keep one name of a tied pair. If the file holds both and they differ, they are not tied after all."""
@@ -171,21 +133,96 @@ class Checkpoint:
         return True
 
 
+@dataclass(frozen=True)
+class _Loader:
+    """Gives a model on the meta device its memory and its values. `Checkpoint.load` explains the fields."""
+
+    model: GPT
+    files: WeightFiles
+    stored: dict[str, str]
+    placement: Placement
+    dtype: torch.dtype
+    quantize: str | None
+    updates: Mapping[str, Update]
+    on_merge: Callable[[Tensor, Tensor], None] | None
+
+    def n_bytes(self) -> dict[str, int]:
+        """What each parameter will take once it is loaded."""
+        sizes = {name: parameter.numel() * self.dtype.itemsize for name, parameter in self.model.named_parameters()}
+        for name, module in self.model.named_modules():
+            if self.quantize and _is_quantizable(module, name):
+                sizes[f"{name}.weight"] = quantized_bytes(module.out_features, module.in_features, self.quantize)
+        return sizes
+
+    def fill(self, plan: list[Link], skip_head: bool) -> None:
+        """Read module after module, a shard at a time, and hand each block over as soon as it is whole."""
+        modules = [list(group) for _, group in groupby(plan, key=lambda link: link.ours)]
+        modules.sort(key=lambda pieces: self.files.file(self.stored[f"{pieces[0].theirs}.{pieces[0].kinds[0]}"]))
+        last_of = {_block_of(pieces[0].ours): pieces for pieces in modules}
+        for pieces in modules:
+            self._fill_module(pieces, skip_weight=skip_head and pieces[0].ours == "lm_head")
+            if (block := _block_of(pieces[0].ours)) and pieces is last_of[block]:
+                self._allocate_added(block)
+                self.placement.block_loaded(self.model, block)
+
+    def finish(self) -> None:
+        model = self.model
+        self._allocate_added("")
+        model.rope_bits, model.activation = model.rope_bits.to(model.device), self._empty("", model.activation)
+        self.placement.model_loaded(model)
+
+    def _fill_module(self, pieces: list[Link], skip_weight: bool) -> None:
+        """One module of ours, from the one or more of theirs that it fuses."""
+        name = pieces[0].ours
+        module = self.model.get_submodule(name)
+        if any(self.updates[link.theirs].B_bias is not None for link in pieces if link.theirs in self.updates):
+            module.bias = nn.Parameter(torch.empty(len(tensors_of(module)["weight"]), device="meta"))
+        for kind, placeholder in tensors_of(module, pieces[0].kinds).items():
+            if skip_weight and kind == "weight":
+                continue
+            tensor = self._empty(name, placeholder)
+            for link in pieces:
+                _copy(torch.atleast_1d(tensor), link.rows, self._read(link, kind))
+            setattr(module, kind, nn.Parameter(tensor))
+        if self.quantize and _is_quantizable(module, name):
+            quantize_linear(module, self.quantize)
+
+    def _read(self, link: Link, kind: str) -> Tensor:
+        if (name := f"{link.theirs}.{kind}") in self.stored:
+            tensor = link.turn(self.files.read(self.stored[name]))
+        else:  # a bias that only the adapter has
+            tensor = torch.zeros(link.shape(tensors_of(self.model.get_submodule(link.ours))[kind]))
+        if link.ours in _BY_TOKEN:
+            tensor = resize(tensor, self.model.config.vocab_size)
+        if link.theirs not in self.updates:
+            return tensor
+        before = tensor.to(self._device_of(link.ours))
+        after = self.updates[link.theirs].apply(kind, before)
+        if self.on_merge:
+            self.on_merge(before, after)
+        return after
+
+    def _allocate_added(self, within: str) -> None:
+        """Give memory to the parameters that a subclass added, which no file has."""
+        for path, module in self.model.get_submodule(within).named_modules(prefix=within):
+            for name, added in list(module.named_parameters(recurse=False)):
+                if added.is_meta:
+                    setattr(module, name, nn.Parameter(self._empty(path, added)))
+
+    def _empty(self, name: str, like: Tensor) -> Tensor:
+        return torch.empty(like.shape, dtype=self.dtype, device=self._device_of(name))
+
+    def _device_of(self, name: str) -> torch.device:
+        return self.placement.device_of(name, self.model.config.n_layer)
+
+
 def _block_of(name: str) -> str:
     return ".".join(name.split(".")[:2]) if name.startswith("blocks.") else ""
 
 
-def _allocate_added(model: GPT, within: str, empty: Callable[[str, Tensor], Tensor]) -> None:
-    """Give memory to the parameters that a subclass added, which no file has."""
-    for path, module in model.get_submodule(within).named_modules(prefix=within):
-        for name, added in list(module.named_parameters(recurse=False)):
-            if added.is_meta:
-                setattr(module, name, nn.Parameter(empty(path, added)))
-
-
-def _quantizable(model: GPT) -> set[Linear]:
+def _is_quantizable(module: nn.Module, name: str) -> TypeGuard[Linear]:
     """The blocks' linear layers, but for routers: they are tiny, and one wrong choice of expert is a large error."""
-    return {module for module in model.blocks.modules() if isinstance(module, Linear) and "router" not in module.parts}
+    return name.startswith("blocks.") and isinstance(module, Linear) and "router" not in module.parts
 
 
 def _copy(target: Tensor, rows: slice | Tensor, source: Tensor) -> None:

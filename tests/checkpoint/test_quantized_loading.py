@@ -28,14 +28,14 @@ def test_quantising_on_the_way_in_equals_quantising_afterwards(model_type, mode,
 
 
 def test_only_one_layer_is_ever_held_unquantised(llama, monkeypatch):
-    models, held, find = [], [], loader._quantizable
+    models, held, find = [], [], loader.links
 
     def counting(linear, mode):
         linears = [module for module in models[0].blocks.modules() if isinstance(module, Linear)]
         held.append(sum(hasattr(module, "weight") and not module.weight.is_meta for module in linears))
         quantize_linear(linear, mode)
 
-    monkeypatch.setattr(loader, "_quantizable", lambda model: (models.append(model), find(model))[1])
+    monkeypatch.setattr(loader, "links", lambda family, model: (models.append(model), find(family, model))[1])
     monkeypatch.setattr(loader, "quantize_linear", counting)
     load(llama, quantize="int4")
     assert held == [1] * 8
