@@ -1,12 +1,10 @@
 """An adapter of any kind, in PEFT's format or ours, together with its base."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from litmodel.checkpoint import own_format, unmerged
 from litmodel.checkpoint.files import ADAPTER_CONFIG, WeightFiles, read_json
@@ -16,7 +14,7 @@ from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.peft_read import read_updates
 from litmodel.checkpoint.peft_settings import PeftSettings
 from litmodel.checkpoint.settings import Settings
-from litmodel.checkpoint.update import Update
+from litmodel.checkpoint.update import Drift, Update
 from litmodel.errors import LitModelError
 from litmodel.lora_bank import LowRank, extend
 from litmodel.model import GPT
@@ -65,11 +63,14 @@ class Adapter:
         self,
         device: torch.device | Placement,
         dtype: torch.dtype,
-        on_merge: Callable[[Tensor, Tensor], None] | None = None,
         *,
         quantize: str | None = None,
+        drift: Drift | None = None,
     ) -> GPT:
-        """The adapted model. LoRA is merged on the way in, so that gives a plain GPT."""
+        """The adapted model. LoRA is merged on the way in, so that gives a plain GPT.
+
+        What rounding loses is added to `drift`, for the caller to report. Without one, a large loss is a warning.
+        """
         if self.peft is None:
             return own_format.load(self.settings, self._files(), self.base, device, dtype, quantize)
         updates, vocab_size = self.updates()
@@ -83,9 +84,14 @@ class Adapter:
             for name, update in list(updates.items())
             if quantize and update.is_plain and name.startswith(self.base.family.blocks)
         }
+        measured = drift or Drift(dtype)
+        on_merge = measured.add if drift or dtype != torch.float32 else None
         model = self.base.load(
             device, dtype, quantize=quantize, vocab_size=vocab_size, updates=updates, on_merge=on_merge
         )
+        if drift is None and measured.share > 0.1:
+            way_out = "Use --precision 32-true, or keep it unmerged: give its base as MODEL, with --adapters"
+            warnings.warn(f"{measured} {way_out}.", stacklevel=2)
         for name, (A, B) in unmerged.factors(model, self.base.family, apart).items():
             extend(model.get_submodule(name), "adapter", LowRank(A, B))
         return model

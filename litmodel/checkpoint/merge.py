@@ -3,39 +3,18 @@
 import math
 import tempfile
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from litmodel.checkpoint.adapters import Adapter
 from litmodel.checkpoint.files import WeightFiles
 from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.save import save_result
+from litmodel.checkpoint.update import Drift
 from litmodel.devices import explain_out_of_memory
 from litmodel.errors import LitModelError
-
-
-@dataclass
-class Drift:
-    """How much of the adapter's change is lost by rounding the fp32 sums to `dtype`."""
-
-    dtype: torch.dtype
-    _change: float = 0.0  # sums of squares
-    _error: float = 0.0
-
-    def add(self, before: Tensor, after: Tensor) -> None:
-        self._change += torch.dist(after, before.float()).item() ** 2
-        self._error += torch.dist(after, after.to(self.dtype).float()).item() ** 2
-        if not math.isfinite(self._error):
-            raise LitModelError(f"Merged weights are not finite in {self.dtype}. Check the adapter, or use 32-true.")
-
-    @property
-    def share(self) -> float:
-        """The norm of the error, over the norm of the change."""
-        return math.sqrt(self._error / self._change) if self._change else 0.0
 
 
 def merge(adapter: Adapter, out_dir: Path, dtype: torch.dtype | None = None) -> Drift:
@@ -53,7 +32,7 @@ def merge(adapter: Adapter, out_dir: Path, dtype: torch.dtype | None = None) -> 
         with tempfile.TemporaryDirectory(dir=out_dir.parent, prefix=f".{out_dir.name}.") as scratch:
             tokenizer, drift = adapter.tokenizer(), Drift(dtype or _stored_dtype(adapter.base))
             with explain_out_of_memory("Merging holds one copy of the model; --precision bf16-true halves fp32."):
-                model = adapter.load(torch.device("cpu"), drift.dtype, drift.add)
+                model = adapter.load(torch.device("cpu"), drift.dtype, drift=drift)
             (staged := Path(scratch, "model")).mkdir()
             save_result(model, adapter.base, tokenizer, staged)
             adapter.generation_defaults().write(staged, tokenizer.eos_id if tokenizer else None)

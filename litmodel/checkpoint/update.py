@@ -1,9 +1,12 @@
 """What a LoRA adapter does to one module of its base."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from litmodel.errors import LitModelError
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,30 @@ class Update:
         """Whether it is two factors and nothing else."""
         others = self.weight, self.bias, self.token_rows, self.B_bias, self.magnitude
         return self.A is not None and all(other is None for other in others)
+
+
+@dataclass
+class Drift:
+    """How much of the adapter's change is lost by rounding the fp32 sums to `dtype`."""
+
+    dtype: torch.dtype
+    _change: float = 0.0  # sums of squares
+    _error: float = 0.0
+
+    def add(self, before: Tensor, after: Tensor) -> None:
+        self._change += torch.dist(after, before.float()).item() ** 2
+        self._error += torch.dist(after, after.to(self.dtype).float()).item() ** 2
+        if not math.isfinite(self._error):
+            raise LitModelError(f"Merged weights are not finite in {self.dtype}. Check the adapter, or use 32-true.")
+
+    @property
+    def share(self) -> float:
+        """The norm of the error, over the norm of the change."""
+        return math.sqrt(self._error / self._change) if self._change else 0.0
+
+    def __str__(self) -> str:
+        name = str(self.dtype).removeprefix("torch.")
+        return f"Drift from rounding to {name}: {self.share:.1%} of the adapter's change."
 
 
 def resize(tensor: Tensor, rows: int) -> Tensor:

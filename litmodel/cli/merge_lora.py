@@ -26,7 +26,6 @@ def run(args: Namespace) -> None:
     dtype = None if args.precision is None else pick_dtype(args.precision, torch.device("cpu"))
     adapter = Adapter.open(args.adapter, args.revision, None if args.base is None else Checkpoint.open(args.base))
     drift = merge(adapter, Path(args.out_dir), dtype)
-    name = str(drift.dtype).removeprefix("torch.")
     advice = " --precision 32-true avoids it." if drift.share else ""
-    print(f"Drift from rounding to {name}: {drift.share:.1%} of the adapter's change.{advice}", file=sys.stderr)
+    print(f"{drift}{advice}", file=sys.stderr)
     print(args.out_dir)
