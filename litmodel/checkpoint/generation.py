@@ -20,7 +20,12 @@ class GenerationDefaults:
     def read(folder: Path, model_settings: Settings) -> "GenerationDefaults":
         file = folder / "generation_config.json"
         given = {key: value for key, value in (read_json(file) if file.exists() else {}).items() if value is not None}
-        return GenerationDefaults({"eos_token_id": model_settings.get("eos_token_id")} | given)
+        settings = {"eos_token_id": model_settings.get("eos_token_id")} | given
+        ids = settings["eos_token_id"]
+        if ids is not None and not all(type(id_) is int for id_ in (ids if isinstance(ids, list) else [ids])):
+            where = file if "eos_token_id" in given else "config.json"
+            raise LitModelError(f"eos_token_id in {where} must be a token id or a list of them, not {ids!r}.")
+        return GenerationDefaults(settings)
 
     def write(self, folder: Path, eos_id: int | None) -> None:
         """`transformers` stops only on the ids in this file, so the tokenizer's `eos_id` joins them."""

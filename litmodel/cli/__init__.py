@@ -1,5 +1,6 @@
 """The `litmodel` command. Only the chosen command's module is imported, so `litmodel --help` answers at once."""
 
+import io
 import os
 import sys
 import warnings
@@ -28,6 +29,9 @@ COMMANDS = {
 def main(argv: list[str] | None = None) -> int:
     """Run a command. Results go to stdout; progress, figures and errors go to stderr."""
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        # A model can write any character. A terminal shows what it can; a file or a pipe gets them all.
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

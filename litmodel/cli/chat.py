@@ -41,6 +41,11 @@ def _read_turn() -> str | None:
         return input("\n> " if interactive else "").strip()
     except EOFError:
         return None
+    except KeyboardInterrupt:  # one meant for a reply that had just ended must not cost the conversation
+        if not interactive:
+            raise
+        print("\n/exit or Ctrl-D leaves.", file=sys.stderr)
+        return ""
 
 
 def _reply(conversation: Conversation, text: str, sampling: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """The options that several commands share: loading a model, and sampling from it."""
 
+from argparse import Action
 from typing import Any
 
 from jsonargparse import Namespace
@@ -7,6 +8,14 @@ from jsonargparse import Namespace
 from litmodel.api import LLM
 from litmodel.cli.parser import Parser, arguments_for
 from litmodel.sampling import SamplingParams
+
+
+class _Repeatable(Action):
+    """Like argparse's "append", but --config may have given one value that is not in a list."""
+
+    def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
+        earlier = [] if args.get(self.dest) is None else args[self.dest]
+        args[self.dest] = [*earlier, value] if isinstance(earlier, list) else [earlier, value]
 
 
 def add_loading(parser: Parser, *, many_adapters: bool = True) -> None:
@@ -30,7 +39,7 @@ def add_sampling(parser: Parser, *, beams: bool = True) -> None:
         SamplingParams, skip={"stop"} if beams else {"stop", "num_beams", "length_penalty"}
     )
     parser.set_defaults({name: None for name in names if name != "ignore_eos"})  # None: as the model asks
-    parser.add_argument("--stop", action="append", help="Text that ends the output. Repeat the flag for several.")
+    parser.add_argument("--stop", action=_Repeatable, help="Text that ends the output. Repeat the flag for several.")
     parser.epilog = "Sampling options left unset come from the model's generation_config.json."
 
 

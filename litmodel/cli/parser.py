@@ -1,23 +1,37 @@
 """The argument parser that every command shares. Flags and their help come from the Python signatures."""
 
 import inspect
+import json
 import re
 from argparse import SUPPRESS, Action
 from collections.abc import Callable
+from contextlib import chdir
 from difflib import get_close_matches
-from typing import Any, NoReturn
+from pathlib import Path
+from types import NoneType
+from typing import Any, NoReturn, get_args
 
-from jsonargparse import ArgumentParser, Namespace
+from jsonargparse import ArgumentParser, DefaultHelpFormatter, Namespace
 
 from litmodel.errors import LitModelError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_FLAG = re.compile(r"-h|--\w\S*")
+
+
+class _Help(DefaultHelpFormatter):
+    def _get_help_string(self, action: Action) -> str:
+        """No Python types, and no "default: null": the text says what leaving an option out means."""
+        if action.dest.endswith("print_config"):
+            return "Print the options as a YAML file for --config, and exit."
+        shown = action.default is not None and action.default != SUPPRESS
+        return (action.help or "") + (" (default: %(default)s)" if shown else "")
 
 
 class Parser(ArgumentParser):
     def __init__(self, name: str, summary: str) -> None:
         super().__init__(prog=f"litmodel {name}", description=summary, allow_abbrev=False, usage="%(prog)s [options]")
-        self.command = name
+        self.command, self.formatter_class = name, _Help
         self.add_argument("--config", action="config", help="A YAML file of options. Flags after it override it.")
 
     def add_model(self, about: str = "A folder or a Hub id.") -> None:
@@ -32,24 +46,48 @@ class Parser(ArgumentParser):
     def flags(self) -> list[str]:
         return [flag for action in self._actions for flag in action.option_strings if flag.startswith("--")]
 
+    def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
+        """A --config file is Unicode whatever the locale (PowerShell's `>` writes UTF-16), and may be empty."""
+        try:
+            data = Path(path).expanduser().read_bytes()
+            text = data.decode(json.detect_encoding(data))
+        except (OSError, UnicodeDecodeError) as error:
+            raise LitModelError(f"Cannot read {path} as UTF-8 text: {error}.") from error
+        is_empty = not re.search(r"^\s*[^#\s]", text, re.MULTILINE)
+        with chdir(Path(path).expanduser().parent):  # a file that it names, such as a shape, is found from there
+            return self.parse_string("{}" if is_empty else text, str(path), *args, **kwargs)
+
     def read(self, arguments: list[str]) -> Namespace:
-        """Parse. A true-or-false flag may stand alone, so `--raw` is `--raw true`."""
-        defaults, flags, spelled = self.get_defaults(), self.flags(), []
-        for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
-            flag = argument.split("=")[0]
-            if flag.startswith("--") and " " not in flag and flag != "--" and not _is_known(flag, flags):
-                guess = get_close_matches(flag, flags, n=1)
-                self.error(f"{flag} is not an option." + (f" Did you mean {guess[0]}?" if guess else ""))
-            is_switch = argument in flags and isinstance(defaults.get(argument[2:]), bool)
-            spelled.append(f"{argument}=true" if is_switch and following.lower() not in ("true", "false") else argument)
-        args = self.parse_args(spelled)
+        defaults = self.get_defaults()
+        args = self.parse_args(self._spell_out(arguments, defaults))
+        for action in self._actions:  # jsonargparse lets a file's null through, whatever the type
+            may_be_null = NoneType in get_args(getattr(action, "_typehint", None))
+            if defaults.get(action.dest) is not None and args.get(action.dest) is None and not may_be_null:
+                self.error(f"{action.dest} has no value. Give it one, or leave it out.")
         args.command = self.command
         return args
+
+    def _spell_out(self, arguments: list[str], defaults: Namespace) -> list[str]:
+        """A switch may stand alone, so `--raw` is `--raw true`; and a value may start with a dash: `--stop ---`."""
+        flags, rest, spelled = self.flags(), list(arguments), []
+        while rest:
+            argument, following = rest.pop(0), rest[0] if rest else ""
+            flag = argument.split("=")[0]
+            if _FLAG.fullmatch(flag) and flag != "-h" and not _is_known(flag, flags):
+                guess = [known for known in flags if flag[2:] in known] or get_close_matches(flag, flags, n=1)
+                self.error(f"{flag} is not an option." + (f" Did you mean {min(guess, key=len)}?" if guess else ""))
+            if argument in flags and isinstance(defaults.get(argument[2:]), bool):
+                argument += "" if following.lower() in ("true", "false") else "=true"
+            elif argument in flags and following.startswith("-") and not _FLAG.fullmatch(following.split("=")[0]):
+                argument += f"={rest.pop(0)}"
+            spelled.append(argument)
+        return spelled
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         cause = " ".join(message.split()).rstrip(".")
         if wrong := re.search(r'key "(.+?)":.*?Expected a <class \'(\w+)\'>.*value: (.*)', cause):
-            kinds = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text"}
+            kinds = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text in quotes"}
+            kinds |= {"dict": """a mapping such as '{"a": "b"}'""", "list": """a list such as '["a", "b"]'"""}
             cause = f"{wrong[1]} must be {kinds.get(wrong[2], wrong[2])}, not {wrong[3]}"
         raise LitModelError(f"{cause}{'' if cause.endswith('?') else '.'} See `{self.prog} --help`.")
 

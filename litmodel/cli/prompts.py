@@ -98,7 +98,8 @@ def _in_order(llm: LLM, jobs: list[Job], max_batch_size: int) -> Iterator[Job]:
     from rich.progress import MofNCompleteColumn, Progress
 
     columns, n_given = (*Progress.get_default_columns(), MofNCompleteColumn()), 0
-    with Progress(*columns, console=Console(stderr=True), redirect_stdout=sys.stdout.isatty()) as progress:
+    console = Console(stderr=True, soft_wrap=True)  # or it would break a line of JSON to fit the terminal
+    with Progress(*columns, console=console, redirect_stdout=sys.stdout.isatty()) as progress:
         finishing = llm._engine(jobs, max_batch_size).run(jobs)
         for _ in progress.track(finishing, total=len(jobs), description="Generating"):
             while n_given < len(jobs) and jobs[n_given].done:

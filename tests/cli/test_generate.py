@@ -1,15 +1,17 @@
 import io
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import asdict
 from importlib.metadata import version
+from unittest.mock import Mock
 
 import pytest
-from tiny import load
+from tiny import edit_json, load
 
 from litmodel import LLM
-from litmodel.cli import COMMANDS
+from litmodel.cli import COMMANDS, main
 
 SHORT = ("--max_new_tokens", 8, "--precision", "32-true")
 
@@ -38,10 +40,11 @@ def test_shell_completion(typed, expected, cli):
 def test_every_command_has_help(name, cli, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli(name, "--help")
-    assert "--config" in capsys.readouterr().out
+    text = " ".join(capsys.readouterr().out.split())
+    assert "--config" in text and "type:" not in text and "default: null" not in text
 
 
-@pytest.mark.parametrize("prompt", ["Hi", "null", "a: [1]", "- 12", "--a b"])
+@pytest.mark.parametrize("prompt", ["Hi", "null", "a: [1]", "- 12", "--a b", "-x", "---"])
 def test_the_completion_alone_goes_to_stdout(prompt, cli, llama):
     status, out, figures = cli("generate", "--raw", llama, "--prompt", prompt, *SHORT)
     assert (status, out) == (0, load(llama).generate(prompt, raw=True, max_new_tokens=8).text + "\n")
@@ -86,6 +89,26 @@ def test_a_mistake_gets_one_line(flags, message, cli, llama):
     status, out, error = cli("generate", llama, "--prompt", "Hi", *flags)
     assert (status, out, error.count("\n")) == (1, "", 1)
     assert message in error
+
+
+def test_a_pipe_gets_utf8_whatever_the_locale(llama, monkeypatch):
+    monkeypatch.setattr("sys.stdout", pipe := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    monkeypatch.setattr(LLM, "_write", lambda *_: iter(["é🦙"]))
+    assert main(["generate", str(llama), "--prompt", "Hi"]) == 0
+    assert pipe.buffer.getvalue().decode() == "é🦙\n"
+
+
+@pytest.mark.parametrize("ids", ["258", 258.5, [[258]]])
+def test_an_end_token_that_is_no_id_is_refused(ids, cli, llama, tmp_path):
+    edit_json(shutil.copytree(llama, tmp_path / "model") / "generation_config.json", eos_token_id=ids)
+    assert "eos_token_id in" in cli("generate", tmp_path / "model", "--prompt", "Hi")[2]
+
+
+def test_ctrl_c_at_the_chat_prompt_does_not_leave(cli, llama, monkeypatch):
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    monkeypatch.setattr("builtins.input", Mock(side_effect=[KeyboardInterrupt, "/exit"]))
+    assert cli("chat", llama)[0] == 0
 
 
 def test_chat_keeps_the_conversation_through_ctrl_c(cli, llama, monkeypatch):

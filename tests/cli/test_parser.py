@@ -1,0 +1,40 @@
+import pytest
+
+from litmodel import LitModelError
+from litmodel.cli import _open
+
+
+def read(command, *arguments):
+    return _open(command)[1].read([str(argument) for argument in arguments])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_in_any_unicode_encoding_joins_the_flags(encoding, tmp_path):
+    (file := tmp_path / "a.yaml").write_text("prompt: é\r\nstop: end\r\n", encoding=encoding)
+    args = read("generate", "--config", file, "--stop", "-->", "--raw")
+    assert (args.prompt, args.stop, args.raw) == ("é", ["end", "-->"], True)
+
+
+def test_a_config_of_comments_changes_nothing(tmp_path):
+    (file := tmp_path / "a.yaml").write_text("# seed: 1\n\n")
+    assert read("finetune_lora", "--config", file).seed == 1337
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (b"seed: null", "seed has no value"),
+        (b"train: {max_norm: null}", "train.max_norm has no"),
+        (b"data: \xe9", "UTF-8"),
+    ],
+)
+def test_a_bad_config_names_the_cause(text, message, tmp_path):
+    (file := tmp_path / "a.yaml").write_bytes(text)
+    with pytest.raises(LitModelError, match=message):
+        read("finetune_lora", "--config", file)
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("--lr", "--train.lr"), ("--out", "--out_dir"), ("--sede", "--seed")])
+def test_a_mistyped_flag_gets_a_guess(typed, meant):
+    with pytest.raises(LitModelError, match=rf"Did you mean {meant}\?"):
+        read("finetune_lora", typed, 1)
