@@ -136,5 +136,5 @@ def test_recipes_and_shapes_parse(cli, monkeypatch, file):
     monkeypatch.setattr(pretrain, "pretrain", lambda source, **options: asked.update(options) or Path())
     succeed(cli, "pretrain", "--shape" if file.parent.name == "shapes" else "--config", file)
     assert "n_layer" in asked["shape"]
-    assert describe(Config(**asked["shape"]))["model_type"] == "llama"
+    assert describe(Config(**asked["shape"]))["model_type"] == ("qwen3" if "qwen3" in file.name else "llama")
     assert asked["run"].train.weight_decay == 0.1
