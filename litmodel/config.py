@@ -86,6 +86,8 @@ class Config:
         self._require_positive("n_query_groups", "head_size", "intermediate_size")
         if self.sliding_window is not None:
             self._require_positive("sliding_window")
+        if not isinstance(self.norm_eps, int | float) or self.norm_eps < 0:
+            raise LitModelError(f"norm_eps must be a number, 0 or more, not {self.norm_eps!r}.")
         if self.n_head % self.n_query_groups:
             raise LitModelError(f"n_head ({self.n_head}) must be a multiple of n_query_groups ({self.n_query_groups}).")
         if self.rope_size % 2 or not 0 <= self.rope_size <= self.head_size:

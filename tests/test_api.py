@@ -58,6 +58,16 @@ def test_generation_config_gives_the_defaults_and_the_eos(llm, llama, tmp_path):
     assert load(file.parent).generate("Hi", seed=1, ignore_eos=True).tokens == expected
 
 
+def test_the_rest_of_generation_config_is_applied_or_named(llm, llama, tmp_path):
+    file = shutil.copytree(llama, tmp_path / "m") / "generation_config.json"
+    edit_json(file, num_beams=3, length_penalty=0.5, stop_strings=["zz"], no_repeat_ngram_size=2, typical_p=1.0)
+    with pytest.warns(UserWarning, match="sets no_repeat_ngram_size, which"):
+        loaded = load(file.parent)
+    params = loaded._job("Hi", False, None, {}).transcript.params
+    assert (params.num_beams, params.length_penalty, params.stop) == (3, 0.5, ("zz",))
+    assert loaded.generate("Hi", temperature=0, max_new_tokens=5) == llm.generate("Hi", max_new_tokens=5)
+
+
 def test_a_filter_alone_turns_sampling_on(llm):
     assert len({llm.generate("Hi", top_p=0.95, seed=seed, max_new_tokens=5).text for seed in range(4)}) > 1
 

@@ -23,7 +23,7 @@ def test_split_equals_whole_with_adapters_and_the_engine(quantize, llama, tmp_pa
     save_adapter(llama, tmp_path / "lora", target_modules="all-linear")
     finetune(llama, tmp_path / "v2", "adapter_v2")
     for options, names in [({"adapters": {"a": tmp_path / "lora"}}, ["a", None]), ({"adapter": tmp_path / "v2"}, None)]:
-        split, whole = (load(llama, quantize=quantize, **options | more) for more in (TWO, {}))
+        split, whole = (load(llama, quantize=quantize, **options | more) for more in (TWO, TWO | {"devices": 1}))
         assert split.model.blocks[1]._forward_pre_hooks
         assert split.generate("Hi", max_new_tokens=5).tokens == whole.generate("Hi", max_new_tokens=5).tokens
         outs = [llm.generate_batch(["Hi", "Bye"], adapter_name=names, max_new_tokens=5) for llm in (split, whole)]

@@ -23,6 +23,6 @@ def new_folder(target: Path) -> Iterator[Path]:
                 os.fsync(handle.fileno())
         partial.replace(target)
     except (OSError, SafetensorError) as error:
-        raise LitModelError(f"Could not write {target}: {error}") from error
+        raise LitModelError(f"Cannot write {target}: {error}. Free some space, or give another --out_dir.") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -1,13 +1,13 @@
 """Fold a LoRA adapter into its base, and write the two as one Hugging Face model."""
 
 import math
-import tempfile
 from collections import Counter
 from pathlib import Path
 
 import torch
 
 from litmodel.checkpoint.adapters import Adapter
+from litmodel.checkpoint.atomic import new_folder
 from litmodel.checkpoint.files import WeightFiles
 from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.load import Checkpoint
@@ -24,21 +24,15 @@ def merge(adapter: Adapter, out_dir: Path, dtype: torch.dtype | None = None) -> 
         raise LitModelError(
             f"Only LoRA can be merged, and {adapter.source} was trained with {method}. Run it as it is."
         )
-    try:
-        out_dir = out_dir.expanduser().resolve()
-        if out_dir.exists() and (not out_dir.is_dir() or any(out_dir.iterdir())):
-            raise LitModelError(f"{out_dir} already exists and is not an empty folder. Give another --out_dir.")
-        out_dir.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out_dir.parent, prefix=f".{out_dir.name}.") as scratch:
-            tokenizer, drift = adapter.tokenizer(), Drift(dtype or _stored_dtype(adapter.base))
-            with explain_out_of_memory("Merging holds one copy of the model; --precision bf16-true halves fp32."):
-                model = adapter.load(torch.device("cpu"), drift.dtype, drift=drift)
-            (staged := Path(scratch, "model")).mkdir()
-            save_result(model, adapter.base, tokenizer, staged)
-            adapter.generation_defaults().write(staged, tokenizer.eos_id if tokenizer else None)
-            staged.rename(out_dir)
-    except OSError as error:
-        raise LitModelError(f"Cannot write {out_dir}: {error}. Free some space, or give another --out_dir.") from error
+    out_dir = out_dir.expanduser().resolve()
+    if out_dir.exists() and (not out_dir.is_dir() or any(out_dir.iterdir())):
+        raise LitModelError(f"{out_dir} already exists and is not an empty folder. Give another --out_dir.")
+    with new_folder(out_dir) as folder:
+        tokenizer, drift = adapter.tokenizer(), Drift(dtype or _stored_dtype(adapter.base))
+        with explain_out_of_memory("Merging holds one copy of the model; --precision bf16-true halves fp32."):
+            model = adapter.load(torch.device("cpu"), drift.dtype, drift=drift)
+        save_result(model, adapter.base, tokenizer, folder)
+        adapter.generation_defaults().write(folder, tokenizer.eos_id if tokenizer else None)
     return drift
 
 

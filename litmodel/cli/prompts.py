@@ -37,7 +37,7 @@ def run(args: Namespace, sampling: dict[str, Any]) -> None:
         out = job.transcript.completion
         n_tokens, n_failed = n_tokens + len(out.tokens), n_failed + bool(job.error)
         result = {"error": str(job.error)} if job.error else asdict(out)
-        print(json.dumps(_echo(rows[lines[job]]) | result), flush=True)
+        print(json.dumps(_echo(rows[lines[job]]) | result, ensure_ascii=False), flush=True)
     rate = n_tokens / (time.perf_counter() - started)
     print(f"{len(lines)} completions | {n_tokens} new tokens | {rate:.1f} tok/s", file=sys.stderr)
     if n_failed:

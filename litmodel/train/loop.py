@@ -79,11 +79,11 @@ class Trainer:
             total += loss.detach()
         mean = self.sum(total)
 
-        norm = self.fabric.clip_gradients(
-            self.loss, self.optimizer, max_norm=self.args.max_norm, error_if_nonfinite=False
-        )
+        if self.scaler:  # Fabric's own clipping refuses to unscale for a fused optimiser
+            self.scaler.unscale_(self.optimizer.optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), self.args.max_norm)
         # In fp16 a gradient overflows now and then by design, and the scaler skips that step.
-        if not math.isfinite(mean) or not (self.scaler or norm is None or math.isfinite(whole(norm))):
+        if not math.isfinite(mean) or not (self.scaler or math.isfinite(whole(norm))):
             raise Diverged("The loss is not finite" if not math.isfinite(mean) else "The gradient is not finite")
         for parameters in self.optimizer.param_groups:
             parameters["lr"] = lr

@@ -57,7 +57,7 @@ def test_the_result_and_every_checkpoint_are_the_model_that_was_trained(
 def test_a_model_with_no_template_answers_in_the_format_it_learned_and_stops(cli, flags, tmp_path):
     base = save_model("llama", tmp_path / "base", template=None, pad_token_id=258, max_position_embeddings=512)
     assert cli("finetune_lora", base, *flags, "--train.max_steps", 40, "--train.lr", 0.01)[0] == 0
-    out = json.loads(cli("generate", tmp_path / "out" / "final", "--prompt", "Say 77", "--json")[1])
+    out = json.loads(cli("generate", tmp_path / "out" / "final", "--prompt", "Say 77", "--json", "--device", "cpu")[1])
     assert (out["text"], out["finish_reason"]) == ("yes", "stop")
 
 

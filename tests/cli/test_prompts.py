@@ -11,7 +11,7 @@ FLAGS = ("--max_new_tokens", 6, "--precision", "32-true", "--max_batch_size", 2)
 def test_a_text_file_has_a_prompt_a_line(encoding, cli, llama, tmp_path):
     (tmp_path / "p.txt").write_bytes("Héllo there\r\n\r\n12\r\nBye".encode(encoding))
     status, out, shown = cli("generate", llama, "--prompts", tmp_path / "p.txt", *FLAGS)
-    rows = [json.loads(line) for line in out.splitlines()]
+    rows = [json.loads(line) for line in out.split("\n")[:-1]]
     assert status == 0 and "3/3" in shown and [row["prompt"] for row in rows] == ["Héllo there", "12", "Bye"]
     assert all(row["text"] == load(llama).generate(row["prompt"], max_new_tokens=6).text for row in rows)
 
@@ -28,7 +28,7 @@ def test_json_lines_have_their_own_settings_and_keep_their_order(cli, llama, tmp
     adapter = ["--adapters", json.dumps({"a": str(tmp_path / "a")}), "--adapter_name", "a"]
     out = [
         json.loads(line)
-        for line in cli("generate", llama, "--prompts", tmp_path / "p.jsonl", *adapter, *FLAGS)[1].splitlines()
+        for line in cli("generate", llama, "--prompts", tmp_path / "p.jsonl", *adapter, *FLAGS)[1].split("\n")[:-1]
     ]
     base, tuned = load(llama), load(tmp_path / "a")
     expected = [tuned.generate("Hi", max_new_tokens=30), base.generate("Hi", num_beams=2, max_new_tokens=6)]

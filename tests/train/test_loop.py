@@ -5,6 +5,8 @@ import peft
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.fabric import Fabric
+from lightning.fabric.plugins import MixedPrecision
 from tiny import DEVICE, VOCAB, assert_close, oracle
 
 from litmodel import GPT
@@ -107,6 +109,19 @@ def test_after_validation_two_steps_change_every_trainable_tensor_and_no_other(m
     state = trainer.state_dict()
     moments = [moment for adam in state["adam"].values() for moment in adam.values()]
     assert {tensor.dtype for tensor in (*state["weights"].values(), *moments)} == {torch.float32}
+
+
+def test_fp16_with_a_gradient_scaler_follows_fp32(llama):
+    """The command refuses fp16 on a CPU, but the loop is the same there."""
+    fabric = Fabric(accelerator="cpu", plugins=MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**10)))
+    model = Checkpoint.open(llama).load(fabric.device, torch.float16, builder("lora", {}))
+    for part in parts(model):
+        start_training(model, part, seed=0)
+    half, full, rows = Trainer(fabric, model, TrainArgs()), trainer_for(llama), [row(12, 5), row(9, 3)]
+    full.load_state_dict(half.state_dict())
+    losses = [[trainer.step(rows, 3e-3) for _ in range(4)] for trainer in (half, full)]
+    assert losses[0] == pytest.approx(losses[1], abs=0.02) and losses[0][-1] < losses[0][0] - 0.5
+    assert half.state_dict()["scaler"]["scale"] == 2.0**10
 
 
 @pytest.mark.parametrize(
