@@ -23,6 +23,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import triton
+import triton.compiler.code_generator  # first imported during a launch, it would keep the patched static_assert
 import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import (

@@ -93,3 +93,17 @@ def test_an_access_out_of_bounds_raises_and_leaves_triton_as_it_was(n_read, n_wr
         launch(copy, (1,), x[:5], out[:5], n_read, n_written)
     assert not out.any()
     assert tl.load is load
+
+
+def test_a_static_assert_still_stops_the_compiler_after_an_interpreted_launch(tmp_path):
+    code = """
+import torch
+from litmodel.kernels import gated_activation
+from litmodel.kernels.compile_only import compile_for
+gated_activation(torch.ones(1, 2), "relu")
+with compile_for("sm_90"):
+    gated_activation(torch.ones(1, 2, device="meta"), "swish")
+"""
+    env = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+    assert "CompileTimeAssertionFailure" in result.stderr
