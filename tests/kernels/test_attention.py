@@ -1,4 +1,4 @@
-"""Triton = PyTorch for attention: on a GPU if there is one, and otherwise in the interpreter."""
+"""Triton = PyTorch for attention, in the corners that the workbench's cases leave out."""
 
 import math
 from itertools import accumulate
@@ -10,22 +10,10 @@ pytest.importorskip("triton")
 
 from litmodel.errors import LitModelError
 from litmodel.kernels import decode_attention, prefill_attention
-from litmodel.model import Batch, KVCache, Span, attention
+from litmodel.model import KVCache, Span, attention
+from litmodel.workbench.case import batch_with
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-RULES = {
-    "plain": {},
-    "narrow window": {"window": 4},
-    "wide window and cap": {"window": 200, "softcap": 1.5},  # wide enough for unmasked tiles between the two edges
-}
-each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-each_rule = pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
 
 
 def assert_close(actual, expected, roundings=2):
@@ -48,7 +36,7 @@ def reference(q, k, v, cu_seqlens, input_pos=None, maxp1=None, *, scale, window=
     if cache is None:
         input_pos, maxp1 = torch.arange(len(q)), cu_seqlens.diff()
     spans = Span.gather(input_pos, maxp1, cu_seqlens, None, cache)
-    batch = Batch(input_pos, maxp1, cu_seqlens, None, cache, (), None, decoding=False, triton=False, spans=spans)
+    batch = batch_with(triton=False, spans=spans)
     return attention(q.double(), k.double(), v.double(), batch, scale, window, softcap)
 
 
@@ -63,20 +51,6 @@ def dense_cache(lengths, n_groups, head_size, dtype):
     for row, length in enumerate(lengths):
         kv[:, row, :, length:] = math.nan
     return kv[0], kv[1]
-
-
-def in_pages(k, v, lengths, page_size):
-    """The same cache in shuffled pages. Table entries that are not in use point far outside it."""
-    n_pages = [math.ceil(length / page_size) for length in lengths]
-    free = torch.randperm(sum(n_pages)).tolist()
-    kv = k.new_full((2, len(free), k.size(1), page_size, k.size(3)), math.nan)
-    table = torch.full((len(lengths), max(n_pages) + 1), 2**30, dtype=torch.int32, device=DEVICE)
-    for row, count in enumerate(n_pages):
-        for i in range(count):
-            table[row, i] = page = free.pop()
-            part = torch.stack((k, v))[:, row, :, i * page_size : (i + 1) * page_size]
-            kv[:, page, :, : part.size(2)] = part
-    return kv[0], kv[1], table
 
 
 def check_with_gradients(q, k, v, cu_seqlens, **rule):
@@ -97,29 +71,9 @@ def check_decode(q, k, v, lengths, n_splits=None, **rule):
     return y
 
 
-@each_dtype
-@each_rule
-def test_ragged_prefill_and_its_gradients(dtype, rule):
-    lengths = [1, 0, 32, 270 if rule.get("softcap") else 131, 5]
-    check_with_gradients(*fused_qkv(sum(lengths), 2, 1, 16, dtype), boundaries(lengths), scale=0.3, **rule)
-
-
 @pytest.mark.parametrize("window", [1, 31, 32, 33, 64, 65])
 def test_windows_at_the_size_of_a_tile(window):
     check_with_gradients(*fused_qkv(100, 1, 1, 16, torch.float32), boundaries([100]), scale=0.3, window=window)
-
-
-@each_dtype
-@each_rule
-def test_prefill_on_a_cached_prefix_dense_and_paged(dtype, rule):
-    new, lengths = [40, 1, 7], [260, 70, 7]
-    positions = [p for n, length in zip(new, lengths, strict=True) for p in range(length - n, length)]
-    where = boundaries(new, torch.int32), ints(positions, torch.int32), ints(lengths, torch.int32)
-    q, (k, v) = fused_qkv(sum(new), 4, 2, 16, dtype)[0], dense_cache(lengths, 2, 16, dtype)
-    y = prefill_attention(q, k, v, *where, scale=0.3, **rule)
-    assert_close(y, reference(q, k, v, *where, scale=0.3, **rule))
-    k, v, table = in_pages(k, v, lengths, page_size=12)
-    assert_close(prefill_attention(q, k, v, *where, table, scale=0.3, **rule), y.double())
 
 
 @pytest.mark.parametrize("window", [None, 40])
@@ -130,18 +84,6 @@ def test_positions_in_any_order_and_past_a_shared_input_pos_maxp1(window):
     assert_close(prefill_attention(q, k, v, *where, **rule), reference(q, k, v, *where, **rule))
     where = ints([90, 41]), ints(80).expand(2)
     assert_close(decode_attention(q[:2], k, v, *where, **rule), reference(q[:2], k, v, ints([0, 1, 2]), *where, **rule))
-
-
-@each_dtype
-@each_rule
-@pytest.mark.parametrize("n_splits", [1, 3])
-def test_decode_dense_and_paged(dtype, rule, n_splits):
-    lengths = [1, 64, 259]
-    q, (k, v) = fused_qkv(3, 4, 2, 16, dtype)[0], dense_cache(lengths, 2, 16, dtype)
-    y = check_decode(q, k, v, lengths, n_splits, scale=0.3, **rule)
-    k, v, table = in_pages(k, v, lengths, page_size=16)
-    paged = decode_attention(q, k, v, ints(lengths) - 1, ints(lengths), table, scale=0.3, n_splits=n_splits, **rule)
-    assert_close(paged, y.double())
 
 
 def test_decode_with_many_splits_and_scores_that_would_overflow():

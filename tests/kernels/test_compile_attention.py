@@ -1,4 +1,4 @@
-"""The attention kernels compile for real GPUs, fit them, and use their fast instructions. No GPU is needed."""
+"""The attention kernels fit small GPUs at odd shapes, and seldom compile anew. No GPU is needed."""
 
 import re
 from contextlib import contextmanager
@@ -51,26 +51,6 @@ class Layer:
     def decode(self, length=4096, n_sequences=1, paged=False):
         q, (k, v, table) = self.empty(n_sequences, self.heads[0]), self.cache(n_sequences, length, paged)
         decode_attention(q, k, v, ints(n_sequences), ints(n_sequences), table, **self.rule)
-
-
-@pytest.mark.parametrize("shape", [LLAMA_8B, LLAMA_1B], ids=["8B", "1B"])
-def test_llama_on_an_h100_uses_tensor_cores_and_wide_loads_and_does_not_spill(shape):
-    layer = Layer(*shape)
-    with compile_for("sm_90") as launches:
-        layer.train()
-        layer.prefill()
-        layer.prefill(paged=True)
-        layer.decode()
-        layer.decode(n_sequences=64, paged=True)
-    names = [x.name.removesuffix("_kernel") for x in launches]
-    assert names == ["prefill", "dq", "dkdv", "prefill", "prefill", "decode", "merge", "decode"]
-    for name, x in zip(names, launches, strict=True):
-        assert x.spills == 0 and 0 < x.registers <= 255, name
-        assert not re.search(r"ld\.global\S*\.b16", x.ptx), name
-        if name != "merge":
-            assert re.search(r"cp\.async\.cg\.shared\.global .*, (16|0x10)\b", x.ptx), name  # 16 bytes at a time
-            assert ("mma.sync" if name == "decode" else "wgmma.mma_async") in x.ptx, name
-    assert 132 <= torch.Size(launches[5].grid).numel() <= 2 * 132, "one sequence should keep every multiprocessor busy"
 
 
 @pytest.mark.parametrize(

@@ -1,108 +1,19 @@
-"""The small fused kernels against the PyTorch lines that they replace, forward and backward, and compiled for GPUs."""
-
-from types import SimpleNamespace
+"""The small fused kernels in a model, at their edges and on older GPUs. The workbench's cases check their values."""
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from tiny import DEVICE, assert_close, randomise, tiny_config, tiny_gpt
 
 pytest.importorskip("triton")
 
-from litmodel import KVCache, kernels, lora
+from litmodel import kernels, lora
 from litmodel.kernels.compile_only import compile_for
-from litmodel.model import ACTIVATIONS, Norm, add_and_norm, gated_activation, rotate_and_cache, soft_cap
 from litmodel.train.loss import Loss, Pack
-
-each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-
-
-def random(*shape, dtype=torch.float32):
-    """A slice of a larger tensor, so that no stride is the obvious one."""
-    return torch.randn([size + 1 for size in shape], device=DEVICE).to(dtype)[tuple(slice(1, None) for _ in shape)]
-
-
-def batch_of(triton, kv_cache=None, cache_slots=()):
-    return SimpleNamespace(triton=triton, kv_cache=kv_cache, cache_slots=cache_slots)
-
-
-def assert_rounds_to(ours, exact, dtype):
-    tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
-    size = exact.nan_to_num().square().mean().sqrt().item() if exact.numel() else 0
-    torch.testing.assert_close(ours.float(), exact, atol=tolerance * size, rtol=tolerance, equal_nan=True)
-
-
-def check(function, *inputs):
-    """`function(batch, *inputs)` on Triton equals it on PyTorch in fp32: its outputs, and the inputs' gradients."""
-    dtype, results = inputs[0].dtype, []
-    for triton in (True, False):
-        leaves = [(x if triton else x.float()).detach().requires_grad_() for x in inputs]
-        outputs = function(batch_of(triton), *leaves)
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        assert all(y.dtype == leaves[0].dtype for y in outputs if y.ndim)
-        torch.manual_seed(1)
-        upstream = [random(*y.shape, dtype=dtype).to(y.dtype) for y in outputs]
-        results.append([*outputs, *torch.autograd.grad(outputs, leaves, upstream)])
-    for ours, exact in zip(*results, strict=True):
-        assert_rounds_to(ours, exact, dtype)
-
-
-def norm_with(weight, plus_one=False):
-    norm = Norm(tiny_config(norm_plus_one=plus_one, norm_eps=0.1), len(weight))
-    del norm.weight
-    norm.weight = weight
-    return norm
-
-
-@each_dtype
-@pytest.mark.parametrize(
-    ("shape", "plus_one"), [((19, 40), False), ((5, 7, 24), True), ((6, 1100), True), ((0, 40), False)]
-)
-def test_norm(shape, plus_one, dtype):
-    x, change, weight = random(*shape, dtype=dtype), random(*shape, dtype=dtype), random(shape[-1])
-    check(lambda batch, x, w: norm_with(w, plus_one)(x, batch), x, weight.to(dtype))
-    check(lambda batch, x, change, w: add_and_norm(x, change, norm_with(w, plus_one), batch), x, change, weight)
-    check(lambda batch, x: norm_with(weight, plus_one)(x, batch), x)  # a frozen weight
-
-
-ROPES = pytest.mark.parametrize(
-    ("n", "heads", "size", "pairs", "interleaved"),
-    [(3, 7, 24, 12, False), (3, 2, 24, 5, True), (2, 18, 80, 10, False), (3, 2, 16, 0, False), (0, 2, 8, 4, True)],
-)
-
-
-def rope_inputs(n, heads, size, pairs, dtype):
-    """q, k and v with `heads` query heads to each of two groups, and the tables."""
-    rope = (random(n, 1, pairs, dtype=dtype), random(n, 1, pairs, dtype=dtype)) if pairs else None
-    return random(n, 2 * heads + 4, size, dtype=dtype).split([2 * heads, 2, 2], dim=1), rope
-
-
-@each_dtype
-@ROPES
-def test_rope(n, heads, size, pairs, interleaved, dtype):
-    qkv, rope = rope_inputs(n, heads, size, pairs, dtype)
-    check(lambda batch, *qkv: rotate_and_cache(*qkv, rope, interleaved, 0, batch), *qkv)
-
-
-@each_dtype
-@ROPES
-def test_cache_write(n, heads, size, pairs, interleaved, dtype):
-    qkv, rope = rope_inputs(n, heads, size, pairs, dtype)
-    slots, results = tuple(torch.tensor([[2, 0, 2], [4, 1, 0]], device=DEVICE)[:, :n]), []
-    for triton, precision in ((True, dtype), (False, torch.float32)):
-        cache = KVCache(*([random(3, 2, 5, size, dtype=precision).fill_(torch.nan)] for _ in "kv"))
-        q, k, v = rotate_and_cache(
-            *(x.to(precision) for x in qkv), rope, interleaved, 0, batch_of(triton, cache, slots)
-        )
-        assert k is cache.k[0] and v is cache.v[0]
-        results.append((q, k, v))
-    for ours, exact in zip(*results, strict=True):
-        assert_rounds_to(ours, exact, dtype)
 
 
 def test_a_slot_outside_the_cache_writes_nothing():
-    qkv, rope = rope_inputs(4, 1, 8, 4, torch.float32)
+    qkv, rope = torch.randn(3, 4, 2, 8, device=DEVICE), tuple(torch.randn(2, 4, 1, 4, device=DEVICE))
     memory = torch.zeros(2, 4, 2, 5, 8, device=DEVICE)
     slots = tuple(torch.tensor([[-1, 2, 0, 1], [0, 0, 5, -1]], device=DEVICE))
     kernels.rotate_and_cache(*qkv, rope, False, tuple(memory[:, 1:3]), slots)
@@ -116,32 +27,9 @@ def test_a_gradient_through_the_cache_is_refused():
         logits.sum().backward()
 
 
-@each_dtype
-@pytest.mark.parametrize("name", ACTIVATIONS)
-def test_gated_activation(name, dtype):
-    for n, size in ((19, 52), (2, 1100), (0, 52)):
-        check(lambda batch, x: gated_activation(x, name, batch), random(n, 2 * size, dtype=dtype).mul_(3))
-
-
-def head_loss(batch, x, weight, bias, targets, softcap=None):
-    if batch.triton:
-        return kernels.linear_cross_entropy(x, weight, bias, targets, softcap, chunk_size=3)
-    return F.cross_entropy(soft_cap(F.linear(x, weight, bias), softcap), targets, reduction="sum")
-
-
-@each_dtype
-@pytest.mark.parametrize(("n", "vocab", "softcap"), [(7, 61, None), (4, 8300, 2.0), (0, 61, None)])
-def test_cross_entropy(n, vocab, softcap, dtype):
-    # On a coarse grid, the logits are exact in every dtype.
-    x, weight, bias = (random(*shape).mul_(2).round_().div_(4) for shape in ((n, 12), (vocab, 12), (vocab,)))
-    x, targets = x.to(dtype), torch.randint(vocab, (n,), device=DEVICE)
-    check(lambda batch, *inputs: head_loss(batch, *inputs, targets, softcap), x, weight, bias)
-    check(lambda batch, x: head_loss(batch, x, weight, None, targets, softcap), x)  # a frozen head
-
-
 def test_cross_entropy_keeps_the_gradient_of_unlikely_tokens_in_fp16():
     x, weight = torch.ones(1, 1, device=DEVICE).half(), torch.tensor([[0.0], [-18.0]], device=DEVICE).requires_grad_()
-    head_loss(batch_of(True), x, weight, None, torch.tensor([0], device=DEVICE)).backward()
+    kernels.linear_cross_entropy(x, weight, None, torch.tensor([0], device=DEVICE), None, chunk_size=3).backward()
     assert weight.grad[1].item() == pytest.approx(np.exp(-18), rel=1e-3)
 
 
@@ -203,7 +91,6 @@ def run_all(n, n_embd, head_size, mlp_size, dtype, interleaved=False, activation
         ("sm_80", [5], (2048, 64, 8192, torch.float16, True, "gelu_tanh", 30.0)),
         ("sm_89", [5], (8192, 256, 14336, torch.float32, False, "gelu")),
         ("sm_90", [1, 2, 15, 16, 17, 32, 40, 1000], (4096, 128, 14336, torch.bfloat16)),
-        ("sm_90", [5], (2048, 64, 8192, torch.bfloat16)),
     ],
 )
 def test_each_compiles_once_with_wide_loads_and_no_spills(target, lengths, shape):

@@ -1,4 +1,4 @@
-"""`add_lora` against the PyTorch lines of `lora_bank.Stack`, and compiled for real GPUs."""
+"""`add_lora` keeps tokens apart, and seldom compiles anew. The workbench's cases check its values."""
 
 from types import SimpleNamespace
 
@@ -11,8 +11,6 @@ pytest.importorskip("triton")
 from litmodel.kernels import add_lora
 from litmodel.kernels.compile_only import compile_for
 from litmodel.lora_bank import Stack
-
-RANKS = {1: 2, 2: 19, 4: 57, 5: 384}  # id 3 leaves this layer alone
 
 
 def random(*shape, dtype):
@@ -32,27 +30,6 @@ def stack_of(ranks, in_features, out_features, dtype):
 
 def run(stack, y, x, ids, triton):
     return stack(lambda *_: y, x, SimpleNamespace(adapter_ids=torch.tensor(ids, device=DEVICE).long(), triton=triton))
-
-
-@pytest.mark.parametrize(
-    ("ranks", "in_features", "ids", "dtype"),
-    [
-        (RANKS, 40, [5, 0, 2, 3, 1, 4, 2, 9], torch.float32),
-        ({1: 2, 2: 19}, 600, [2] * 15 + [1, 1, 0, 2], torch.float32),
-        ({1: 2, 2: 19}, 600, [2, 0, 1], torch.float16),
-        ({4: 57}, 40, [4], torch.bfloat16),
-        ({1: 2, 2: 19}, 70, [1] * 200 + [0] * 10 + [2] * 60, torch.bfloat16),
-        (RANKS, 40, [], torch.float32),
-    ],
-)
-def test_equals_pytorch(ranks, in_features, ids, dtype):
-    stack = stack_of(ranks, in_features, 130, dtype)
-    x, y = random(len(ids), in_features + 3, dtype=dtype)[:, 3:], random(len(ids), 135, dtype=dtype)
-    expected = y.float().clone()
-    run(stack, y[:, :130], x, ids, triton=True)
-    run(stack.float(), expected[:, :130], x.float(), ids, triton=False)
-    tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
-    torch.testing.assert_close(y.float(), expected, atol=tolerance, rtol=tolerance)
 
 
 def test_a_token_is_untouched_by_its_neighbours():

@@ -12,39 +12,15 @@ from litmodel.kernels.compile_only import compile_for
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
-MIXED = [
-    {"temperature": 0},
-    {},
-    {"top_k": 1},
-    {"top_k": 50, "temperature": 3.0},
-    {"top_k": 5000, "temperature": 3.0},  # more than there are lanes
-    {"top_k": 10**6, "top_p": 0.8},
-    {"top_p": 1e-60},
-    {"top_p": 0.9, "temperature": 0.7},
-    {"top_p": 0.9, "temperature": 5.0},  # too flat for the lanes' best to reach top_p
-    {"min_p": 0.02, "temperature": 1.5},
-    {"top_k": 200, "top_p": 0.7, "temperature": 2.0},
-    {"top_k": 200, "top_p": 0.95, "min_p": 0.1, "temperature": 2.0},
-]
-
 
 def randn(*shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(0)).to(DEVICE)
 
 
-def assert_paths_agree(logits, options, first_seed=0):
-    params = [SamplingParams(seed=first_seed + i, **row) for i, row in enumerate(options)]
+def assert_paths_agree(logits, options):
+    params = [SamplingParams(seed=i, **row) for i, row in enumerate(options)]
     inputs = logits, RowSettings.of(params, DEVICE), 1000 * torch.arange(len(options), device=DEVICE)
     assert sample(*inputs, triton=True)[0].tolist() == sample(*inputs)[0].tolist()
-
-
-@pytest.mark.parametrize(
-    ("dtype", "first_seed"), [(torch.float32, 0), (torch.float16, -100), (torch.bfloat16, 2**63 - 6)]
-)
-def test_mixed_settings_equal_pytorch(dtype, first_seed):
-    logits = 3 * randn(len(MIXED), 9001)
-    logits[:, ::11] = -torch.inf
-    assert_paths_agree(logits.to(dtype), MIXED, first_seed)
 
 
 def test_the_largest_vocabulary_equals_pytorch():
@@ -76,7 +52,7 @@ def compile_sample(target, dtype, batch_sizes=(4,)):
 
 @pytest.mark.parametrize(
     ("target", "dtype"),
-    [("sm_80", torch.bfloat16), ("sm_89", torch.float16), ("sm_90", torch.bfloat16), ("sm_90", torch.float32)],
+    [("sm_80", torch.bfloat16), ("sm_89", torch.float16), ("sm_90", torch.float32)],
 )
 def test_compiles_to_one_launch_with_wide_loads_and_no_spills(target, dtype):
     [launch] = compile_sample(target, dtype)

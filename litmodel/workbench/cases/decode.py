@@ -1,0 +1,67 @@
+"""Attention for one query a sequence."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from litmodel import kernels
+from litmodel.workbench.case import Case, Cases, Draw, Problem, Work
+from litmodel.workbench.cases._attention import (
+    TOLERANCE,
+    Heads,
+    Where,
+    filled_cache,
+    fused_qkv,
+    reference,
+    sdpa_rivals,
+)
+from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, QWEN_06B, heads
+
+
+def _decode(
+    draw: Draw,
+    lengths: list[int],
+    heads: Heads = (4, 2, 16),
+    page_size: int | None = None,
+    n_splits: int | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Problem:
+    _, n_groups, head_size = heads
+    q, (k, v, table) = fused_qkv(draw, len(lengths), heads)[0], filled_cache(draw, lengths, heads, page_size)
+    where = Where.of(draw, [1] * len(lengths), lengths, table)
+    rule: dict[str, Any] = {"scale": head_size**-0.5, "window": window, "softcap": softcap}
+
+    def triton(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        positions = where.input_pos, where.input_pos_maxp1, where.page_table
+        return kernels.decode_attention(q, k, v, *positions, n_splits=n_splits, **rule)
+
+    @cache  # SDPA knows no pages, so it gets a dense copy, made in the warm-up and not charged to it
+    def dense(x: Tensor) -> Tensor:
+        return torch.stack([span.read(x) for span in where.spans(x)])
+
+    plain = not (window or softcap) and len(set(lengths)) == 1
+    rivals = sdpa_rivals(lambda q, k, v: (q[:, :, None], dense(k), dense(v)), is_causal=False) if plain else {}
+    work = Work(bytes=2 * (sum(lengths) * n_groups * head_size + q.numel()) * q.element_size())
+    return Problem((q, k, v), triton, partial(reference, where=where, **rule), {"fwd": work}, rivals, TOLERANCE)
+
+
+_LENGTHS = [1, 64, 259]
+
+CASES = Cases(
+    awkward=[
+        Case("ragged", _decode, lengths=_LENGTHS, n_splits=1),
+        Case("3 splits, pages", _decode, lengths=_LENGTHS, n_splits=3, page_size=16),
+        Case("3 splits, window 4", _decode, lengths=_LENGTHS, n_splits=3, window=4),
+        Case("3 splits, window, cap", _decode, lengths=_LENGTHS, n_splits=3, window=200, softcap=1.5),
+        Case("pages, window, cap", _decode, lengths=_LENGTHS, n_splits=1, page_size=12, window=200, softcap=1.5),
+        Case("14 heads of 24, pages", _decode, lengths=[70, 70], heads=(14, 2, 24), page_size=16, sliced=True),
+    ],
+    real=[
+        Case("8B, 32k tokens", _decode, lengths=[32768], heads=heads(LLAMA_8B)),
+        Case("1B, 32k tokens", _decode, lengths=[32768], heads=heads(LLAMA_1B)),
+        Case("0.6B, 256 x 1k paged", _decode, lengths=[1024] * 256, heads=heads(QWEN_06B), page_size=16),
+    ],
+)

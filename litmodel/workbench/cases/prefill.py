@@ -1,0 +1,76 @@
+"""Flash attention, with its backward pass, and on top of a cache."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from litmodel import kernels
+from litmodel.workbench.case import Case, Cases, Draw, Pass, Problem, Work
+from litmodel.workbench.cases._attention import (
+    TOLERANCE,
+    Heads,
+    Where,
+    filled_cache,
+    fused_qkv,
+    reference,
+    sdpa_rivals,
+)
+from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, QWEN_06B, heads
+
+
+def _prefill(
+    draw: Draw,
+    new: list[int],
+    heads: Heads = (2, 1, 16),
+    cached: list[int] | None = None,
+    page_size: int | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+) -> Problem:
+    n_head, _, head_size = heads
+    lengths = [n + old for n, old in zip(new, cached or [0] * len(new), strict=True)]
+    (q, k, v), table = fused_qkv(draw, sum(new), heads), None
+    if cached:
+        k, v, table = filled_cache(draw, lengths, heads, page_size)
+    where = Where.of(draw, new, lengths, table)
+    rule: dict[str, Any] = {"scale": head_size**-0.5, "window": window, "softcap": softcap}
+
+    def triton(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return kernels.prefill_attention(q, k, v, *where, **rule)
+
+    def arrange(*qkv: Tensor) -> tuple[Tensor, ...]:
+        return tuple(x.unflatten(0, (len(new), -1)).transpose(1, 2) for x in qkv)
+
+    # Two products over the pairs that the causal mask keeps. The backward pass needs five.
+    pairs = sum(n * length - n * (n - 1) // 2 for n, length in zip(new, lengths, strict=True))
+    product = 2 * pairs * n_head * head_size
+    work: dict[Pass, Work] = {"fwd": Work(flops=2 * product)}
+    if not cached:
+        work["bwd"] = Work(flops=5 * product)
+    plain = not (cached or window or softcap) and len(set(new)) == 1  # all that SDPA's fast back ends can do
+    rivals = sdpa_rivals(arrange, is_causal=True) if plain else {}
+    return Problem((q, k, v), triton, partial(reference, where=where, **rule), work, rivals, TOLERANCE)
+
+
+_CHUNKS: dict[str, Any] = {"new": [40, 1, 7], "cached": [220, 69, 0], "heads": (4, 2, 16)}
+
+CASES = Cases(
+    awkward=[
+        Case("ragged", _prefill, new=[1, 0, 32, 131, 5]),
+        Case("window 4", _prefill, new=[1, 0, 32, 131, 5], window=4),
+        # Wide enough for unmasked tiles between the window's edge and the diagonal.
+        Case("window 200, cap", _prefill, new=[270, 5], heads=(1, 1, 16), window=200, softcap=1.5),
+        Case("4 heads of 24", _prefill, new=[19, 19], heads=(4, 2, 24), sliced=True),
+        Case("on a cache", _prefill, **_CHUNKS),
+        Case("on a cache, window 4", _prefill, **_CHUNKS, window=4, sliced=True),
+        Case("on pages", _prefill, **_CHUNKS, page_size=12),
+        Case("on pages, window, cap", _prefill, **_CHUNKS, page_size=12, window=200, softcap=1.5),
+    ],
+    real=[
+        Case("8B, 8k tokens", _prefill, new=[8192], heads=heads(LLAMA_8B)),
+        Case("1B, 2 x 4k", _prefill, new=[4096] * 2, heads=heads(LLAMA_1B)),
+        Case("8B, 8k cached", _prefill, new=[8192], cached=[0], heads=heads(LLAMA_8B)),
+        Case("0.6B, 8 x 1k paged", _prefill, new=[1024] * 8, cached=[0] * 8, heads=heads(QWEN_06B), page_size=16),
+    ],
+)

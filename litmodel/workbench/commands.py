@@ -1,0 +1,112 @@
+"""The three commands. Each prints a kernel's table as soon as it has it, and raises at the end if any case failed."""
+
+import json
+import re
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+import triton
+from rich.console import Console
+from rich.table import Table
+
+from litmodel.errors import LitModelError
+from litmodel.kernels.compile_only import Launch, compile_for
+from litmodel.workbench import tables
+from litmodel.workbench.bench import Measurement, Timer, bench, measure_ceilings
+from litmodel.workbench.case import Cases, describe
+from litmodel.workbench.check import DTYPES, check
+from litmodel.workbench.resources import compile_case
+
+
+def check_kernels(kernels: dict[str, Cases]) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    _note(f"Error and limit, {'in the interpreter' if device == 'cpu' else 'on ' + torch.cuda.get_device_name()}:\n")
+    failures = []
+    for name, cases in kernels.items():
+        results = {case.label: {d: check(case, DTYPES[d], device) for d in DTYPES} for case in cases.awkward}
+        _show(tables.check_table(name, results))
+        failures += [
+            f"{name}: {label}, {dtype} {which}: {verdict.raised or 'over the limit'}"
+            for label, by_dtype in results.items()
+            for dtype, verdicts in by_dtype.items()
+            for which, verdict in verdicts.items()
+            if not verdict.passed
+        ]
+    print("Some checks failed." if failures else "All checks passed.")
+    _raise_any(failures)
+
+
+def compile_kernels(kernels: dict[str, Cases], target: str, ptx_dir: Path | None = None) -> None:
+    with compile_for(target):  # which refuses a bad target here, once, and not as a failure of every case
+        _note(f"For {target}, in bf16. Spills, and the widths of loads, are in bytes a thread.\n")
+    failures = []
+    for name, cases in kernels.items():
+        results: dict[str, list[Launch] | None] = {}
+        for case in cases.real:
+            try:
+                results[case.label] = compile_case(case, target)
+            except Exception as error:  # a kernel that is being edited may raise anything
+                results[case.label] = None
+                failures.append(f"{name}: {case.label}: {describe(error)}")
+        _show(tables.compile_table(name, results))
+        if ptx_dir is not None:
+            _write_ptx(ptx_dir / name, results)
+    if ptx_dir is not None:
+        _note(f"Wrote the PTX to {ptx_dir}")
+    _raise_any(failures)
+
+
+def bench_kernels(kernels: dict[str, Cases], timer: Timer, out_dir: Path) -> None:
+    ceilings = measure_ceilings(timer)
+    title = f"{timer.name}, bf16. Ceilings: {ceilings['GB/s']:,.0f} GB/s and {ceilings['TFLOP/s']:,.0f} TFLOP/s"
+    print(title, end="\n\n")
+    run = {"device": timer.name, "torch": torch.__version__, "triton": triton.__version__, "ceilings": ceilings}
+    results: list[Measurement] = []
+    for name, cases in kernels.items():
+        for case in cases.real:
+            results += bench(name, case, timer, ceilings)
+            _write(out_dir / "bench.json", json.dumps(run | {"results": [*map(asdict, results)]}, indent=2) + "\n")
+        _show(tables.bench_table(name, [m for m in results if m.kernel == name]))
+    for m in results:
+        for rival, reason in m.skipped.items():
+            _note(f"Skipped {rival} for {m.kernel}: {m.case}, {m.which}. {reason}")
+    _note(f"Wrote {out_dir / 'bench.json'}")
+
+    try:
+        from litmodel.workbench.plot import plot
+    except LitModelError as error:  # the figures stand without it
+        _note(str(error))
+    else:
+        plot(results, title, out_dir / "bench.png")
+        _note(f"Wrote {out_dir / 'bench.png'}")
+    _raise_any([f"{m.kernel}: {m.case}, {m.which}: {m.error}" for m in results if m.error])
+
+
+def _write_ptx(folder: Path, results: dict[str, list[Launch] | None]) -> None:
+    for label, launches in results.items():
+        stem = re.sub(r"[^\w.]+", "_", label)
+        for i, launch in enumerate(launches or ()):
+            _write(folder / f"{stem}-{i}-{tables.short_name(launch)}.ptx", launch.ptx)
+
+
+def _write(file: Path, text: str) -> None:
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text)
+    except OSError as error:
+        raise LitModelError(f"Cannot write {file}: {error.strerror}. Choose another folder.") from error
+
+
+def _show(table: Table) -> None:
+    Console(markup=False, highlight=False).print(table, "")
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def _raise_any(failures: list[str]) -> None:
+    if failures:
+        raise LitModelError("\n  ".join([f"{len(failures)} failed:", *failures]))

@@ -1,0 +1,83 @@
+"""One table a kernel for each command. They fit 80 columns, and those of one command line up with each other."""
+
+import math
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from litmodel.kernels.compile_only import Launch
+from litmodel.workbench.bench import Measurement
+from litmodel.workbench.check import DTYPES, Verdict
+from litmodel.workbench.resources import load_widths, tensor_cores
+
+_FAILED = Text("FAILED", "bold red")
+
+
+def check_table(kernel: str, results: dict[str, dict[str, dict[str, Verdict]]]) -> Table:
+    """`results` is by case, then dtype, then pass."""
+    table = _table({kernel: 26, "": 3}, dict.fromkeys(DTYPES, 15))
+    for label, by_dtype in results.items():
+        for which in ("fwd", "bwd"):
+            if any(which in verdicts for verdicts in by_dtype.values()):
+                cells = (_verdict(verdicts.get(which)) for verdicts in by_dtype.values())
+                table.add_row(label if which == "fwd" else "", which, *cells)
+    return table
+
+
+def compile_table(kernel: str, results: dict[str, list[Launch] | None]) -> Table:
+    """`results` is by case, with None for one that failed."""
+    table = _table({kernel: 21, "launch": 17}, {"regs": 4, "spills": 6, "shared": 6, "matrix": 6, "loads": 10})
+    for label, launches in results.items():
+        if launches is None:
+            table.add_row(label, _FAILED)
+        for i, launch in enumerate(launches or ()):
+            widths = load_widths(launch.ptx)
+            table.add_row(
+                "" if i else label,
+                short_name(launch),
+                str(launch.registers),
+                Text(str(launch.spills), "bold red" if launch.spills else ""),
+                f"{math.ceil(launch.shared_memory / 1024)} KB",
+                tensor_cores(launch.ptx) or "-",
+                Text(" ".join(map(str, widths)), "" if 16 in widths else "bold red"),
+            )
+    return table
+
+
+def bench_table(kernel: str, measurements: list[Measurement]) -> Table:
+    table = _table({kernel: 21, "": 4}, {"µs": 8, "±": 4, "rate": 11, "ceiling": 7, "vs PyTorch's best": 17})
+    for m in measurements:
+        if m.ours is None:
+            table.add_row(m.case, m.which, _FAILED)
+            continue
+        versus = Text(f"{m.speedup:.2f}x {m.best_rival}", "red" if m.speedup < 1 else "") if m.speedup else ""
+        time, spread = f"{m.ours.seconds * 1e6:.1f}", f"{m.ours.spread / 2:.0%}"
+        table.add_row(m.case, m.which, time, spread, f"{m.rate:.0f} {m.unit}", f"{m.share_of_ceiling:.0%}", versus)
+    return table
+
+
+def short_name(launch: Launch) -> str:
+    return launch.name.strip("_").removesuffix("_kernel")
+
+
+def _table(words: dict[str, int], figures: dict[str, int]) -> Table:
+    """Columns by heading, with the least width of each."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0)
+    for heading, width in (words | figures).items():
+        table.add_column(heading, min_width=width, justify="left" if heading in words else "right", overflow="fold")
+    return table
+
+
+def _verdict(verdict: Verdict | None) -> Text:
+    if verdict is None or verdict.raised:
+        return _FAILED if verdict else Text("-")
+    if verdict.limit == 0:
+        text = "equal" if verdict.passed else f"{verdict.error} wrong"
+    else:
+        text = f"{_short(verdict.error)} {'<' if verdict.passed else '>'} {_short(verdict.limit)}"
+    return Text(text, "" if verdict.passed else "bold red")
+
+
+def _short(x: float) -> str:
+    return f"{x:.1e}".replace("e-0", "e-").replace("e+0", "e+") if x else "0"

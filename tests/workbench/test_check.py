@@ -1,0 +1,116 @@
+"""Every kernel equals PyTorch on its cases, and a broken one is caught."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from tiny import DEVICE
+
+pytest.importorskip("triton")
+
+import triton
+import triton.language as tl
+
+from litmodel import kernels
+from litmodel.kernels import activation
+from litmodel.kernels.launch import launch
+from litmodel.workbench import cases
+from litmodel.workbench.case import Case, Problem, Work
+from litmodel.workbench.check import DTYPES, check
+
+AWKWARD = {f"{name}: {case.label}": case for name, each in cases.load().items() for case in each.awkward}
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+@pytest.mark.parametrize("case", AWKWARD.values(), ids=AWKWARD)
+def test_equals_pytorch(case, dtype):
+    verdicts = check(case, dtype, DEVICE)
+    assert all(verdict.passed for verdict in verdicts.values()), verdicts
+
+
+def test_every_kernel_has_cases_with_labels_of_their_own():
+    assert set(cases.load()) == {Path(getattr(kernels, name).__code__.co_filename).stem for name in kernels._HOMES}
+    for each in cases.load().values():
+        for group in each:
+            assert 0 < len(group) == len({case.label for case in group})
+
+
+@triton.jit
+def _wrong_slope(x, NAME: tl.constexpr):
+    p = tl.sigmoid(x)
+    return p, p * (1 - p) * 1.1
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a GPU would reuse what it compiled before the swap")
+def test_a_wrong_gradient_fails_the_command_and_the_forward_pass_still_passes(cli, monkeypatch):
+    monkeypatch.setattr(activation, "_switch", _wrong_slope)
+    status, out, err = cli("kernels", "check", "activation")
+    forward, backward = out.splitlines()[2:4]
+    assert status == 1 and forward.count(" < ") == backward.count(" > ") == 3
+    assert "silu, 19 x 52, bf16 bwd: over the limit" in err and "silu, 19 x 52, bf16 fwd" not in err
+
+
+def test_a_kernel_that_raises_is_a_failed_row(cli, monkeypatch):
+    run = activation._run
+    monkeypatch.setattr(activation, "_run", lambda x, dy, name: run(x, dy, name) if name != "gelu" else 1 / 0)
+    status, out, err = cli("kernels", "check", "activation")
+    assert status == 1 and out.count("FAILED") == 3 and "no tokens" in out
+    assert "3 failed" in err and "gelu, 19 x 52, fp16 fwd: ZeroDivisionError" in err
+
+
+@pytest.mark.parametrize("columns", [80, 120])
+def test_the_command_passes_with_one_line_a_row(cli, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    status, out, _ = cli("kernels", "check", "rope")
+    rows = out.splitlines()[2:-2]
+    assert status == 0 and len(rows) == 15 and all(row.count(" < ") == 3 and len(row) <= 80 for row in rows)
+
+
+@triton.jit
+def _copy_all_but_the_last(x, y):
+    i = tl.arange(0, 8)
+    tl.store(y + i, tl.load(x + i), mask=i < 7)
+
+
+def leave_one_unwritten(x):
+    x.clone()  # freed at once, so the allocator may hand out memory that holds the right answer
+    y = x.new_empty(8)
+    launch(_copy_all_but_the_last, (1,), x, y)
+    return y
+
+
+def copying(draw, triton):
+    return Problem([draw.normal(8)], triton, torch.clone, {"fwd": Work()})
+
+
+@pytest.mark.parametrize(
+    ("triton", "error"),
+    [
+        (torch.clone, 0),
+        (leave_one_unwritten, torch.inf),
+        (lambda x: x * torch.nan, torch.inf),
+        (lambda x: x[None], torch.inf),
+        (lambda x: x.double(), torch.inf),
+    ],
+)
+def test_what_closeness_alone_would_miss(triton, error):
+    assert check(Case("", copying, triton=triton), torch.float32, DEVICE)["fwd"].error == error
+
+
+def test_one_wrong_token_fails():
+    def off_by_one(draw):
+        problem = AWKWARD["sampler: 50 tokens"].build(draw.device, draw.dtype)
+        return replace(problem, triton=lambda x: problem.reference(x) + draw.ints([0, 1]))
+
+    verdict = check(Case("", off_by_one), torch.bfloat16, DEVICE)["fwd"]
+    assert (verdict.error, verdict.passed) == (1, False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [([], "check, compile or bench"), (["check", "flash"], "decode, "), (["compile", "--target", "h100"], "sm_90")],
+)
+def test_a_mistake_names_the_choices(cli, arguments, hint):
+    status, out, err = cli("kernels", *arguments)
+    assert (status, out) == (1, "") and hint in err and len(err.splitlines()) == 1

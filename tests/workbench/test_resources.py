@@ -1,0 +1,56 @@
+"""At real shapes, every kernel compiles to what an H100 needs. No GPU is used."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from litmodel.kernels import activation
+from litmodel.workbench import cases
+from litmodel.workbench.resources import compile_case, load_widths, tensor_cores
+
+REAL = {f"{name}: {case.label}": (name, case) for name, each in cases.load().items() for case in each.real}
+# What each one's large operand would be loaded by if its alignment were lost.
+NARROW = {"prefill": 2, "decode": 2, "sampler": 2, "multi_lora": 2, "activation": 2, "quantized_matmul": 1}
+
+
+@pytest.mark.parametrize(("name", "case"), REAL.values(), ids=REAL)
+def test_no_spills_wide_loads_and_wgmma_for_matrix_work(name, case):
+    launches = compile_case(case, "sm_90")
+    matrix_work = name != "cross_entropy" and case.build("meta").work["fwd"].flops  # that one's products are cuBLAS's
+    assert launches
+    for launch in launches:
+        assert launch.spills == 0 and 0 < launch.registers <= 255, launch.name
+        assert 16 in load_widths(launch.ptx) and NARROW.get(name) not in load_widths(launch.ptx), launch.name
+        if matrix_work:
+            assert tensor_cores(launch.ptx) == "wgmma", launch.name
+    if name in ("decode", "quantized_matmul"):
+        assert torch.Size(launches[0].grid).numel() >= 132, "even one sequence should keep every multiprocessor busy"
+    if name == "decode":
+        assert tensor_cores(launches[0].ptx) == "mma"
+
+
+def test_load_widths():
+    ptx = """
+        @%p1 ld.global.v4.b32 { %r1, %r2, %r3, %r4 }, [ %rd1 + 0 ];
+        ld.global.L1::evict_last.b16 { %rs1 }, [ %rd2 + 0 ];
+        cp.async.ca.shared.global [ %r5 + 0 ], [ %rd3 + 0 ], 0x8, %r6;
+        ld.shared.b32 %r7, [%r8];
+    """
+    assert load_widths(ptx) == [16, 8, 2]
+
+
+def test_the_command_prints_a_table_and_writes_the_ptx(cli, tmp_path):
+    status, out, _ = cli("kernels", "compile", "decode", "--ptx_dir", tmp_path)
+    rows = out.strip().splitlines()[2:]
+    assert status == 0 and len(rows) == len(list(tmp_path.glob("decode/*.ptx"))) == 5
+    assert "8B, 32k tokens" in rows[0] and " mma " in rows[0] and "merge" in rows[1]
+    assert ".target sm_90" in (tmp_path / "decode/8B_32k_tokens-0-decode.ptx").read_text()
+
+
+def test_a_compiler_error_is_a_failed_row(cli, monkeypatch):
+    run = activation._run
+    monkeypatch.setattr(activation, "_run", lambda x, dy, name: run(x, dy, name if len(x) > 1 else "swish"))
+    status, out, err = cli("kernels", "compile", "activation")
+    assert status == 1 and out.count("FAILED") == 1 and "0.6B" in out
+    assert "activation: 8B, 1 token" in err and "this activation has no kernel" in err
