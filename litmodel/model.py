@@ -330,7 +330,8 @@ def gated_activation(gate_up: Tensor, activation: str, batch: Batch) -> Tensor:
     if batch.triton:
         return kernels.gated_activation(gate_up, activation)
     gate, up = gate_up.chunk(2, dim=-1)
-    return ACTIVATIONS[activation](gate) * up
+    hidden = ACTIVATIONS[activation](gate)
+    return hidden * up if hidden.requires_grad else hidden.mul_(up)  # in place, it spares prefill a large tensor
 
 
 class MixtureOfExperts(nn.Module):
@@ -585,9 +586,8 @@ class Span:
             return kv[self.tokens].transpose(0, 1)
         if isinstance(self.rows, int):
             return kv[self.rows, :, : self.length]  # the trim: work grows with the tokens so far, not with the cache
-        n_groups, rows = kv.size(1), self.rows.to(kv.device)
-        wanted = rows * n_groups + torch.arange(n_groups, device=kv.device)[:, None]  # each group's part of each page
-        return kv.flatten(0, 1).index_select(0, wanted.flatten()).view(n_groups, -1, kv.size(3))[:, : self.length]
+        pages = kv.flatten(0, 1).index_select(0, self.rows.to(kv.device))
+        return pages.view(kv.size(1), -1, kv.size(3))[:, : self.length]
 
     @staticmethod
     def gather(
@@ -602,6 +602,9 @@ class Span:
                 spans.append(Span(slice(start, end), list(range(end - start)), end - start, None))
                 continue
             length = min(length, max(positions[start:end]) + 1)
-            rows = s if pages is None else pages[s, : math.ceil(length / cache.row_length)]
+            rows: int | Tensor = s
+            if pages is not None:  # number each group's part of each page, so that one gather lines them all up
+                group = torch.arange(cache.k[0].size(1), device=pages.device)[:, None]
+                rows = (pages[s, : math.ceil(length / cache.row_length)] * len(group) + group).flatten()
             spans.append(Span(slice(start, end), positions[start:end], length, rows))
         return spans
