@@ -15,6 +15,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -260,39 +261,39 @@ def attention(
 
     ys = []
     for span in batch.spans:
-        keys, values = span.read(k), span.read(v)  # (n_query_groups, span.length, head_size)
-        ys.append(attend_within(q[span.tokens], keys, values, span.positions, scale, window, softcap))
+        queries = q[span.tokens].unflatten(0, (len(span.positions), -1))
+        ys.append(attend_within(queries, span.read(k), span.read(v), span.positions, scale, window, softcap))
     return torch.cat(ys) if len(ys) > 1 else ys[0]
 
 
 def attend_within(
-    q: Tensor, k: Tensor, v: Tensor, positions: list[int], scale: float, window: int | None, softcap: float | None
+    q: Tensor, k: Tensor, v: Tensor, positions: list[list[int]], scale: float, window: int | None, softcap: float | None
 ) -> Tensor:
-    """softmax(q kᵀ * scale) v for one sequence: T queries at `positions`, against L keys at 0 ... L - 1."""
-    (T, n_head, head_size), (n_groups, L, _) = q.shape, k.shape
-    q = q.transpose(0, 1)  # (n_head, T, head_size)
-    if softcap is None and (window or L) >= L and T == L and positions == list(range(L)):
+    """softmax(q kᵀ * scale) v, where each of S sequences has T queries at `positions`, and keys at 0 ... L - 1."""
+    (S, T, n_head, head_size), (_, n_groups, L, _) = q.shape, k.shape
+    q = q.transpose(1, 2)  # (S, n_head, T, head_size)
+    if softcap is None and (window or L) >= L and T == L and positions == [list(range(L))]:
         # A whole prompt: PyTorch knows this triangular mask, and skips the half that it hides.
-        y = F.scaled_dot_product_attention(q[None], k[None], v[None], is_causal=True, scale=scale, enable_gqa=True)
-        return y[0].transpose(0, 1)
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+        return y.transpose(1, 2).flatten(0, 1)
 
-    first = max(0, min(positions) - window + 1) if window else 0  # no query's window reaches back past this key
-    k, v = k[:, first:], v[:, first:]
+    first = max(0, min(map(min, positions)) - window + 1) if window else 0  # no window reaches back past this key
+    k, v = k[:, :, first:], v[:, :, first:]
     mask = None  # a single query sees all the keys that are left
-    if T > 1:
-        distance = torch.tensor(positions, device=q.device)[:, None] - torch.arange(first, L, device=q.device)
-        mask = ((distance >= 0) & (distance < (window or math.inf))).repeat(n_head // n_groups, 1)
+    if S * T > 1:
+        distance = torch.tensor(positions, device=q.device)[:, None, :, None] - torch.arange(first, L, device=q.device)
+        mask = ((distance >= 0) & (distance < (window or math.inf))).repeat(1, 1, n_head // n_groups, 1)
 
     # A group's heads all read the same k and v, so stack them as more queries, and k and v are never copied.
-    q = q.reshape(n_groups, -1, head_size)  # (n_query_groups, heads a group * T, head_size)
+    q = q.reshape(S, n_groups, -1, head_size)  # (S, n_query_groups, heads a group * T, head_size)
     if softcap is None:  # the four lines below, fused
-        y = F.scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=scale)
+        y = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
     else:
         scores = soft_cap(q.float() @ k.float().mT * scale, softcap)
         if mask is not None:
             scores = scores.masked_fill(~mask, -math.inf)
         y = scores.softmax(dim=-1).to(v.dtype) @ v
-    return y.reshape(n_head, T, head_size).transpose(0, 1)
+    return y.reshape(S, n_head, T, head_size).transpose(1, 2).flatten(0, 1)
 
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
@@ -573,21 +574,20 @@ def check_positions(input_pos: Tensor, room: float) -> None:
 
 @dataclass(frozen=True)
 class Span:
-    """One sequence of a batch, in Python numbers, so that the PyTorch path can slice by them."""
+    """Sequences that attend in one call, in Python numbers, so that the PyTorch path can slice by them. Usually one."""
 
-    tokens: slice  # its place among the batch's N tokens
-    positions: list[int]  # where each of those stands among its keys
-    length: int  # how many keys it has
-    rows: int | Tensor | None  # where they are: in one row of the cache, in these pages, or in the batch itself
+    tokens: slice  # their place among the batch's N tokens
+    positions: list[list[int]]  # for each sequence, where its tokens stand among its keys
+    length: int  # how many keys the longest has
+    where: int | Tensor | None  # the keys are in this row of the cache, in these slots of it, or in the batch itself
 
     def read(self, kv: Tensor) -> Tensor:
-        """This sequence's keys or values, (n_query_groups, length, head_size)."""
-        if self.rows is None:
-            return kv[self.tokens].transpose(0, 1)
-        if isinstance(self.rows, int):
-            return kv[self.rows, :, : self.length]  # the trim: work grows with the tokens so far, not with the cache
-        pages = kv.flatten(0, 1).index_select(0, self.rows.to(kv.device))
-        return pages.view(kv.size(1), -1, kv.size(3))[:, : self.length]
+        """Their keys or values, (sequences, n_query_groups, length, head_size)."""
+        if self.where is None:
+            return kv[None, self.tokens].transpose(1, 2)
+        if isinstance(self.where, int):
+            return kv[None, self.where, :, : self.length]  # the trim: work grows with the tokens, not with the cache
+        return F.embedding(self.where.to(kv.device), kv.flatten(0, 2))
 
     @staticmethod
     def gather(
@@ -595,16 +595,23 @@ class Span:
     ) -> list[Span]:
         """Copy the lengths to the host: once a forward, not once a layer."""
         positions, bounds, spans = input_pos.tolist(), cu_seqlens.tolist(), []
-        for s, (start, end, length) in enumerate(zip(bounds, bounds[1:], maxp1.tolist(), strict=False)):
-            if start == end:
-                continue
-            if cache is None:
-                spans.append(Span(slice(start, end), list(range(end - start)), end - start, None))
-                continue
-            length = min(length, max(positions[start:end]) + 1)
-            rows: int | Tensor = s
-            if pages is not None:  # number each group's part of each page, so that one gather lines them all up
-                group = torch.arange(cache.k[0].size(1), device=pages.device)[:, None]
-                rows = (pages[s, : math.ceil(length / cache.row_length)] * len(group) + group).flatten()
-            spans.append(Span(slice(start, end), positions[start:end], length, rows))
-        return spans
+        for s, (start, end, limit) in enumerate(zip(bounds, bounds[1:], maxp1.tolist(), strict=False)):
+            if start < end:
+                own = positions[start:end] if cache else list(range(end - start))
+                length = min(limit, max(own) + 1) if cache else end - start
+                spans.append(Span(slice(start, end), [own], length, s if cache else None))
+        if cache is None or pages is None:
+            return spans
+        # Pages have to be gathered anyway, so neighbours that each add one token, at like lengths, go together.
+        like = groupby(spans, lambda one: one.length // 64 if one.positions == [[one.length - 1]] else one.tokens)
+        return [Span.paged(list(group), pages, cache) for _, group in like]
+
+    @staticmethod
+    def paged(spans: list[Span], pages: Tensor, cache: KVCache) -> Span:
+        """A shorter sequence is padded with its own last key, which the mask then hides."""
+        length, n_groups = max(span.length for span in spans), cache.k[0].size(1)
+        sequence, last = pages.new_tensor([(span.where, span.length - 1) for span in spans]).T[:, :, None, None]
+        rows, offsets = cache.slots(sequence, torch.arange(length, device=pages.device).minimum(last), pages)
+        slots = (rows * n_groups + torch.arange(n_groups, device=pages.device)[:, None]) * cache.row_length + offsets
+        tokens = slice(spans[0].tokens.start, spans[-1].tokens.stop)
+        return Span(tokens, [span.positions[0] for span in spans], length, slots)

@@ -90,6 +90,15 @@ def test_paged_equals_dense(kernels):
     assert_close(torch.cat([model(idx[:, pos], pos, **where) for pos in chunks], dim=1), uncached(model, idx))
 
 
+@pytest.mark.parametrize("variant", ["mqa", "capped window"])
+def test_paged_sequences_of_different_lengths_decode_together(variant, kernels):
+    model, idx = tiny_gpt(kernels, **VARIANTS[variant]), tokens(3, 12)
+    where = {"kv_cache": poisoned_cache(model, 10, 4), "page_table": tensor([[5, 0, 3], [7, 2, 4], [9, 8, 6]])}
+    model(torch.cat([idx[0, :1], idx[1, :11], idx[2, :6]])[None], cu_seqlens=tensor([0, 1, 12, 18]), **where)
+    input_pos = tensor([[1], [11], [6]])
+    assert_close(model(idx.gather(1, input_pos), input_pos, **where)[:, 0], uncached(model, idx)[[0, 1, 2], [1, 11, 6]])
+
+
 def test_a_paged_step_copies_only_its_own_pages():
     model, table = tiny_gpt().cpu(), torch.tensor([[900, 7]])
     cache = model.make_kv_cache(2000, 4)

@@ -32,6 +32,9 @@ class Runner:
                 buffer[targets] = buffer[sources]
         lone = [s for s in plan.work if self.graphs and s.n_cached == len(s.tokens) - 1]
         chunks = {sequence: n for sequence, n in plan.work.items() if sequence not in lone}
+        chunks = dict(
+            sorted(chunks.items(), key=lambda item: (item[1], item[0].n_cached))
+        )  # like lengths attend together
         logits = self._ragged(chunks) if chunks else {}
         if self.graphs and lone:
             logits |= zip(lone, self.graphs.run(lone).split(1), strict=True)

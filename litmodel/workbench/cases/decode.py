@@ -40,7 +40,7 @@ def _decode(
 
     @cache  # SDPA knows no pages, so it gets a dense copy, made in the warm-up and not charged to it
     def dense(x: Tensor) -> Tensor:
-        return torch.stack([span.read(x) for span in where.spans(x)])
+        return torch.cat([span.read(x) for span in where.spans(x)])
 
     plain = not (window or softcap) and len(set(lengths)) == 1
     rivals = sdpa_rivals(lambda q, k, v: (q[:, :, None], dense(k), dense(v)), is_causal=False) if plain else {}
