@@ -1,3 +1,4 @@
+import os
 from importlib.util import find_spec
 
 import pytest
@@ -5,6 +6,10 @@ import torch
 from tiny import save_model
 
 from litmodel.cli import main
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the models are tiny, so a worker a core beats threads that fight for them
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(items):

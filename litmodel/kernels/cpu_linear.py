@@ -2,7 +2,7 @@
 
 Decoding multiplies each weight by a handful of rows, so its time is the time to read the weights. The BLAS call behind
 `F.linear` gives a single row to a single thread, and for a few rows it first repacks all of W. Both have a cure that
-is still a plain matrix product.
+is still a plain matrix product. (oneDNN is a little quicker yet, but its sums carry up to three times the error.)
 """
 
 import math
@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _FEW_ROWS = 64  # from about here the arithmetic outweighs the reading, and F.linear is as good
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -25,8 +24,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if rows == 1:  # a batched product gives each thread its own slab of W's rows
         slabs = math.gcd(out_features, 4 * torch.get_num_threads())
         y = torch.bmm(weight.view(slabs, out_features // slabs, -1), x.T.expand(slabs, -1, 1)).view(1, out_features)
-    elif rows > 4 and _HAS_ONEDNN:  # oneDNN multiplies W where it lies, and does not mind an odd number of rows
-        y = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), None, "none", [], "")
-    else:  # with W on the left, it is the small x that gets repacked
-        y = (weight @ x.T).T.contiguous()
+    else:  # with W on the left, it is the small x that gets repacked, and fastest in whole vectors of eight
+        y = (weight @ F.pad(x, (0, 0, 0, -rows % 8 if rows > 4 else 0)).T).T[:rows].contiguous()
     return y if bias is None else y.add_(bias)
