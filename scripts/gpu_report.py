@@ -34,7 +34,8 @@ class Part(NamedTuple):
 
 def plan() -> list[Part]:
     tests = "tests/kernels tests/workbench tests/test_model.py tests/test_generate.py tests/engine"
-    workers = f"-n {min(8, os.cpu_count() or 1)}" if find_spec("xdist") else ""  # they mostly wait for the compiler
+    # The tests mostly wait for the compiler, so they run side by side if pytest-xdist is there.
+    workers = f"-n {min(8, os.cpu_count() or 1)}" if find_spec("xdist") else "-o addopts=--import-mode=importlib"
     decode = "scripts/bench_generate.py --parts speed --contexts 32 --new_tokens 256 --shape"
     batch = "scripts/bench_batch.py --shape qwen3-0.6b --requests 256 --lengths 100 1024"
     lora = "scripts/bench_finetune.py --shape llama-3.1-8b --rank 16 --batch_size 2 --seq_length 4096 --steps 5"
