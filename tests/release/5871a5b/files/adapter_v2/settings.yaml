@@ -1,0 +1,36 @@
+model: /RELEASE/base
+adapter_prompt_length: 3
+adapter_start_layer: null
+quantize: null
+revision: null
+data: /RELEASE/rows.jsonl
+val_data: null
+val_fraction: null
+columns: null
+add_tokens: null
+out_dir: /RELEASE/adapter_v2
+resume: false
+seed: 1337
+precision: null
+device: cpu
+devices: null
+num_nodes: null
+strategy: ddp
+kernels: auto
+logger_name: csv
+train:
+  epochs: null
+  max_steps: 4
+  global_batch_size: 2
+  micro_batch_size: null
+  max_seq_length: null
+  lr: 0.01
+  lr_warmup_steps: null
+  weight_decay: 0.0
+  max_norm: 1.0
+  save_interval: 2
+  keep_checkpoints: null
+  activation_checkpointing: false
+eval:
+  interval: null
+  max_new_tokens: 0
