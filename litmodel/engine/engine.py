@@ -26,6 +26,7 @@ from litmodel.model import GPT
 from litmodel.sampling import RowSettings, sample
 
 _USE_LESS = "These use less: a lower max_batch_size or kv_cache_tokens, --quantize int4, --precision bf16-true."
+_LOGITS_A_STEP = 2**26  # about 500 rows of a 128k vocabulary. With their log-probabilities they take at most 0.7 GB
 
 
 class Engine:
@@ -56,7 +57,8 @@ class Engine:
         self.model, self.bank = model, bank
         self.capacity = min(n_pages * PAGE_SIZE, max_length)  # the most tokens that one sequence can cache
         tokens_a_step = max_batch_tokens or max(max_batch_size, 512 if model.device.type == "cpu" else 4096)
-        self.scheduler = Scheduler(n_pages, max_batch_size, tokens_a_step)
+        rows_a_step = max(max_batch_size, _LOGITS_A_STEP // model.config.vocab_size)
+        self.scheduler = Scheduler(n_pages, max_batch_size, tokens_a_step, rows_a_step)
         with explain_out_of_memory(_USE_LESS):
             self.runner = Runner(model, bank, n_pages, max_batch_size, self.capacity)
         self.jobs: dict[Job, list[Sequence]] = {}  # those that are not done
@@ -209,7 +211,7 @@ def _failing_alone(job: Job) -> Iterator[None]:
 
 
 def _score(job: Job, logits: Tensor, tokens: list[int]) -> None:
-    logprobs = logits.float().log_softmax(-1)
+    logprobs = logits.log_softmax(-1, dtype=torch.float32)
     scores = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])[:, 0].tolist()
     if any(map(math.isnan, scores)):
         job.error = LitModelError(BAD_LOGITS)

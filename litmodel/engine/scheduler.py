@@ -3,6 +3,9 @@
 There is no prefill phase and no decode phase. A sequence has tokens, some of them are cached, and a step caches more:
 one for a sequence that is decoding, a chunk for a prompt. The oldest go first. When pages run out the youngest gives
 its own up; it keeps its tokens, and is simply a long prompt when its turn comes again.
+
+A step has two budgets: its tokens, and its rows of logits. Most sequences need one row, but a prompt that is being
+scored needs one for every token, and each is as wide as the vocabulary.
 """
 
 from dataclasses import dataclass, field
@@ -18,29 +21,32 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, n_pages: int, max_batch_size: int, max_batch_tokens: int) -> None:
+    def __init__(self, n_pages: int, max_batch_size: int, max_batch_tokens: int, max_logit_rows: int) -> None:
         self.pages = Pages(n_pages)
         self.max_batch_size, self.max_batch_tokens = max_batch_size, max_batch_tokens
+        self.max_logit_rows = max_logit_rows
         self.sequences: list[Sequence] = []  # oldest first
         self.n_preemptions = 0
 
     def plan(self) -> Plan:
-        plan, budget = Plan(), self.max_batch_tokens
+        plan, tokens_left, rows_left = Plan(), self.max_batch_tokens, self.max_logit_rows
         for sequence in self.sequences:
             if sequence.paused:
                 continue
-            if budget == 0 or len(plan.work) == self.max_batch_size:
+            if tokens_left == 0 or rows_left == 0 or len(plan.work) == self.max_batch_size:
                 break
             if not sequence.pages and not self._admit(sequence, plan):
                 break
-            n_tokens = min(len(sequence.tokens) - sequence.n_cached, budget)
+            without_logits = sequence.first_wanted - sequence.n_cached  # these tokens only fill the cache
+            n_tokens = min(len(sequence.tokens) - sequence.n_cached, tokens_left, without_logits + rows_left)
             if not self._make_room(sequence, n_tokens, plan):
                 break
             # A chunk's pages are named before they are written, so that like prompts share even within one step: a
             # layer writes all its keys before it reads any. A lone token may run in a later call, so it names nothing.
             self._name_pages(sequence, sequence.n_cached + (n_tokens if n_tokens > 1 else 0))
             plan.work[sequence] = n_tokens
-            budget -= n_tokens
+            tokens_left -= n_tokens
+            rows_left -= max(0, n_tokens - without_logits)
         return plan
 
     def evict(self, sequence: Sequence) -> None:
