@@ -35,7 +35,9 @@ class Part(NamedTuple):
 def plan() -> list[Part]:
     tests = "tests/kernels tests/workbench tests/test_model.py tests/test_generate.py tests/engine"
     # The tests mostly wait for the compiler, so they run side by side if pytest-xdist is there.
-    workers = f"-n {min(8, os.cpu_count() or 1)}" if find_spec("xdist") else "-o addopts=--import-mode=importlib"
+    # They are dealt out by test, not by file: one file alone has more to compile than one worker has time for.
+    side_by_side = f"-n {min(8, os.cpu_count() or 1)} --dist=worksteal"
+    workers = side_by_side if find_spec("xdist") else "-o addopts=--import-mode=importlib"
     decode = "scripts/bench_generate.py --parts speed --contexts 32 --new_tokens 256 --shape"
     batch = "scripts/bench_batch.py --shape qwen3-0.6b --requests 256 --lengths 100 1024"
     lora = "scripts/bench_finetune.py --shape llama-3.1-8b --rank 16 --batch_size 2 --seq_length 4096 --steps 5"
