@@ -21,7 +21,8 @@ from litmodel.engine.job import Job
 from litmodel.engine.pages import PAGE_SIZE
 from litmodel.errors import LitModelError
 from litmodel.generate import generate
-from litmodel.kernels import use_triton
+from litmodel.kernels.backends import backends_for
+from litmodel.kernels.dispatch import Kernels
 from litmodel.lora_bank import Bank, Resident
 from litmodel.model import GPT
 from litmodel.placement import Devices, Placement
@@ -68,6 +69,7 @@ class LLM:
         kernels: str = "auto",
         max_seq_length: int | None = None,
         revision: str | None = None,
+        weight_dtype: str | None = None,
     ) -> "LLM":
         """Load a Hugging Face model, or an adapter with its base.
 
@@ -79,15 +81,19 @@ class LLM:
             precision: 32-true, bf16-true or 16-true. By default, what is fast on the device.
             device: cpu, cuda, cuda:N or mps. By default, a GPU if there is one.
             devices: Spread the blocks over this many GPUs, or over a list such as [0, 2].
-            kernels: auto (Triton on CUDA, else PyTorch), triton or torch.
+            kernels: auto, triton (for a GPU), native (for a CPU) or torch (model.py's own lines).
             max_seq_length: The most tokens of prompt and reply together. By default, the model's context.
             revision: A branch, tag or commit of a source on the Hub.
+            weight_dtype: checkpoint keeps 16-bit weights as they are stored, and computes in 32-true all the same: the
+                same results in half the memory. auto does so if there is a kernel that reads them, as on a CPU.
+                null, or None, gives weights in `precision`.
         """
         check_not_swapped(source, quantize)
         placement = Placement.choose(device, devices)
         device = placement.devices[0]
         dtype = pick_dtype(precision, device)
-        if use_triton(kernels, device) and device.type == "cpu":
+        as_stored = _keeps_stored_dtype(weight_dtype, kernels, device)
+        if "triton" in backends_for(kernels, device) and device.type == "cpu":
             warnings.warn("On a CPU, Triton kernels run in an interpreter: for study, not speed.", stacklevel=2)
 
         checkpoint, tuned = open_model(source, adapter, revision)
@@ -98,7 +104,8 @@ class LLM:
             raise LitModelError(f"adapters must map names to folders or Hub ids, and {adapters!r} does not.")
         tokenizer, defaults = (tuned or checkpoint).tokenizer(), (tuned or checkpoint).generation_defaults()
         with explain_out_of_memory():
-            llm = cls((tuned or checkpoint).load(placement, dtype, quantize=quantize).requires_grad_(False))
+            model = (tuned or checkpoint).load(placement, dtype, quantize=quantize, as_stored=as_stored)
+        llm = cls(model.requires_grad_(False))
         llm.model.kernels = kernels
         llm.max_seq_length = max_seq_length or context
         llm._checkpoint = None if tuned else checkpoint
@@ -217,7 +224,10 @@ class LLM:
         transcript = job.transcript
         if job.adapter is None and transcript.params.num_beams == 1:
             with explain_out_of_memory():
-                yield from transcript.follow(generate(self.model, transcript.prompt, transcript.params, **cached))
+                tokens = generate(
+                    self.model, transcript.prompt, transcript.params, eos_ids=transcript.eos_ids, **cached
+                )
+                yield from transcript.follow(tokens)
             return
         engine = self._engine([job], transcript.params.num_beams)
         engine.add(job)
@@ -242,6 +252,15 @@ class LLM:
 
     def _unknown(self, name: object) -> LitModelError:
         return LitModelError(f"There is no adapter named {name!r}. Loaded: {', '.join(self.adapter_names) or 'none'}.")
+
+
+def _keeps_stored_dtype(weight_dtype: str | None, kernels: str, device: torch.device) -> bool:
+    if weight_dtype == "auto":  # with no kernel for it, PyTorch would widen every weight at every step
+        x = torch.ones(1, 64, device=device)
+        return Kernels.choose(kernels, device).matmul(x, x.bfloat16(), None) is not None
+    if weight_dtype not in (None, "checkpoint"):
+        raise LitModelError(f"weight_dtype must be auto, checkpoint or null, not {weight_dtype!r}.")
+    return weight_dtype == "checkpoint"
 
 
 def _one_each(names: AdapterNames, count: int) -> Sequence[str | None]:

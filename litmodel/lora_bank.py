@@ -25,7 +25,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from litmodel import kernels
 from litmodel.model import GPT, Batch
 
 Forward = Callable[[Tensor, Batch], Tensor]
@@ -80,9 +79,9 @@ class Stack(nn.Module):
         y = base(x, batch)
         if batch.adapter_ids is None or not self.ranks:
             return y
-        if batch.triton:
-            return kernels.add_lora(y, x, self.A, self.B, self.table, batch.adapter_ids, max(self.ranks.values()))
-        low = kernels.linear(x, self.A)  # (N, all the ranks)
+        if (fast := batch.kernels.multi_lora(y, x, self, batch.adapter_ids)) is not None:
+            return fast
+        low = F.linear(x, self.A)  # (N, all the ranks)
         return y.addmm_(low.masked_fill_(batch.adapter_ids[:, None] != self.owner, 0), self.B)
 
 
@@ -117,7 +116,7 @@ class Heads(Wholes):
         for id, (weight, bias) in self.tensors.items():
             logits = F.pad(logits, (0, max(0, len(weight) - logits.size(1))), value=-math.inf)
             own = logits[:, : len(weight)]
-            own.copy_(torch.where(batch.adapter_ids[:, None] == id, kernels.linear(x, weight, bias), own))
+            own.copy_(torch.where(batch.adapter_ids[:, None] == id, F.linear(x, weight, bias), own))
         return logits
 
 

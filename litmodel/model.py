@@ -2,8 +2,8 @@
 
     ids -> embedding -> [ norm -> attention -> add;  norm -> MLP -> add ] x n_layer -> norm -> head -> logits
 
-All the maths is here in plain PyTorch. Where a Triton kernel takes over, a short `if batch.triton` says so, and the
-lines under it are both the CPU path and the reference that the kernel is tested against.
+All the maths is here in plain PyTorch. A branch on `batch.kernels` lets a fast operation stand in for the lines under
+it, and you can skip those branches. Edit the lines, hook a module or subclass one, and that operation steps aside.
 
 Shapes: B rows of T tokens come in. Inside, they are one flat list of N = B * T tokens that belong to S sequences,
 so a rectangular batch and a ragged one run the same code.
@@ -14,16 +14,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import groupby
-from typing import Any
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from litmodel import kernels
 from litmodel.config import Config, LitModelError
+from litmodel.kernels import spans
+from litmodel.kernels.dispatch import Kernels
+from litmodel.rope_scaling import scale_frequencies
 
 Rope = tuple[Tensor, Tensor]  # cos and sin of each token's angles, (N, 1, pairs) each
 Layer = Callable[[Tensor, "Batch"], Tensor]
@@ -38,11 +38,11 @@ class GPT(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
-        self.kernels = "auto"  # or "triton" or "torch"; auto is Triton on CUDA
+        self.kernels = "auto"  # "triton" on a GPU and "native" on a CPU. With "torch", only this file's lines run
         self.wte = Embedding(config.vocab_size, config.n_embd)
         self.wpe = Embedding(config.block_size, config.n_embd) if config.positions == "learned" else None
         self.blocks = nn.ModuleList(Block(self, layer) for layer in range(config.n_layer))
-        self.ln_f = Norm(config, config.n_embd)
+        self.ln_f = self.make_norm(config.n_embd)
         self.lm_head = self.make_linear(config.n_embd, {"head": config.vocab_size}, config.lm_head_bias)
         if config.tie_embeddings:
             self.lm_head.weight = self.wte.weight
@@ -60,6 +60,16 @@ class GPT(nn.Module):
     def make_attention(self, layer: int) -> Attention:
         """Likewise for attention."""
         return Attention(self, layer)
+
+    def make_mlp(self, layer: int) -> nn.Module:
+        """Likewise for a block's MLP."""
+        if self.config.has_experts(layer):
+            return MixtureOfExperts(self)
+        return MLP(self, self.config.intermediate_size)
+
+    def make_norm(self, size: int) -> Norm:
+        """Likewise for every norm."""
+        return Norm(self.config, size)
 
     def is_trainable(self, name: str) -> bool:
         """Whether finetuning changes the parameter of this name. A subclass narrows it to what it added."""
@@ -79,7 +89,7 @@ class GPT(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the activations, as `model.to(dtype)` sets it. A weight in training stays fp32 and is cast on use."""
+        """That of the activations, as `model.to(dtype)` sets it. A weight of another dtype is cast on use."""
         return self.activation.dtype
 
     def make_kv_cache(self, batch_size: int, max_seq_length: int) -> KVCache:
@@ -99,6 +109,7 @@ class GPT(nn.Module):
         page_table: Tensor | None = None,
         adapter_ids: Tensor | None = None,
         logits_at: Tensor | slice | None = None,
+        rope_length: Tensor | None = None,
     ) -> Tensor:
         """Return logits of shape (B, T, vocab_size).
 
@@ -111,8 +122,12 @@ class GPT(nn.Module):
             page_table: (S, pages), the cache rows that make up each sequence. Default: sequence s is row s.
             adapter_ids: (T,) or (B, T), each token's adapter, where a model has many (see lora_bank.py). 0 is none.
             logits_at: Which of the T columns need logits. Prefill needs only the last, and the head is costly.
+            rope_length: The length by which LongRoPE picks its angles, as a chunk of a prompt needs the whole
+                prompt's. 0-d or one a sequence. Default: `input_pos_maxp1`.
         """
-        batch = Batch.gather(self, idx, input_pos, input_pos_maxp1, kv_cache, cu_seqlens, page_table, adapter_ids)
+        batch = Batch.gather(
+            self, idx, input_pos, input_pos_maxp1, kv_cache, cu_seqlens, page_table, adapter_ids, rope_length
+        )
         x = self.transform(idx.flatten(), batch)
         if logits_at is None:
             return self.predict(x, batch).unflatten(0, idx.shape)
@@ -121,19 +136,19 @@ class GPT(nn.Module):
 
     def transform(self, ids: Tensor, batch: Batch) -> Tensor:
         """(N,) token ids -> (N, n_embd), the residual stream after the last block."""
-        x = self.wte(ids, batch)
+        x = self.wte(ids, batch).to(self.dtype)
         if self.config.embedding_scale != 1:
             x = x * self.config.embedding_scale
         if self.wpe is not None:
-            x = x + self.wpe(batch.input_pos, batch)
-        x = x.to(self.dtype)
+            x = x + self.wpe(batch.input_pos, batch).to(self.dtype)
         for block in self.blocks:
             x = block(x, batch)
         return x
 
     def predict(self, x: Tensor, batch: Batch) -> Tensor:
         """(N, n_embd) -> (N, vocab_size) logits."""
-        return soft_cap(self.lm_head(self.ln_f(x, batch), batch), self.config.logit_softcap)
+        logits = self.lm_head(self.ln_f(x, batch), batch)
+        return soft_cap(logits, self.config.logit_softcap)
 
 
 class Block(nn.Module):
@@ -144,13 +159,13 @@ class Block(nn.Module):
         self.config = config = gpt.config
 
         def norm_if(wanted: bool) -> Layer:
-            return Norm(config, config.n_embd) if wanted else unchanged
+            return gpt.make_norm(config.n_embd) if wanted else unchanged
 
         self.norm_1 = norm_if(config.pre_norms)
         self.attn = gpt.make_attention(layer)
         self.post_norm_1 = norm_if(config.post_norms)
         self.norm_2 = norm_if(config.pre_norms and not config.shared_norm)
-        self.mlp = MixtureOfExperts(gpt) if config.has_experts(layer) else MLP(gpt, config.intermediate_size)
+        self.mlp = gpt.make_mlp(layer)
         self.post_norm_2 = norm_if(config.post_norms)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -167,8 +182,8 @@ class Block(nn.Module):
 
 def add_and_norm(x: Tensor, change: Tensor, norm: Layer, batch: Batch) -> tuple[Tensor, Tensor]:
     """Add to the stream. Return it, and the normalised copy that the next layer reads."""
-    if batch.triton and type(norm) is Norm and norm.bias is None:
-        return kernels.add_rms_norm(x, change, norm.weight, norm.config.norm_eps, norm.config.norm_plus_one)
+    if (fast := batch.kernels.add_norm(x, change, norm)) is not None:
+        return fast
     x = x + change
     return x, norm(x, batch)
 
@@ -199,8 +214,8 @@ class Attention(nn.Module):
         self.qkv = gpt.make_linear(config.n_embd, {"query": q_size, "key": kv_size, "value": kv_size}, config.qkv_bias)
         self.proj = gpt.make_linear(q_size, {"projection": config.n_embd}, config.proj_bias)
         if config.qk_norm:
-            self.q_norm = Norm(config, config.head_size if config.qk_norm == "head" else q_size)
-            self.k_norm = Norm(config, config.head_size if config.qk_norm == "head" else kv_size)
+            self.q_norm = gpt.make_norm(config.head_size if config.qk_norm == "head" else q_size)
+            self.k_norm = gpt.make_norm(config.head_size if config.qk_norm == "head" else kv_size)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.project(x, batch)
@@ -229,71 +244,65 @@ class Attention(nn.Module):
         """
         return attention(q, k, v, batch, self.scale, self.window, self.config.attention_softcap)
 
+    def extra_repr(self) -> str:
+        names = "n_head", "n_query_groups", "head_size"
+        return ", ".join(f"{name}={getattr(self.config, name)}" for name in names) + f", window={self.window}"
+
 
 def rotate_and_cache(
     q: Tensor, k: Tensor, v: Tensor, rope: Rope | None, interleaved: bool, layer: int, batch: Batch
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Mark q and k with their positions. If there is a cache, add k and v to it, and return it in their place."""
-    cache = batch.kv_cache
-    if batch.triton:
-        buffers = (cache.k[layer], cache.v[layer]) if cache else None
-        return kernels.rotate_and_cache(q, k, v, rope, interleaved, buffers, batch.cache_slots)
+    if (fast := batch.kernels.rope(q, k, v, rope, interleaved, layer, batch)) is not None:
+        return fast
     if rope is not None:
-        q, k = apply_rope(q, *rope, interleaved).to(v.dtype), apply_rope(k, *rope, interleaved).to(v.dtype)
-    if cache is not None:
-        k, v = cache.write(layer, batch.cache_slots, k, v)
+        q = apply_rope(q, *rope, interleaved).to(v.dtype)
+        k = apply_rope(k, *rope, interleaved).to(v.dtype)
+    if batch.kv_cache is not None:
+        k, v = batch.kv_cache.write(layer, batch.cache_slots, k, v)
     return q, k, v
+
+
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Rotate pairs of channels by their position's angle, so that q·k depends only on distance."""
+    pairs = cos.size(-1)  # cos and sin are (N, 1, pairs); channels past 2 * pairs are not rotated
+    if interleaved:
+        x1, x2, rest = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2], x[..., 2 * pairs :]
+    else:
+        x1, x2, rest = x.tensor_split((pairs, 2 * pairs), dim=-1)
+    # Interleaved pairs come out as two halves. q and k are reordered alike, which leaves q·k as it was.
+    return torch.cat((x1 * cos - x2 * sin, x2 * cos + x1 * sin, rest), dim=-1)
 
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, batch: Batch, scale: float, window: int | None, softcap: float | None
 ) -> Tensor:
-    """Let each query read the keys and values of its own sequence, up to its own position.
+    """softmax(q kᵀ * scale) v. Each query reads the keys and values of its own sequence, up to its own position.
 
     k and v are a layer's whole cache if the batch has one, and otherwise those of the batch's own N tokens.
     """
-    if batch.triton:
-        rule: dict[str, Any] = {"scale": scale, "window": window, "softcap": softcap}
-        where = (batch.input_pos, batch.input_pos_maxp1, batch.page_table)
-        if batch.decoding:
-            return kernels.decode_attention(q, k, v, *where, **rule)
-        return kernels.prefill_attention(q, k, v, batch.cu_seqlens, *where, **rule)
+    if (fast := batch.kernels.attention(q, k, v, batch, scale, window, softcap)) is not None:
+        return fast
+    wide = torch.promote_types(q.dtype, torch.float32)  # scores can overflow half precision
+    outputs = []
+    for sequence in batch.spans:
+        # The sequence has T new tokens, and L keys so far. A group's heads lie along an axis of their own.
+        queries = q[sequence.tokens].unflatten(1, (k.size(1), -1))  # (T, groups, heads a group, head_size)
+        keys, values = sequence.read(k), sequence.read(v)  # (groups, L, head_size)
 
-    ys = []
-    for span in batch.spans:
-        queries = q[span.tokens].unflatten(0, (len(span.positions), -1))
-        ys.append(attend_within(queries, span.read(k), span.read(v), span.positions, scale, window, softcap))
-    return torch.cat(ys) if len(ys) > 1 else ys[0]
+        scores = torch.einsum("tghd,gld->ghtl", queries.to(wide), keys.to(wide)) * scale
+        scores = soft_cap(scores, softcap)
 
+        # A query may not see the keys that come after it, nor those that have left its window.
+        query_pos = torch.tensor(sequence.positions, device=q.device)
+        key_pos = torch.arange(keys.size(1), device=q.device)
+        distance = query_pos[:, None] - key_pos  # (T, L)
+        hidden = (distance < 0) | (distance >= (window or math.inf))
+        scores = scores.masked_fill(hidden, -math.inf)
 
-def attend_within(
-    q: Tensor, k: Tensor, v: Tensor, positions: list[list[int]], scale: float, window: int | None, softcap: float | None
-) -> Tensor:
-    """softmax(q kᵀ * scale) v, where each of S sequences has T queries at `positions`, and keys at 0 ... L - 1."""
-    (S, T, n_head, head_size), (_, n_groups, L, _) = q.shape, k.shape
-    q = q.transpose(1, 2)  # (S, n_head, T, head_size)
-    if softcap is None and (window or L) >= L and T == L and positions == [list(range(L))]:
-        # A whole prompt: PyTorch knows this triangular mask, and skips the half that it hides.
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-        return y.transpose(1, 2).flatten(0, 1)
-
-    first = max(0, min(map(min, positions)) - window + 1) if window else 0  # no window reaches back past this key
-    k, v = k[:, :, first:], v[:, :, first:]
-    mask = None  # a single query sees all the keys that are left
-    if S * T > 1:
-        distance = torch.tensor(positions, device=q.device)[:, None, :, None] - torch.arange(first, L, device=q.device)
-        mask = ((distance >= 0) & (distance < (window or math.inf))).repeat(1, 1, n_head // n_groups, 1)
-
-    # A group's heads all read the same k and v, so stack them as more queries, and k and v are never copied.
-    q = q.reshape(S, n_groups, -1, head_size)  # (S, n_query_groups, heads a group * T, head_size)
-    if softcap is None:  # the four lines below, fused
-        y = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
-    else:
-        scores = soft_cap(q.float() @ k.float().mT * scale, softcap)
-        if mask is not None:
-            scores = scores.masked_fill(~mask, -math.inf)
-        y = scores.softmax(dim=-1).to(v.dtype) @ v
-    return y.reshape(S, n_head, T, head_size).transpose(1, 2).flatten(0, 1)
+        weights = scores.softmax(dim=-1)
+        outputs.append(torch.einsum("ghtl,gld->tghd", weights, values.to(wide)))
+    return torch.cat(outputs).flatten(1, 2).to(q.dtype)
 
 
 def soft_cap(x: Tensor, cap: float | None) -> Tensor:
@@ -328,11 +337,10 @@ class MLP(nn.Module):
 
 def gated_activation(gate_up: Tensor, activation: str, batch: Batch) -> Tensor:
     """One half of the channels decides how much of the other half gets through."""
-    if batch.triton:
-        return kernels.gated_activation(gate_up, activation)
+    if (fast := batch.kernels.activation(gate_up, activation, ACTIVATIONS[activation])) is not None:
+        return fast
     gate, up = gate_up.chunk(2, dim=-1)
-    hidden = ACTIVATIONS[activation](gate)
-    return hidden * up if hidden.requires_grad else hidden.mul_(up)  # in place, it spares prefill a large tensor
+    return ACTIVATIONS[activation](gate) * up
 
 
 class MixtureOfExperts(nn.Module):
@@ -375,8 +383,15 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self.quantized is not None:
-            return self.quantized(x, self.bias, triton=batch.triton)
-        return kernels.linear(x, self.weight, self.bias)  # F.linear in the dtype of x, arranged to suit a CPU
+            return self.quantized(x, self.bias, batch.kernels)
+        if (fast := batch.kernels.matmul(x, self.weight, self.bias)) is not None:
+            return fast
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return F.linear(x, self.weight.to(x.dtype), bias)
+
+    def extra_repr(self) -> str:
+        parts = " + ".join(f"{name} {rows.stop - rows.start}" for name, rows in self.parts.items())
+        return f"{self.in_features} -> {self.out_features} ({parts}), bias={self.bias is not None}"
 
 
 class Norm(nn.Module):
@@ -389,14 +404,19 @@ class Norm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(size)) if config.norm == "layer" else None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        if batch.triton and self.bias is None:
-            return kernels.rms_norm(x, self.weight, self.config.norm_eps, self.config.norm_plus_one)
+        if (fast := batch.kernels.norm(x, self)) is not None:
+            return fast
+        size, eps = x.shape[-1:], self.config.norm_eps
         if self.config.norm_plus_one:  # in half precision, 1 + weight would lose most of a small weight
-            return F.rms_norm(x.float(), x.shape[-1:], 1 + self.weight.float(), self.config.norm_eps).to(x.dtype)
-        weight = self.weight.to(x.dtype)
-        if self.bias is None:
-            return F.rms_norm(x, x.shape[-1:], weight, self.config.norm_eps)
-        return F.layer_norm(x, x.shape[-1:], weight, self.bias.to(x.dtype), self.config.norm_eps)
+            y = F.rms_norm(x.float(), size, 1 + self.weight.float(), eps)
+        elif self.bias is None:
+            y = F.rms_norm(x, size, self.weight.to(x.dtype), eps)
+        else:
+            y = F.layer_norm(x, size, self.weight.to(x.dtype), self.bias.to(x.dtype), eps)
+        return y.to(x.dtype)  # autocast makes it fp32, and the next layer's weight would be copied to match
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, {self.config.norm}, eps={self.config.norm_eps}"
 
 
 class Embedding(nn.Module):
@@ -409,16 +429,8 @@ class Embedding(nn.Module):
     def forward(self, ids: Tensor, batch: Batch | None = None) -> Tensor:
         return F.embedding(ids, self.weight)
 
-
-def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    """Rotate pairs of channels by their position's angle, so that q·k depends only on distance."""
-    pairs = cos.size(-1)  # cos and sin are (N, 1, pairs); channels past 2 * pairs are not rotated
-    if interleaved:
-        x1, x2, rest = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2], x[..., 2 * pairs :]
-    else:
-        x1, x2, rest = x.tensor_split((pairs, 2 * pairs), dim=-1)
-    # Interleaved pairs come out as two halves. q and k are reordered alike, which leaves q·k as it was.
-    return torch.cat((x1 * cos - x2 * sin, x2 * cos + x1 * sin, rest), dim=-1)
+    def extra_repr(self) -> str:
+        return f"{self.weight.size(0)} x {self.weight.size(1)}"
 
 
 def rope_tables(gpt: GPT, input_pos: Tensor, length: Tensor) -> tuple[Rope, Rope]:
@@ -447,28 +459,8 @@ def rope_frequencies(config: Config) -> Tensor:
     pair = torch.arange(config.rope_size // 2, device="cpu")
     bases = config.rope_base, config.rope_local_base or config.rope_base
     frequency, local = (1.0 / base ** (2 * pair / config.rope_size) for base in bases)
-    if config.rope_scaling == "longrope":  # a factor for each pair, found by search
-        usual, long = frequency / frequency.new_tensor([config.rope_short_factors, config.rope_long_factors])
-    else:
-        usual = long = torch.lerp(frequency, frequency / config.rope_factor, rope_slowing(config, frequency))
+    usual, long = scale_frequencies(config, frequency)
     return torch.stack([usual, long, local])
-
-
-def rope_slowing(config: Config, frequency: Tensor) -> Tensor:
-    """How far, from 0 to 1, each pair is slowed to stretch the context.
-
-    "linear" slows them all. "llama3" and "yarn" spare the fast pairs, which tell neighbouring tokens apart.
-    """
-    slow, fast, context = config.rope_slow_turns, config.rope_fast_turns, config.rope_original_block_size
-    if config.rope_scaling == "llama3":  # blends by how often the pair turns in the original context
-        return ((fast - frequency * context / math.tau) / (fast - slow)).clamp(0, 1)
-    if config.rope_scaling == "yarn":  # blends by index, from the pair that turns `fast` times to the `slow` one
-        start, end = (len(frequency) * math.log(context / math.tau / n, config.rope_base) for n in (fast, slow))
-        if config.rope_truncate:
-            start, end = math.floor(start), math.ceil(end)
-        start, end = max(start, 0), min(end, config.rope_size - 1)
-        return ((torch.arange(len(frequency), device="cpu") - start) / (end - start or 0.001)).clamp(0, 1)
-    return torch.full_like(frequency, config.rope_scaling == "linear")
 
 
 @dataclass(frozen=True)
@@ -513,6 +505,7 @@ class Batch:
     input_pos: Tensor  # (N,)
     input_pos_maxp1: Tensor  # (S,)
     cu_seqlens: Tensor  # (S + 1,)
+    sequence_ids: Tensor  # (N,) which sequence each token is in
     rope: Rope
     local_rope: Rope  # for layers with a window
     kv_cache: KVCache | None
@@ -520,8 +513,7 @@ class Batch:
     page_table: Tensor | None  # (S, pages)
     adapter_ids: Tensor | None  # (N,)
     decoding: bool  # every sequence adds one token to a cache
-    triton: bool
-    spans: list[Span]  # the PyTorch path's copy of the lengths; the kernels read the tensors above, on the device
+    kernels: Kernels  # the fast operations
 
     @staticmethod
     def gather(
@@ -533,8 +525,9 @@ class Batch:
         cu_seqlens: Tensor | None = None,
         page_table: Tensor | None = None,
         adapter_ids: Tensor | None = None,
+        rope_length: Tensor | None = None,
     ) -> Batch:
-        """Flatten the arguments of `GPT.forward` and fill in those left out. With Triton, nothing here syncs."""
+        """Flatten the arguments of `GPT.forward` and fill in those left out. On a GPU, nothing here syncs."""
         if idx.ndim != 2 or idx.numel() == 0:
             raise LitModelError(f"idx must have the shape (B, T) and hold a token, not {tuple(idx.shape)}.")
         (B, T), device = idx.shape, idx.device
@@ -543,75 +536,44 @@ class Batch:
             cu_seqlens = torch.arange(0, B * T + 1, T, device=device)
         S = cu_seqlens.size(0) - 1
         token = torch.arange(B * T, device=device)
-        sequence = token if decoding else torch.bucketize(token, cu_seqlens[1:], right=True)  # (N,) each token's
-        input_pos = token - cu_seqlens[sequence] if input_pos is None else input_pos.expand(B, T).contiguous().view(-1)
+        sequence_ids = token if decoding else torch.bucketize(token, cu_seqlens[1:], right=True)
+        if input_pos is None:
+            input_pos = token - cu_seqlens[sequence_ids]
+        else:
+            input_pos = input_pos.expand(B, T).contiguous().view(-1)
         if input_pos_maxp1 is None:
-            input_pos_maxp1 = input_pos.new_zeros(S).scatter_reduce(0, sequence, input_pos + 1, "amax")
+            input_pos_maxp1 = input_pos.new_zeros(S).scatter_reduce(0, sequence_ids, input_pos + 1, "amax")
         input_pos_maxp1 = input_pos_maxp1.expand(S)
-        if adapter_ids is not None:
-            adapter_ids = adapter_ids.expand(B, T).contiguous().view(-1)
 
-        ropes = rope_tables(gpt, input_pos, input_pos_maxp1 if decoding else input_pos_maxp1[sequence])
-        triton = kernels.use_triton(gpt.kernels, device)
-        check_positions(input_pos, min(gpt.config.block_size, kv_cache.room(S, page_table) if kv_cache else math.inf))
-        slots = kv_cache.slots(sequence, input_pos, page_table) if kv_cache else ()
-        spans = [] if triton else Span.gather(input_pos, input_pos_maxp1, cu_seqlens, page_table, kv_cache)
-        where = input_pos, input_pos_maxp1, cu_seqlens
-        return Batch(*where, *ropes, kv_cache, slots, page_table, adapter_ids, decoding, triton, spans)
+        room = kv_cache.room(S, page_table) if kv_cache else math.inf
+        spans.check_positions(input_pos, min(gpt.config.block_size, room))
+        length = input_pos_maxp1 if rope_length is None else rope_length.expand(S)
+        rope, local_rope = rope_tables(gpt, input_pos, length if decoding else length[sequence_ids])
+        return Batch(
+            input_pos=input_pos,
+            input_pos_maxp1=input_pos_maxp1,
+            cu_seqlens=cu_seqlens,
+            sequence_ids=sequence_ids,
+            rope=rope,
+            local_rope=local_rope,
+            kv_cache=kv_cache,
+            cache_slots=kv_cache.slots(sequence_ids, input_pos, page_table) if kv_cache else (),
+            page_table=page_table,
+            adapter_ids=None if adapter_ids is None else adapter_ids.expand(B, T).contiguous().view(-1),
+            decoding=decoding,
+            kernels=Kernels.choose(gpt.kernels, device),
+        )
+
+    @cached_property
+    def spans(self) -> list[spans.Span]:
+        """Its sequences one by one: which tokens are theirs, and how to read their keys and values."""
+        return spans.split(self)
+
+    @property
+    def triton(self) -> bool:
+        """Whether Triton kernels are wanted and can run: for a subclass that has one of its own."""
+        return self.kernels.uses("triton", self.input_pos.device)
 
     def select(self, tokens: Tensor) -> Batch:
         """For a layer that works on each token alone, and is given only these."""
         return self if self.adapter_ids is None else replace(self, adapter_ids=self.adapter_ids[tokens])
-
-
-def check_positions(input_pos: Tensor, room: float) -> None:
-    """Refuse positions outside the context or the cache. Only on a CPU: to look at them on a GPU would be a sync."""
-    if input_pos.is_cpu:
-        first, last = map(int, input_pos.aminmax())
-        if first < 0 or last >= room:
-            raise LitModelError(f"Positions run from {first} to {last}, but there is room for only {room} tokens.")
-
-
-@dataclass(frozen=True)
-class Span:
-    """Sequences that attend in one call, in Python numbers, so that the PyTorch path can slice by them. Usually one."""
-
-    tokens: slice  # their place among the batch's N tokens
-    positions: list[list[int]]  # for each sequence, where its tokens stand among its keys
-    length: int  # how many keys the longest has
-    where: int | Tensor | None  # the keys are in this row of the cache, in these slots of it, or in the batch itself
-
-    def read(self, kv: Tensor) -> Tensor:
-        """Their keys or values, (sequences, n_query_groups, length, head_size)."""
-        if self.where is None:
-            return kv[None, self.tokens].transpose(1, 2)
-        if isinstance(self.where, int):
-            return kv[None, self.where, :, : self.length]  # the trim: work grows with the tokens, not with the cache
-        return F.embedding(self.where.to(kv.device), kv.flatten(0, 2))
-
-    @staticmethod
-    def gather(
-        input_pos: Tensor, maxp1: Tensor, cu_seqlens: Tensor, pages: Tensor | None, cache: KVCache | None
-    ) -> list[Span]:
-        """Copy the lengths to the host: once a forward, not once a layer."""
-        positions, bounds, spans = input_pos.tolist(), cu_seqlens.tolist(), []
-        for s, (start, end, limit) in enumerate(zip(bounds, bounds[1:], maxp1.tolist(), strict=False)):
-            if start < end:
-                own = positions[start:end] if cache else list(range(end - start))
-                length = min(limit, max(own) + 1) if cache else end - start
-                spans.append(Span(slice(start, end), [own], length, s if cache else None))
-        if cache is None or pages is None:
-            return spans
-        # Pages have to be gathered anyway, so neighbours that each add one token, at like lengths, go together.
-        like = groupby(spans, lambda one: one.length // 64 if one.positions == [[one.length - 1]] else one.tokens)
-        return [Span.paged(list(group), pages, cache) for _, group in like]
-
-    @staticmethod
-    def paged(spans: list[Span], pages: Tensor, cache: KVCache) -> Span:
-        """A shorter sequence is padded with its own last key, which the mask then hides."""
-        length, n_groups = max(span.length for span in spans), cache.k[0].size(1)
-        sequence, last = pages.new_tensor([(span.where, span.length - 1) for span in spans]).T[:, :, None, None]
-        rows, offsets = cache.slots(sequence, torch.arange(length, device=pages.device).minimum(last), pages)
-        slots = (rows * n_groups + torch.arange(n_groups, device=pages.device)[:, None]) * cache.row_length + offsets
-        tokens = slice(spans[0].tokens.start, spans[-1].tokens.stop)
-        return Span(tokens, [span.positions[0] for span in spans], length, slots)

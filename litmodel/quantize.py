@@ -9,16 +9,15 @@ Scales and zero points are bf16, which has the range of fp32. They are kept as r
 change them. The weights are frozen, but gradients pass through them to x, which is all that QLoRA needs.
 """
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from litmodel import kernels, model
+from litmodel import model
 from litmodel.errors import LitModelError
-from litmodel.kernels import cpu_quantized
+from litmodel.kernels.dispatch import Kernels
 
 MODES = ("int8", "int4")
 
@@ -62,36 +61,30 @@ class Quantized(nn.Module):
         raise NotImplementedError
 
     def operands(self) -> tuple[Tensor, Tensor]:
-        """The codes and the scales, as the Triton kernels take them."""
+        """The codes and the scales, as the kernels take them."""
         raise NotImplementedError
 
-    def packed_product(self, x: Tensor) -> Tensor | None:
-        """x Wᵀ by one of torch's packed CPU operations, if there is one that suits."""
-        raise NotImplementedError
-
-    def forward(self, x: Tensor, bias: Tensor | None = None, triton: bool = False) -> Tensor:
+    def forward(self, x: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
         if not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         bias = None if bias is None else bias.to(x.dtype)
         if torch.is_grad_enabled():
-            return _FrozenProduct.apply(x, bias, self, triton)
-        if not triton and (y := self.packed_product(x)) is not None:
-            return y if bias is None else y.add_(bias)
-        return self.product(x, bias, triton)
+            return _FrozenProduct.apply(x, bias, self, kernels)
+        return self.product(x, bias, kernels)
 
-    def product(self, x: Tensor, bias: Tensor | None, triton: bool) -> Tensor:
-        if triton:
-            return kernels.quantized_linear(x, *self.operands(), bias)
-        return kernels.linear(x, self.dequantize(x.dtype), bias)
+    def product(self, x: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
+        if (fast := kernels.quantized_matmul(x, self, bias)) is not None:
+            return fast
+        return F.linear(x, self.dequantize(x.dtype), bias)
 
 
 class _FrozenProduct(torch.autograd.Function):
     """Autograd would hold every layer's dequantised W until the backward pass. This makes it again there instead."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: Quantized, triton: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: Quantized, kernels: Kernels) -> Tensor:
         ctx.weight = weight
-        return weight.product(x, bias, triton)
+        return weight.product(x, bias, kernels)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
@@ -100,13 +93,13 @@ class _FrozenProduct(torch.autograd.Function):
 
 
 class Int8(Quantized):
-    """`codes` is int8 (out_features, in_features), and `scale_bits` the two bytes of each channel's scale."""
+    """`codes` is int8 (out_features, in_features), and `scale_bits` the bits of each channel's scale."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__(weight)
         codes, scales = zip(*map(_round_to_int8, _slabs(weight)), strict=True)
         self.register_buffer("codes", torch.cat(codes).contiguous())
-        self.register_buffer("scale_bits", torch.cat(scales).view(torch.uint8))
+        self.register_buffer("scale_bits", torch.cat(scales).view(torch.int16))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         codes, scale = self.operands()
@@ -115,54 +108,28 @@ class Int8(Quantized):
     def operands(self) -> tuple[Tensor, Tensor]:
         return self.codes, self.scale_bits.view(torch.bfloat16)
 
-    def packed_product(self, x: Tensor) -> Tensor | None:
-        return cpu_quantized.int8_product(x, *self.operands())
-
 
 class Int4(Quantized):
-    """`codes` holds two to a byte, and `scale_bits` (groups, out_features) a scale and a zero point in each int32.
+    """`codes` holds two to a byte, and `scale_bits` (out_features, groups) a scale and a zero point in each int32.
 
-    A byte holds neighbours in a row, the first in its low half, unless `cpu_quantized.tile` has rearranged them.
+    A byte holds neighbours in a row, the first in its low half.
     """
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__(weight)
         importance = _importance(weight)
         codes, scales = zip(*(_round_to_int4(slab, importance) for slab in _slabs(weight)), strict=True)
-        self.register_buffer("codes", self._pack(torch.cat(codes)))
-        self.register_buffer("scale_bits", torch.cat(scales).view(torch.int32).squeeze(2).T.contiguous())
+        self.register_buffer("codes", _pair_up(torch.cat(codes)))
+        self.register_buffer("scale_bits", torch.cat(scales).view(torch.int32).squeeze(2))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        codes = F.pad(self._unpack(), (0, -self.in_features % _GROUP)).unflatten(1, (-1, _GROUP))
-        scale, zero = self.scale_bits.T[..., None].view(torch.bfloat16).float().split(1, dim=2)
+        codes = torch.stack((self.codes & 15, self.codes >> 4), dim=2).flatten(1)
+        codes = F.pad(codes, (0, -codes.size(1) % _GROUP)).unflatten(1, (-1, _GROUP))
+        scale, zero = self.scale_bits[..., None].view(torch.bfloat16).float().split(1, dim=2)
         return codes.float().sub_(8).mul_(scale).add_(zero).flatten(1)[:, : self.in_features].to(dtype).contiguous()
 
     def operands(self) -> tuple[Tensor, Tensor]:
-        return _pair_up(self._unpack()) if self._tiled else self.codes, self.scale_bits
-
-    def packed_product(self, x: Tensor) -> Tensor | None:
-        return cpu_quantized.int4_product(x, self.codes, self.scale_bits) if self._tiled else None
-
-    @property
-    def _tiled(self) -> bool:
-        return self.codes.ndim == 3
-
-    @staticmethod
-    def _pack(codes: Tensor) -> Tensor:
-        return cpu_quantized.tile(codes) if cpu_quantized.can_tile(codes) else _pair_up(codes)
-
-    def _unpack(self) -> Tensor:
-        if self._tiled:
-            return cpu_quantized.untile(self.codes)
-        return torch.stack((self.codes & 15, self.codes >> 4), dim=2).flatten(1)[:, : self.in_features]
-
-    def _apply(self, fn: Callable, recurse: bool = True) -> Self:
-        """What `.to()` calls. There is one copy of the codes, so it takes the arrangement of its new device."""
-        device = self.codes.device
-        super()._apply(fn, recurse)
-        if self.codes.device != device:
-            self.codes = self._pack(self._unpack())
-        return self
+        return self.codes, self.scale_bits
 
 
 def _pair_up(codes: Tensor) -> Tensor:

@@ -16,8 +16,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from litmodel import kernels
 from litmodel.errors import LitModelError
+from litmodel.kernels.cpu.replay import replayed_as_python
+from litmodel.kernels.dispatch import Kernels
+
+BAD_LOGITS = (
+    "The model's logits are not finite (NaN or infinity). Its weights are damaged, or its activations overflow "
+    "16-true precision: try bf16-true or 32-true."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,8 +115,9 @@ class RowSettings:
         )
 
 
+@replayed_as_python
 def sample(
-    logits: Tensor, settings: RowSettings, positions: Tensor, seen: Tensor | None = None, *, triton: bool = False
+    logits: Tensor, settings: RowSettings, positions: Tensor, seen: Tensor | None = None, *, kernels: str = "torch"
 ) -> tuple[Tensor, Tensor]:
     """Choose a token for each row of `logits` (B, V). A row with NaN or +inf, or with only -inf, gets token -1.
 
@@ -121,19 +128,22 @@ def sample(
     if seen is not None:
         penalty = settings.repetition_penalty[:, None]
         logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
-
-    temperature, top_k, top_p, min_p = settings.temperature, settings.top_k, settings.top_p, settings.min_p
-    if triton:
-        tokens = kernels.sample(logits, temperature, top_k, top_p, min_p, settings.seed, positions)
-    else:
-        best, tokens = logits.max(dim=-1)
-        tokens = tokens.where(best.isfinite(), -1)
-        rows = (temperature > 0) & (tokens >= 0)
-        if rows.any():
-            weights = filtered_weights(logits[rows].float(), temperature[rows], top_k[rows], top_p[rows], min_p[rows])
-            tokens[rows] = draw(weights, uniform(settings.seed[rows], positions[rows]))
-
+    tokens = choose(logits, settings, positions, Kernels.choose(kernels, logits.device))
     return tokens, logprobs.gather(-1, tokens.clamp(min=0)[:, None])[:, 0]
+
+
+def choose(logits: Tensor, settings: RowSettings, positions: Tensor, kernels: Kernels) -> Tensor:
+    """The likeliest token for a greedy row, and a draw for any other."""
+    if (fast := kernels.sampler(logits, settings, positions)) is not None:
+        return fast
+    best, tokens = logits.max(dim=-1)
+    tokens = tokens.where(best.isfinite(), -1)
+    rows = (settings.temperature > 0) & (tokens >= 0)
+    if rows.any():
+        filters = settings.temperature[rows], settings.top_k[rows], settings.top_p[rows], settings.min_p[rows]
+        weights = filtered_weights(logits[rows].float(), *filters)
+        tokens[rows] = draw(weights, uniform(settings.seed[rows], positions[rows]))
+    return tokens
 
 
 def filtered_weights(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:

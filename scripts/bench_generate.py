@@ -4,11 +4,11 @@
     scripts/run python scripts/bench_generate.py                         the real SmolLM2-135M-Instruct
     scripts/run python scripts/bench_generate.py --shape llama-3.2-1b    random weights, no network
 
-speed: Greedy, with the same threads and precision on every side. Prefill is the time until the first token is on the
-  host, and decode is from there to the last. Loading, tokenising and compiling are not timed. Ours includes making its
-  cache and recording its CUDA graph, as every call does. `transformers` uses SDPA; `compiled` is its static cache and
-  torch.compile. LitGPT runs its plain loop, not compiled. llama.cpp has its defaults, a 16-bit cache among them; it
-  does not sample, and its Q8_0 covers the head, which our int8 does not.
+speed: Greedy, with the same threads on every side. Prefill is the time until the first token is on the host, and decode
+  is from there to the last. Loading, tokenising and compiling are not timed. Ours is loaded as `litmodel generate` loads
+  it, and includes making its cache and recording its graph, as every call does. `transformers` has our precision and
+  SDPA; `compiled` is its static cache and torch.compile. LitGPT runs its plain loop, not compiled. llama.cpp is built
+  for this processor and has its defaults, a 16-bit cache among them; it does not sample.
 cache: One forward pass of a decode step at 128 tokens, in a large cache and in a small one.
 start: The whole command, from its launch to its exit after one new token, since `litgpt generate` does not stream.
   The model is on disk, and already converted for LitGPT. It needs a real model, so --shape leaves it out.
@@ -69,7 +69,7 @@ def peer_sides(args: argparse.Namespace, ours: GPT, stack: ExitStack) -> dict[st
             sides[COMPILED] = as_rates(peer_transformers.compiled(theirs))
     outside = {
         "litgpt": lambda: {"LitGPT": as_rates(stack.enter_context(peer_litgpt.worker(ours)))},
-        "llama.cpp": lambda: stack.enter_context(peer_llama_cpp.sides(ours)),
+        "llama.cpp": lambda: stack.enter_context(peer_llama_cpp.sides(ours, args.quantize)),
     }
     for peer in filter(outside.get, args.peers):
         try:
@@ -95,6 +95,10 @@ def speed(args: argparse.Namespace, ours: GPT) -> None:
             prefill, decode = ({name: [pair[i] for pair in pairs] for name, pairs in results.items()} for i in (0, 1))
             report(f"Prefill of {context} tokens", "tok/s", prefill)
             report(f"Decode of {new_tokens} tokens after {context}", "tok/s", decode)
+            for mode in args.quantize:
+                pair = f"litmodel, {mode}", f"llama.cpp, {peer_llama_cpp.FORMATS[mode]}"
+                if set(pair) <= set(decode):
+                    report(f"The same in {mode}", "tok/s", {name: decode[name] for name in pair})
             if ours.device.type == "cuda":
                 report_bandwidth(models, decode, copy_bandwidth(ours.device))
 

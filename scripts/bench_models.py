@@ -10,7 +10,7 @@ import torch
 import yaml
 from torch import Tensor, nn
 
-from litmodel import GPT, Config
+from litmodel import GPT, LLM, Config
 from litmodel.checkpoint.describe import describe
 from litmodel.checkpoint.families import read_config
 from litmodel.checkpoint.load import Checkpoint
@@ -29,6 +29,10 @@ def read_shape(name: str) -> Config:
 
 
 def load_ours(args: argparse.Namespace, build: Callable[[Config], GPT] = GPT, quantize: str | None = None) -> GPT:
+    """A real model that is not to be trained is loaded just as `litmodel generate` loads it."""
+    if not args.shape and build is GPT:
+        options = {"device": args.device, "precision": args.precision, "quantize": quantize}
+        return LLM.load(args.model, weight_dtype="auto", **options).model
     device = pick_device(args.device)
     dtype = pick_dtype(args.precision, device)
     if not args.shape:

@@ -7,23 +7,28 @@ import torch
 from bench_common import now
 
 from litmodel import GPT, KVCache
-from litmodel.cuda_graph import Replayed, can_replay
+from litmodel.graphs import GraphRunner
 
 
-def step_at(model: GPT, cache: KVCache, n_tokens: int) -> Callable[[], None]:
+def step_at(model: GPT, cache: KVCache, n_tokens: int, replay: bool = True) -> Callable[[], object]:
     """The forward pass of token number `n_tokens`. Those before it are zeros, which cost as much as any others."""
     for buffer in (*cache.k, *cache.v):
         buffer.zero_()
     idx, input_pos, maxp1 = (torch.tensor(value, device=model.device) for value in ([[0]], [n_tokens - 1], n_tokens))
 
     @torch.inference_mode()
-    def step() -> None:
-        model(idx, input_pos, maxp1, kv_cache=cache)
+    def step() -> tuple[torch.Tensor]:
+        return (model(idx, input_pos, maxp1, kv_cache=cache),)
 
-    return Replayed(step, model.device) if can_replay(model) else step
+    if not replay:
+        return step
+    runner = GraphRunner(step, "generate.decode", model, cache)
+    for _ in range(3):  # the warm-up, the recording, and its check
+        runner()
+    return runner
 
 
-def time_step(step: Callable[[], None], calls: int = 3) -> float:
+def time_step(step: Callable[[], object], calls: int = 3) -> float:
     """The median, in milliseconds."""
     times = []
     for _ in range(calls):

@@ -1,4 +1,4 @@
-"""llama.cpp as a peer on the CPU, timed by its own `llama-batched-bench`, with one sequence.
+"""llama.cpp, built for this processor, as a peer: timed by its own `llama-batched-bench`, with one sequence.
 
 That program times a prefill and the decode after it in one pass, where `llama-bench` would run the prompt twice.
 """
@@ -19,10 +19,12 @@ from litmodel.checkpoint.describe import describe
 from litmodel.checkpoint.families import FAMILIES
 from litmodel.checkpoint.names import links
 
+FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}  # the peer of each of our modes
+
 
 @contextmanager
-def sides(model: GPT) -> Iterator[dict[str, Callable[[list[int], int], tuple[float, float]]]]:
-    """For fp32 and for 8 bits: a function from a prompt and a count of tokens to the prefill and decode rates."""
+def sides(model: GPT, modes: list[str]) -> Iterator[dict[str, Callable[[list[int], int], tuple[float, float]]]]:
+    """For bf16 and our `modes`: a function from a prompt and a count of tokens to the prefill and decode rates."""
     if model.device.type != "cpu":
         raise Skipped("it is a peer on the CPU only.")
     bench, quantize = installed("llama.cpp", "llama-batched-bench"), installed("llama.cpp", "llama-quantize")
@@ -41,15 +43,18 @@ def sides(model: GPT) -> Iterator[dict[str, Callable[[list[int], int], tuple[flo
         raise RuntimeError("llama-batched-bench printed no result")
 
     with TemporaryDirectory() as folder:
-        fp32, q8 = Path(folder, "fp32.gguf"), Path(folder, "q8.gguf")
+        fp32 = Path(folder, "fp32.gguf")
         write_gguf(model, family, fp32)
-        output_of(quantize, fp32, q8, "Q8_0")
-        yield {"llama.cpp, fp32": partial(run, fp32), "llama.cpp, Q8_0": partial(run, q8)}
+        files = {kind: Path(folder, f"{kind}.gguf") for kind in ["BF16", *(FORMATS[mode] for mode in modes)]}
+        for kind, file in files.items():
+            output_of(quantize, fp32, file, kind)
+        fp32.unlink()
+        yield {f"llama.cpp, {kind}": partial(run, file) for kind, file in files.items()}
 
 
 def write_gguf(model: GPT, family: str, path: Path) -> None:
     """A file that is fit for timing only: it has no tokenizer, and q and k are not reordered for llama.cpp's RoPE."""
-    sys.path.append(str(PEERS / "gguf"))
+    sys.path.append(str(PEERS / "llama.cpp/vendor/llama.cpp/gguf-py"))
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(path, family)

@@ -2,8 +2,8 @@
 
     scripts/run python scripts/plot_trimming.py
 
-Only the forward pass is timed. Without the trim, the model is the same but for attention, which reads the whole
-zero-filled cache under a mask.
+Only the forward pass is timed, and neither side is replayed. Without the trim, the model is the same but for
+attention, which reads the whole zero-filled cache under a mask.
 """
 
 import math
@@ -25,7 +25,7 @@ from litmodel.model import GPT, Attention, Batch
 class WholeCacheAttention(Attention):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         mask = torch.arange(k.size(2), device=k.device) <= batch.input_pos[:, None]
-        grouped = q.reshape(1, k.size(1), -1, k.size(3))  # as model.py does, so that only the trim differs
+        grouped = q.reshape(1, k.size(1), -1, k.size(3))  # k and v are not copied for each head
         return F.scaled_dot_product_attention(grouped, k, v, mask, scale=self.scale).reshape(q.shape)
 
 
@@ -48,7 +48,7 @@ def main() -> None:
     counts = [math.ceil(count) for count in torch.linspace(1, args.cache, args.points)]
     # Every round visits every point, so that drift cannot pass for a slope.
     runners = {
-        f"{name} at {count}": partial(time_step, step_at(model, cache, count))
+        f"{name} at {count}": partial(time_step, step_at(model, cache, count, replay=False))
         for count in counts
         for name, model in models.items()
     }

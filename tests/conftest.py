@@ -3,9 +3,11 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from tiny import save_model
+from tiny import DEVICE, save_model
 
 from litmodel.cli import main
+from litmodel.kernels import dispatch
+from litmodel.kernels.cpu import build
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the models are tiny, so a worker a core beats threads that fight for them
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -23,11 +25,26 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(scope="session", autouse=True)
+def _compiled():
+    """Or the first command to use the CPU kernels would say that it is compiling them."""
+    build.library()
+
+
+@pytest.fixture
+def first_use(monkeypatch):
+    """As in a new process: no kernel has been probed, and no note has been given."""
+    monkeypatch.setattr(dispatch, "_faults", {})
+    monkeypatch.setattr(dispatch, "_noted", set())
+
+
+@pytest.fixture(params=["torch", "native", "triton"])
 def kernels(request):
-    """Runs a test on both paths."""
+    """Runs a test on the source's own lines, and on each kind of kernel."""
     if request.param == "triton" and not find_spec("triton"):
         pytest.skip("Triton is not installed")
+    if request.param == "native" and DEVICE != "cpu":
+        pytest.skip("the tiny models are on the GPU")
     return request.param
 
 

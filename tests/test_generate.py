@@ -1,4 +1,5 @@
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -7,7 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from litmodel import GPT, LitModelError, SamplingParams
-from litmodel.generate import Decoder, generate, one_ahead, prefill
+from litmodel.generate import decode, generate, prefill
+from litmodel.sampling import RowSettings
 
 PROMPT = [3, 14, 15, 9, 26, 5, 35]
 SAMPLED = SamplingParams(max_new_tokens=6, temperature=0.9, top_k=20, top_p=0.9, repetition_penalty=1.2, seed=7)
@@ -54,11 +56,19 @@ def test_nan_logits_are_an_error(kernels):
         list(generate(model, PROMPT, SAMPLED))
 
 
-def test_one_ahead_launches_the_next_step_before_handing_over_the_last():
-    events = []
-    for number in one_ahead(events.append(f"launch {n}") or n for n in (1, 2, 3)):
-        events.append(f"read {number}")
-    assert events == ["launch 1", "launch 2", "read 1", "launch 3", "read 2", "read 3"]
+def test_it_stops_after_an_eos():
+    model, params = tiny_gpt(), SamplingParams(max_new_tokens=9, seed=1)
+    tokens = [token for token, _ in generate(model, PROMPT, params)]
+    stopped = [token for token, _ in generate(model, PROMPT, params, eos_ids={tokens[4]})]
+    assert stopped == tokens[: tokens.index(tokens[4]) + 1]
+
+
+def decode_step(model, cache_length):
+    """`decode` on tensors that stay where they are, and the tensor of its position."""
+    token, input_pos = torch.tensor([[3], [7]], device=model.device)
+    seen = torch.zeros(1, model.config.vocab_size, dtype=torch.bool, device=model.device)
+    settings = RowSettings.of([SAMPLED], model.device)
+    return partial(decode, model, model.make_kv_cache(1, cache_length), settings, seen, token, input_pos), input_pos
 
 
 class Recorder(TorchDispatchMode):
@@ -78,16 +88,16 @@ class Recorder(TorchDispatchMode):
 
 
 def step_on_meta(target, n_layer):
-    """A decode step with Llama-3.2-1B's layers: its decoder, its Triton launches and its PyTorch operations."""
+    """A decode step with Llama-3.2-1B's layers: the step, its Triton launches and its PyTorch operations."""
     compile_for = pytest.importorskip("litmodel.kernels.compile_only").compile_for
     sizes = {"n_embd": 2048, "n_head": 32, "n_query_groups": 8, "head_size": 64, "intermediate_size": 8192}
     with torch.device("meta"):
         model = GPT(tiny_config(n_layer=n_layer, vocab_size=128256, **sizes))
     model.to("meta", torch.bfloat16).kernels = "triton"
-    decoder = Decoder(model, model.make_kv_cache(1, 4096), PROMPT, SAMPLED)
+    step, _ = decode_step(model, 4096)
     with compile_for(target) as launches, torch.no_grad(), Recorder() as recorder:
-        decoder.step()
-    return decoder, [launch.name for launch in launches], recorder
+        step()
+    return step, [launch.name for launch in launches], recorder
 
 
 def test_a_layer_decodes_in_eleven_launches():
@@ -100,22 +110,23 @@ def test_a_layer_decodes_in_eleven_launches():
 @pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90"])
 def test_a_decode_step_compiles_and_never_syncs(target):
     """Meta tensors have no values, so any look at one from the host raises."""
-    decoder, launches, recorder = step_on_meta(target, n_layer=2)
+    step, launches, recorder = step_on_meta(target, n_layer=2)
     assert launches == [*LAYER_KERNELS, *LAYER_KERNELS, "rms_norm_kernel", "_sample_kernel"]
     # Meta tensors let these through: a copy from the host, and indexing by a mask.
     assert not [op for op in recorder.operations if "'cpu'" in str(op) or "lift_fresh" in op[0] or "nonzero" in op[0]]
 
-    decoder.model.kernels = "torch"  # the check can fail: this path reads the lengths
+    step.args[0].kernels = "torch"  # the check can fail: this path reads the lengths
     with pytest.raises((RuntimeError, NotImplementedError), match="meta"):
-        decoder.step()
+        step()
 
 
 @torch.no_grad()
 def test_nothing_about_the_position_is_baked_into_a_step(monkeypatch):
-    """Steps at two lengths are the same operations, grids and scalars, on the same buffers."""
+    """Steps at two lengths are the same operations, grids and scalars."""
     interpreter = pytest.importorskip("litmodel.kernels.interpreter")
     model = tiny_gpt("triton", block_size=512, sliding_window=100).cpu()
-    decoder = Decoder(model, model.make_kv_cache(1, 512), PROMPT, SAMPLED)
+    step, input_pos = decode_step(model, 512)
+    step()  # the kernels are checked on first use
 
     def note_launch(kernel, grid, *args, **constants):
         arguments = tree_map_only(torch.Tensor, lambda t: t.shape, (args, constants))
@@ -127,13 +138,12 @@ def test_nothing_about_the_position_is_baked_into_a_step(monkeypatch):
     monkeypatch.setattr(interpreter, "interpret", note_launch)
     steps = []
     for position in (7, 400):
-        decoder.input_pos.fill_(position)
+        input_pos.fill_(position)
         with Recorder() as recorder:
-            decoder.step()
-        buffers = [decoder.token, decoder.input_pos, decoder.logprob, decoder.seen, *decoder.cache.k, *decoder.cache.v]
-        steps.append((recorder.operations, [buffer.data_ptr() for buffer in buffers]))
+            step()
+        steps.append(recorder.operations)
     assert steps[0] == steps[1]
-    launched = Counter(operation[0] for operation in steps[0][0] if len(operation) == 3)
+    launched = Counter(operation[0] for operation in steps[0] if len(operation) == 3)
     assert launched > Counter(name for name in 2 * LAYER_KERNELS if name != "merge_kernel")  # a CPU needs no splits
 
 

@@ -7,10 +7,10 @@ import pytest
 
 PACKAGE = Path(__file__).parent.parent / "litmodel"
 LAYERS = [  # from the bottom up. A module may import from its own line and from those before it
-    "errors methods config",
+    "errors methods config rope_scaling",
     "kernels",
     "model",
-    "lora adapter adapter_v2 lora_bank quantize sampling devices placement cuda_graph",
+    "lora adapter adapter_v2 lora_bank quantize sampling devices placement graphs",
     "text tokenizer completion",
     "checkpoint generate",
     "prompter engine",
@@ -18,6 +18,7 @@ LAYERS = [  # from the bottom up. A module may import from its own line and from
     "chat train serve evaluate workbench",
     "cli __main__ __init__",
 ]
+RUNS_THE_SOURCE = PACKAGE / "kernels/probes.py"  # beside each kernel, so it alone looks up
 HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer.split()}
 
 
@@ -35,12 +36,13 @@ def imports(file):
     "top", sorted(path.stem for path in PACKAGE.iterdir() if path.suffix == ".py" or (path / "__init__.py").exists())
 )
 def test_imports_point_down(top):
-    names = [name for file in [*PACKAGE.glob(f"{top}.py"), *PACKAGE.glob(f"{top}/**/*.py")] for name in imports(file)]
+    files = {*PACKAGE.glob(f"{top}.py"), *PACKAGE.glob(f"{top}/**/*.py")} - {RUNS_THE_SOURCE}
+    names = [name for file in files for name in imports(file)]
     ours = {name.split(".")[1] for name in names if name.startswith("litmodel.")}
     others = {name.split(".")[0] for name in names}
     height = HEIGHT.get(top, HEIGHT["lora"])  # a module that is not listed is taken for a new method
     assert [name for name in ours if HEIGHT.get(name, 0) > height] == []
-    assert top != "model" or ours == {"config", "kernels"}
+    assert top != "model" or ours == {"config", "kernels", "rope_scaling"}
     assert not others & {"transformers", "peft"}
     assert top == "cli" or "jsonargparse" not in others
     assert top == "train" or "lightning" not in others

@@ -3,6 +3,7 @@ import torch
 from tiny import DEVICE, assert_close, in_chunks, poisoned_cache, tiny_config, tiny_gpt, tokens
 
 from litmodel import GPT, LitModelError
+from litmodel.model import Norm
 
 VARIANTS = {
     "mha": {"n_query_groups": 4},
@@ -150,3 +151,37 @@ def test_misuse_is_named():
 def test_an_impossible_config_names_its_field(change):
     with pytest.raises(LitModelError, match=next(iter(change))):
         tiny_config(**change)
+
+
+def test_the_factories_build_every_norm_and_mlp():
+    made = []
+
+    class Mine(GPT):
+        def make_norm(self, size):
+            made.append(super().make_norm(size))
+            return made[-1]
+
+        def make_mlp(self, layer):
+            made.append(super().make_mlp(layer))
+            return made[-1]
+
+    model = Mine(tiny_config(qk_norm="head", post_norms=True, n_expert=3, expert_layers=[1]))
+    norms = [module for module in model.modules() if isinstance(module, Norm)]
+    assert set(made) == {*norms, *(block.mlp for block in model.blocks)} and len(norms) == 13
+
+
+def test_printing_a_model_shows_its_shapes():
+    printed = str(GPT(tiny_config()))
+    for line in ("Embedding(61 x 40)", "40 -> 192 (query 96 + key 48 + value 48)", "Norm(40, rms", "n_query_groups=2"):
+        assert line in printed
+
+
+def test_a_norm_that_autocast_widens_keeps_the_streams_dtype(monkeypatch):
+    """CUDA's autocast runs LayerNorm in fp32. A linear layer would then copy its weight to fp32 as well."""
+    layer_norm, seen = torch.nn.functional.layer_norm, set()
+    monkeypatch.setattr(torch.nn.functional, "layer_norm", lambda *arguments: layer_norm(*arguments).float())
+    model = tiny_gpt(norm="layer").bfloat16()
+    for linear in (model.blocks[0].attn.qkv, model.blocks[0].mlp.gate_up, model.lm_head):
+        linear.register_forward_pre_hook(lambda _, inputs: seen.add(inputs[0].dtype))
+    model(tokens(1, 3))
+    assert seen == {torch.bfloat16}

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from tiny import DEVICE, assert_close, load, tiny_gpt, tokens
 
 from litmodel import LitModelError, model
-from litmodel.kernels import cpu_quantized
+from litmodel.kernels.dispatch import Kernels, Unchecked
 from litmodel.quantize import MODES, quantize_linear, quantized_bytes
 
 SHAPES = [(100, 72), (72, 100), (5, 261), (128, 96)]
@@ -84,7 +84,6 @@ def test_survives_a_move(mode):
     before = weight.dequantize()
     for target in (torch.float16, DEVICE, torch.bfloat16, torch.float32, "cpu"):
         assert torch.equal(weight.to(target).dequantize().cpu(), before)
-    assert weight.to("meta").codes.shape == (128, 96 if mode == "int8" else 48)  # as a GPU wants them
 
 
 @each_mode
@@ -93,26 +92,11 @@ def test_survives_a_move(mode):
 @torch.no_grad()
 def test_every_cpu_route(mode, dtype, shape):
     weight, bias = quantized(torch.randn(shape) / shape[1] ** 0.5, mode), torch.randn(shape[0]).to(dtype)
-    for rows in (0, 1, 2, 3, 4, 5, 32, 33):
+    for rows in (0, 1, 2, 3, 4, 5, 32, 128, 129):
         x = torch.randn(rows, shape[1] + 1).to(dtype)[:, 1:]  # strided, and at an odd address
         expected = F.linear(x.float(), weight.dequantize(), bias.float()).to(dtype)
-        torch.testing.assert_close(weight(x, bias), expected, atol=2**-6, rtol=2**-7)  # x and y may pass through bf16
-
-
-@each_mode
-@torch.no_grad()
-def test_a_cpu_decodes_without_dequantising(mode):
-    if mode == "int4" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        pytest.skip("torch packs int4 another way on this processor")
-    weight = quantized(torch.randn(128, 96), mode)
-    weight.dequantize = None
-    assert weight(torch.randn(1, 96)).shape == (1, 128)
-
-
-@pytest.mark.parametrize("rows", [32, 64])
-def test_untile_undoes_tile(rows):
-    codes = torch.randint(16, (128, 96), dtype=torch.uint8)
-    assert torch.equal(cpu_quantized.untile(cpu_quantized.tile(codes, rows)), codes)
+        y = weight(x, bias, Unchecked("native"))  # which raises rather than let PyTorch dequantise
+        torch.testing.assert_close(y, expected, atol=2**-13, rtol=torch.finfo(dtype).eps)
 
 
 @each_mode
@@ -120,7 +104,7 @@ def test_gradients_with_nothing_saved(mode, kernels):
     weight, dy, saved = quantized(randn(64, 96) / 10, mode), randn(5, 64), []
     inputs = x, bias = randn(5, 96).requires_grad_(), randn(64).requires_grad_()
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        y = weight(x, bias, triton=kernels == "triton")
+        y = weight(x, bias, Kernels.choose(kernels, x.device))
     assert not saved
     assert not any(isinstance(value, torch.Tensor) for value in vars(y.grad_fn).values())
     expected = F.linear(x, weight.dequantize(), bias)
@@ -132,7 +116,7 @@ def test_gradients_with_nothing_saved(mode, kernels):
 def test_autocast(mode):
     weight, x, bias = quantized(randn(64, 96), mode), randn(5, 96).requires_grad_(), randn(64)
     with torch.autocast(DEVICE, torch.bfloat16):
-        y, expected = weight(x, bias), F.linear(x, weight.dequantize(), bias)
+        y, expected = weight(x, bias, Kernels()), F.linear(x, weight.dequantize(), bias)
     torch.testing.assert_close(y, expected)
     dy = torch.randn_like(y)
     torch.testing.assert_close(torch.autograd.grad(y, x, dy), torch.autograd.grad(expected, x, dy))
@@ -171,7 +155,7 @@ PROSE = (
 @pytest.mark.parametrize(("mode", "limit"), [("int8", 1.01), ("int4", 1.25)])
 @torch.no_grad()
 def test_perplexity(mode, limit):
-    llm = load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    llm = load("HuggingFaceTB/SmolLM2-135M-Instruct", kernels="auto", weight_dtype="auto")
     idx = torch.tensor(llm.tokenizer.encode(PROSE), device=DEVICE)
 
     def perplexity(rows):
@@ -181,8 +165,7 @@ def test_perplexity(mode, limit):
         return F.cross_entropy(logits, idx[1:]).exp().item()
 
     before = perplexity(len(idx))
-    for linear in block_linears(llm.model):
-        quantize_linear(linear, mode)
-    whole, packed = perplexity(len(idx)), perplexity(32)  # with few rows, a CPU takes its packed route
-    print(f"{mode}, {len(idx)} tokens: {before:.2f} -> {whole:.2f}, or {packed:.2f} in chunks of 32")
+    llm = load("HuggingFaceTB/SmolLM2-135M-Instruct", kernels="auto", weight_dtype="auto", quantize=mode)
+    whole, packed = perplexity(len(idx)), perplexity(3)  # with so few rows, a CPU rounds int4's inputs
+    print(f"{mode}, {len(idx)} tokens: {before:.2f} -> {whole:.2f}, or {packed:.2f} in chunks of 3")
     assert max(whole, packed) <= limit * before

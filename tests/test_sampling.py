@@ -25,7 +25,7 @@ class Pick:
         logits = torch.as_tensor(logits, device=self.device).expand(len(options), -1)
         positions = torch.tensor(positions or [0] * len(options), device=self.device)
         seen = None if seen is None else seen.to(self.device)
-        tokens, logprobs = sample(logits, settings, positions, seen, triton=self.triton)
+        tokens, logprobs = sample(logits, settings, positions, seen, kernels="triton" if self.triton else "torch")
         assert (tokens.dtype, logprobs.dtype) == (torch.int64, torch.float32)
         return tokens.tolist(), logprobs.cpu()
 

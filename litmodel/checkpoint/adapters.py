@@ -65,6 +65,7 @@ class Adapter:
         dtype: torch.dtype,
         *,
         quantize: str | None = None,
+        as_stored: bool = False,
         drift: Drift | None = None,
     ) -> GPT:
         """The adapted model. LoRA is merged on the way in, so that gives a plain GPT.
@@ -72,7 +73,7 @@ class Adapter:
         What rounding loses is added to `drift`, for the caller to report. Without one, a large loss is a warning.
         """
         if self.peft is None:
-            return own_format.load(self.settings, self._files(), self.base, device, dtype, quantize)
+            return own_format.load(self.settings, self._files(), self.base, device, dtype, quantize, as_stored)
         updates, vocab_size = self.updates()
         if vocab_size > self.base.config.vocab_size:
             for name in (str(self.base.family.names[ours]) for ours in ("wte", "lm_head")):
@@ -87,7 +88,13 @@ class Adapter:
         measured = drift or Drift(dtype)
         on_merge = measured.add if drift or dtype != torch.float32 else None
         model = self.base.load(
-            device, dtype, quantize=quantize, vocab_size=vocab_size, updates=updates, on_merge=on_merge
+            device,
+            dtype,
+            quantize=quantize,
+            as_stored=as_stored,
+            vocab_size=vocab_size,
+            updates=updates,
+            on_merge=on_merge,
         )
         if drift is None and measured.share > 0.1:
             way_out = "Use --precision 32-true, or keep it unmerged: give its base as MODEL, with --adapters"

@@ -20,7 +20,7 @@ from litmodel.checkpoint.settings import Settings
 from litmodel.checkpoint.update import Update, resize
 from litmodel.config import Config
 from litmodel.errors import LitModelError
-from litmodel.model import GPT, Linear
+from litmodel.model import GPT, Embedding, Linear
 from litmodel.placement import Placement
 from litmodel.quantize import quantize_linear, quantized_bytes
 from litmodel.tokenizer import Tokenizer, chatglm_version
@@ -72,6 +72,7 @@ class Checkpoint:
         build: Callable[[Config], GPT] = GPT,
         *,
         quantize: str | None = None,
+        as_stored: bool = False,
         vocab_size: int | None = None,
         updates: Mapping[str, Update] | None = None,
         on_merge: Callable[[Tensor, Tensor], None] | None = None,
@@ -83,6 +84,7 @@ class Checkpoint:
             dtype: The type of its parameters.
             build: May make a subclass. The parameters that it adds get memory but no values: the caller sets them.
             quantize: "int8" or "int4" for the blocks' linear layers. Each is quantised as soon as it has been read.
+            as_stored: Keep each matrix in the type that it is stored in, where that is narrower than `dtype`.
             vocab_size: Resizes the embedding and the head. New rows start as the mean of the old.
             updates: A LoRA adapter's, by the checkpoint's names of modules. Each is merged as its tensor streams in.
             on_merge: Is shown each such tensor before and after, not yet rounded to `dtype`.
@@ -90,17 +92,17 @@ class Checkpoint:
         files, stored = self._open_weights()
         tied = self.config.tie_embeddings and self._drop_tied_head(files, stored)
         with torch.device("meta"):  # shapes without values: no memory, and no random initialisation
-            as_stored = GPT(replace(self.config, tie_embeddings=tied))
-            model = build(replace(as_stored.config, vocab_size=vocab_size or self.config.vocab_size))
+            plain = GPT(replace(self.config, tie_embeddings=tied))
+            model = build(replace(plain.config, vocab_size=vocab_size or self.config.vocab_size))
         plan = links(self.family, model)
-        _check(as_stored, plan, files, stored)
+        _check(plain, plan, files, stored)
 
         placement = device if isinstance(device, Placement) else Placement((device,))
-        loader = _Loader(model, files, stored, placement, dtype, quantize, updates or {}, on_merge)
-        placement.require_room(loader.n_bytes(), model.config.n_layer)
+        loader = _Loader(model, files, stored, placement, dtype, quantize, as_stored, updates or {}, on_merge)
         wte, head = (self.family.names[name] for name in _BY_TOKEN)
         if tied:
             stored[f"{head}.weight"] = stored[f"{wte}.weight"]
+        placement.require_room(loader.n_bytes(plan), model.config.n_layer)
         # An adapter may move a tied pair apart. Then both are read, and they stay tied only if they come out equal.
         shared = tied and wte not in loader.updates and head not in loader.updates
         loader.fill(plan, skip_head=shared)
@@ -143,12 +145,16 @@ class _Loader:
     placement: Placement
     dtype: torch.dtype
     quantize: str | None
+    as_stored: bool
     updates: Mapping[str, Update]
     on_merge: Callable[[Tensor, Tensor], None] | None
 
-    def n_bytes(self) -> dict[str, int]:
+    def n_bytes(self, plan: list[Link]) -> dict[str, int]:
         """What each parameter will take once it is loaded."""
         sizes = {name: parameter.numel() * self.dtype.itemsize for name, parameter in self.model.named_parameters()}
+        for pieces in _by_module(plan):
+            if (name := f"{pieces[0].ours}.weight") in sizes:
+                sizes[name] = self.model.get_parameter(name).numel() * self._dtype_of(pieces, "weight").itemsize
         for name, module in self.model.named_modules():
             if self.quantize and _is_quantizable(module, name):
                 sizes[f"{name}.weight"] = quantized_bytes(module.out_features, module.in_features, self.quantize)
@@ -156,7 +162,7 @@ class _Loader:
 
     def fill(self, plan: list[Link], skip_head: bool) -> None:
         """Read module after module, a shard at a time, and hand each block over as soon as it is whole."""
-        modules = [list(group) for _, group in groupby(plan, key=lambda link: link.ours)]
+        modules = _by_module(plan)
         modules.sort(key=lambda pieces: self.files.file(self.stored[f"{pieces[0].theirs}.{pieces[0].kinds[0]}"]))
         last_of = {_block_of(pieces[0].ours): pieces for pieces in modules}
         for pieces in modules:
@@ -180,12 +186,20 @@ class _Loader:
         for kind, placeholder in tensors_of(module, pieces[0].kinds).items():
             if skip_weight and kind == "weight":
                 continue
-            tensor = self._empty(name, placeholder)
+            tensor = self._empty(name, placeholder, self._dtype_of(pieces, kind))
             for link in pieces:
                 _copy(torch.atleast_1d(tensor), link.rows, self._read(link, kind))
             setattr(module, kind, nn.Parameter(tensor))
         if self.quantize and _is_quantizable(module, name):
             quantize_linear(module, self.quantize)
+
+    def _dtype_of(self, pieces: list[Link], kind: str) -> torch.dtype:
+        """The stored type only if it loses nothing: not where an adapter is merged in, nor for parts of unlike types."""
+        is_matrix = kind == "weight" and isinstance(self.model.get_submodule(pieces[0].ours), Linear | Embedding)
+        if not (self.as_stored and is_matrix) or any(link.theirs in self.updates for link in pieces):
+            return self.dtype
+        first, *others = {self.files.dtype(self.stored[f"{link.theirs}.weight"]) for link in pieces}
+        return first if not others and first.itemsize < self.dtype.itemsize else self.dtype
 
     def _read(self, link: Link, kind: str) -> Tensor:
         if (name := f"{link.theirs}.{kind}") in self.stored:
@@ -209,11 +223,15 @@ class _Loader:
                 if added.is_meta:
                     setattr(module, name, nn.Parameter(self._empty(path, added)))
 
-    def _empty(self, name: str, like: Tensor) -> Tensor:
-        return torch.empty(like.shape, dtype=self.dtype, device=self._device_of(name))
+    def _empty(self, name: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(like.shape, dtype=dtype or self.dtype, device=self._device_of(name))
 
     def _device_of(self, name: str) -> torch.device:
         return self.placement.device_of(name, self.model.config.n_layer)
+
+
+def _by_module(plan: list[Link]) -> list[list[Link]]:
+    return [list(group) for _, group in groupby(plan, key=lambda link: link.ours)]
 
 
 def _block_of(name: str) -> str:

@@ -52,9 +52,10 @@ def load(
     device: torch.device | Placement,
     dtype: torch.dtype,
     quantize: str | None,
+    as_stored: bool,
 ) -> GPT:
     build = builder(settings["method"], settings["settings"])
-    model = base.load(device, dtype, build, quantize=quantize, vocab_size=settings["vocab_size"])
+    model = base.load(device, dtype, build, quantize=quantize, as_stored=as_stored, vocab_size=settings["vocab_size"])
     parameters = dict(model.named_parameters())
     resized = model.config.vocab_size != base.config.vocab_size
     needed = [name for name in parameters if model.is_trainable(name) or (resized and name == "wte.weight")]

@@ -47,7 +47,8 @@ def for_a_shared_batch(
         if vocab_size == model.config.vocab_size and (theirs not in updates or (update.is_plain and ours == "lm_head")):
             continue
         updates.pop(theirs, None)
-        weight, bias = update.apply("weight", resize(module.weight, vocab_size)), getattr(module, "bias", None)
+        weight = update.apply("weight", resize(module.weight.to(model.dtype), vocab_size))
+        bias = getattr(module, "bias", None)
         if bias is not None or update.B_bias is not None:
             bias = update.apply("bias", weight.new_zeros(vocab_size) if bias is None else resize(bias, vocab_size))
         wholes[ours] = weight.to(model.dtype), None if bias is None else bias.to(model.dtype)

@@ -14,6 +14,7 @@ from litmodel.cli.parser import Parser
 from litmodel.devices import peak_memory
 from litmodel.engine.job import Job
 from litmodel.errors import LitModelError
+from litmodel.kernels.compiling import seconds_compiling
 
 _EXAMPLE = "Why is the sky blue? Answer briefly."
 
@@ -62,10 +63,15 @@ def _read_stdin() -> str:
     return text.replace("\r\n", "\n").removesuffix("\n") or _EXAMPLE  # the last newline is `echo`'s, not the prompt's
 
 
+def _clock() -> float:
+    """Seconds, less those spent compiling kernels, which only a first run has."""
+    return time.perf_counter() - seconds_compiling()
+
+
 def _print_completion(llm: LLM, job: Job, as_json: bool) -> None:
-    transcript, times = job.transcript, [time.perf_counter()]
+    transcript, times = job.transcript, [_clock()]
     for piece in llm._write(job):
-        times.append(time.perf_counter())
+        times.append(_clock())
         if not as_json:
             print(piece, end="", flush=True)
     out = transcript.completion

@@ -43,12 +43,26 @@ def run(args: Namespace) -> None:
         if api_key is None and not ip_address(host).is_loopback:
             warnings.warn(f"Anyone who can reach {host} can use this server. Set --api_key.", stacklevel=1)
         with ModelServer(options.load(args), **arguments_for(ModelServer, args)) as server:
+            _warm_up(server, args.max_batch_size)
             app = make_app(server, name, limits, api_key=api_key, allow_adapter_loading=args.allow_adapter_loading)
             web = WebServer(app, server)
             web.stop_on_signals()
             url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
             print(f"Serving {', '.join([name, *server.llm.adapter_names])} at {url} (Ctrl-C stops)", file=sys.stderr)
             web.run([listener])
+
+
+def _warm_up(server: ModelServer, max_batch_size: int) -> None:
+    """Kernels are compiled and checked on first use, and a GPU's differ with the batch. No client should wait for that."""
+    llm = server.llm
+    prompt = [0] * min(2, llm.max_seq_length - 1)
+    on_gpu = llm.model.device.type == "cuda"
+    sizes = {min(2**power, max_batch_size) for power in range(max_batch_size.bit_length() + 1)} if on_gpu else {1}
+    for name in [None, *llm.adapter_names[:1]]:
+        for size in sorted(sizes):
+            options = {"max_new_tokens": 4, "ignore_eos": True, "num_beams": 1}
+            for request in [server.submit(prompt, adapter_name=name, **options) for _ in range(size)]:
+                request.result()
 
 
 def _api_key(args: Namespace) -> str | None:

@@ -19,11 +19,9 @@ from litmodel.engine.pages import PAGE_SIZE, pages_for
 from litmodel.engine.runner import Runner
 from litmodel.engine.scheduler import Scheduler
 from litmodel.errors import LitModelError
-from litmodel.generate import BAD_LOGITS
-from litmodel.kernels import use_triton
 from litmodel.lora_bank import Bank
 from litmodel.model import GPT
-from litmodel.sampling import RowSettings, sample
+from litmodel.sampling import BAD_LOGITS, RowSettings, sample
 
 _USE_LESS = "These use less: a lower max_batch_size or kv_cache_tokens, --quantize int4, --precision bf16-true."
 _LOGITS_A_STEP = 2**26  # about 500 rows of a 128k vocabulary. With their log-probabilities they take at most 0.7 GB
@@ -151,8 +149,7 @@ class Engine:
                 seen = torch.zeros_like(logits, dtype=torch.bool) if seen is None else seen
                 seen[row, sequence.tokens] = True
         positions = torch.tensor([len(sequence.tokens) for sequence in sequences], device=device)
-        triton = use_triton(self.model.kernels, device)
-        tokens, logprobs = sample(logits, RowSettings.of(params, device), positions, seen, triton=triton)
+        tokens, logprobs = sample(logits, RowSettings.of(params, device), positions, seen, kernels=self.model.kernels)
 
         for sequence, own, token, logprob in zip(sequences, rows, tokens.tolist(), logprobs.tolist(), strict=True):
             job = sequence.job

@@ -1,6 +1,5 @@
 """From a step's plan to its logits: one ragged model call, and on CUDA a replayed graph for the lone tokens."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from weakref import proxy
@@ -8,10 +7,10 @@ from weakref import proxy
 import torch
 from torch import Tensor
 
-from litmodel.cuda_graph import Replayed, can_replay
 from litmodel.engine.job import Sequence
 from litmodel.engine.pages import PAGE_SIZE, pages_for
 from litmodel.engine.scheduler import Plan
+from litmodel.graphs import GraphRunner
 from litmodel.lora_bank import Bank
 from litmodel.model import GPT, KVCache
 
@@ -22,7 +21,7 @@ class Runner:
     def __init__(self, model: GPT, bank: Bank, n_pages: int, max_batch_size: int, max_length: int) -> None:
         self.model, self.bank = model, bank
         self.cache = model.make_kv_cache(n_pages + 1, PAGE_SIZE)  # the extra page takes what padding rows write
-        self.graphs = Graphs(model, bank, self.cache, max_batch_size, max_length) if can_replay(model) else None
+        self.graphs = Graphs(model, bank, self.cache, max_batch_size, max_length) if _pads_cheaply(model) else None
 
     def run(self, plan: Plan) -> dict[Sequence, Tensor]:
         """For each sequence, the (rows, vocab) logits of those of its new tokens from `first_wanted` on."""
@@ -30,11 +29,10 @@ class Runner:
             sources, targets = (list(pages) for pages in zip(*plan.copies, strict=True))
             for buffer in self.cache.k + self.cache.v:
                 buffer[targets] = buffer[sources]
-        lone = [s for s in plan.work if self.graphs and s.n_cached == len(s.tokens) - 1]
+        replays = self.graphs is not None and self.graphs.replays(plan)
+        lone = [s for s in plan.work if replays and s.n_cached == len(s.tokens) - 1]
         chunks = {sequence: n for sequence, n in plan.work.items() if sequence not in lone}
-        chunks = dict(
-            sorted(chunks.items(), key=lambda item: (item[1], item[0].n_cached))
-        )  # like lengths attend together
+        chunks = dict(sorted(chunks.items(), key=lambda item: item[1]))  # the CPU's decode kernel takes the first ones
         logits = self._ragged(chunks) if chunks else {}
         if self.graphs and lone:
             logits |= zip(lone, self.graphs.run(lone).split(1), strict=True)
@@ -48,15 +46,19 @@ class Runner:
             for s, start, end in zip(work, bounds, bounds[1:], strict=False)
         ]
         adapter_ids = [_adapter_id(s) for s, n in work.items() for _ in range(n)]
+        long_rope = {}
+        if self.model.config.rope_scaling == "longrope":  # every chunk must rotate as its whole sequence does
+            long_rope["rope_length"] = tensor([len(s.tokens) for s in work])
         logits = self.model(
             tensor([[token for s, n in work.items() for token in s.tokens[s.n_cached : s.n_cached + n]]]),
             tensor([position for s, n in work.items() for position in range(s.n_cached, s.n_cached + n)]),
-            tensor([len(s.tokens) for s in work]),
+            tensor([s.n_cached + n for s, n in work.items()]),
             kv_cache=self.cache,
             cu_seqlens=tensor(bounds),
             page_table=tensor([s.pages + [0] * (width - len(s.pages)) for s in work]),
             adapter_ids=tensor(adapter_ids) if any(adapter_ids) else None,
             logits_at=tensor([row for rows in wanted for row in rows]),
+            **long_rope,
         )
         return dict(zip(work, logits[0].split([len(rows) for rows in wanted]), strict=True))
 
@@ -71,12 +73,17 @@ class Graphs:
         self.page_table = torch.zeros(rows, pages_for(max_length), dtype=torch.long, device=device)
         self._bank_version = -1
 
-    def run(self, sequences: list[Sequence]) -> Tensor:
+    def replays(self, plan: Plan) -> bool:
+        """Whether this step's lone tokens can go through a graph."""
         if self._bank_version != self.bank.version:  # a graph holds the addresses of the adapters that it saw
             self._bank_version = self.bank.version
-            self._steps: dict[tuple[int, bool], Callable[[], None]] = {}
-            self.logits = self.inputs.new_empty(len(self.page_table), self.bank.vocab_size, dtype=self.model.dtype)
+            step = partial(Graphs.step, proxy(self))  # in a cycle, the whole cache would wait for the garbage collector
+            self._runner = GraphRunner(step, "engine/runner.Graphs.step", self.model, self.cache)
+        elif any(not sequence.job.transcript.completion.tokens for sequence in plan.work):
+            self._runner.look_again()  # a new request gets the model as it is now
+        return self._runner.replays
 
+    def run(self, sequences: list[Sequence]) -> Tensor:
         size, width = _padded(len(sequences)), max(len(s.pages) for s in sequences)
         padding, spare_page = size - len(sequences), len(self.cache.k[0]) - 1
         inputs = [(s.tokens[s.n_cached], s.n_cached, _adapter_id(s)) for s in sequences] + [(0, 0, 0)] * padding
@@ -84,13 +91,10 @@ class Graphs:
         self.inputs[:, :size] = torch.tensor(inputs).T
         self.page_table[:size, :width] = torch.tensor(pages)
 
-        kind = size, any(s.job.adapter for s in sequences)
-        if kind not in self._steps:  # by proxy: in a cycle, the whole cache would wait for the garbage collector
-            self._steps[kind] = Replayed(partial(Graphs.step, proxy(self), *kind), self.model.device)
-        self._steps[kind]()
-        return self.logits[: len(sequences)]
+        (logits,) = self._runner(size, any(s.job.adapter for s in sequences))
+        return logits[: len(sequences)]
 
-    def step(self, size: int, adapted: bool) -> None:
+    def step(self, size: int, adapted: bool) -> tuple[Tensor]:
         tokens, positions, adapter_ids = self.inputs[:, :size, None]
         logits = self.model(
             tokens,
@@ -100,7 +104,12 @@ class Graphs:
             page_table=self.page_table[:size],
             adapter_ids=adapter_ids if adapted else None,
         )
-        self.logits[:size, : logits.size(-1)] = logits[:, 0]
+        return (logits[:, 0],)
+
+
+def _pads_cheaply(model: GPT) -> bool:
+    """On a CPU, the rows that pad a batch would cost more than replaying it saves."""
+    return model.device.type == "cuda"
 
 
 def _padded(size: int) -> int:

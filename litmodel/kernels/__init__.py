@@ -1,16 +1,18 @@
-"""The fast versions of what model.py and sampling.py write in plain PyTorch: one operation a file.
+"""The fast versions of what model.py and sampling.py write in plain PyTorch.
 
-A kernel's module is imported on first use, so litmodel starts quickly and runs where Triton is not installed.
+    dispatch.py    for each call, a fast operation if one may stand in for the source; start here
+    backends.py    the table of fast operations, and which kinds run on which device
+    source.py      has the source been hooked, overridden or edited?
+    probes.py      does an operation give the source's values, on this device?
+    cpu/           the kernels for a CPU, in C
+    fallback.py    PyTorch's own fused operations, for where there is no kernel
+
+The Triton kernels are here, one operation a file. Each is imported on first use, so litmodel starts quickly and runs
+where Triton is not installed.
 """
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
-
-import torch
-
-from litmodel.errors import LitModelError
-from litmodel.kernels.cpu_linear import linear
 
 if TYPE_CHECKING:
     from litmodel.kernels.activation import gated_activation
@@ -28,14 +30,12 @@ __all__ = [
     "add_rms_norm",
     "decode_attention",
     "gated_activation",
-    "linear",
     "linear_cross_entropy",
     "prefill_attention",
     "quantized_linear",
     "rms_norm",
     "rotate_and_cache",
     "sample",
-    "use_triton",
 ]
 
 _HOMES = {
@@ -56,16 +56,3 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'litmodel.kernels' has no attribute {name!r}")
     return getattr(import_module(f"litmodel.kernels.{_HOMES[name]}"), name)
-
-
-def use_triton(choice: str, device: torch.device) -> bool:
-    """Whether `choice` ("auto", "triton" or "torch") means Triton on this device."""
-    if choice == "auto":
-        return device.type == "cuda" and find_spec("triton") is not None
-    if choice not in ("triton", "torch"):
-        raise LitModelError(f"kernels must be auto, triton or torch, not {choice!r}.")
-    if choice == "triton" and find_spec("triton") is None:
-        raise LitModelError("Triton is not installed (it exists for Linux only). Use kernels=torch.")
-    if choice == "triton" and device.type not in ("cuda", "cpu", "meta"):
-        raise LitModelError(f"Triton does not run on {device.type}. Use kernels=torch.")
-    return choice == "triton"

@@ -13,7 +13,7 @@ from lightning.fabric.strategies import DDPStrategy
 
 from litmodel.devices import pick_device, pick_dtype
 from litmodel.errors import LitModelError
-from litmodel.kernels import use_triton
+from litmodel.kernels.backends import backends_for
 from litmodel.train.settings import Run
 from litmodel.train.sharding import fsdp_strategy
 
@@ -24,7 +24,7 @@ def make_fabric(run: Run) -> tuple[Fabric, torch.dtype]:
     """Fabric, not yet launched, and the dtype of frozen weights. Trained ones are fp32: to Fabric, that is "mixed"."""
     device = pick_device(run.device)
     dtype = pick_dtype(run.precision and run.precision.replace("-mixed", "-true"), device)
-    use_triton(run.kernels, device)
+    backends_for(run.kernels, device)  # a choice that cannot run is refused now
     if dtype == torch.float16 and (device.type == "cpu" or run.strategy == "fsdp"):
         raise LitModelError("Training in fp16 needs a GPU, and DDP. Use --precision 32-true or bf16-true.")
     if run.logger_name != "csv" and not find_spec(run.logger_name):

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from litmodel import kernels
-from litmodel.model import GPT, Batch, Linear
+from litmodel.kernels import source
+from litmodel.kernels.backends import SHORTCUTS
+from litmodel.kernels.dispatch import note_once
+from litmodel.model import GPT, Batch
 
 Row = tuple[np.ndarray, np.ndarray]  # token ids, and whether each is one to be predicted
 
@@ -54,11 +56,13 @@ def count_targets(rows: Iterable[Row]) -> int:
     return sum(int(is_target.sum()) for _, is_target in rows)
 
 
-def has_plain_head(model: GPT) -> bool:
-    """Whether the kernel may stand in for `GPT.predict` and the head's `forward`, as nothing has changed either."""
-    head = model.lm_head
-    overridden = getattr(model.predict, "__func__", None) is not GPT.predict or "forward" in vars(head)
-    return type(head) is Linear and head.quantized is None and not overridden
+def _has_stock_forward(model: GPT) -> bool:
+    """Whether calling the model does nothing but `transform` and then `predict`."""
+    if source.is_hooked(model) or not source.is_stock(model, "model.GPT.forward"):
+        return False
+    if edited := source.first_change("chunked loss", SHORTCUTS["chunked loss"]):
+        note_once(f"The chunked loss steps aside: {source.describe_edit(edited)}. A pass holds all its logits.")
+    return not edited
 
 
 class Loss(nn.Module):
@@ -73,16 +77,18 @@ class Loss(nn.Module):
 
         Logits are the largest tensor in training. So the head runs only where there is a target, a chunk at a time.
         The kernel turns each chunk's logits into gradients on the spot. Without it, each chunk's but the last are
-        dropped at once and computed again for the backward pass.
+        dropped at once and computed again for the backward pass. That skips `GPT.forward`, so a model whose
+        `forward` has been hooked, overridden or edited is simply called.
         """
+        if not _has_stock_forward(self.model):
+            logits = self.model(idx, cu_seqlens=cu_seqlens, logits_at=where)
+            return F.cross_entropy(logits[0].float(), targets, reduction="sum")
+
         batch = Batch.gather(self.model, idx, cu_seqlens=cu_seqlens)
         x = self.model.transform(idx.flatten(), batch)[where]
         size = max(1, _LOGITS_AT_ONCE * (1 if x.is_cpu else 16) // self.model.config.vocab_size)
-        if batch.triton and has_plain_head(self.model):
-            x, head = self.model.ln_f(x, batch), self.model.lm_head
-            return kernels.linear_cross_entropy(
-                x, head.weight, head.bias, targets, self.model.config.logit_softcap, size
-            )
+        if (fast := batch.kernels.cross_entropy(self.model, x, batch, targets, size)) is not None:
+            return fast
 
         def chunk_loss(x: Tensor, targets: Tensor) -> Tensor:
             return F.cross_entropy(self.model.predict(x, batch).float(), targets, reduction="sum")

@@ -73,7 +73,7 @@ class Run:
             as many as torchrun or SLURM started.
         num_nodes: How many machines. By default one, or as many as torchrun or SLURM has.
         strategy: With several processes, ddp gives each the whole model, and fsdp gives each a slice of it.
-        kernels: auto (Triton on CUDA, else PyTorch), triton or torch.
+        kernels: auto, triton (for a GPU), native (for a CPU; it has no backward pass) or torch (model.py's own lines).
         logger_name: Where the losses are logged, besides the CSV file that is always written.
     """
 

@@ -1,4 +1,4 @@
-"""How fast a kernel is: against what the GPU can do, and against the best that PyTorch offers."""
+"""How fast a kernel is: against what the device can do, and against the best that PyTorch offers."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,12 +9,13 @@ from typing import Protocol
 
 import torch
 
-from litmodel.workbench.case import Case, Function, Pass, Problem, describe
+from litmodel.kernels.probes import describe
+from litmodel.workbench.case import Case, Function, Pass, Problem
 
 _WARM_UPS = 3
 _ROUNDS = 25
 _COPY_BYTES = 2**30
-_MATMUL_SIZE = 8192
+_MATMUL_SIZE = 8192  # a CPU takes a quarter of this, and of the bytes
 
 Step = Callable[[], object]
 
@@ -22,6 +23,8 @@ Step = Callable[[], object]
 class Timer(Protocol):
     device: torch.device
     name: str
+    backend: str  # whose kernels it times
+    dtype: torch.dtype
 
     def __call__(self, step: Step) -> float: ...
 
@@ -51,30 +54,32 @@ class Measurement:
 
 
 def measure_ceilings(timer: Timer) -> dict[str, float]:
-    """What this GPU reaches today, by unit: in a large copy, counting the read and the write, and a large product."""
-    source = torch.randn(_COPY_BYTES // 4, device=timer.device)
-    a, b = torch.randn(2, _MATMUL_SIZE, _MATMUL_SIZE, dtype=torch.bfloat16, device=timer.device)
+    """What this device reaches today, by unit: in a large copy, counting the read and the write, and a large product."""
+    shrink = 4 if timer.backend == "native" else 1
+    n_bytes, size = _COPY_BYTES // shrink, _MATMUL_SIZE // shrink
+    source = torch.randn(n_bytes // 4, device=timer.device)
+    a, b = torch.randn(2, size, size, dtype=timer.dtype, device=timer.device)
     steps: dict[str, Step] = {"copy": partial(torch.empty_like(source).copy_, source), "product": lambda: a @ b.T}
     timings = _race({name: _warmed(step) for name, step in steps.items()}, timer)
     return {
-        "GB/s": 2 * _COPY_BYTES / timings["copy"].seconds / 1e9,
-        "TFLOP/s": 2 * _MATMUL_SIZE**3 / timings["product"].seconds / 1e12,
+        "GB/s": 2 * n_bytes / timings["copy"].seconds / 1e9,
+        "TFLOP/s": 2 * size**3 / timings["product"].seconds / 1e12,
     }
 
 
 def bench(kernel: str, case: Case, timer: Timer, ceilings: dict[str, float]) -> Iterator[Measurement]:
-    """Time each pass of a case, in bf16."""
+    """Time each pass of a case."""
     which = "fwd"
     try:
-        problem = case.build(timer.device)
+        problem = case.build(timer.device, timer.dtype, timer.backend)
         for which in problem.work:
             yield _measure(Measurement(kernel, case.label, which), problem, which, timer, ceilings)
-    except Exception as error:  # the other cases are still worth the GPU's time
+    except Exception as error:  # the other cases are still worth the time
         yield Measurement(kernel, case.label, which, error=describe(error))
 
 
 def _measure(m: Measurement, problem: Problem, which: Pass, timer: Timer, ceilings: dict[str, float]) -> Measurement:
-    steps = {"": _warmed(problem.step(problem.triton, which))}
+    steps = {"": _warmed(problem.step(problem.kernel, which))}
     for name, rival in problem.rivals.items():
         try:
             steps[name] = _prepare_rival(problem, rival, which)

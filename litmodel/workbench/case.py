@@ -1,23 +1,30 @@
 """What a kernel tells the workbench about itself: its inputs, its reference, its shapes and its rivals."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from types import SimpleNamespace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+from litmodel.kernels.dispatch import Kernels, Unchecked
 
 Function = Callable[..., Tensor | tuple[Tensor, ...]]  # of a problem's inputs
 Pass = Literal["fwd", "bwd", "both"]
 
 
 class Draw(NamedTuple):
-    """Makes a case's tensors, on the device and in the dtype that the command chose."""
+    """Makes a case's tensors, on the device and in the dtype that the command chose, and for its back end."""
 
     device: torch.device
     dtype: torch.dtype
     sliced: bool = False
+    backend: str = "triton"
+
+    @property
+    def kernels(self) -> Kernels:
+        """Give this to the model's lines, and their fast operation is the one under test."""
+        return Unchecked(self.backend)
 
     def normal(self, *shape: int) -> Tensor:
         if not self.sliced:
@@ -54,7 +61,7 @@ class Problem:
     """One call of a kernel, and other ways to get the same answer."""
 
     inputs: Sequence[Tensor]  # in floating point; the functions hold the rest, such as lengths and ids
-    triton: Function
+    kernel: Function
     reference: Function  # the model's own PyTorch lines, which get the inputs in fp64
     work: dict[Pass, Work]  # the passes to compile and time. With any but "fwd", gradients are checked too
     rivals: dict[str, Function] = field(default_factory=dict)
@@ -82,29 +89,21 @@ class Case:
     def __init__(self, label: str, make: Callable[..., Problem], sliced: bool = False, **options: Any) -> None:
         self.label, self.make, self.sliced, self.options = label, make, sliced, options
 
-    def build(self, device: torch.device | str, dtype: torch.dtype = torch.bfloat16) -> Problem:
+    def build(
+        self, device: torch.device | str, dtype: torch.dtype = torch.bfloat16, backend: str = "triton"
+    ) -> Problem:
         torch.manual_seed(0)  # so that a failure comes back when its kernel is run alone
-        return self.make(Draw(torch.device(device), dtype, self.sliced), **self.options)
+        problem = self.make(Draw(torch.device(device), dtype, self.sliced, backend), **self.options)
+        if backend == "native":  # the CPU kernels have no backward pass
+            return replace(problem, work={"fwd": problem.work["fwd"]})
+        return problem
 
 
 class Cases(NamedTuple):
     awkward: Sequence[Case]  # for `check`: small, and never a whole number of tiles
-    real: Sequence[Case]  # for `compile` and `bench`
+    real: Sequence[Case]  # for `compile`, and for `bench` on a GPU
+    laptop: Sequence[Case] = ()  # for `bench` on a CPU
 
 
 def as_tuple(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return outputs if isinstance(outputs, tuple) else (outputs,)
-
-
-def batch_with(**fields: Any) -> Any:
-    """As much of a `model.Batch` as one operation reads."""
-    return SimpleNamespace(**fields)
-
-
-def describe(error: Exception) -> str:
-    """An error in one line. Triton's compiler wraps the cause in a listing of each function on the way to it."""
-    cause: BaseException = error
-    while cause.__cause__ is not None:
-        cause = cause.__cause__
-    last_line = (str(cause).strip().splitlines() or [""])[-1]
-    return f"{type(cause).__name__}: {last_line.strip()}"

@@ -3,15 +3,13 @@
 import gc
 import sys
 import weakref
-from contextlib import nullcontext
 from fractions import Fraction
-from unittest.mock import Mock
 
 import pytest
 import torch
 from tiny import VOCAB, load, save_model
 
-from litmodel import LitModelError, ModelServer, cuda_graph
+from litmodel import LitModelError, ModelServer
 from litmodel.chat import Conversation
 from litmodel.engine import runner
 from litmodel.engine.engine import Engine
@@ -30,11 +28,11 @@ def no_collector():
 
 @pytest.fixture
 def fixed_buffers(monkeypatch):
-    monkeypatch.setattr(runner, "can_replay", lambda model: True)
-    monkeypatch.setattr(runner, "Replayed", lambda step, device: step)
+    monkeypatch.setattr(runner, "_pads_cheaply", lambda model: True)
 
 
 def test_a_cache_is_freed_with_its_engine_and_when_its_server_closes(llm, fixed_buffers, no_collector):
+    llm.model.kernels = "auto"
     engine = Engine(llm.model, llm._bank, 128)
     list(engine.run([job(llm, [1])]))
     caches = [weakref.ref(engine.runner.cache)]
@@ -53,21 +51,10 @@ def test_a_failed_step_does_not_keep_its_activations(llm):
     assert "Out of memory" in str(failing.error) and held[0]() is None
 
 
-def test_a_recording_is_made_in_inference_mode_with_the_collector_off(monkeypatch):
-    for name, stand_in in {"device": nullcontext, "graph": lambda *_, **__: nullcontext(), "CUDAGraph": Mock}.items():
-        monkeypatch.setattr(torch.cuda, name, stand_in)
-    monkeypatch.setattr(cuda_graph, "_stream", Mock())
-    seen = []
-    step = cuda_graph.Replayed(lambda: seen.append((torch.is_inference_mode_enabled(), gc.isenabled())), "cuda")
-    for _ in range(3):
-        step()
-    assert seen == [(True, True), (True, False)] and gc.isenabled()
-
-
 def test_a_lone_token_inside_a_scored_prompt_rotates_as_the_whole_prompt(tmp_path, fixed_buffers):
     scaling = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
     scaling["original_max_position_embeddings"] = 6
-    llm, scores = load(save_model("mixtral", tmp_path, rope_parameters=scaling, head_dim=12)), []
+    llm, scores = load(save_model("llama", tmp_path, rope_parameters=scaling, head_dim=12), kernels="auto"), []
     for chunk in (1, 64):
         scored = job(llm, list(range(9)))
         scored.score_from = 1

@@ -67,16 +67,22 @@ def test_a_mixed_batch_gives_each_what_it_gets_alone(limits, llm):
     assert (engine.scheduler.n_preemptions > 0) == ("kv_cache_tokens" in limits)
 
 
-@pytest.mark.parametrize("graphs", [False, True])
-def test_the_triton_path_and_the_fixed_buffers_of_its_graphs(graphs, llm, monkeypatch):
-    pytest.importorskip("triton")
-    expected, llm.model.kernels = alone(llm, REQUESTS, 4), "triton"
-    monkeypatch.setattr(runner, "can_replay", lambda model: graphs)
-    if DEVICE == "cpu":  # all but the capture itself
-        monkeypatch.setattr(runner, "Replayed", lambda step, device: step)
-    jobs, engine = run(llm, REQUESTS, 4, kv_cache_tokens=176)
+def test_the_kernels_give_the_same(kernels, llm):
+    expected, llm.model.kernels = alone(llm, REQUESTS, 4), kernels
+    assert_same(run(llm, REQUESTS, 4, kv_cache_tokens=176)[0], expected)
+
+
+def test_replayed_steps_give_the_same_and_a_later_hook_is_obeyed(llm, monkeypatch):
+    expected, llm.model.kernels = alone(llm, REQUESTS, 12), "auto"
+    monkeypatch.setattr(runner, "_pads_cheaply", lambda model: True)  # so that a CPU replays them too
+    jobs, engine = run(llm, REQUESTS, 12, kv_cache_tokens=176)
     assert_same(jobs, expected)
-    assert graphs == (engine.runner.graphs is not None and len(engine.runner.graphs._steps) > 1)
+    assert engine.runner.graphs._runner.replays and engine.runner.graphs._runner._graphs
+
+    rows = []
+    llm.model.ln_f.register_forward_hook(lambda module, inputs, output: rows.append(len(output)))
+    list(engine.run([llm._job([1, 2], False, None, {"max_new_tokens": 6, "ignore_eos": True}) for _ in range(3)]))
+    assert rows == [3] * 6
 
 
 def test_a_graphs_step_never_syncs(llm):
@@ -85,7 +91,6 @@ def test_a_graphs_step_never_syncs(llm):
     llm.remove_adapter("ends")
     llm.model.to("meta").kernels = "triton"
     graphs = runner.Graphs(llm.model, llm._bank, llm.model.make_kv_cache(9, 16), 4, 128)
-    graphs.logits = torch.empty(4, VOCAB, device="meta")
     with compile_for("sm_90") as launches, torch.no_grad():
         graphs.step(4, adapted=True)
     assert any("lora" in launch.name for launch in launches)

@@ -10,8 +10,9 @@ pytest.importorskip("triton")
 
 from litmodel.errors import LitModelError
 from litmodel.kernels import decode_attention, prefill_attention
-from litmodel.model import KVCache, Span, attention
-from litmodel.workbench.case import batch_with
+from litmodel.kernels.dispatch import Kernels
+from litmodel.kernels.probes import batch_with
+from litmodel.model import KVCache, attention
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -35,8 +36,7 @@ def reference(q, k, v, cu_seqlens, input_pos=None, maxp1=None, *, scale, window=
     cache = KVCache([k], [v]) if k.ndim == 4 else None
     if cache is None:
         input_pos, maxp1 = torch.arange(len(q)), cu_seqlens.diff()
-    spans = Span.gather(input_pos, maxp1, cu_seqlens, None, cache)
-    batch = batch_with(triton=False, spans=spans)
+    batch = batch_with(Kernels(), input_pos=input_pos, input_pos_maxp1=maxp1, cu_seqlens=cu_seqlens, kv_cache=cache)
     return attention(q.double(), k.double(), v.double(), batch, scale, window, softcap)
 
 

@@ -20,11 +20,13 @@ def test_a_slot_outside_the_cache_writes_nothing():
     assert not memory.any()
 
 
-def test_a_gradient_through_the_cache_is_refused():
-    model = tiny_gpt("triton", n_layer=1).requires_grad_()
-    logits = model(torch.tensor([[3]], device=DEVICE), kv_cache=model.make_kv_cache(1, 4))
-    with pytest.raises(Exception, match="cache"):
-        logits.sum().backward()
+@pytest.mark.parametrize("choice", ["triton", "auto"])
+def test_a_gradient_through_the_cache_is_left_to_pytorch(choice):
+    model, gradients = tiny_gpt(n_layer=1).requires_grad_(), []
+    for model.kernels in (choice, "torch"):
+        logits = model(torch.tensor([[3, 5]], device=DEVICE), kv_cache=model.make_kv_cache(1, 4))
+        gradients.append(torch.autograd.grad(logits.square().mean(), list(model.parameters())))
+    assert_close(*gradients)
 
 
 def test_cross_entropy_keeps_the_gradient_of_unlikely_tokens_in_fp16():
@@ -39,11 +41,11 @@ def loss_and_gradients(model, path):
     return loss, torch.autograd.grad(loss / 7, list(model.parameters()))
 
 
-def test_a_model_trains_alike_on_both_paths_and_under_autocast():
+def test_a_model_trains_alike_on_both_paths_and_under_autocast(monkeypatch):
     changes = {"qk_norm": "head", "tie_embeddings": True, "logit_softcap": 3.0, "lm_head_bias": True}
     model = tiny_gpt(n_layer=1, **changes).requires_grad_()
     expected = loss_and_gradients(model, "torch")
-    model.lm_head.register_forward_hook(lambda *_: pytest.fail("the kernel makes the logits"))
+    monkeypatch.setattr("litmodel.train.loss.F", None)  # so it is the kernel that makes the loss
     assert_close(loss_and_gradients(model, "triton"), expected)
 
     model.activation = model.activation.half()  # the weights stay fp32

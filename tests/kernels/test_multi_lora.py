@@ -1,7 +1,5 @@
 """`add_lora` keeps tokens apart, and seldom compiles anew. The workbench's cases check its values."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from tiny import DEVICE
@@ -10,6 +8,8 @@ pytest.importorskip("triton")
 
 from litmodel.kernels import add_lora
 from litmodel.kernels.compile_only import compile_for
+from litmodel.kernels.dispatch import Unchecked
+from litmodel.kernels.probes import batch_with
 from litmodel.lora_bank import Stack
 
 
@@ -28,16 +28,16 @@ def stack_of(ranks, in_features, out_features, dtype):
     return stack
 
 
-def run(stack, y, x, ids, triton):
-    return stack(lambda *_: y, x, SimpleNamespace(adapter_ids=torch.tensor(ids, device=DEVICE).long(), triton=triton))
+def run(stack, y, x, ids):
+    return stack(lambda *_: y, x, batch_with(Unchecked("triton"), adapter_ids=torch.tensor(ids, device=DEVICE)))
 
 
 def test_a_token_is_untouched_by_its_neighbours():
     stack = stack_of({1: 2, 2: 19}, 40, 24, torch.float32)
     x, y = random(4, 40, dtype=torch.float32), random(4, 24, dtype=torch.float32)
-    expected = run(stack, y.clone(), x, [1, 1, 1, 1], triton=True)[2]
+    expected = run(stack, y.clone(), x, [1, 1, 1, 1])[2]
     x[:2] = stack.A[2:] = stack.B[2:] = torch.nan
-    assert torch.equal(run(stack, y, x, [1, 2, 1, 0], triton=True)[2], expected)
+    assert torch.equal(run(stack, y, x, [1, 2, 1, 0])[2], expected)
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ def launches_for(target, kind, out_features, in_features, row_counts, dtype=torc
     """On meta tensors, where a host sync would raise."""
     weight = kind(torch.empty(1, in_features, device="meta"))
     codes, scales = weight.operands()
-    operands = codes.new_empty(out_features, codes.size(1)), scales.new_empty(*scales.shape[:-1], out_features)
+    operands = codes.new_empty(out_features, codes.size(1)), scales.new_empty(out_features, *scales.shape[1:])
     with compile_for(target) as launches:
         for rows in row_counts:
             quantized_linear(torch.empty(rows, in_features, dtype=dtype, device="meta"), *operands)

@@ -20,7 +20,7 @@ def randn(*shape):
 def assert_paths_agree(logits, options):
     params = [SamplingParams(seed=i, **row) for i, row in enumerate(options)]
     inputs = logits, RowSettings.of(params, DEVICE), 1000 * torch.arange(len(options), device=DEVICE)
-    assert sample(*inputs, triton=True)[0].tolist() == sample(*inputs)[0].tolist()
+    assert sample(*inputs, kernels="triton")[0].tolist() == sample(*inputs)[0].tolist()
 
 
 def test_the_largest_vocabulary_equals_pytorch():
@@ -46,7 +46,7 @@ def compile_sample(target, dtype, batch_sizes=(4,)):
             logits = torch.empty(B, 128_256, dtype=dtype, device="meta")
             settings = RowSettings.of([SamplingParams()] * B, "meta")
             seen = logits > 0 if dtype == torch.float32 else None  # the penalty hands the kernel fp32
-            sample(logits, settings, torch.arange(B, device="meta"), seen, triton=True)
+            sample(logits, settings, torch.arange(B, device="meta"), seen, kernels="triton")
     return launches
 
 

@@ -2,17 +2,19 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from litmodel.model import KVCache, Span, attention
-from litmodel.workbench.case import Draw, Function, Tolerance, batch_with
+from litmodel.kernels.dispatch import Kernels
+from litmodel.kernels.probes import batch_with
+from litmodel.model import Batch, KVCache, attention
+from litmodel.workbench.case import Draw, Function, Tolerance
 
 Heads = tuple[int, int, int]  # n_head, n_query_groups, head_size
 
@@ -35,15 +37,18 @@ class Where(NamedTuple):
         positions = [p for n, length in zip(new, lengths, strict=True) for p in range(length - n, length)]
         return Where(draw.ints([0, *accumulate(new)]), draw.ints(positions), draw.ints(lengths), page_table)
 
-    def spans(self, k: Tensor) -> list[Span]:
-        cache = KVCache([k], [k]) if k.ndim == 4 else None
-        return Span.gather(self.input_pos, self.input_pos_maxp1, self.cu_seqlens, self.page_table, cache)
+    def batch(self, k: Tensor, kernels: Kernels) -> Batch:
+        new = self.cu_seqlens.diff()
+        sequence_ids = torch.arange(len(new), device=new.device).repeat_interleave(new)
+        kv_cache = KVCache([k], [k]) if k.ndim == 4 else None
+        decoding = kv_cache is not None and bool((new == 1).all())
+        return batch_with(kernels, kv_cache=kv_cache, sequence_ids=sequence_ids, decoding=decoding, **self._asdict())
 
 
-def reference(
-    q: Tensor, k: Tensor, v: Tensor, where: Where, scale: float, window: int | None, softcap: float | None
-) -> Tensor:
-    return attention(q, k, v, batch_with(triton=False, spans=where.spans(k)), scale, window, softcap)
+def through_the_model(kernels: Kernels, where: Where, rule: dict[str, Any]) -> Function:
+    """`model.attention`, as a function of q, k and v."""
+    batch = cache(lambda k: where.batch(k, kernels))  # made in a benchmark's warm-up, and not charged to it
+    return lambda q, k, v: attention(q, k, v, batch(k), **rule)
 
 
 def fused_qkv(draw: Draw, n_tokens: int, heads: Heads) -> tuple[Tensor, ...]:

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litmodel import kernels
+from litmodel.kernels.dispatch import Kernels
+from litmodel.kernels.probes import batch_with, linear_with
 from litmodel.model import soft_cap
 from litmodel.workbench.case import Case, Cases, Draw, Problem, Work
 from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, QWEN_06B
@@ -27,14 +29,15 @@ def _loss(
     head = [w.float() for w in head] if fp32_weight else head  # as in training
     targets = draw.ints(torch.randint(vocab_size, (n,)))
 
-    def triton(x: Tensor, weight: Tensor = head[0], bias: Tensor | None = None) -> Tensor:
+    def kernel(x: Tensor, weight: Tensor = head[0], bias: Tensor | None = None) -> Tensor:
         return kernels.linear_cross_entropy(x, weight, bias, targets, softcap, chunk_size)
 
     def reference(x: Tensor, weight: Tensor = head[0], bias: Tensor | None = None) -> Tensor:
-        return F.cross_entropy(soft_cap(kernels.linear(x, weight, bias), softcap).float(), targets, reduction="sum")
+        logits = soft_cap(linear_with(weight, bias)(x, batch_with(Kernels())), softcap)
+        return F.cross_entropy(logits.float(), targets, reduction="sum")
 
     work = Work(flops=(2 if frozen else 3) * 2 * n * vocab_size * n_embd)
-    return Problem((x,) if frozen else (x, *head), triton, reference, {"both": work}, {"eager": reference})
+    return Problem((x,) if frozen else (x, *head), kernel, reference, {"both": work}, {"eager": reference})
 
 
 CASES = Cases(

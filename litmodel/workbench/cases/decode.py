@@ -1,12 +1,13 @@
 """Attention for one query a sequence."""
 
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from litmodel import kernels
+from litmodel.kernels.dispatch import Kernels
 from litmodel.workbench.case import Case, Cases, Draw, Problem, Work
 from litmodel.workbench.cases._attention import (
     TOLERANCE,
@@ -14,10 +15,10 @@ from litmodel.workbench.cases._attention import (
     Where,
     filled_cache,
     fused_qkv,
-    reference,
     sdpa_rivals,
+    through_the_model,
 )
-from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, QWEN_06B, heads
+from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, QWEN_06B, SMOL_17B, SMOL_135M, heads
 
 
 def _decode(
@@ -40,12 +41,13 @@ def _decode(
 
     @cache  # SDPA knows no pages, so it gets a dense copy, made in the warm-up and not charged to it
     def dense(x: Tensor) -> Tensor:
-        return torch.cat([span.read(x) for span in where.spans(x)])
+        return torch.stack([span.read(x) for span in where.batch(x, Kernels()).spans])
 
     plain = not (window or softcap) and len(set(lengths)) == 1
     rivals = sdpa_rivals(lambda q, k, v: (q[:, :, None], dense(k), dense(v)), is_causal=False) if plain else {}
     work = Work(bytes=2 * (sum(lengths) * n_groups * head_size + q.numel()) * q.element_size())
-    return Problem((q, k, v), triton, partial(reference, where=where, **rule), {"fwd": work}, rivals, TOLERANCE)
+    kernel = triton if draw.backend == "triton" else through_the_model(draw.kernels, where, rule)
+    return Problem((q, k, v), kernel, through_the_model(Kernels(), where, rule), {"fwd": work}, rivals, TOLERANCE)
 
 
 _LENGTHS = [1, 64, 259]
@@ -58,10 +60,17 @@ CASES = Cases(
         Case("3 splits, window, cap", _decode, lengths=_LENGTHS, n_splits=3, window=200, softcap=1.5),
         Case("pages, window, cap", _decode, lengths=_LENGTHS, n_splits=1, page_size=12, window=200, softcap=1.5),
         Case("14 heads of 24, pages", _decode, lengths=[70, 70], heads=(14, 2, 24), page_size=16, sliced=True),
+        Case("3 heads of 70", _decode, lengths=[37], heads=(3, 1, 70)),
+        Case("9 sequences, pages", _decode, lengths=[*range(1, 90, 10)], heads=(2, 1, 20), page_size=5),
     ],
     real=[
         Case("8B, 32k tokens", _decode, lengths=[32768], heads=heads(LLAMA_8B)),
         Case("1B, 32k tokens", _decode, lengths=[32768], heads=heads(LLAMA_1B)),
         Case("0.6B, 256 x 1k paged", _decode, lengths=[1024] * 256, heads=heads(QWEN_06B), page_size=16),
+    ],
+    laptop=[
+        Case("135M, 2k tokens", _decode, lengths=[2048], heads=heads(SMOL_135M)),
+        Case("1.7B, 2k tokens", _decode, lengths=[2048], heads=heads(SMOL_17B)),
+        Case("135M, 32 x 128 paged", _decode, lengths=[128] * 32, heads=heads(SMOL_135M), page_size=16),
     ],
 )

@@ -4,8 +4,10 @@ from functools import partial
 
 from torch import Tensor
 
+from litmodel.kernels.dispatch import Kernels
+from litmodel.kernels.probes import batch_with
 from litmodel.lora_bank import Stack
-from litmodel.workbench.case import Case, Cases, Draw, Problem, Tolerance, Work, batch_with
+from litmodel.workbench.case import Case, Cases, Draw, Problem, Tolerance, Work
 from litmodel.workbench.cases._models import LLAMA_8B, QWEN_06B
 
 
@@ -18,16 +20,16 @@ def _lora(draw: Draw, ranks: dict[int, int], ids: list[int], in_features: int, o
     stack.rebuild(set(ranks), max(ranks) + 1, factors)
     y, x = draw.normal(len(ids), out_features), draw.normal(len(ids), in_features)
 
-    def run(triton: bool, y: Tensor, x: Tensor, A: Tensor, B: Tensor) -> Tensor:
+    def run(kernels: Kernels, y: Tensor, x: Tensor, A: Tensor, B: Tensor) -> Tensor:
         stack.A, stack.B = A, B
-        return stack.forward(lambda *_: y, x, batch_with(triton=triton, adapter_ids=adapter_ids))
+        return stack.forward(lambda *_: y, x, batch_with(kernels, adapter_ids=adapter_ids))
 
     weights = sum(ranks.get(id, 0) for id in set(ids)) * (in_features + out_features)
     tokens = sum(id in ranks for id in ids) * (in_features + 2 * out_features)
-    work, reference = Work(bytes=(weights + tokens) * x.element_size()), partial(run, False)
+    work, reference = Work(bytes=(weights + tokens) * x.element_size()), partial(run, Kernels())
     tolerance = Tolerance(scale=lambda exact: exact.new_ones(()))  # y and its change are each of this size
     inputs = y, x, stack.A, stack.B
-    return Problem(inputs, partial(run, True), reference, {"fwd": work}, {"eager": reference}, tolerance)
+    return Problem(inputs, partial(run, draw.kernels), reference, {"fwd": work}, {"eager": reference}, tolerance)
 
 
 _MIXED = {1: 2, 2: 19, 4: 57, 5: 384}  # id 3 leaves this layer alone, and id 9 is unknown to it

@@ -4,10 +4,11 @@ from functools import partial
 
 from torch import Tensor
 
-from litmodel.config import Config
-from litmodel.model import Norm, add_and_norm
-from litmodel.workbench.case import Case, Cases, Draw, Pass, Problem, Work, batch_with
-from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, QWEN_06B
+from litmodel.kernels.dispatch import Kernels
+from litmodel.kernels.probes import batch_with, norm_with
+from litmodel.model import add_and_norm
+from litmodel.workbench.case import Case, Cases, Draw, Pass, Problem, Work
+from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, QWEN_06B, SMOL_17B
 
 
 def _norm(
@@ -19,20 +20,19 @@ def _norm(
     frozen: bool = False,
     fp32_weight: bool = False,
 ) -> Problem:
-    norm = Norm(Config(norm_plus_one=plus_one, norm_eps=0.1), shape[-1])  # an eps large enough to be missed
-    del norm.weight
     weight, rows = draw.normal(shape[-1]), [draw.normal(*shape) for _ in range(1 + add)]
     weight = weight.float() / 3 if fp32_weight else weight  # as in training; a third has all 24 bits
 
-    def run(triton: bool, x: Tensor, *rest: Tensor) -> Tensor | tuple[Tensor, ...]:
-        vars(norm)["weight"], batch = weight if frozen else rest[-1], batch_with(triton=triton)
+    def run(kernels: Kernels, x: Tensor, *rest: Tensor) -> Tensor | tuple[Tensor, ...]:
+        norm = norm_with(weight if frozen else rest[-1], 0.1, plus_one)  # an eps large enough to be missed
+        batch = batch_with(kernels)
         return add_and_norm(x, rest[0], norm, batch) if add else norm(x, batch)
 
     work: dict[Pass, Work] = {"fwd": Work(bytes=(2 + 2 * add) * rows[0].nbytes + weight.nbytes)}
     if train:
         work["bwd"] = Work(bytes=(3 + add) * rows[0].nbytes + weight.nbytes)
-    inputs, reference = rows if frozen else [*rows, weight], partial(run, False)
-    return Problem(inputs, partial(run, True), reference, work, {"eager": reference})
+    inputs, reference = rows if frozen else [*rows, weight], partial(run, Kernels())
+    return Problem(inputs, partial(run, draw.kernels), reference, work, {"eager": reference})
 
 
 CASES = Cases(
@@ -49,5 +49,9 @@ CASES = Cases(
         Case("8B, 8k tokens", _norm, shape=(8192, LLAMA_8B.n_embd)),
         Case("1B, 8k tokens", _norm, shape=(8192, LLAMA_1B.n_embd)),
         Case("0.6B heads, 8k", _norm, shape=(8192, QWEN_06B.n_head, QWEN_06B.head_size), add=False),
+    ],
+    laptop=[
+        Case("1.7B, 1 token", _norm, shape=(1, SMOL_17B.n_embd)),
+        Case("1.7B, 512 tokens", _norm, shape=(512, SMOL_17B.n_embd)),
     ],
 )

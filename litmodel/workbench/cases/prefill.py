@@ -1,11 +1,11 @@
 """Flash attention, with its backward pass, and on top of a cache."""
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from litmodel import kernels
+from litmodel.kernels.dispatch import Kernels
 from litmodel.workbench.case import Case, Cases, Draw, Pass, Problem, Work
 from litmodel.workbench.cases._attention import (
     TOLERANCE,
@@ -13,8 +13,8 @@ from litmodel.workbench.cases._attention import (
     Where,
     filled_cache,
     fused_qkv,
-    reference,
     sdpa_rivals,
+    through_the_model,
 )
 from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, QWEN_06B, heads
 
@@ -50,7 +50,8 @@ def _prefill(
         work["bwd"] = Work(flops=5 * product)
     plain = not (cached or window or softcap) and len(set(new)) == 1  # all that SDPA's fast back ends can do
     rivals = sdpa_rivals(arrange, is_causal=True) if plain else {}
-    return Problem((q, k, v), triton, partial(reference, where=where, **rule), work, rivals, TOLERANCE)
+    kernel = triton if draw.backend == "triton" else through_the_model(draw.kernels, where, rule)
+    return Problem((q, k, v), kernel, through_the_model(Kernels(), where, rule), work, rivals, TOLERANCE)
 
 
 _CHUNKS: dict[str, Any] = {"new": [40, 1, 7], "cached": [220, 69, 0], "heads": (4, 2, 16)}
@@ -66,6 +67,8 @@ CASES = Cases(
         Case("on a cache, window 4", _prefill, **_CHUNKS, window=4, sliced=True),
         Case("on pages", _prefill, **_CHUNKS, page_size=12),
         Case("on pages, window, cap", _prefill, **_CHUNKS, page_size=12, window=200, softcap=1.5),
+        Case("short ones first, pages", _prefill, new=[1, 3, 20], cached=[40, 0, 9], page_size=12, window=30),
+        Case("short ones, cap", _prefill, new=[2, 0, 5], cached=[40, 1, 0], softcap=1.5),
     ],
     real=[
         Case("8B, 8k tokens", _prefill, new=[8192], heads=heads(LLAMA_8B)),

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from litmodel.kernels.dispatch import Kernels
 from litmodel.quantize import Int4, Int8, quantized_bytes
 from litmodel.workbench.case import Case, Cases, Draw, Problem, Tolerance, Work
-from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B
+from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, SMOL_17B
 
 _MATRIX_BOUND = 256  # from about this many rows, the arithmetic outweighs reading the codes
 
@@ -20,11 +21,11 @@ def _linear(draw: Draw, mode: str, shape: tuple[int, int, int], bias: bool = Fal
     x = draw.normal(rows, in_features)
     dense = cache(weight.dequantize)
 
-    def triton(x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return weight.product(x, bias, triton=True)
+    def kernel(x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return weight.product(x, bias, draw.kernels)
 
     def reference(x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return weight.product(x, bias, triton=False)
+        return weight.product(x, bias, Kernels())
 
     def unquantized(x: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, dense(x.dtype), bias)
@@ -36,8 +37,9 @@ def _linear(draw: Draw, mode: str, shape: tuple[int, int, int], bias: bool = Fal
     moved = quantized_bytes(out_features, in_features, mode) + rows * (in_features + out_features) * x.element_size()
     work = Work(flops=2 * rows * out_features * in_features) if rows >= _MATRIX_BOUND else Work(bytes=moved)
     inputs = (x, draw.normal(out_features)) if bias else (x,)
-    tolerance = Tolerance(forward=1, fp32=2e-6, scale=two_terms)
-    return Problem(inputs, triton, reference, {"fwd": work}, {"F.linear": unquantized}, tolerance)
+    rounds_x = draw.backend == "native" and mode == "int4" and rows <= 3  # to 16 bits: see `round_row` in matmul.c
+    tolerance = Tolerance(forward=1, fp32=2**-14 if rounds_x else 2e-6, scale=two_terms)
+    return Problem(inputs, kernel, reference, {"fwd": work}, {"F.linear": unquantized}, tolerance)
 
 
 _AWKWARD = [(0, 9, 40), (1, 261, 100), (1, 5, 4131), (1, 3, 7), (3, 100, 261), (17, 64, 96), (131, 133, 72)]
@@ -59,5 +61,10 @@ CASES = Cases(
         Case(f"{mode} {label}", _linear, mode=mode, shape=shape)
         for mode in ("int8", "int4")
         for label, shape in _REAL.items()
+    ],
+    laptop=[
+        Case(f"{mode} 1.7B down, {rows}", _linear, mode=mode, shape=(rows, SMOL_17B.n_embd, SMOL_17B.intermediate_size))
+        for mode in ("int8", "int4")
+        for rows in (1, 32)
     ],
 )

@@ -5,10 +5,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from litmodel.kernels.dispatch import Kernels
+from litmodel.kernels.probes import batch_with
 from litmodel.model import KVCache, rotate_and_cache
-from litmodel.workbench.case import Case, Cases, Draw, Pass, Problem, Work, batch_with
+from litmodel.workbench.case import Case, Cases, Draw, Pass, Problem, Work
 from litmodel.workbench.cases._attention import Heads, fused_qkv
-from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, QWEN_06B, heads
+from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, QWEN_06B, SMOL_17B, heads
 
 
 def _rope(
@@ -23,14 +25,15 @@ def _rope(
     # Slots that should be left alone hold NaN, and must still do so after.
     buffers = [draw.normal(n + 1, n_groups, 16, head_size).fill_(torch.nan) for _ in range(2 * cached)]
 
-    def run(triton: bool, q: Tensor, k: Tensor, v: Tensor, *buffers: Tensor) -> tuple[Tensor, ...]:
+    def run(kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, *buffers: Tensor) -> tuple[Tensor, ...]:
         cache = KVCache([buffers[0]], [buffers[1]]) if buffers else None
-        batch = batch_with(triton=triton, kv_cache=cache, cache_slots=slots)
+        batch = batch_with(kernels, kv_cache=cache, cache_slots=slots)
         return rotate_and_cache(q, k, v, rope, interleaved, 0, batch)
 
     moved = Work(bytes=2 * (q.nbytes + k.nbytes + cached * v.nbytes + n * pairs * q.element_size()))
     work: dict[Pass, Work] = {"fwd": moved} if cached else {"fwd": moved, "bwd": moved}
-    return Problem((q, k, v, *buffers), partial(run, True), partial(run, False), work, {"eager": partial(run, False)})
+    reference = partial(run, Kernels())
+    return Problem((q, k, v, *buffers), partial(run, draw.kernels), reference, work, {"eager": reference})
 
 
 _AWKWARD: dict[str, dict] = {
@@ -52,5 +55,9 @@ CASES = Cases(
         Case("8B, 8k tokens", _rope, n=8192, heads=heads(LLAMA_8B)),
         Case("1B, 1 token, cache", _rope, n=1, heads=heads(LLAMA_1B), cached=True),
         Case("0.6B, 256, cache", _rope, n=256, heads=heads(QWEN_06B), cached=True),
+    ],
+    laptop=[
+        Case("1.7B, 1 token, cache", _rope, n=1, heads=heads(SMOL_17B), cached=True),
+        Case("1.7B, 512, cache", _rope, n=512, heads=heads(SMOL_17B), cached=True),
     ],
 )

@@ -17,7 +17,7 @@ def _sample(draw: Draw, vocab_size: int, rows: list[dict[str, Any]], first_seed:
     s = RowSettings.of([SamplingParams(seed=first_seed + i, **row) for i, row in enumerate(rows)], draw.device)
     positions = draw.ints(range(0, 1000 * len(rows), 1000))
 
-    def triton(logits: Tensor) -> Tensor:
+    def kernel(logits: Tensor) -> Tensor:
         return kernels.sample(logits, s.temperature, s.top_k, s.top_p, s.min_p, s.seed, positions)
 
     def reference(logits: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ def _sample(draw: Draw, vocab_size: int, rows: list[dict[str, Any]], first_seed:
         "topk": lambda logits: by_ranking(*logits.topk(k)),
     }
     alike = all(row == rows[0] for row in rows)
-    return Problem((logits,), triton, reference, {"fwd": Work(bytes=logits.nbytes)}, rivals if alike else {})
+    return Problem((logits,), kernel, reference, {"fwd": Work(bytes=logits.nbytes)}, rivals if alike else {})
 
 
 _FILTERS: list[dict[str, Any]] = [

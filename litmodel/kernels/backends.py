@@ -1,0 +1,116 @@
+"""The fast operations: which lines of the source each stands in for, and what runs it on each back end.
+
+triton      kernels for a GPU. On a CPU they run in an interpreter, for study
+native      kernels for a CPU, in C
+fallback    PyTorch's own fused operations. They come second, on any device
+"""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+
+from litmodel.errors import LitModelError
+from litmodel.kernels.cpu import build
+from litmodel.methods import SUMMARIES
+
+TITLES = {"triton": "Triton", "native": "CPU", "fallback": "fallback"}
+
+
+class Operation(NamedTuple):
+    reference: tuple[str, ...]  # the functions, within litmodel, whose lines it takes the place of
+    functions: dict[str, str]  # by back end: its function, within litmodel.kernels
+
+    def function(self, backend: str) -> Callable[..., Any]:
+        module, _, name = self.functions[backend].rpartition(".")
+        return getattr(_module(module), name)
+
+
+_ATTENTION = Operation(
+    ("model.attention", "model.soft_cap"),
+    {"triton": "attention.with_triton", "native": "attention.with_native", "fallback": "attention.with_sdpa"},
+)
+
+OPERATIONS = {
+    "matmul": Operation(("model.Linear.forward",), {"native": "cpu.launchers.linear", "fallback": "fallback.linear"}),
+    "quantized_matmul": Operation(
+        ("quantize.Quantized.product", "quantize.Int8.dequantize", "quantize.Int4.dequantize"),
+        {"triton": "quantized_matmul.quantized_linear", "native": "cpu.launchers.quantized_linear"},
+    ),
+    "norm": Operation(("model.Norm.forward",), {"triton": "norm.rms_norm", "native": "cpu.launchers.rms_norm"}),
+    "add_norm": Operation(
+        ("model.add_and_norm", "model.Norm.forward"),
+        {"triton": "norm.add_rms_norm", "native": "cpu.launchers.add_rms_norm"},
+    ),
+    "rope": Operation(
+        ("model.rotate_and_cache", "model.apply_rope", "model.KVCache.write"),
+        {"triton": "rope.rotate_and_cache", "native": "cpu.launchers.rotate_and_cache"},
+    ),
+    "prefill": _ATTENTION,
+    "decode": _ATTENTION,
+    "activation": Operation(
+        ("model.gated_activation", "model.ACTIVATIONS"),
+        {"triton": "activation.gated_activation", "native": "cpu.launchers.gated_activation"},
+    ),
+    "cross_entropy": Operation(
+        ("model.GPT.predict", "model.Linear.forward", "model.soft_cap"),
+        {"triton": "cross_entropy.linear_cross_entropy"},
+    ),
+    "multi_lora": Operation(("lora_bank.Stack.forward",), {"triton": "multi_lora.add_lora"}),
+    "sampler": Operation(
+        ("sampling.choose", "sampling.filtered_weights", "sampling.draw", "sampling.uniform", "sampling._mix"),
+        {"triton": "sampler.sample"},
+    ),
+}
+
+# These skip Python too, though they are no kernels. A replayed step skips all of its own, so it has whole files.
+SHORTCUTS = {
+    "chunked loss": ("model.GPT.forward",),
+    "replay": (
+        "model",
+        "sampling",
+        "quantize",
+        "lora_bank",
+        *SUMMARIES,
+        "generate.decode",
+        "engine/runner.Graphs.step",
+    ),
+}
+
+
+def backends_for(choice: str, device: torch.device) -> tuple[str, ...]:
+    """The back ends that `--kernels choice` means on this device, in the order in which they are tried."""
+    if choice == "auto":
+        return {"cuda": ("triton", "fallback"), "cpu": ("native", "fallback")}.get(device.type, ("fallback",))
+    if choice == "torch":
+        return ()
+    if choice not in ("triton", "native"):
+        raise LitModelError(f"kernels must be auto, triton, native or torch, not {choice!r}.")
+    if device.type not in (("cuda", "cpu", "meta") if choice == "triton" else ("cpu",)):
+        raise LitModelError(f"The {TITLES[choice]} kernels do not run on {device.type}. Use kernels=auto.")
+    if reason := why_unavailable(choice, device.type):
+        raise LitModelError(f"The {TITLES[choice]} kernels cannot run: {reason}. Or use kernels=auto.")
+    return choice, "fallback"
+
+
+@cache
+def why_unavailable(backend: str, device_type: str) -> str | None:
+    """What keeps all of a back end's kernels from being built, if anything does."""
+    if backend == "triton" and find_spec("triton") is None:
+        return "Triton is not installed (it exists for Linux only)"
+    try:
+        if backend == "native":
+            build.library()
+        elif backend == "triton" and device_type == "cuda":
+            import_module("triton").runtime.driver.active.get_current_target()  # its driver is C, compiled on first use
+    except Exception as error:
+        return " ".join(str(error).split()).rstrip(".")
+    return None
+
+
+@cache
+def _module(name: str) -> Any:
+    return import_module(f"litmodel.kernels.{name}")

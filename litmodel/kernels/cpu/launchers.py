@@ -1,0 +1,166 @@
+"""The Python side of the CPU kernels: make the outputs, and call the C.
+
+C trusts its pointers, so every dtype, shape and stride is checked here. A launcher returns None for tensors that its
+kernel does not take. PyTorch then does the work, or says what is wrong with them.
+"""
+
+import torch
+from torch import Tensor
+
+from litmodel.kernels.cpu.build import call
+
+Pair = tuple[Tensor, Tensor]
+
+# As in the enums of the C files. Two int4 codes share a uint8.
+_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, torch.uint8: 4}
+_ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3}
+
+_FEW_ROWS = 128  # with more, the BLAS is faster than our register tiles
+_SLAB = 2**22  # how many weights are widened for it at a time
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    """x Wᵀ + b, for x of (rows, in_features) and W in fp32, bf16 or fp16."""
+    if not (weight.is_floating_point() and weight.is_contiguous() and x.shape[1:] == weight.shape[1:]):
+        return None
+    if x.size(0) > _FEW_ROWS and x.dtype == weight.dtype:  # there is nothing to widen, so this is `F.linear`
+        return None
+    return quantized_linear(x, weight, None, bias)
+
+
+def quantized_linear(x: Tensor, codes: Tensor, scales: Tensor | None, bias: Tensor | None = None) -> Tensor | None:
+    """The same from any format of W. `codes` and `scales` are contiguous, and laid out as in quantize.py."""
+    if x.ndim != 2 or x.dtype not in _FORMATS or codes.dtype not in _FORMATS:
+        return None
+    (M, K), N = x.shape, codes.size(0)
+    if bias is not None and bias.shape != (N,):
+        return None
+    inputs, y = _fp32(x), x.new_empty(M, N, dtype=torch.float32)
+    bias = None if bias is None else _fp32(bias)
+    if M <= _FEW_ROWS:
+        scratch = y.new_empty(torch.get_num_threads(), 4 * K + 512)
+        call("matmul", inputs, codes, scales, bias, y, scratch, scratch.size(1), _FORMATS[codes.dtype], M, N, K)
+    else:
+        _multiply_by_slabs(inputs, codes, scales, y)
+        y = y if bias is None else y.add_(bias)
+    return y if x.dtype == y.dtype else y.to(x.dtype)
+
+
+def _multiply_by_slabs(x: Tensor, codes: Tensor, scales: Tensor | None, y: Tensor) -> None:
+    """Widen some of W's rows to fp32, let the BLAS make their outputs, and use the same memory for the next rows."""
+    N, K = codes.size(0), x.size(1)
+    step = max(1, _SLAB // K)
+    wide = x.new_empty(min(step, N), K)
+    for start in range(0, N, step):
+        rows, count = slice(start, start + step), min(step, N - start)
+        own_scales = None if scales is None else scales[rows]
+        call("widen_weights", codes[rows], own_scales, wide, _FORMATS[codes.dtype], count, K)
+        torch.mm(x, wide[:count].T, out=y[:, rows])
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, plus_one: bool) -> Tensor | None:
+    """Normalise the last axis of x."""
+    if x.dtype != torch.float32 or weight.shape != x.shape[-1:]:
+        return None
+    y, size = x.new_empty(x.shape), x.size(-1)
+    call("rms_norm", _fp32(x), None, _fp32(weight), None, y, x.numel() // size, size, float(eps), plus_one)
+    return y
+
+
+def add_rms_norm(x: Tensor, change: Tensor, weight: Tensor, eps: float, plus_one: bool) -> Pair | None:
+    """x + change, and `rms_norm` of that."""
+    if not _are_fp32(x, change) or change.shape != x.shape or weight.shape != x.shape[-1:]:
+        return None
+    total, y, size = x.new_empty(x.shape), x.new_empty(x.shape), x.size(-1)
+    call("rms_norm", _fp32(x), _fp32(change), _fp32(weight), total, y, x.numel() // size, size, float(eps), plus_one)
+    return total, y
+
+
+def gated_activation(gate_up: Tensor, name: str) -> Tensor | None:
+    """(N, 2 * size) -> (N, size)."""
+    if gate_up.dtype != torch.float32 or gate_up.ndim != 2 or gate_up.size(1) % 2 or name not in _ACTIVATIONS:
+        return None
+    y = gate_up.new_empty(gate_up.size(0), gate_up.size(1) // 2)
+    call("gated_activation", _fp32(gate_up), y, _ACTIVATIONS[name], *y.shape)
+    return y
+
+
+def rotate_and_cache(
+    q: Tensor, k: Tensor, v: Tensor, rope: Pair | None, interleaved: bool, cache: Pair | None, slots: tuple[Tensor, ...]
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    """The rotated q, and the k and v that attention reads. The arguments are those of the Triton kernel in rope.py."""
+    (N, n_head, head_size), n_groups = q.shape, k.size(1)
+    pairs = rope[0].size(-1) if rope else 0
+    if not _are_fp32(q, k, v) or not k.shape == v.shape == (N, n_groups, head_size):
+        return None
+    if 2 * pairs > head_size or any(table.shape != (N, 1, pairs) for table in rope or ()):
+        return None
+    if cache and not (_is_cache(*cache, head_size) and cache[0].size(1) == n_groups and len(slots) == 2):
+        return None
+    if any(index.shape != (N,) for index in slots):
+        return None
+
+    q_out = q.new_empty(q.shape)
+    k_out, v_out = cache or (k.new_empty(k.shape), v)
+    cos, sin = map(_fp32, rope) if rope else (None, None)
+    rows, offsets = map(_int64, slots) if cache else (None, None)
+    inputs = *_by_token(q), *_by_token(k), *_by_token(v), cos, sin, pairs, interleaved
+    outputs = q_out, k_out, v_out, rows, offsets, k_out.size(0), k_out.size(2) if cache else 1
+    call("rotate_and_cache", *inputs, *outputs, N, n_head, n_groups, head_size)
+    return q_out, k_out, v_out
+
+
+def decode_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sequences: Tensor,
+    input_pos: Tensor,
+    input_pos_maxp1: Tensor,
+    page_table: Tensor | None,
+    *,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+) -> Tensor | None:
+    """Attention for N single queries. `sequences` (N,) says whose each is; the rest is as in decode.py."""
+    N, n_head, head_size = q.shape
+    if q.dtype != torch.float32 or not _is_cache(k, v, head_size) or n_head % k.size(1):
+        return None
+    if not sequences.shape == input_pos.shape == (N,):
+        return None
+    if page_table is not None and len(page_table) < len(input_pos_maxp1):
+        return None
+
+    n_rows, n_groups, row_length, _ = k.shape
+    threads = torch.get_num_threads()
+    n_splits = 1 if N * n_groups >= 4 * threads else threads
+    y, partial = q.new_empty(q.shape), q.new_empty(N, n_head, n_splits, 2 + head_size)
+    pages = (None, 1) if page_table is None else (_int64(page_table), page_table.size(1))
+    where = _int64(sequences), _int64(input_pos), _int64(input_pos_maxp1), *pages
+    sizes = N, n_head, n_groups, head_size, n_rows, row_length, n_splits
+    call("decode_attention", _fp32(q), k, v, y, partial, *where, *sizes, float(scale), window, float(softcap or 0))
+    return y
+
+
+def _are_fp32(*tensors: Tensor) -> bool:
+    return all(x.dtype == torch.float32 for x in tensors)
+
+
+def _is_cache(k: Tensor, v: Tensor, head_size: int) -> bool:
+    right_shape = k.shape == v.shape and k.shape[3:] == (head_size,) and k.numel() > 0
+    return right_shape and _are_fp32(k, v) and k.is_contiguous() and v.is_contiguous()
+
+
+def _fp32(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float32 and x.is_contiguous() else x.float().contiguous()
+
+
+def _int64(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.int64 and x.is_contiguous() else x.long().contiguous()
+
+
+def _by_token(x: Tensor) -> tuple[Tensor, int]:
+    """(N, heads, head_size) with each token's heads side by side, as in a slice of the fused qkv; and their stride."""
+    x = x if x.stride()[1:] == (x.size(2), 1) else x.contiguous()
+    return x, x.stride(0)

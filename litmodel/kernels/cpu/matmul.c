@@ -1,0 +1,220 @@
+// y[m, n] = b[n] + Σ_k x[m, k] W[n, k]
+//
+// W is stored as fp32, bf16, fp16, int8 or int4 (see quantize.py), and is widened to fp32 only on its way to the sum.
+// With few rows of x, the time is that of reading W. So each thread reads its share as one stream, in address order.
+//
+//     up to 3 rows of x    a dot product for each output, widening in registers
+//     more                 widen a few rows of W into the cache, and multiply them out in register tiles
+#include "simd.h"
+
+enum { FP32, BF16, FP16, INT8, INT4 };
+
+#define GROUP 32              // int4 weights that share a scale and a zero point
+#define BLOCK (8 * LANES)     // int4 weights in one vector
+#define PREFETCH 2048         // bytes to ask for ahead of time: the processor's own prefetcher stops at each page
+#define TILE_N 4              // rows of W in a tile
+#define TILE_M (LANES == 8 ? 3 : 4)  // rows of x. AVX2 has only 16 registers for the tile's sums and operands
+
+typedef struct {
+  const char *codes;
+  const void *scales;  // int8: a bf16 for each row. int4: for each group a word, the zero point above the scale
+  i64 format, N, K;
+} Weights;
+
+// A row of x as `dot_int4` wants it, a block at a time. Each lane stands for eight inputs.
+typedef struct {
+  shorts rounded[4];  // rounded[s][j] is round(x[4j + s] / step), to meet nibble s of the codes' short j
+  floats step;
+  floats sum;  // of the eight inputs, for the zero point
+  ints offset;  // -8 times the sum of the rounded inputs, which centres the codes
+} RoundedBlock;
+
+INLINE i64 n_bytes(int format, i64 count) {
+  return format == INT4 ? (count + 1) / 2 : count * (format == FP32 ? 4 : format == INT8 ? 1 : 2);
+}
+
+INLINE const char *row_of(Weights w, i64 n) { return w.codes + n * n_bytes(w.format, w.K); }
+
+INLINE const uint32_t *groups_of(Weights w, i64 n) { return (const uint32_t *)w.scales + n * ((w.K + GROUP - 1) / GROUP); }
+
+INLINE float scale_of(Weights w, i64 n) {
+  return w.format == INT8 ? ((floats)(words){(uint32_t)((const uint16_t *)w.scales)[n] << 16})[0] : 1;
+}
+
+// The weights from k on, of which `count` are left in the row.
+INLINE floats widen(int format, const char *row, i64 k, i64 count) {
+  const void *source = row + n_bytes(format, k);
+  words last;
+  if (count < LANES) {
+    last = load_bytes(source, n_bytes(format, count));
+    source = &last;
+  }
+  if (format == FP32) return *(const floats *)source;
+  return format == BF16 ? widen_bf16(source) : format == FP16 ? widen_fp16(source) : widen_int8(source);
+}
+
+// Four sums take turns, as each addition must wait for the one before it.
+INLINE float dot(int format, const char *row, const float *x, i64 K) {
+  floats sums[4] = {0};
+  i64 k = 0;
+  for (; k + 4 * LANES <= K; k += 4 * LANES) {
+    for (i64 line = 0; line < n_bytes(format, 4 * LANES); line += 64)
+      __builtin_prefetch(row + n_bytes(format, k) + line + PREFETCH);
+    for (int i = 0; i < 4; i++) sums[i] += widen(format, row, k + i * LANES, LANES) * load(x + k + i * LANES, LANES);
+  }
+  for (; k < K; k += LANES) sums[0] += widen(format, row, k, K - k) * load(x + k, K - k);
+  return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+// Turning every nibble into a float would take longer than reading it. So x is rounded to 16-bit integers instead,
+// with a step for each eight inputs, and the products are of integers.
+static void round_row(const float *x, i64 K, RoundedBlock *blocks) {
+  for (i64 first = 0; first < K; first += BLOCK, blocks++) {
+    float inputs[BLOCK] = {0};
+    memcpy(inputs, x + first, 4 * MIN(BLOCK, K - first));
+    floats by_lane[8], largest = {0}, sum = {0};
+    for (int i = 0; i < 8; i++) {
+      for (int lane = 0; lane < LANES; lane++) by_lane[i][lane] = inputs[8 * lane + i];
+      largest = where(abs_lanes(by_lane[i]) > largest, abs_lanes(by_lane[i]), largest);
+      sum += by_lane[i];
+    }
+    floats step = where(largest > 1e-30f, largest / 32767, full(1));
+    words rounded[8], offset = {0};
+    for (int i = 0; i < 8; i++) {
+      rounded[i] = (words)(by_lane[i] / step + 0x1.8p23f) - 0x4b400000;  // the sum's low bits are the rounded value
+      offset -= 8 * rounded[i];
+    }
+    for (int s = 0; s < 4; s++) blocks->rounded[s] = (shorts)((rounded[s] & 0xffff) | rounded[s + 4] << 16);
+    blocks->step = step, blocks->sum = sum, blocks->offset = (ints)offset;
+  }
+}
+
+// One block of Σ_g scale_g Σ_k (code_k - 8) x_k + zero_g Σ_k x_k. `count` weights are left in the row.
+INLINE floats dot_block(const char *codes, const uint32_t *groups, const RoundedBlock *x, i64 count) {
+  shorts nibbles = (shorts)load_bytes(codes, n_bytes(INT4, count));
+  words group = repeat_each_4_times(load_bytes(groups, 4 * ((count + GROUP - 1) / GROUP)));
+  ints products = x->offset;
+  for (int s = 0; s < 4; s++) products += dot_pairs(nibbles >> 4 * s & 15, x->rounded[s]);
+  return to_floats(products) * x->step * (floats)(group << 16) + x->sum * (floats)(group & 0xffff0000);
+}
+
+INLINE float dot_int4(const char *row, const uint32_t *groups, const RoundedBlock *x, i64 K) {
+  floats sums = {0};
+  for (; K >= BLOCK; K -= BLOCK, row += BLOCK / 2, groups += BLOCK / GROUP, x++) {
+    __builtin_prefetch(row + PREFETCH);
+    __builtin_prefetch(groups + PREFETCH / 16);
+    sums += dot_block(row, groups, x, BLOCK);
+  }
+  if (K) sums += dot_block(row, groups, x, K);
+  return sum_lanes(sums);
+}
+
+INLINE void widen_row_as(int format, Weights w, i64 n, float *target) {
+  const char *row = row_of(w, n);
+  float scale = scale_of(w, n);
+  for (i64 k = 0; k < w.K; k += LANES) {
+    __builtin_prefetch(row + n_bytes(format, k) + PREFETCH);
+    store(target + k, widen(format, row, k, w.K - k) * scale, w.K - k);
+  }
+}
+
+static void widen_row_int4(Weights w, i64 n, float *target) {
+  words lane;
+  for (int i = 0; i < LANES; i++) lane[i] = i;
+  for (i64 k = 0; k < w.K; k += LANES) {
+    const char *codes = row_of(w, n) + k / 2;
+    __builtin_prefetch(codes + PREFETCH);
+    words bits = load_bytes(codes, n_bytes(INT4, w.K - k));
+    words eights = (words)where(lane < 8, (floats)((words){0} + bits[0]), (floats)((words){0} + bits[1]));
+    words group = (words){0} + groups_of(w, n)[k / GROUP];
+    floats centred = to_floats((ints)(eights >> lane % 8 * 4 & 15) - 8);
+    store(target + k, centred * (floats)(group << 16) + (floats)(group & 0xffff0000), w.K - k);
+  }
+}
+
+// Here and in `dot_rows`, each case gets its own copy of the loop, with the format a constant.
+static void widen_row(Weights w, i64 n, float *target) {
+  switch (w.format) {
+    case FP32: widen_row_as(FP32, w, n, target); break;
+    case BF16: widen_row_as(BF16, w, n, target); break;
+    case FP16: widen_row_as(FP16, w, n, target); break;
+    case INT8: widen_row_as(INT8, w, n, target); break;
+    case INT4: widen_row_int4(w, n, target); break;
+  }
+}
+
+// Outputs start to end, for a few rows of x.
+static void dot_rows(Weights w, i64 start, i64 end, const float *x, const RoundedBlock *rounded, i64 M, float *y) {
+  i64 K = w.K, n_blocks = (K + BLOCK - 1) / BLOCK;
+  for (i64 n = start; n < end; n++)
+    for (i64 m = 0; m < M; m++) {
+      const char *row = row_of(w, n);
+      float *output = y + m * w.N + n;
+      switch (w.format) {
+        case FP32: *output = dot(FP32, row, x + m * K, K); break;
+        case BF16: *output = dot(BF16, row, x + m * K, K); break;
+        case FP16: *output = dot(FP16, row, x + m * K, K); break;
+        case INT8: *output = dot(INT8, row, x + m * K, K) * scale_of(w, n); break;
+        case INT4: *output = dot_int4(row, groups_of(w, n), rounded + m * n_blocks, K); break;
+      }
+    }
+}
+
+// One step along k of a tile. Each vector that is loaded meets several others, so arithmetic sets the pace.
+INLINE void tile_step(floats sums[TILE_M][TILE_N], const float *x[], const float *w[], i64 k, i64 count) {
+  floats inputs[TILE_M];
+  for (int i = 0; i < TILE_M; i++) inputs[i] = load(x[i] + k, count);
+  for (int j = 0; j < TILE_N; j++) {
+    floats weights = load(w[j] + k, count);
+    for (int i = 0; i < TILE_M; i++) sums[i][j] += inputs[i] * weights;
+  }
+}
+
+// Outputs start to end, for many rows of x. A tile that hangs over an edge repeats the last row.
+static void tile_rows(Weights w, i64 start, i64 end, const float *x, i64 M, float *panel, float *y) {
+  i64 K = w.K;
+  for (i64 n = start; n < end; n += TILE_N) {
+    i64 width = MIN(TILE_N, end - n);
+    const float *w_rows[TILE_N], *x_rows[TILE_M];
+    for (i64 j = 0; j < width; j++) widen_row(w, n + j, panel + j * K);
+    for (i64 j = 0; j < TILE_N; j++) w_rows[j] = panel + MIN(j, width - 1) * K;
+
+    for (i64 m = 0; m < M; m += TILE_M) {
+      for (i64 i = 0; i < TILE_M; i++) x_rows[i] = x + MIN(m + i, M - 1) * K;
+      floats sums[TILE_M][TILE_N] = {0};
+      i64 k = 0;
+      for (; k + LANES <= K; k += LANES) tile_step(sums, x_rows, w_rows, k, LANES);
+      if (k < K) tile_step(sums, x_rows, w_rows, k, K - k);
+      for (int i = 0; i < TILE_M; i++)
+        for (int j = 0; j < TILE_N; j++)
+          if (m + i < M && j < width) y[(m + i) * w.N + n + j] = sum_lanes(sums[i][j]);
+    }
+  }
+}
+
+// x is (M, K) and y is (M, N). `scratch` has `scratch_size` floats for each thread: at least 4 K + 512.
+void matmul(const float *x, const char *codes, const void *scales, const float *bias, float *y, float *scratch,
+            i64 scratch_size, i64 format, i64 M, i64 N, i64 K, i64 threads) {
+  Weights w = {codes, scales, format, N, K};
+#pragma omp parallel for num_threads(threads)
+  for (i64 thread = 0; thread < threads; thread++) {
+    i64 start = N * thread / threads, end = N * (thread + 1) / threads;
+    float *own = scratch + thread * scratch_size;
+    if (M > 3) {
+      tile_rows(w, start, end, x, M, own, y);
+    } else {
+      RoundedBlock *rounded = (RoundedBlock *)own;
+      for (i64 m = 0; m < M && format == INT4; m++) round_row(x + m * K, K, rounded + m * ((K + BLOCK - 1) / BLOCK));
+      dot_rows(w, start, end, x, rounded, M, y);
+    }
+    for (i64 m = 0; m < M && bias; m++)
+      for (i64 n = start; n < end; n++) y[m * N + n] += bias[n];
+  }
+}
+
+// W as fp32, for the BLAS to multiply.
+void widen_weights(const char *codes, const void *scales, float *wide, i64 format, i64 N, i64 K, i64 threads) {
+  Weights w = {codes, scales, format, N, K};
+#pragma omp parallel for num_threads(threads)
+  for (i64 n = 0; n < N; n++) widen_row(w, n, wide + n * K);
+}

@@ -1,0 +1,224 @@
+"""Let a fast operation stand in for lines of the source, but only while it computes what they say.
+
+Each method of `Kernels` returns an operation's result, or None, and then the source's own lines run. It is None if
+
+    by structure    a module or method that the operation would skip is hooked or overridden;
+    by source       a function that it would skip has been edited since it was checked (source.py);
+    by value        on first use at these shapes it cannot be built, or differs from the source (probes.py).
+
+The last two give a note, or an error if those kernels were asked for by name.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from litmodel.errors import LitModelError
+from litmodel.kernels import source
+from litmodel.kernels.backends import OPERATIONS, TITLES, backends_for, why_unavailable
+
+if TYPE_CHECKING:
+    from litmodel.lora_bank import Stack
+    from litmodel.model import GPT, Batch, Rope
+    from litmodel.quantize import Quantized
+    from litmodel.sampling import RowSettings
+
+_faults: dict[tuple, str | None] = {}  # what each probe found
+_noted: set[str] = set()
+
+
+class Kernels:
+    """The fast operations for one call of a model. With no back ends there are none, and only the source runs."""
+
+    def __init__(self, backends: tuple[str, ...] = (), required: str | None = None) -> None:
+        self.backends, self._required = backends, required
+        self._edits: dict[str, str | None] = {}
+
+    @staticmethod
+    def choose(choice: str, device: torch.device) -> "Kernels":
+        """From the value of `GPT.kernels`."""
+        if _is_being_transformed():
+            return Kernels()
+        backends = backends_for(choice, device)
+        if device.type == "cpu" and torch.is_autocast_enabled("cpu"):  # the CPU kernels would ignore it
+            backends = tuple(backend for backend in backends if backend != "native")
+        return Kernels(backends, required=choice)
+
+    def uses(self, backend: str, device: torch.device) -> bool:
+        return backend in self.backends and why_unavailable(backend, device.type) is None
+
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        shapes = _rows_like(x), *weight.shape, weight.dtype, bias is not None
+        return self._run("matmul", shapes, x, weight, bias)
+
+    def quantized_matmul(self, x: Tensor, weight: "Quantized", bias: Tensor | None) -> Tensor | None:
+        kind = next((kind for kind in ("Int8", "Int4") if source.is_stock(weight, f"quantize.{kind}.dequantize")), None)
+        if kind is None or x.shape[1:] != (weight.in_features,):
+            return None
+        shapes = _rows_like(x), weight.out_features, weight.in_features, kind, bias is not None
+        return self._run("quantized_matmul", shapes, x, *weight.operands(), bias)
+
+    def norm(self, x: Tensor, norm: Any) -> Tensor | None:
+        if norm.bias is not None or x.ndim not in (2, 3):  # LayerNorm has no kernel
+            return None
+        settings = norm.config.norm_eps, norm.config.norm_plus_one
+        return self._run("norm", (x.shape[1:], norm.weight.dtype, *settings), x, norm.weight, *settings)
+
+    def add_norm(self, x: Tensor, change: Tensor, norm: Any) -> tuple[Tensor, Tensor] | None:
+        if not source.is_stock(norm, "model.Norm.forward") or source.is_hooked(norm):
+            return None
+        if norm.bias is not None or change.shape != x.shape:
+            return None
+        settings = norm.config.norm_eps, norm.config.norm_plus_one
+        return self._run("add_norm", (x.shape[1:], norm.weight.dtype, *settings), x, change, norm.weight, *settings)
+
+    def rope(
+        self, q: Tensor, k: Tensor, v: Tensor, rope: "Rope | None", interleaved: bool, layer: int, batch: "Batch"
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        cache = batch.kv_cache
+        buffers = None if cache is None else (cache.k[layer], cache.v[layer])
+        if buffers and (not source.is_stock(cache, "model.KVCache.write") or _needs_grad([q, k, v, *buffers])):
+            return None
+        if _needs_grad(list(rope or ())):  # the kernels have no gradient for the angles, nor through a cache
+            return None
+        shapes = _heads(q, k), rope[0].size(-1) if rope else 0, interleaved, buffers and buffers[0].dtype
+        return self._run("rope", shapes, q, k, v, rope, interleaved, buffers, batch.cache_slots)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: "Batch", scale: float, window: int | None, softcap: float | None
+    ) -> Tensor | None:
+        cache, paged = batch.kv_cache, batch.kv_cache is not None and batch.page_table is not None
+        if paged and not source.is_stock(cache, "model.KVCache.slots"):
+            return None
+        if isinstance(scale, Tensor) or isinstance(softcap, Tensor) or q.size(-1) != v.size(-1):
+            return None
+        shapes = _heads(q, k), k.dtype, cache is not None, k.size(2) if paged else None, scale, window, softcap
+        rule = {"scale": scale, "window": window, "softcap": softcap}
+        return self._run("decode" if batch.decoding else "prefill", shapes, q, k, v, batch, rule)
+
+    def activation(self, gate_up: Tensor, name: str, function: Callable[[Tensor], Tensor]) -> Tensor | None:
+        return self._run("activation", (gate_up.size(-1), name, function), gate_up, name)
+
+    def cross_entropy(self, gpt: "GPT", x: Tensor, batch: "Batch", targets: Tensor, chunk_size: int) -> Tensor | None:
+        """The summed loss of `gpt.predict(x, batch)`."""
+        head, softcap = gpt.lm_head, gpt.config.logit_softcap
+        if not (source.is_stock(gpt, "model.GPT.predict") and source.is_stock(head, "model.Linear.forward")):
+            return None
+        if source.is_hooked(head) or head.quantized is not None:
+            return None
+        shapes = head.out_features, head.bias is not None, softcap
+        for kernel in self._candidates("cross_entropy", shapes, [x, head.weight]):
+            return kernel(gpt.ln_f(x, batch), head.weight, head.bias, targets, softcap, chunk_size)
+        return None
+
+    def multi_lora(self, y: Tensor, x: Tensor, stack: "Stack", adapter_ids: Tensor) -> Tensor | None:
+        if _needs_grad([y, x]):
+            return None
+        shapes = _rows_like(x), x.size(1), y.size(1)
+        factors = stack.A, stack.B, stack.table
+        return self._run("multi_lora", shapes, y, x, *factors, adapter_ids, max(stack.ranks.values()))
+
+    def sampler(self, logits: Tensor, settings: "RowSettings", positions: Tensor) -> Tensor | None:
+        by_row = settings.temperature, settings.top_k, settings.top_p, settings.min_p, settings.seed, positions
+        return self._run("sampler", (logits.size(1),), logits.detach(), *by_row)
+
+    def _run(self, name: str, shapes: tuple, *arguments: Any) -> Any:
+        """The result from the first back end that takes these arguments. `shapes` is what its probe is given."""
+        if self.backends:
+            for kernel in self._candidates(name, shapes, list(_tensors(arguments))):
+                if (result := kernel(*arguments)) is not None:
+                    return result
+        return None
+
+    def _candidates(self, name: str, shapes: tuple, tensors: list[Tensor]) -> Iterator[Callable[..., Any]]:
+        """The operation's functions that may be used."""
+        x, grad = tensors[0], _needs_grad(tensors)
+        # A kernel takes addresses, so a tensor subclass, such as a sharded weight, is left to PyTorch.
+        if any(type(each) not in (Tensor, nn.Parameter) or each.device != x.device for each in tensors):
+            return
+        for backend in self.backends:
+            if backend not in OPERATIONS[name].functions or (grad and backend == "native"):
+                continue
+            if fault := self._fault(name, backend, (x.device, x.dtype, grad, shapes)):
+                if backend == self._required:
+                    raise LitModelError(f"{fault} With kernels=auto, PyTorch takes its place.")
+                note_once(f"{fault} PyTorch runs instead.")
+            else:
+                yield OPERATIONS[name].function(backend)
+
+    def _fault(self, name: str, backend: str, probe: tuple) -> str | None:
+        """Why this back end's operation must step aside, if it must."""
+        device, key = probe[0], f"{backend} {name}"
+        if reason := why_unavailable(backend, device.type):
+            return f"The {TITLES[backend]} kernels cannot run: {reason}."
+        if key not in self._edits:
+            self._edits[key] = source.first_change(key, OPERATIONS[name].reference)
+        if edited := self._edits[key]:
+            return f"The {name} kernel steps aside: {source.describe_edit(edited)}."
+        if (name, backend, probe) not in _faults and device.type != "meta":  # meta tensors have no values to compare
+            from litmodel.kernels.probes import find_fault  # it imports the source, which imports this file
+
+            fault = find_fault(name, backend, *probe)
+            _faults[name, backend, probe] = fault and f"The {TITLES[backend]} {name} kernel steps aside: {fault}."
+        return _faults.get((name, backend, probe))
+
+
+class Declined(Exception):
+    """A kernel does not take these inputs."""
+
+
+class Unchecked(Kernels):
+    """One back end, for the checks themselves. If it would leave the work to the source, they must not be misled."""
+
+    def __init__(self, backend: str) -> None:
+        super().__init__((backend,))
+
+    def _fault(self, name: str, backend: str, probe: tuple) -> None:
+        return None
+
+    def _run(self, name: str, shapes: tuple, *arguments: Any) -> Any:
+        if (result := super()._run(name, shapes, *arguments)) is None:
+            raise Declined(f"the {TITLES[self.backends[0]]} {name} kernel does not take these inputs")
+        return result
+
+
+def has_stepped_aside(names: tuple[str, ...], device: torch.device) -> bool:
+    """Whether a probe has found fault with one of these operations on this device."""
+    return any(fault and name in names and probe[0] == device for (name, _, probe), fault in list(_faults.items()))
+
+
+def note_once(message: str) -> None:
+    if message not in _noted:
+        _noted.add(message)
+        warnings.warn(message, stacklevel=1)
+
+
+def _is_being_transformed() -> bool:
+    """torch.compile, tracing, torch.func and forward-mode gradients follow PyTorch's operations, and not a kernel."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def _tensors(arguments: tuple) -> Iterator[Tensor]:
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            yield argument
+        elif isinstance(argument, tuple):
+            yield from _tensors(argument)
+
+
+def _needs_grad(tensors: list[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+
+
+def _rows_like(x: Tensor) -> int:
+    """A matmul takes its route by the number of rows. This is a number that takes the same route as that of x."""
+    return next((rows for rows in (1, 3, 16, 64, 128, 256) if len(x) <= rows), 257)
+
+
+def _heads(q: Tensor, k: Tensor) -> tuple[int, int, int]:
+    return q.size(1), k.size(1), q.size(2)

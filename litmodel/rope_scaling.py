@@ -1,0 +1,34 @@
+"""Stretch RoPE over a longer context than the model first had, by slowing the pairs of channels that turn slowly."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from litmodel.config import Config
+
+
+def scale_frequencies(config: Config, frequency: Tensor) -> tuple[Tensor, Tensor]:
+    """The frequencies for a sequence within the original context, and for a longer one. Only LongRoPE's differ."""
+    if config.rope_scaling == "longrope":  # a factor for each pair, found by search
+        short, long = frequency / frequency.new_tensor([config.rope_short_factors, config.rope_long_factors])
+        return short, long
+    scaled = torch.lerp(frequency, frequency / config.rope_factor, _slowing(config, frequency))
+    return scaled, scaled
+
+
+def _slowing(config: Config, frequency: Tensor) -> Tensor:
+    """How far, from 0 to 1, each pair is slowed to stretch the context.
+
+    "linear" slows them all. "llama3" and "yarn" spare the fast pairs, which tell neighbouring tokens apart.
+    """
+    slow, fast, context = config.rope_slow_turns, config.rope_fast_turns, config.rope_original_block_size
+    if config.rope_scaling == "llama3":  # blends by how often the pair turns in the original context
+        return ((fast - frequency * context / math.tau) / (fast - slow)).clamp(0, 1)
+    if config.rope_scaling == "yarn":  # blends by index, from the pair that turns `fast` times to the `slow` one
+        start, end = (len(frequency) * math.log(context / math.tau / n, config.rope_base) for n in (fast, slow))
+        if config.rope_truncate:
+            start, end = math.floor(start), math.ceil(end)
+        start, end = max(start, 0), min(end, config.rope_size - 1)
+        return ((torch.arange(len(frequency), device="cpu") - start) / (end - start or 0.001)).clamp(0, 1)
+    return torch.full_like(frequency, config.rope_scaling == "linear")

@@ -1,0 +1,48 @@
+"""Linear layers on a CPU, from weights in fp32, bf16 or fp16."""
+
+from functools import cache, partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from litmodel.kernels.dispatch import Kernels
+from litmodel.kernels.probes import batch_with, linear_with
+from litmodel.workbench.case import Case, Cases, Draw, Problem, Work
+from litmodel.workbench.cases._models import SMOL_17B, SMOL_135M
+
+_STORED = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _linear(draw: Draw, stored: str, shape: tuple[int, int, int], bias: bool = False) -> Problem:
+    rows, out_features, in_features = shape
+    x, weight = draw.normal(rows, in_features), draw.normal(out_features, in_features).to(_STORED[stored]).contiguous()
+    widened = cache(weight.to)
+
+    def run(kernels: Kernels, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear_with(weight, bias)(x, batch_with(kernels))
+
+    work = Work(flops=2 * rows * weight.numel()) if rows >= 16 else Work(bytes=weight.nbytes)
+    inputs = (x, draw.normal(out_features)) if bias else (x,)
+    rivals = {"F.linear": lambda x, bias=None: F.linear(x, widened(x.dtype), bias)}
+    return Problem(inputs, partial(run, draw.kernels), partial(run, Kernels()), {"fwd": work}, rivals)
+
+
+_AWKWARD = [(0, 9, 40), (1, 261, 100), (1, 3, 7), (3, 5, 1131), (4, 1, 16), (17, 101, 261), (131, 133, 72)]
+_LAPTOP = {
+    "135M head, 1 row": (1, SMOL_135M.vocab_size, SMOL_135M.n_embd),
+    "135M up, 32 rows": (32, 2 * SMOL_135M.intermediate_size, SMOL_135M.n_embd),
+    "1.7B down, 1 row": (1, SMOL_17B.n_embd, SMOL_17B.intermediate_size),
+    "1.7B down, 32": (32, SMOL_17B.n_embd, SMOL_17B.intermediate_size),
+    "1.7B down, 512": (512, SMOL_17B.n_embd, SMOL_17B.intermediate_size),
+}
+
+CASES = Cases(
+    awkward=[
+        Case(f"{name} {' x '.join(map(str, shape))}", _linear, stored=name, shape=shape, bias=i % 2 == 0, sliced=i > 2)
+        for name in _STORED
+        for i, shape in enumerate(_AWKWARD)
+    ],
+    real=[],  # on a GPU this product is cuBLAS's
+    laptop=[Case(f"bf16 {label}", _linear, stored="bf16", shape=shape) for label, shape in _LAPTOP.items()],
+)
