@@ -13,6 +13,7 @@ _ACTIONS = {
     "compile": "report registers, spills and instructions, with no GPU",
     "bench": "time on the GPU",
 }
+_TARGETS = "sm_75 (T4), sm_80 (A100), sm_86, sm_89, sm_90 (H100), sm_100 (B200), sm_120, or AMD's gfx942 or gfx1100"
 
 
 def add_arguments(parser: Parser) -> None:
@@ -20,7 +21,7 @@ def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("action", type=str, nargs="?", help=" ".join(f"{action}: {about}." for action, about in _ACTIONS.items()))
     add("name", type=str, nargs="?", help="One kernel, by the name of its file, such as decode. By default, all.")
-    add("--target", type=str, default="sm_90", help="For compile: sm_80 (A100), sm_86, sm_89 or sm_90 (H100).")
+    add("--target", type=str, default="sm_90", help=f"For compile: {_TARGETS}.")
     add("--ptx_dir", type=str, help="For compile: a folder to write the PTX to.")
     add("--out_dir", type=str, default="out/kernels", help="For bench: where bench.json and bench.png go.")
 

@@ -12,8 +12,8 @@ Reductions over bf16 are still wrong: convert to fp32 first, as precision asks a
 """
 
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
@@ -34,13 +34,34 @@ from triton.runtime.interpreter import (
     _LangPatchScope,
 )
 
-from litmodel.kernels.launch import tensors_in
+from litmodel.kernels.autotune import untimed
+from litmodel.kernels.launch import Grid, grid_sizes, tensors_in
 
-_LOCK = threading.Lock()  # the patches, and the interpreter's program id, belong to the whole process
+_LOCK = threading.RLock()  # the patches, and the interpreter's program id, belong to the whole process
+_KERNEL_KINDS = (triton.JITFunction, InterpretedFunction)  # what @triton.jit makes, without and with the switch
 
 
-def interpret(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+@contextmanager
+def interpreting() -> Iterator[None]:
+    """Within this block, a plain `kernel[grid](...)` is interpreted too."""
+
+    def run(kernel: Any, *args: Any, grid: Grid, warmup: bool, **constants: Any) -> None:
+        if not warmup:
+            interpret(kernel, grid, *args, **constants)
+
+    with _LOCK, untimed(), ExitStack() as undo:
+        for kind in _KERNEL_KINDS:
+            undo.enter_context(patch.object(kind, "run", run))
+        yield
+
+
+def interpret(kernel: Any, grid: Grid, *args: Any, **constants: Any) -> None:
     """Run every program of `grid`, one after another, in NumPy."""
+    if not isinstance(kernel, _KERNEL_KINDS):  # @triton.autotune or @triton.heuristics adds its constants first
+        with interpreting():
+            kernel[grid](*args, **constants)
+        return
+    grid = grid_sizes(kernel, grid, args, constants)
     # A GPU overflows to inf and makes NaNs in masked lanes without a word, so NumPy should too.
     with _LOCK, np.errstate(all="ignore"), ExitStack() as undo:
         builder = _StrictBuilder([_addresses(x) for x in tensors_in((*args, *constants.values()))])
@@ -51,12 +72,12 @@ def interpret(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) 
         undo.callback(interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core})).restore)
         undo.callback(scope.restore)
         scope.set_attr(interpreter, "_patch_lang", lambda _: _LangPatchScope())
-        for kind in (triton.JITFunction, InterpretedFunction):  # what @triton.jit makes, without and with the switch
+        for kind in _KERNEL_KINDS:
             scope.set_attr(kind, "__call__", lambda self, *a, **kw: _as_python(self.fn)(*a, **kw))
             scope.set_attr(kind, "__get__", lambda self, x, _: self if x is None else partial(self, x))  # as in x.sum()
         # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses: range(n) would raise.
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
-        _InPlaceExecutor(_as_python(kernel.fn), kernel.arg_names, tuple(grid))(*args, **constants)
+        _InPlaceExecutor(_as_python(kernel.fn), kernel.arg_names, grid)(*args, **constants)
 
 
 @cache

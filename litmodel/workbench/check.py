@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
@@ -9,6 +10,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from litmodel.kernels.autotune import for_each_config
 from litmodel.workbench.case import Case, Draw, Problem, Tolerance, as_tuple, describe
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -30,14 +32,33 @@ class Verdict:
 
 
 def check(case: Case, dtype: torch.dtype, device: torch.device | str) -> dict[str, Verdict]:
-    """A verdict on "fwd" and, if the kernel has gradients, on "bwd"."""
+    """A verdict on "fwd" and, if the kernel has gradients, on "bwd". For an autotuned kernel, its worst config's."""
+    rounds = for_each_config(lambda: _check_once(case, dtype, torch.device(device)))
+    worst: dict[str, Verdict] = {}
+    for verdicts in rounds:
+        for which, verdict in verdicts.items():
+            if which not in worst or verdict.error > worst[which].error:
+                worst[which] = verdict
+    return worst
+
+
+def _check_once(case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, Verdict]:
     verdicts: dict[str, Verdict] = {}
     try:
-        with patch.object(Tensor, "new_empty", _poisoned):
+        with patch.object(Tensor, "new_empty", _poisoned), _direct_launches(device):
             _compare(case.build(device, dtype), dtype, case.sliced, verdicts)
     except Exception as error:  # a kernel that is being edited may raise anything
         verdicts["bwd" if verdicts else "fwd"] = Verdict(math.inf, 0, describe(error))
     return verdicts
+
+
+def _direct_launches(device: torch.device) -> AbstractContextManager:
+    """Lets a kernel be started as `kernel[grid](...)`, which on a GPU needs no help."""
+    if device.type != "cpu":
+        return nullcontext()
+    from litmodel.kernels.interpreter import interpreting  # a GPU run should not depend on the interpreter
+
+    return interpreting()
 
 
 def _poisoned(like: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -17,7 +17,7 @@ from litmodel.workbench import tables
 from litmodel.workbench.bench import Measurement, Timer, bench, measure_ceilings
 from litmodel.workbench.case import Cases, describe
 from litmodel.workbench.check import DTYPES, check
-from litmodel.workbench.resources import compile_case
+from litmodel.workbench.resources import compile_case, precision_of
 
 
 def check_kernels(kernels: dict[str, Cases]) -> None:
@@ -40,7 +40,7 @@ def check_kernels(kernels: dict[str, Cases]) -> None:
 
 def compile_kernels(kernels: dict[str, Cases], target: str, ptx_dir: Path | None = None) -> None:
     with compile_for(target):  # which refuses a bad target here, once, and not as a failure of every case
-        _note(f"For {target}, in bf16. Spills, and the widths of loads, are in bytes a thread.\n")
+        _note(f"For {target}, in {precision_of(target)}. Spills, and the widths of loads, are in bytes a thread.\n")
     failures = []
     for name, cases in kernels.items():
         results: dict[str, list[Launch] | None] = {}
@@ -88,7 +88,7 @@ def _write_ptx(folder: Path, results: dict[str, list[Launch] | None]) -> None:
     for label, launches in results.items():
         stem = re.sub(r"[^\w.]+", "_", label)
         for i, launch in enumerate(launches or ()):
-            _write(folder / f"{stem}-{i}-{tables.short_name(launch)}.ptx", launch.ptx)
+            _write(folder / f"{stem}-{i}-{tables.short_name(launch)}.{launch.language}", launch.ptx)
 
 
 def _write(file: Path, text: str) -> None:

@@ -2,22 +2,45 @@
 
 import re
 
+from litmodel.kernels.autotune import for_each_config
 from litmodel.kernels.compile_only import Launch, compile_for
 from litmodel.workbench.case import Case
+from litmodel.workbench.check import DTYPES
+
+# Each matrix instruction as the assembly spells it, and its name in the table.
+_MATRIX_INSTRUCTIONS = {
+    "tcgen05.mma": "tcgen5",  # a B200 needs it for its full speed
+    "wgmma.mma_async": "wgmma",  # and an H100 this one
+    "mma.sync": "mma",  # every NVIDIA GPU from the A100 on has it
+    "v_mfma": "mfma",  # AMD's data-centre cards
+    "v_wmma": "wmma",  # AMD's consumer cards
+}
+# The bytes that an AMD load reads, by how its name ends: first on data-centre cards, and then on consumer ones.
+_AMD_WIDTHS = {"byte": 1, "short": 2, "dword": 4, "dwordx2": 8, "dwordx4": 16}
+_AMD_WIDTHS |= {"u8": 1, "i8": 1, "u16": 2, "d16": 2, "b32": 4, "b64": 8, "b128": 16}
+
+
+def precision_of(target: str) -> str:
+    """The half precision that litmodel runs in there. A T4 has no bf16."""
+    return "fp16" if target == "sm_75" else "bf16"
 
 
 def compile_case(case: Case, target: str) -> list[Launch]:
-    """The case's distinct launches, in bf16. Its tensors are on the meta device, so a host sync raises too."""
-    problem = case.build("meta")
-    with compile_for(target) as launches:
+    """The case's distinct launches. Its tensors are on the meta device, so a host sync raises too."""
+    problem = case.build("meta", DTYPES[precision_of(target)])
+
+    def run_every_pass() -> None:
         for which in problem.work:
             problem.step(problem.triton, which)()
+
+    with compile_for(target) as launches:
+        for_each_config(run_every_pass)
     return list({launch.compiled.hash: launch for launch in launches}.values())
 
 
 def tensor_cores(ptx: str) -> str | None:
-    """The matrix instruction: wgmma, which an H100 needs for its full speed, the older mma, or none."""
-    return "wgmma" if "wgmma.mma_async" in ptx else "mma" if "mma.sync" in ptx else None
+    """The fastest matrix instruction in the assembly, if it has any."""
+    return next((name for spelling, name in _MATRIX_INSTRUCTIONS.items() if spelling in ptx), None)
 
 
 def load_widths(ptx: str) -> list[int]:
@@ -25,4 +48,6 @@ def load_widths(ptx: str) -> list[int]:
     loads = re.findall(r"ld\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", ptx)
     copies = re.findall(r"cp\.async\.c[ag]\.shared\.global\S*\s+\[[^]]*\],\s*\[[^]]*\],\s*(\w+)", ptx)
     widths = {int(count or 1) * int(bits) // 8 for count, bits in loads} | {int(size, 0) for size in copies}
+    amd_loads = re.findall(r"\b(?:global|buffer)_load_(?:[us](?=byte|short))?([a-z0-9]+)", ptx)
+    widths |= {_AMD_WIDTHS[kind] for kind in amd_loads if kind in _AMD_WIDTHS}
     return sorted(widths, reverse=True)

@@ -35,7 +35,7 @@ def compile_table(kernel: str, results: dict[str, list[Launch] | None]) -> Table
             widths = load_widths(launch.ptx)
             table.add_row(
                 "" if i else label,
-                short_name(launch),
+                "\n".join([short_name(launch), *_tuned_values(launch)]),
                 str(launch.registers),
                 Text(str(launch.spills), "bold red" if launch.spills else ""),
                 f"{math.ceil(launch.shared_memory / 1024)} KB",
@@ -59,6 +59,14 @@ def bench_table(kernel: str, measurements: list[Measurement]) -> Table:
 
 def short_name(launch: Launch) -> str:
     return launch.name.strip("_").removesuffix("_kernel")
+
+
+def _tuned_values(launch: Launch) -> list[str]:
+    """What tells an autotuned kernel's rows apart."""
+    if (config := launch.config) is None:
+        return []
+    values = [f" {name}={value}" for name, value in config.kwargs.items()]
+    return [*values, f" {config.num_warps} warps {config.num_stages} stages"]
 
 
 def _table(words: dict[str, int], figures: dict[str, int]) -> Table:

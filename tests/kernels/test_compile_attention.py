@@ -118,6 +118,6 @@ def test_a_kernel_is_launched_on_its_tensors_gpu(monkeypatch):
         gpu.current = 0
 
     monkeypatch.setattr(torch.cuda, "device", make_current)
-    kernel = {(1,): lambda *args: setattr(gpu, "launched_on", gpu.current)}
+    kernel = {(1,): lambda *args, **options: setattr(gpu, "launched_on", gpu.current)}
     launch(kernel, (1,), 5, (MagicMock(spec=torch.Tensor, device=torch.device("cuda:1")), 16))
     assert (gpu.launched_on, gpu.current) == (1, 0)
