@@ -31,7 +31,8 @@ class Tiles(NamedTuple):
 
 
 # By kernel, then by the largest head size that they serve, for fp16 and bf16. Wide heads take small tiles, or their
-# accumulators would spill from registers and their tiles overflow shared memory. These fit a consumer card's 99 KB.
+# accumulators would spill from registers and their tiles overflow shared memory. These fit a consumer card's 99 KB,
+# and an MI300X's 64 KB too, since Triton keeps fewer tiles in shared memory there.
 TILES = {
     "prefill": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(64, 32, 8, 2)},
     "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 32, 4, 3), 256: Tiles(32, 16, 4, 2)},
@@ -47,6 +48,13 @@ LARGE_TILES = {
 }
 # Exact fp32 products do not run on tensor cores, and hold their operands in registers.
 FP32_TILES = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 2), 256: Tiles(16, 16, 4, 1)}
+# For a T4 or one of AMD's consumer cards, in any dtype: both have 64 KB, and hold a product's operands in registers.
+SMALL_TILES = {
+    "prefill": {64: Tiles(32, 32, 4, 1), 128: Tiles(32, 16, 8, 1), 256: Tiles(16, 16, 8, 1)},
+    "dq": {64: Tiles(32, 32, 8, 1), 128: Tiles(16, 16, 8, 1), 256: Tiles(16, 16, 8, 1)},
+    "dkdv": {64: Tiles(16, 16, 4, 1), 128: Tiles(16, 16, 8, 1), 256: Tiles(16, 16, 8, 1)},
+    "decode": {64: Tiles(16, 32, 4, 1), 128: Tiles(16, 16, 4, 1), 256: Tiles(16, 16, 8, 1)},
+}
 
 
 def choose_tiles(kernel: str, q: Tensor) -> Tiles:
@@ -54,9 +62,12 @@ def choose_tiles(kernel: str, q: Tensor) -> Tiles:
     width = max(64, triton.next_power_of_2(q.size(-1)))
     if width > 256:
         raise LitModelError(f"The Triton kernels take head sizes up to 256, not {q.size(-1)}. Use kernels=torch.")
+    gpu = hardware(q.device)
+    if gpu.small_tiles:
+        return SMALL_TILES[kernel][width]
     if q.element_size() == 4:
         return FP32_TILES[width]
-    return (LARGE_TILES if hardware(q.device).shared_memory >= 227 * 1024 else TILES)[kernel][width]
+    return (LARGE_TILES if gpu.shared_memory >= 227 * 1024 else TILES)[kernel][width]
 
 
 class Rule(NamedTuple):

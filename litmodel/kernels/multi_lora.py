@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from litmodel.kernels.launch import hardware, launch
+from litmodel.kernels.launch import hardware, launch, needs_small_tiles
 
 _FEW_TOKENS = 256
 _MAX_SPLITS = 8
@@ -129,7 +129,9 @@ def add_lora(y: Tensor, x: Tensor, A: Tensor, B: Tensor, table: Tensor, adapter_
         return y
     x = x if x.stride(1) == 1 else x.contiguous()
     few = n_tokens <= _FEW_TOKENS
-    block_m, block_n, block_k = 16 if few else 64, 128, (256 if few else 128) // x.element_size()
+    block_m, block_n, block_k = (16, 128, 128) if few else (64, 128, 64)
+    if needs_small_tiles(x):
+        block_n, block_k = block_n // 2, block_k // 2
     splits = min(triton.cdiv(in_features, 4 * block_k), _MAX_SPLITS) if few else 1
     tiles, rank_blocks = triton.cdiv(n_tokens, block_m), triton.cdiv(max_rank, _BLOCK_R.value)
     hands = max(1, min(n_tokens, 16, 2 * hardware(x.device).multiprocessors // tiles))  # programs that share a tile

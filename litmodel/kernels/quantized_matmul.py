@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from litmodel.kernels.launch import hardware, launch
+from litmodel.kernels.launch import hardware, launch, needs_small_tiles
 
 _MAX_SPLITS = 8
 
@@ -178,7 +178,7 @@ def quantized_linear(
         launch(quantized_matvec_kernel, (triton.cdiv(out_features, block_n),), x, codes, scales, bias, y, spec=spec)
         return y
 
-    block_m, block_n, block_k, warps = _choose_tiles(rows, x.dtype)
+    block_m, block_n, block_k, warps = _choose_tiles(rows, needs_small_tiles(x))
     spec, options = _Spec(*shape, block_m, block_n, block_k // chunk), {"num_warps": warps, "num_stages": 3}
     tiles = triton.cdiv(rows, block_m), triton.cdiv(out_features, block_n)
     if n_splits is None:
@@ -195,9 +195,9 @@ def quantized_linear(
     return y
 
 
-def _choose_tiles(rows: int, dtype: torch.dtype) -> tuple[int, int, int, int]:
+def _choose_tiles(rows: int, small: bool) -> tuple[int, int, int, int]:
     """Rows, channels and inputs in a tile, and warps. More rows a tile share the cost of unpacking its codes."""
-    if dtype == torch.float32:  # without tensor cores, the operands must fit in registers
+    if small:  # the operands must fit in registers
         return (16, 64, 32, 4) if rows <= 16 else (64, 64, 32, 8)
     if rows <= 64:
         return (16 if rows <= 16 else 64), 64, 128, 4

@@ -1,0 +1,62 @@
+"""The kernels compile for GPUs that are unlike an H100. `litmodel kernels compile --target X` tries every case."""
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from litmodel.kernels import compile_only, decode_attention, prefill_attention
+from litmodel.kernels.compile_only import compile_for
+from litmodel.workbench import cases
+from litmodel.workbench.resources import compile_case, load_widths, tensor_cores
+
+REAL = {f"{name}: {case.label}": case for name, each in cases.load().items() for case in each.real}
+
+
+def empty(*shape, dtype=torch.float16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def test_attention_fits_a_t4_with_no_spills():
+    q, kv = empty(512, 32, 128).requires_grad_(), empty(512, 8, 128)
+    cache, lengths = empty(1, 8, 16, 256), empty(1, dtype=torch.long)
+    with compile_for("sm_75") as launches:  # which raises if a kernel needs more than 64 KB
+        prefill_attention(q, kv, kv, empty(2, dtype=torch.long), scale=0.1).backward(torch.empty_like(q))
+        decode_attention(empty(1, 16, 256), cache, cache, lengths, lengths, scale=0.1)
+    assert [launch.spills for launch in launches] == [0] * 4
+
+
+@pytest.mark.parametrize(
+    ("target", "label", "instruction"),
+    [
+        ("sm_75", "quantized_matmul: int4 8B down, 2k rows", None),  # if Triton learns to use them, take larger tiles
+        ("sm_75", "multi_lora: 8B qkv, 8 x 512", None),
+        ("sm_100", "quantized_matmul: int8 8B down, 2k rows", "tcgen5"),
+        ("sm_120", "decode: 0.6B, 256 x 1k paged", "mma"),
+        ("gfx942", "decode: 0.6B, 256 x 1k paged", "mfma"),
+        ("gfx1100", "decode: 0.6B, 256 x 1k paged", "wmma"),
+    ],
+)
+def test_a_real_case_fits_and_its_matrix_instruction_is_named(target, label, instruction):
+    launches = compile_case(REAL[label], target)
+    assert launches
+    for launch in launches:
+        assert launch.spills == 0 and launch.registers > 0, launch.name
+        assert tensor_cores(launch.ptx) == instruction and 16 in load_widths(launch.ptx), launch.name
+
+
+def test_too_much_tensor_memory_raises(monkeypatch):
+    monkeypatch.setattr(compile_only, "_TENSOR_MEMORY", 32)
+    with pytest.raises(compile_only.OutOfResources, match="tensor memory"):
+        compile_case(REAL["quantized_matmul: int8 8B down, 2k rows"], "sm_100")
+
+
+def test_amd_load_widths():
+    assembly = "buffer_load_dwordx4 v[0:3], v4\n global_load_ushort v1, v2\n global_load_b64 v[0:1]\n ds_load_b32 v1"
+    assert load_widths(assembly) == [16, 8, 2]
+
+
+def test_the_command_compiles_for_a_t4_in_fp16(cli, tmp_path):
+    status, _, err = cli("kernels", "compile", "cross_entropy", "--target", "sm_75", "--ptx_dir", tmp_path)
+    ptx = next(tmp_path.glob("*/*.ptx")).read_text()
+    assert status == 0 and "in fp16" in err and ".f16" in ptx and "bf16" not in ptx
