@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
-from litmodel.kernels import compile_only, decode_attention, prefill_attention
-from litmodel.kernels.compile_only import compile_for
+from litmodel.kernels import compile_only, decode_attention, flash, prefill_attention
+from litmodel.kernels.compile_only import TARGETS, compile_for
 from litmodel.workbench import cases
 from litmodel.workbench.resources import compile_case, load_widths, tensor_cores
 
@@ -24,6 +25,23 @@ def test_attention_fits_a_t4_with_no_spills():
         prefill_attention(q, kv, kv, empty(2, dtype=torch.long), scale=0.1).backward(torch.empty_like(q))
         decode_attention(empty(1, 16, 256), cache, cache, lengths, lengths, scale=0.1)
     assert [launch.spills for launch in launches] == [0] * 4
+
+
+def test_the_widest_heads_fit_a_t4_even_in_fp32():
+    q = empty(512, 8, 256, dtype=torch.float32).requires_grad_()
+    with compile_for("sm_75") as launches:
+        prefill_attention(q, q, q, empty(2, dtype=torch.long), scale=0.1).backward(torch.empty_like(q))
+    assert len(launches) == 3
+
+
+@pytest.mark.parametrize("head_size", [64, 128, 256])
+def test_small_tiles_give_the_same_attention(monkeypatch, head_size):
+    monkeypatch.setattr(flash, "hardware", lambda device: TARGETS["sm_75"])
+    qkv, dy = torch.randn(3, 37, 1, head_size, requires_grad=True), torch.randn(37, 1, head_size)
+    ours = prefill_attention(*qkv, torch.tensor([0, 37]), scale=head_size**-0.5)
+    theirs = F.scaled_dot_product_attention(*qkv.transpose(1, 2), is_causal=True).transpose(0, 1)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(torch.autograd.grad(ours, qkv, dy), torch.autograd.grad(theirs, qkv, dy))
 
 
 @pytest.mark.parametrize(
