@@ -168,7 +168,8 @@ class FastDecode:
     """`decode(token, input_pos)`, from Python numbers to Python numbers, as fast as the device allows.
 
     The step is replayed from a recording. A GPU is also given the next step, on the token that it has just chosen,
-    before the host waits for that token, so it never stands idle (overlap scheduling). It runs no position from `end` on.
+    before the host waits for that token, so it never stands idle (overlap scheduling).
+    No position from `end` on is run.
     """
 
     def __init__(self, decode: Callable[[Tensor, Tensor], Outputs], model: GPT, cache: KVCache, end: int) -> None:

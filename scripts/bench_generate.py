@@ -5,10 +5,10 @@
     scripts/run python scripts/bench_generate.py --shape llama-3.2-1b    random weights, no network
 
 speed: Greedy, with the same threads on every side. Prefill is the time until the first token is on the host, and decode
-  is from there to the last. Loading, tokenising and compiling are not timed. Ours is loaded as `litmodel generate` loads
-  it, and includes making its cache and recording its graph, as every call does. `transformers` has our precision and
-  SDPA; `compiled` is its static cache and torch.compile. LitGPT runs its plain loop, not compiled. llama.cpp is built
-  for this processor and has its defaults, a 16-bit cache among them; it does not sample.
+  is from there to the last. Loading, tokenising and compiling are not timed. Ours is loaded as `litmodel generate`
+  loads it, and includes making its cache and recording its graph, as every call does. `transformers` has our precision
+  and SDPA; `compiled` is its static cache and torch.compile. LitGPT runs its plain loop, not compiled. llama.cpp is
+  built for this processor and has its defaults, a 16-bit cache among them; it does not sample.
 cache: One forward pass of a decode step at 128 tokens, in a large cache and in a small one.
 start: The whole command, from its launch to its exit after one new token, since `litgpt generate` does not stream.
   The model is on disk, and already converted for LitGPT. It needs a real model, so --shape leaves it out.

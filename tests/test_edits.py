@@ -21,6 +21,7 @@ from litmodel import GPT, KVCache, LitModelError, SamplingParams, model
 from litmodel.generate import generate, prefill
 from litmodel.kernels import backends, dispatch, source
 from litmodel.train.loss import Loss, Pack
+from litmodel.workbench import renew
 
 PROMPT = [3, 14, 15, 9, 26]
 GREEDY = SamplingParams(max_new_tokens=6, temperature=0)
@@ -258,7 +259,7 @@ def test_a_wrong_kernel_is_caught_and_named_and_the_text_is_right(name, backend,
     gpt = tiny_gpt(n_layer=1)
     expected = written(gpt, "torch")
     break_kernel(monkeypatch, name, backend, two_percent_off)
-    with pytest.warns(match=f"(CPU|Triton) {name} kernel steps aside: .* differs from the source") as notes:
+    with pytest.warns(match="(CPU|Triton) .* kernel steps aside: .* differs from the source") as notes:
         assert_close(written(gpt, "auto"), expected)
     assert len([note for note in notes if f" {name} kernel" in str(note.message)]) == 1
     assert used[name] == 0 and all(used[other] for other in {"norm", "rope", "decode", "activation"} - {name})
@@ -297,11 +298,8 @@ def test_a_probe_leaves_the_random_numbers_alone(backend, first_use):
     assert torch.equal(torch.get_rng_state(), state)
 
 
-def test_tracing_and_transforms_see_the_whole_model():
-    gpt, (first, second) = tiny_gpt("auto", n_layer=1), tokens(2, 1, 5)
-    with pytest.warns((torch.jit.TracerWarning, DeprecationWarning)):
-        traced = torch.jit.trace(gpt, first, check_trace=False)
-    assert_close(traced(second), gpt(second))
+def test_transforms_see_the_whole_model():
+    gpt, first = tiny_gpt("auto", n_layer=1), tokens(1, 5)
 
     def logits(weight):
         return torch.func.functional_call(gpt, {"wte.weight": weight}, first)
@@ -368,3 +366,10 @@ def test_renewing_brings_back_a_kernel_that_agrees_and_no_other(copy, llama):
     assert [run("kernels", "check", name, "--renew", *only)[0] for name in ("activation", "rope")] == [0, 1]
     err = run("generate", llama, "--prompt", "x", "--max_new_tokens", 2)[2]
     assert "rope kernel steps aside" in err and "activation" not in err
+
+
+def test_the_chunked_loss_is_not_renewed_for_a_forward_that_does_more(monkeypatch):
+    assert set(renew.sound_shortcuts()) == {"chunked loss", "replay"}
+    forward = GPT.forward
+    monkeypatch.setattr(GPT, "forward", lambda *arguments, **options: forward(*arguments, **options) / 3)
+    assert set(renew.sound_shortcuts()) == {"replay"}

@@ -194,7 +194,7 @@ class _Loader:
             quantize_linear(module, self.quantize)
 
     def _dtype_of(self, pieces: list[Link], kind: str) -> torch.dtype:
-        """The stored type only if it loses nothing: not where an adapter is merged in, nor for parts of unlike types."""
+        """The stored type if it loses nothing: not where an adapter is merged in, nor for parts of unlike types."""
         is_matrix = kind == "weight" and isinstance(self.model.get_submodule(pieces[0].ours), Linear | Embedding)
         if not (self.as_stored and is_matrix) or any(link.theirs in self.updates for link in pieces):
             return self.dtype

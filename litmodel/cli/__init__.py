@@ -22,7 +22,7 @@ COMMANDS = {
     "finetune_full": ("finetune", "Train all of a model's weights."),
     "pretrain": ("pretrain", "Train a model on plain text, from random weights or from a checkpoint."),
     "merge_lora": ("merge_lora", "Fold a LoRA adapter into its base, and save a Hugging Face model."),
-    "kernels": ("kernels", "Check, compile or time the Triton kernels."),
+    "kernels": ("kernels", "Check, compile or time the kernels."),
 }
 
 

@@ -1,17 +1,20 @@
 """litmodel kernels check | compile | bench"""
 
-from importlib.util import find_spec
+import warnings
 from pathlib import Path
+from typing import Literal
 
+import torch
 from jsonargparse import Namespace
 
 from litmodel.cli.parser import Parser
 from litmodel.errors import LitModelError
+from litmodel.kernels.backends import TITLES, why_unavailable
 
 _ACTIONS = {
-    "check": "compare with PyTorch, on the GPU or else in the interpreter",
-    "compile": "report registers, spills and instructions, with no GPU",
-    "bench": "time on the GPU",
+    "check": "compare with the PyTorch source. With no GPU, Triton runs in its interpreter",
+    "compile": "report a Triton kernel's registers, spills and instructions, with no GPU",
+    "bench": "time the Triton kernels on a GPU, or else the CPU kernels",
 }
 _TARGETS = "sm_75 (T4), sm_80 (A100), sm_86, sm_89, sm_90 (H100), sm_100 (B200), sm_120, or AMD's gfx942 or gfx1100"
 
@@ -21,6 +24,12 @@ def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("action", type=str, nargs="?", help=" ".join(f"{action}: {about}." for action, about in _ACTIONS.items()))
     add("name", type=str, nargs="?", help="One kernel, by the name of its file, such as decode. By default, all.")
+    add(
+        "--kernels",
+        type=Literal["triton", "native", "fallback"] | None,
+        help="One kind: triton, native (the CPU kernels), or for check also fallback (PyTorch's fused operations).",
+    )
+    add("--renew", action="store_true", help="For check: let what passes run again after an edit to the source.")
     add("--target", type=str, default="sm_90", help=f"For compile: {_TARGETS}.")
     add("--ptx_dir", type=str, help="For compile: a folder to write the PTX to.")
     add("--out_dir", type=str, default="out/kernels", help="For bench: where bench.json and bench.png go.")
@@ -29,14 +38,43 @@ def add_arguments(parser: Parser) -> None:
 def run(args: Namespace) -> None:
     if args.action not in _ACTIONS:
         raise LitModelError("Choose check, compile or bench, as in `litmodel kernels check decode`.")
-    if find_spec("triton") is None:
-        raise LitModelError("The kernels need Triton, which is not installed (it exists for Linux only).")
-    from litmodel.workbench import cases, commands, timer  # here, as --help must work without Triton
+    if args.renew and args.action != "check":
+        raise LitModelError("--renew goes with check, as in `litmodel kernels check --renew`.")
+    from litmodel.workbench import cases, commands, timer  # here, as they take long to import
 
     kernels = cases.load(args.name)
+    backends = [backend for backend in _wanted_backends(args) if cases.on_backend(kernels, backend)]
+    if not backends:
+        titles = " or ".join(TITLES[backend] for backend in _wanted_backends(args))
+        raise LitModelError(f"There is no {titles} kernel for {args.name}. Choose another kind with --kernels.")
+    backends = _available(backends)
+
     if args.action == "check":
-        commands.check_kernels(kernels)
-    elif args.action == "compile":
+        commands.check_kernels(kernels, backends, args.renew, with_shortcuts=args.name is None)
+        return
+    kernels = cases.on_backend(kernels, backends[0])
+    if args.action == "compile":
         commands.compile_kernels(kernels, args.target, Path(args.ptx_dir).expanduser() if args.ptx_dir else None)
     else:
-        commands.bench_kernels(kernels, timer.CudaTimer(), Path(args.out_dir).expanduser())
+        clock = timer.CudaTimer() if backends == ["triton"] else timer.CpuTimer()
+        commands.bench_kernels(kernels, clock, Path(args.out_dir).expanduser())
+
+
+def _wanted_backends(args: Namespace) -> list[str]:
+    allowed = {"check": list(TITLES), "compile": ["triton"], "bench": ["triton", "native"]}[args.action]
+    if args.kernels is None:
+        return ["triton" if torch.cuda.is_available() else "native"] if args.action == "bench" else allowed
+    if args.kernels not in allowed:
+        raise LitModelError(f"For {args.action}, --kernels must be {' or '.join(allowed)}.")
+    return [args.kernels]
+
+
+def _available(backends: list[str]) -> list[str]:
+    """Those that can be built here. It is an error if there is none."""
+    reasons = {backend: why_unavailable(backend, "cpu") for backend in backends}
+    complaints = [f"The {TITLES[backend]} kernels cannot run: {why}." for backend, why in reasons.items() if why]
+    if len(complaints) == len(backends):
+        raise LitModelError(" ".join(complaints))
+    for complaint in complaints:
+        warnings.warn(f"{complaint} They are left out.", stacklevel=1)
+    return [backend for backend, why in reasons.items() if not why]

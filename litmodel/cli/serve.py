@@ -53,7 +53,7 @@ def run(args: Namespace) -> None:
 
 
 def _warm_up(server: ModelServer, max_batch_size: int) -> None:
-    """Kernels are compiled and checked on first use, and a GPU's differ with the batch. No client should wait for that."""
+    """Compile and check the kernels now, so that no client waits for that. A GPU's differ with the batch's size."""
     llm = server.llm
     prompt = [0] * min(2, llm.max_seq_length - 1)
     on_gpu = llm.model.device.type == "cuda"

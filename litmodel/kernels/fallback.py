@@ -1,4 +1,4 @@
-"""PyTorch's own fast operations, for where no kernel runs: training on a CPU, Apple's GPUs, a machine with no compiler."""
+"""PyTorch's own fast operations, for where no kernel runs: training on a CPU, Apple's GPUs, or with no compiler."""
 
 import math
 

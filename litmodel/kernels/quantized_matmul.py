@@ -67,8 +67,9 @@ def _load_codes(codes: tl.tensor, n: tl.tensor, first_chunk: tl.tensor, spec: tl
 def _load_groups(scales: tl.tensor, n: tl.tensor, first_group: tl.tensor, spec: tl.constexpr) -> tuple:
     """The int4 scales and zero points, (channels, groups) each. A bf16 is the high half of an fp32."""
     group = first_group + tl.arange(0, spec.chunks)
-    live = (n[:, None] < spec.out_features) & (group[None, :] * spec.chunk < spec.in_features)
-    bits = tl.load(scales + group[None, :].to(tl.int64) * spec.out_features + n[:, None], mask=live, other=0)
+    n_groups: tl.constexpr = (spec.in_features + spec.chunk - 1) // spec.chunk
+    live = (n[:, None] < spec.out_features) & (group[None, :] < n_groups)
+    bits = tl.load(scales + n[:, None].to(tl.int64) * n_groups + group[None, :], mask=live, other=0)
     return (bits << 16).to(tl.float32, bitcast=True), (bits >> 16 << 16).to(tl.float32, bitcast=True)
 
 
@@ -159,7 +160,7 @@ def quantized_linear(
     Args:
         x: (rows, in_features).
         codes: int8 (out_features, in_features), or uint8 with two int4 codes a byte. Contiguous.
-        scales: For int8, bf16 (out_features,). For int4, int32 (groups, out_features), the scale's bits in the low
+        scales: For int8, bf16 (out_features,). For int4, int32 (out_features, groups), the scale's bits in the low
             half and the zero point's in the high. Contiguous.
         n_splits: How many programs share k, if there are several rows. Default: enough to fill the GPU.
     """

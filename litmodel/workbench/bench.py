@@ -52,9 +52,13 @@ class Measurement:
     best_rival: str | None = None
     speedup: float | None = None  # its time over ours
 
+    @property
+    def rate_as_text(self) -> str:
+        return f"{self.rate:.{0 if self.rate >= 10 else 2}f} {self.unit}"
+
 
 def measure_ceilings(timer: Timer) -> dict[str, float]:
-    """What this device reaches today, by unit: in a large copy, counting the read and the write, and a large product."""
+    """What this device reaches, by unit: in a large copy, counting the read and the write, and a large product."""
     shrink = 4 if timer.backend == "native" else 1
     n_bytes, size = _COPY_BYTES // shrink, _MATMUL_SIZE // shrink
     source = torch.randn(n_bytes // 4, device=timer.device)

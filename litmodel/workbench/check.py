@@ -10,8 +10,9 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from litmodel.kernels.autotune import for_each_config
-from litmodel.workbench.case import Case, Draw, Problem, Tolerance, as_tuple, describe
+from litmodel.kernels.dispatch import Declined
+from litmodel.kernels.probes import describe
+from litmodel.workbench.case import Case, Draw, Problem, Tolerance, as_tuple
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -31,22 +32,28 @@ class Verdict:
         return self.error <= self.limit
 
 
-def check(case: Case, dtype: torch.dtype, device: torch.device | str) -> dict[str, Verdict]:
-    """A verdict on "fwd" and, if the kernel has gradients, on "bwd". For an autotuned kernel, its worst config's."""
-    rounds = for_each_config(lambda: _check_once(case, dtype, torch.device(device)))
-    worst: dict[str, Verdict] = {}
-    for verdicts in rounds:
-        for which, verdict in verdicts.items():
-            if which not in worst or verdict.error > worst[which].error:
-                worst[which] = verdict
+def check(case: Case, dtype: torch.dtype, device: torch.device | str, backend: str = "triton") -> dict[str, Verdict]:
+    """A verdict on "fwd" and, if the kernel has gradients, on "bwd". There is none if it declines these inputs."""
+    if backend != "triton":
+        return _check_once(case, dtype, torch.device(device), backend)
+    from litmodel.kernels.autotune import for_each_config  # it needs Triton, and the other back ends do not
+
+    worst: dict[str, Verdict] = {}  # an autotuned kernel is as good as its worst config
+    with _direct_launches(torch.device(device)):
+        for verdicts in for_each_config(lambda: _check_once(case, dtype, torch.device(device), backend)):
+            for which, verdict in verdicts.items():
+                if which not in worst or verdict.error > worst[which].error:
+                    worst[which] = verdict
     return worst
 
 
-def _check_once(case: Case, dtype: torch.dtype, device: torch.device) -> dict[str, Verdict]:
+def _check_once(case: Case, dtype: torch.dtype, device: torch.device, backend: str) -> dict[str, Verdict]:
     verdicts: dict[str, Verdict] = {}
     try:
-        with patch.object(Tensor, "new_empty", _poisoned), _direct_launches(device):
-            _compare(case.build(device, dtype), dtype, case.sliced, verdicts)
+        with patch.object(Tensor, "new_empty", _poisoned):
+            _compare(case.build(device, dtype, backend), dtype, case.sliced, verdicts)
+    except Declined:
+        pass
     except Exception as error:  # a kernel that is being edited may raise anything
         verdicts["bwd" if verdicts else "fwd"] = Verdict(math.inf, 0, describe(error))
     return verdicts
@@ -71,7 +78,7 @@ def _compare(problem: Problem, dtype: torch.dtype, sliced: bool, verdicts: dict[
     """Fills `verdicts` in as it goes, so that the forward pass's outlives a backward pass that raises."""
     ours = [x.detach().requires_grad_(problem.differentiable) for x in problem.inputs]
     theirs = [x.double().requires_grad_(problem.differentiable) for x in problem.inputs]
-    outputs, expected = as_tuple(problem.triton(*ours)), as_tuple(problem.reference(*theirs))
+    outputs, expected = as_tuple(problem.kernel(*ours)), as_tuple(problem.reference(*theirs))
     tolerance = problem.tolerance
     for y, exact in zip(outputs, expected, strict=True):
         wanted = dtype if exact.dtype == torch.float64 else exact.dtype  # a loss is always fp32, and a token int64

@@ -21,7 +21,7 @@ def plot(measurements: list[Measurement], title: str, file: Path) -> None:
 
     for row, m in enumerate(timed):
         bar = ceiling.barh(row, 100 * m.share_of_ceiling, color=_COLOURS[m.unit])
-        ceiling.bar_label(bar, [f"{m.rate:,.0f} {m.unit}"], padding=3, fontsize=8)
+        ceiling.bar_label(bar, [m.rate_as_text], padding=3, fontsize=8)
         if m.speedup is not None:  # from 1, so that a loss points the other way
             rivals.barh(row, m.speedup - 1, left=1, color="tab:green" if m.speedup >= 1 else "tab:red")
             rivals.text(max(m.speedup, 1), row, f" {m.speedup:.2f}x {m.best_rival}", va="center", fontsize=8)

@@ -1,11 +1,13 @@
 """What the compiler makes of a kernel at a real shape, for a GPU that need not be there."""
 
 import re
+from typing import TYPE_CHECKING
 
-from litmodel.kernels.autotune import for_each_config
-from litmodel.kernels.compile_only import Launch, compile_for
 from litmodel.workbench.case import Case
 from litmodel.workbench.check import DTYPES
+
+if TYPE_CHECKING:
+    from litmodel.kernels.compile_only import Launch
 
 # Each matrix instruction as the assembly spells it, and its name in the table.
 _MATRIX_INSTRUCTIONS = {
@@ -25,13 +27,16 @@ def precision_of(target: str) -> str:
     return "fp16" if target == "sm_75" else "bf16"
 
 
-def compile_case(case: Case, target: str) -> list[Launch]:
+def compile_case(case: Case, target: str) -> "list[Launch]":
     """The case's distinct launches. Its tensors are on the meta device, so a host sync raises too."""
+    from litmodel.kernels.autotune import for_each_config  # these need Triton, and the CPU's workbench does not
+    from litmodel.kernels.compile_only import compile_for
+
     problem = case.build("meta", DTYPES[precision_of(target)])
 
     def run_every_pass() -> None:
         for which in problem.work:
-            problem.step(problem.triton, which)()
+            problem.step(problem.kernel, which)()
 
     with compile_for(target) as launches:
         for_each_config(run_every_pass)

@@ -1,21 +1,26 @@
 """One table a kernel for each command. They fit 80 columns, and those of one command line up with each other."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from litmodel.kernels.compile_only import Launch
 from litmodel.workbench.bench import Measurement
 from litmodel.workbench.check import DTYPES, Verdict
 from litmodel.workbench.resources import load_widths, tensor_cores
+
+if TYPE_CHECKING:
+    from litmodel.kernels.compile_only import Launch
 
 _FAILED = Text("FAILED", "bold red")
 
 
 def check_table(kernel: str, results: dict[str, dict[str, dict[str, Verdict]]]) -> Table:
-    """`results` is by case, then dtype, then pass."""
+    """`results` is by case, then dtype, then pass. A dash marks inputs that the kernel leaves to PyTorch."""
     table = _table({kernel: 26, "": 3}, dict.fromkeys(DTYPES, 15))
     for label, by_dtype in results.items():
         for which in ("fwd", "bwd"):
@@ -53,7 +58,7 @@ def bench_table(kernel: str, measurements: list[Measurement]) -> Table:
             continue
         versus = Text(f"{m.speedup:.2f}x {m.best_rival}", "red" if m.speedup < 1 else "") if m.speedup else ""
         time, spread = f"{m.ours.seconds * 1e6:.1f}", f"{m.ours.spread / 2:.0%}"
-        table.add_row(m.case, m.which, time, spread, f"{m.rate:.0f} {m.unit}", f"{m.share_of_ceiling:.0%}", versus)
+        table.add_row(m.case, m.which, time, spread, m.rate_as_text, f"{m.share_of_ceiling:.0%}", versus)
     return table
 
 

@@ -4,6 +4,7 @@ import gc
 import sys
 import weakref
 from fractions import Fraction
+from unittest.mock import Mock
 
 import pytest
 import torch

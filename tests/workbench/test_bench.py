@@ -18,7 +18,7 @@ REAL = cases.load()
 class Clock:
     """Each function moves it on by its own cost. Any other step takes a millisecond."""
 
-    device, name = torch.device("cpu"), "Made-up GPU"
+    device, name, backend, dtype = torch.device("cpu"), "Made-up GPU", "triton", torch.bfloat16
 
     def __init__(self):
         self.now, self.calls = 0.0, []
@@ -61,7 +61,8 @@ def made_up(clock, label, triton=None, work=None):
 
 def run(cli, monkeypatch, out_dir, *real):
     monkeypatch.setattr(cases, "load", lambda _: {"double": Cases([], real)})
-    return *cli("kernels", "bench", "--out_dir", out_dir), json.loads((out_dir / "bench.json").read_text())
+    printed = cli("kernels", "bench", "--kernels", "triton", "--out_dir", out_dir)
+    return *printed, json.loads((out_dir / "bench.json").read_text())
 
 
 def test_the_figures_the_table_and_the_plot(cli, monkeypatch, tmp_path, clock):
@@ -108,7 +109,7 @@ def test_a_step_runs_only_its_pass(which, forwards, backwards):
     assert (calls.count("fwd"), calls.count("bwd")) == (forwards, backwards)
 
 
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", cases.on_backend(REAL, "triton"))
 def test_each_kernel_can_be_timed_against_a_rival(name, clock, monkeypatch):
     monkeypatch.setattr(bench, "_WARM_UPS", 1)
     monkeypatch.setattr(bench, "_ROUNDS", 2)
@@ -135,9 +136,19 @@ def test_the_samplers_rivals_draw_from_the_same_tokens(rival):
     assert set(problem.rivals[rival](logits).tolist()) == set(problem.reference(logits).tolist()) == {1, 4}
 
 
-def test_with_no_gpu_nothing_is_timed(cli, monkeypatch, tmp_path):
+def test_with_no_gpu_the_cpu_kernels_are_timed(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    status, out, err = cli("kernels", "bench", "--out_dir", tmp_path)
+    for name, value in {"_COPY_BYTES": 10**6, "_MATMUL_SIZE": 100, "_WARM_UPS": 0, "_ROUNDS": 2}.items():
+        monkeypatch.setattr(bench, name, value)
+    status, out, _ = cli("kernels", "bench", "--out_dir", tmp_path)
+    results = json.loads((tmp_path / "bench.json").read_text())["results"]
+    assert status == 0 and out.startswith("CPU with") and all(result["best_rival"] for result in results)
+    assert {result["kernel"] for result in results} == set(cases.on_backend(REAL, "native")) - {"prefill"}
+
+
+def test_the_interpreter_is_never_timed(cli, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    status, out, err = cli("kernels", "bench", "--kernels", "triton", "--out_dir", tmp_path)
     assert (status, out) == (1, "") and "needs a CUDA GPU" in err and not any(tmp_path.iterdir())
 
 

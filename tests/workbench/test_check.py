@@ -1,7 +1,6 @@
 """Every kernel equals PyTorch on its cases, and a broken one is caught."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,28 +11,42 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
-from litmodel import kernels
 from litmodel.kernels import activation
+from litmodel.kernels.backends import OPERATIONS, TITLES
 from litmodel.kernels.launch import launch
 from litmodel.workbench import cases
 from litmodel.workbench.case import Case, Problem, Work
 from litmodel.workbench.check import DTYPES, check
 
-AWKWARD = {f"{name}: {case.label}": case for name, each in cases.load().items() for case in each.awkward}
+AWKWARD = {
+    f"{backend} {name}: {case.label}": case
+    for backend in TITLES
+    for name, each in cases.on_backend(cases.load(), backend).items()
+    for case in each.awkward
+}
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
-@pytest.mark.parametrize("case", AWKWARD.values(), ids=AWKWARD)
-def test_equals_pytorch(case, dtype):
-    verdicts = check(case, dtype, DEVICE)
+@pytest.mark.parametrize("label", AWKWARD)
+def test_equals_pytorch(label, dtype):
+    backend = label.split()[0]
+    verdicts = check(AWKWARD[label], dtype, "cpu" if backend == "native" else DEVICE, backend)
     assert all(verdict.passed for verdict in verdicts.values()), verdicts
+    may_decline = backend == "fallback" or (backend == "native" and (dtype != torch.float32 or "prefill" in label))
+    assert verdicts or may_decline or label == "native matmul: fp32 131 x 133 x 72"  # that one is `F.linear`
+
+
+@pytest.mark.parametrize("name", ["native prefill", "fallback prefill", "fallback decode", "fallback matmul"])
+def test_an_operation_that_may_decline_takes_some_cases(name):
+    own = [case for label, case in AWKWARD.items() if label.startswith(name)]
+    assert sum(bool(check(case, torch.float32, "cpu", name.split()[0])) for case in own) >= 2
 
 
 def test_every_kernel_has_cases_with_labels_of_their_own():
-    assert set(cases.load()) == {Path(getattr(kernels, name).__code__.co_filename).stem for name in kernels._HOMES}
+    assert set(cases.load()) == set(OPERATIONS) - {"add_norm"}  # its cases are among those of the norm
     for each in cases.load().values():
-        for group in each:
-            assert 0 < len(group) == len({case.label for case in group})
+        assert each.awkward and (each.real or each.laptop)
+        assert all(len(group) == len({case.label for case in group}) for group in each)
 
 
 @triton.jit
@@ -45,7 +58,7 @@ def _wrong_slope(x, NAME: tl.constexpr):
 @pytest.mark.skipif(DEVICE == "cuda", reason="a GPU would reuse what it compiled before the swap")
 def test_a_wrong_gradient_fails_the_command_and_the_forward_pass_still_passes(cli, monkeypatch):
     monkeypatch.setattr(activation, "_switch", _wrong_slope)
-    status, out, err = cli("kernels", "check", "activation")
+    status, out, err = cli("kernels", "check", "activation", "--kernels", "triton")
     forward, backward = out.splitlines()[2:4]
     assert status == 1 and forward.count(" < ") == backward.count(" > ") == 3
     assert "silu, 19 x 52, bf16 bwd: over the limit" in err and "silu, 19 x 52, bf16 fwd" not in err
@@ -54,7 +67,7 @@ def test_a_wrong_gradient_fails_the_command_and_the_forward_pass_still_passes(cl
 def test_a_kernel_that_raises_is_a_failed_row(cli, monkeypatch):
     run = activation._run
     monkeypatch.setattr(activation, "_run", lambda x, dy, name: run(x, dy, name) if name != "gelu" else 1 / 0)
-    status, out, err = cli("kernels", "check", "activation")
+    status, out, err = cli("kernels", "check", "activation", "--kernels", "triton")
     assert status == 1 and out.count("FAILED") == 3 and "no tokens" in out
     assert "3 failed" in err and "gelu, 19 x 52, fp16 fwd: ZeroDivisionError" in err
 
@@ -62,7 +75,7 @@ def test_a_kernel_that_raises_is_a_failed_row(cli, monkeypatch):
 @pytest.mark.parametrize("columns", [80, 120])
 def test_the_command_passes_with_one_line_a_row(cli, monkeypatch, columns):
     monkeypatch.setenv("COLUMNS", str(columns))
-    status, out, _ = cli("kernels", "check", "rope")
+    status, out, _ = cli("kernels", "check", "rope", "--kernels", "triton")
     rows = out.splitlines()[2:-2]
     assert status == 0 and len(rows) == 15 and all(row.count(" < ") == 3 and len(row) <= 80 for row in rows)
 
@@ -100,8 +113,8 @@ def test_what_closeness_alone_would_miss(triton, error):
 
 def test_one_wrong_token_fails():
     def off_by_one(draw):
-        problem = AWKWARD["sampler: 50 tokens"].build(draw.device, draw.dtype)
-        return replace(problem, triton=lambda x: problem.reference(x) + draw.ints([0, 1]))
+        problem = AWKWARD["triton sampler: 50 tokens"].build(draw.device, draw.dtype)
+        return replace(problem, kernel=lambda x: problem.reference(x) + draw.ints([0, 1]))
 
     verdict = check(Case("", off_by_one), torch.bfloat16, DEVICE)["fwd"]
     assert (verdict.error, verdict.passed) == (1, False)
@@ -109,7 +122,14 @@ def test_one_wrong_token_fails():
 
 @pytest.mark.parametrize(
     ("arguments", "hint"),
-    [([], "check, compile or bench"), (["check", "flash"], "decode, "), (["compile", "--target", "h100"], "sm_90")],
+    [
+        ([], "check, compile or bench"),
+        (["check", "flash"], "decode, "),
+        (["compile", "--target", "h100"], "sm_90"),
+        (["compile", "--kernels", "native"], "must be triton"),
+        (["check", "sampler", "--kernels", "native"], "no CPU kernel for sampler"),
+        (["bench", "--renew"], "goes with check"),
+    ],
 )
 def test_a_mistake_names_the_choices(cli, arguments, hint):
     status, out, err = cli("kernels", *arguments)

@@ -70,7 +70,7 @@ def test_one_wrong_config_fails_the_check():
 
 def test_launch_interprets_an_autotuned_kernel_outside_the_workbench_too():
     problem = Case("", doubling, kernel=KERNELS["both"][0], start=launch).build("cpu")
-    assert torch.equal(problem.triton(*problem.inputs), problem.reference(*problem.inputs))
+    assert torch.equal(problem.kernel(*problem.inputs), problem.reference(*problem.inputs))
 
 
 @triton.jit

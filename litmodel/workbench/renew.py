@@ -1,0 +1,46 @@
+"""After an edit to the source, let the fast paths that still agree with it run again. See kernels/source.py."""
+
+import torch
+
+from litmodel.config import Config
+from litmodel.errors import LitModelError
+from litmodel.kernels import source
+from litmodel.kernels.backends import OPERATIONS, SHORTCUTS
+from litmodel.model import GPT, Batch
+
+References = dict[str, tuple[str, ...]]  # by fast path, the names that it stands in for
+
+_ALSO_COVERED = {"norm": ["add_norm"]}  # operations whose cases are among those of another
+
+
+def covered_by(name: str, backend: str) -> References:
+    """The fast paths that a kernel's cases put to the test."""
+    names = [each for each in (name, *_ALSO_COVERED.get(name, ())) if each in OPERATIONS]
+    return {f"{backend} {each}": OPERATIONS[each].reference for each in names}
+
+
+def sound_shortcuts() -> References:
+    """A replay is compared with the eager step each time that it is first used, so only the loss needs a check."""
+    return {key: names for key, names in SHORTCUTS.items() if key != "chunked loss" or _forward_is_its_parts()}
+
+
+def stale(references: References) -> list[str]:
+    """Those that step aside, because the source has changed since they were last renewed."""
+    return [key for key, names in references.items() if source.first_change(key, names)]
+
+
+def renew(references: References) -> None:
+    try:
+        source.renew(references)
+    except OSError as error:
+        raise LitModelError(f"Cannot write {source.FINGERPRINTS}: {error.strerror}.") from error
+
+
+def _forward_is_its_parts() -> bool:
+    """The chunked loss calls `transform` and `predict` where `forward` would. Do they give what it gives?"""
+    gpt = GPT(Config(vocab_size=50, block_size=16, n_layer=1, n_head=2, n_embd=16)).train()
+    gpt.kernels = "torch"
+    idx, cu_seqlens = torch.randint(50, (1, 12)), torch.tensor([0, 5, 12])
+    batch = Batch.gather(gpt, idx, cu_seqlens=cu_seqlens)
+    parts = gpt.predict(gpt.transform(idx.flatten(), batch), batch)
+    return torch.equal(gpt(idx, cu_seqlens=cu_seqlens)[0], parts)
