@@ -27,6 +27,7 @@ from litmodel.lora_bank import Bank, Resident
 from litmodel.model import GPT
 from litmodel.placement import Devices, Placement
 from litmodel.prompter import Prompt, Prompter
+from litmodel.quantize import quantize_linear
 from litmodel.tokenizer import Tokenizer
 
 AdapterNames = str | Sequence[str | None] | None
@@ -70,6 +71,7 @@ class LLM:
         max_seq_length: int | None = None,
         revision: str | None = None,
         weight_dtype: str | None = None,
+        quantize_head: bool = False,
     ) -> "LLM":
         """Load a Hugging Face model, or an adapter with its base.
 
@@ -87,6 +89,7 @@ class LLM:
             weight_dtype: checkpoint keeps 16-bit weights as they are stored, and computes in 32-true all the same: the
                 same results in half the memory. auto does so if there is a kernel that reads them, as on a CPU.
                 null, or None, gives weights in `precision`.
+            quantize_head: With `quantize`, keep the head in int8 too. Every decode step reads all of it.
         """
         check_not_swapped(source, quantize)
         placement = Placement.choose(device, devices)
@@ -105,6 +108,8 @@ class LLM:
         tokenizer, defaults = (tuned or checkpoint).tokenizer(), (tuned or checkpoint).generation_defaults()
         with explain_out_of_memory():
             model = (tuned or checkpoint).load(placement, dtype, quantize=quantize, as_stored=as_stored)
+            if quantize and quantize_head:  # always int8, as an error here goes straight into the logits
+                quantize_linear(model.lm_head, "int8")
         llm = cls(model.requires_grad_(False))
         llm.model.kernels = kernels
         llm.max_seq_length = max_seq_length or context

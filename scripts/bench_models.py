@@ -32,7 +32,7 @@ def load_ours(args: argparse.Namespace, build: Callable[[Config], GPT] = GPT, qu
     """A real model that is not to be trained is loaded just as `litmodel generate` loads it."""
     if not args.shape and build is GPT:
         options = {"device": args.device, "precision": args.precision, "quantize": quantize}
-        return LLM.load(args.model, weight_dtype="auto", **options).model
+        return LLM.load(args.model, weight_dtype="auto", quantize_head=True, **options).model
     device = pick_device(args.device)
     dtype = pick_dtype(args.precision, device)
     if not args.shape:
@@ -52,6 +52,8 @@ def load_ours(args: argparse.Namespace, build: Callable[[Config], GPT] = GPT, qu
     for linear in list(model.blocks.modules()):
         if quantize and isinstance(linear, Linear):
             quantize_linear(linear, quantize)
+    if quantize and build is GPT:
+        quantize_linear(model.lm_head, "int8")
     return model.to(device).eval()
 
 

@@ -165,7 +165,7 @@ def test_perplexity(mode, limit):
         return F.cross_entropy(logits, idx[1:]).exp().item()
 
     before = perplexity(len(idx))
-    llm = load("HuggingFaceTB/SmolLM2-135M-Instruct", kernels="auto", weight_dtype="auto", quantize=mode)
+    llm = load("HuggingFaceTB/SmolLM2-135M-Instruct", kernels="auto", quantize=mode, quantize_head=True)
     whole, packed = perplexity(len(idx)), perplexity(3)  # with so few rows, a CPU rounds int4's inputs
     print(f"{mode}, {len(idx)} tokens: {before:.2f} -> {whole:.2f}, or {packed:.2f} in chunks of 3")
     assert max(whole, packed) <= limit * before

@@ -80,10 +80,11 @@ class Adapter:
                 if updates.get(name, Update()).weight is None:
                     warnings.warn(f"{self.source} adds tokens but has no {name}; they get its mean row.", stacklevel=2)
         # Rounding to a few bits would wipe out a small change, so beside a quantised layer LoRA stays apart.
+        quantizable = self.base.family.blocks, str(self.base.family.names["lm_head"])
         apart = {
             name: updates.pop(name)
             for name, update in list(updates.items())
-            if quantize and update.is_plain and name.startswith(self.base.family.blocks)
+            if quantize and update.is_plain and name.startswith(quantizable)
         }
         measured = drift or Drift(dtype)
         on_merge = measured.add if drift or dtype != torch.float32 else None

@@ -47,7 +47,9 @@ def for_a_shared_batch(
         if vocab_size == model.config.vocab_size and (theirs not in updates or (update.is_plain and ours == "lm_head")):
             continue
         updates.pop(theirs, None)
-        weight = update.apply("weight", resize(module.weight.to(model.dtype), vocab_size))
+        quantized = getattr(module, "quantized", None)
+        base = module.weight if quantized is None else quantized.dequantize()
+        weight = update.apply("weight", resize(base.to(model.dtype), vocab_size))
         bias = getattr(module, "bias", None)
         if bias is not None or update.B_bias is not None:
             bias = update.apply("bias", weight.new_zeros(vocab_size) if bias is None else resize(bias, vocab_size))

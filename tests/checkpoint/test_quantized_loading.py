@@ -8,7 +8,7 @@ from tiny_adapters import finetune, save_adapter
 from litmodel import LitModelError
 from litmodel.checkpoint import load as loader
 from litmodel.model import Linear
-from litmodel.quantize import quantize_linear
+from litmodel.quantize import Int8, quantize_linear
 
 each_mode = pytest.mark.parametrize("mode", ["int8", "int4"])
 
@@ -25,6 +25,31 @@ def quantize_blocks(model, mode):
 def test_quantising_on_the_way_in_equals_quantising_afterwards(model_type, mode, tmp_path):
     folder, idx = save_model(model_type, tmp_path), tokens(2, 9)
     assert torch.equal(load(folder, quantize=mode).model(idx), quantize_blocks(load(folder).model, mode)(idx))
+
+
+@each_mode
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_head_is_int8_when_asked_and_the_embedding_stays(mode, tied, tmp_path):
+    folder, idx = save_model("llama", tmp_path, tie_word_embeddings=tied), tokens(2, 9)
+    plain, model = load(folder, quantize=mode).model, load(folder, quantize=mode, quantize_head=True).model
+    assert not torch.equal(model(idx), plain(idx))
+    plain.lm_head.weight = torch.nn.Parameter(Int8(plain.lm_head.weight).dequantize())
+    assert_close(model(idx), plain(idx))
+    assert load(folder, quantize_head=True).model.lm_head.quantized is None
+
+
+def test_lora_on_a_quantised_head_is_not_rounded_away(llama, tmp_path):
+    save_adapter(llama, tmp_path, target_modules=["lm_head"])
+    options, idx = {"quantize": "int8", "quantize_head": True}, tokens(1, 9)
+    beside = load(llama, adapters={"a": tmp_path}, **options)
+    assert_close(load(tmp_path, **options).model(idx), beside.logits(idx.tolist(), adapter_name="a"))
+
+
+def test_an_adapter_that_adds_tokens_shares_a_quantised_head(llama, tmp_path):
+    save_adapter(llama, tmp_path, vocab_size=VOCAB + 3)
+    options, idx = {"quantize": "int8", "adapters": {"a": tmp_path}}, tokens(1, 9).tolist()
+    expected = load(llama, **options).logits(idx, adapter_name="a")  # it has a head of its own
+    assert_close(load(llama, quantize_head=True, **options).logits(idx, adapter_name="a"), expected)
 
 
 def test_only_one_layer_is_ever_held_unquantised(llama, monkeypatch):

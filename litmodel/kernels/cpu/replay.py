@@ -6,7 +6,7 @@ every tensor alive, so the addresses that the C kernels were given stay good, an
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, wrap_torch_function
@@ -19,7 +19,7 @@ _READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__inde
 
 def replayed_as_python(function: Function) -> Function:
     """Mark a function that looks at its tensors' values. A recording takes it for one operation, and calls it anew."""
-    return wrap_torch_function(lambda first, *_, **__: (first,))(function)
+    return cast(Function, wrap_torch_function(lambda first, *_, **__: (first,))(function))
 
 
 class CpuGraph(TorchFunctionMode):
