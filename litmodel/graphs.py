@@ -16,14 +16,16 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from litmodel.errors import LitModelError
-from litmodel.kernels import dispatch, source
+from litmodel.kernels import source
 from litmodel.kernels.backends import SHORTCUTS
 from litmodel.kernels.cpu.replay import CpuGraph
-from litmodel.kernels.dispatch import Kernels, note_once
+from litmodel.kernels.dispatch import Kernels, note_once, times_stepped_aside
 from litmodel.model import GPT, KVCache, unchanged
 from litmodel.sampling import BAD_LOGITS
 
 Outputs = tuple[Tensor, ...]
+
+_NEED_KERNELS = "decode", "sampler"  # PyTorch's lines for these look at values on the host, so cannot be recorded
 
 _recording = threading.Lock()  # PyTorch allows one at a time in a process
 _streams: WeakKeyDictionary["GraphRunner", torch.cuda.Stream] = WeakKeyDictionary()
@@ -61,9 +63,8 @@ class GraphRunner:
         step, key = partial(self._step, *sizes), (self._name, sizes)
         if not self.replays:
             return step()
-        if key not in self._warm:  # kernels are compiled and checked and cuBLAS sets itself up: none can be recorded
-            self._warm.add(key)
-            return step()
+        if key not in self._warm:
+            return self._warm_up(step, key)
         if key not in self._graphs:
             return self._record(step, key)
 
@@ -77,11 +78,18 @@ class GraphRunner:
             return eager
         return outputs
 
+    def _warm_up(self, step: Callable[[], Outputs], key: Hashable) -> Outputs:
+        """In a first call, kernels are compiled and checked, and cuBLAS sets itself up. None of that can be recorded."""
+        before = times_stepped_aside(*_NEED_KERNELS)
+        outputs = step()
+        self._warm.add(key)
+        if times_stepped_aside(*_NEED_KERNELS) > before:
+            self._allowed = False
+            self._warm.clear()  # so that `look_again` finds this out again
+        return outputs
+
     def _record(self, step: Callable[[], Outputs], key: Hashable) -> Outputs:
         device = self._model.device
-        if dispatch.has_stepped_aside(("decode", "sampler"), device):  # PyTorch's lines for these look at values
-            self._allowed = False
-            return step()
         try:
             self._graphs[key] = self._record_on_cuda(step) if device.type == "cuda" else _record_on_cpu(step)
         except RuntimeError as error:

@@ -304,10 +304,10 @@ def test_transforms_see_the_whole_model():
     def logits(weight):
         return torch.func.functional_call(gpt, {"wte.weight": weight}, first)
 
-    tangent = torch.func.jvp(logits, (gpt.wte.weight.data,), (torch.ones_like(gpt.wte.weight),))[1]
-    assert_close(
-        tangent, torch.autograd.functional.jvp(logits, gpt.wte.weight.data, torch.ones_like(gpt.wte.weight))[1]
-    )
+    weight, direction = gpt.wte.weight.data, torch.randn_like(gpt.wte.weight)
+    tangent = torch.func.jvp(logits, (weight,), (direction,))[1]
+    gpt.kernels = "torch"
+    assert_close(tangent, torch.autograd.functional.jvp(logits, weight, direction)[1])
 
 
 def test_the_fingerprints_are_those_of_the_source():

@@ -60,6 +60,18 @@ def test_replayed_equals_eager(make, replays):
     assert len(replays) >= 20 and len(set(replays)) == 1
 
 
+def test_a_model_whose_attention_steps_aside_is_not_replayed_and_others_still_are(replays, first_use, monkeypatch):
+    def find_fault(name, backend, device, dtype, grad, shapes):
+        return "it is wrong" if name == "decode" and backend != "fallback" and shapes[0][2] == 40 else None
+
+    monkeypatch.setattr("litmodel.kernels.probes.find_fault", find_fault)
+    with pytest.warns(match="decode kernel steps aside") as notes:
+        written(tiny_gpt(head_size=40), "auto")
+    assert len(notes) == 1 and not replays
+    written(tiny_gpt(), "auto")
+    assert len(replays) >= 20
+
+
 @pytest.mark.parametrize("name", ["llama", "longrope"])
 def test_launching_a_step_ahead_changes_nothing_and_stays_inside_the_cache(name, monkeypatch):
     gpt, start, steps = MODELS[name](), FastDecode.__init__, []

@@ -32,7 +32,7 @@ def test_split_equals_whole_with_adapters_and_the_engine(quantize, llama, tmp_pa
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
 @torch.no_grad()
-def test_no_tensor_is_left_on_the_wrong_device_and_nothing_syncs(quantize, tmp_path, monkeypatch):
+def test_no_tensor_is_left_on_the_wrong_device_and_nothing_syncs(quantize, tmp_path, first_use, monkeypatch):
     """The second device is meta. PyTorch and the spy refuse mixed devices, and any look at a meta value raises."""
     launching = pytest.importorskip("litmodel.kernels.launch")
     compile_for = pytest.importorskip("litmodel.kernels.compile_only").compile_for
@@ -51,6 +51,7 @@ def test_no_tensor_is_left_on_the_wrong_device_and_nothing_syncs(quantize, tmp_p
         seen.append({tensor.device for tensor in tensors})
 
     monkeypatch.setattr("litmodel.kernels.interpreter.interpret", spy)
+    monkeypatch.setattr("litmodel.kernels.probes.find_fault", lambda *_: None)  # the spy computes nothing
     where = {"kv_cache": cache, "page_table": torch.tensor([[2, 1]]), "adapter_ids": torch.tensor([resident.id])}
     with compile_for("sm_90"), monkeypatch.context() as patch:
         patch.setattr(launching.triton.JITFunction, "run", spy)

@@ -29,7 +29,7 @@ def add_arguments(parser: Parser) -> None:
         type=Literal["triton", "native", "fallback"] | None,
         help="One kind: triton, native (the CPU kernels), or for check also fallback (PyTorch's fused operations).",
     )
-    add("--renew", action="store_true", help="For check: let what passes run again after an edit to the source.")
+    add("--renew", type=bool, default=False, help="For check: after an edit to the source, let what passes run again.")
     add("--target", type=str, default="sm_90", help=f"For compile: {_TARGETS}.")
     add("--ptx_dir", type=str, help="For compile: a folder to write the PTX to.")
     add("--out_dir", type=str, default="out/kernels", help="For bench: where bench.json and bench.png go.")

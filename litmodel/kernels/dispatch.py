@@ -10,6 +10,7 @@ The last two give a note, or an error if those kernels were asked for by name.
 """
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from litmodel.sampling import RowSettings
 
 _faults: dict[tuple, str | None] = {}  # what each probe found
+_stepped_aside = Counter[str]()  # by operation
 _noted: set[str] = set()
 
 
@@ -145,6 +147,7 @@ class Kernels:
             if fault := self._fault(name, backend, (x.device, x.dtype, grad, shapes)):
                 if backend == self._required:
                     raise LitModelError(f"{fault} With kernels=auto, PyTorch takes its place.")
+                _stepped_aside[name] += 1
                 note_once(f"{fault} PyTorch runs instead.")
             else:
                 yield OPERATIONS[name].function(backend)
@@ -185,9 +188,9 @@ class Unchecked(Kernels):
         return result
 
 
-def has_stepped_aside(names: tuple[str, ...], device: torch.device) -> bool:
-    """Whether a probe has found fault with one of these operations on this device."""
-    return any(fault and name in names and probe[0] == device for (name, _, probe), fault in list(_faults.items()))
+def times_stepped_aside(*names: str) -> int:
+    """How many calls of these operations, in this process so far, have found that a kernel cannot be used."""
+    return sum(_stepped_aside[name] for name in names)
 
 
 def note_once(message: str) -> None:

@@ -19,7 +19,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | No
     if not (x.is_cpu and x.ndim == 2 and x.dtype == weight.dtype == torch.float32 and weight.is_contiguous()):
         return None
     rows, out_features = x.size(0), weight.size(0)
-    if rows > _FEW_ROWS or torch.is_grad_enabled():
+    if rows > _FEW_ROWS or (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)):
         return None
     if rows == 1:  # a batched product gives each thread its own slab of W's rows
         slabs = math.gcd(out_features, 4 * torch.get_num_threads())

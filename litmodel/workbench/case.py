@@ -32,6 +32,10 @@ class Draw(NamedTuple):
         around = torch.full([size + 1 for size in shape], torch.nan, dtype=self.dtype, device=self.device)
         return around[(slice(1, None),) * len(shape)].normal_()
 
+    def cache(self, *shape: int) -> Tensor:
+        """Like `normal`, but the CPU kernels take only a contiguous cache, such as `make_kv_cache` makes."""
+        return self.normal(*shape).contiguous() if self.backend == "native" else self.normal(*shape)
+
     def ints(self, values: Any, dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.as_tensor(values, dtype=dtype).to(self.device)
 

@@ -39,10 +39,10 @@ def test_the_head_is_int8_when_asked_and_the_embedding_stays(mode, tied, tmp_pat
 
 
 def test_lora_on_a_quantised_head_is_not_rounded_away(llama, tmp_path):
-    save_adapter(llama, tmp_path, target_modules=["lm_head"])
+    finetune(llama, tmp_path / "out", "lora", {"lora_head": True})
     options, idx = {"quantize": "int8", "quantize_head": True}, tokens(1, 9)
-    beside = load(llama, adapters={"a": tmp_path}, **options)
-    assert_close(load(tmp_path, **options).model(idx), beside.logits(idx.tolist(), adapter_name="a"))
+    beside = load(llama, adapters={"a": tmp_path / "out"}, **options)
+    assert_close(load(tmp_path / "out", **options).model(idx), beside.logits(idx.tolist(), adapter_name="a"))
 
 
 def test_an_adapter_that_adds_tokens_shares_a_quantised_head(llama, tmp_path):

@@ -65,7 +65,7 @@ def filled_cache(
     row_length = page_size or max(lengths) + 16
     counts = [math.ceil(length / row_length) for length in lengths]
     rows = (torch.randperm(sum(counts)) if page_size else torch.arange(len(lengths))).split(counts)
-    kv = draw.normal(2, sum(counts), n_groups, row_length, head_size)
+    kv = draw.cache(2, sum(counts), n_groups, row_length, head_size)
     table = torch.full((len(lengths), max(counts) + 1), 2**30)
     for sequence, (own, length) in enumerate(zip(rows, lengths, strict=True)):
         table[sequence, : len(own)] = own

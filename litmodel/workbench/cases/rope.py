@@ -23,7 +23,7 @@ def _rope(
     slot = torch.randperm(16 * (n + 1))[:n]
     slots = (draw.ints(slot // 16), draw.ints(slot % 16)) if cached else ()
     # Slots that should be left alone hold NaN, and must still do so after.
-    buffers = [draw.normal(n + 1, n_groups, 16, head_size).fill_(torch.nan) for _ in range(2 * cached)]
+    buffers = [draw.cache(n + 1, n_groups, 16, head_size).fill_(torch.nan) for _ in range(2 * cached)]
 
     def run(kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, *buffers: Tensor) -> tuple[Tensor, ...]:
         cache = KVCache([buffers[0]], [buffers[1]]) if buffers else None
