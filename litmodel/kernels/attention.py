@@ -13,7 +13,8 @@ from litmodel.kernels.cpu import launchers
 if TYPE_CHECKING:
     from litmodel.model import Batch
 
-_FEW_QUERIES = 8  # the CPU kernel reads a sequence's keys once for each query, and SDPA once for them all
+# The CPU's decode kernel reads a sequence's keys once for each query, and its prefill kernel once a tile.
+_FEW_QUERIES = 8
 
 
 def with_triton(q: Tensor, k: Tensor, v: Tensor, batch: "Batch", rule: dict[str, Any]) -> Tensor | None:
@@ -26,24 +27,29 @@ def with_triton(q: Tensor, k: Tensor, v: Tensor, batch: "Batch", rule: dict[str,
 
 
 def with_native(q: Tensor, k: Tensor, v: Tensor, batch: "Batch", rule: dict[str, Any]) -> Tensor | None:
-    """The engine puts a batch's decoding sequences first. The kernel takes those, and SDPA the prompts after them."""
+    """The engine puts a batch's decoding sequences first. One call takes all those, and then one each prompt."""
     where = batch.input_pos_maxp1, batch.page_table
     if batch.decoding:
         return launchers.decode_attention(q, k, v, batch.sequence_ids, batch.input_pos, *where, **rule)
 
-    short = list(takewhile(lambda span: len(span.positions) <= _FEW_QUERIES, batch.spans))
-    long = batch.spans[len(short) :]
-    if not short or (long and rule["softcap"] is not None):
-        return None
-    n = short[-1].tokens.stop
-    y = launchers.decode_attention(q[:n], k, v, batch.sequence_ids[:n], batch.input_pos[:n], *where, **rule)
-    if y is None:
-        return None
-    return torch.cat([y, *(fallback.attend(q, k, v, span, rule["scale"], rule["window"]) for span in long)])
+    short, ys = [], []
+    if batch.kv_cache is not None:
+        short = list(takewhile(lambda span: len(span.positions) <= _FEW_QUERIES, batch.spans))
+    if short:
+        n = short[-1].tokens.stop
+        ys.append(launchers.decode_attention(q[:n], k, v, batch.sequence_ids[:n], batch.input_pos[:n], *where, **rule))
+    for span in batch.spans[len(short) :]:
+        positions = torch.tensor(span.positions)
+        ys.append(launchers.prefill_attention(q[span.tokens], span.read(k), span.read(v), positions, **rule))
+    taken = [y for y in ys if y is not None]
+    return _join(taken) if len(taken) == len(ys) else None
 
 
 def with_sdpa(q: Tensor, k: Tensor, v: Tensor, batch: "Batch", rule: dict[str, Any]) -> Tensor | None:
     if rule["softcap"] is not None or not q.dtype == k.dtype == v.dtype:
         return None
-    ys = [fallback.attend(q, k, v, span, rule["scale"], rule["window"]) for span in batch.spans]
+    return _join([fallback.attend(q, k, v, span, rule["scale"], rule["window"]) for span in batch.spans])
+
+
+def _join(ys: list[Tensor]) -> Tensor:
     return torch.cat(ys) if len(ys) > 1 else ys[0]

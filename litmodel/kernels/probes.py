@@ -176,7 +176,7 @@ def _attention(
 ) -> Probe:
     """Three sequences, with these many `new` tokens. If there is a cache, the first two have earlier tokens too."""
     n_head, n_groups, head_size = heads
-    lengths = [new[0] + 70, new[1] + 5, new[2]] if cached else new
+    lengths = [new[0] + 5, new[1] + 69, new[2]] if cached else new
     row_length = page_size or 80
     n_pages = math.ceil(max(lengths) / row_length)
     where = {

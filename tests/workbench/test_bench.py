@@ -138,12 +138,12 @@ def test_the_samplers_rivals_draw_from_the_same_tokens(rival):
 
 def test_with_no_gpu_the_cpu_kernels_are_timed(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    for name, value in {"_COPY_BYTES": 10**6, "_MATMUL_SIZE": 100, "_WARM_UPS": 0, "_ROUNDS": 2}.items():
+    for name, value in {"_COPY_BYTES": 10**6, "_MATMUL_SIZE": 100, "_WARM_UPS": 1, "_ROUNDS": 2}.items():
         monkeypatch.setattr(bench, name, value)
     status, out, _ = cli("kernels", "bench", "--out_dir", tmp_path)
     results = json.loads((tmp_path / "bench.json").read_text())["results"]
     assert status == 0 and out.startswith("CPU with") and all(result["best_rival"] for result in results)
-    assert {result["kernel"] for result in results} == set(cases.on_backend(REAL, "native")) - {"prefill"}
+    assert {result["kernel"] for result in results} == set(cases.on_backend(REAL, "native"))
 
 
 def test_the_interpreter_is_never_timed(cli, monkeypatch, tmp_path):

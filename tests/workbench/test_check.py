@@ -32,11 +32,11 @@ def test_equals_pytorch(label, dtype):
     backend = label.split()[0]
     verdicts = check(AWKWARD[label], dtype, "cpu" if backend == "native" else DEVICE, backend)
     assert all(verdict.passed for verdict in verdicts.values()), verdicts
-    may_decline = backend == "fallback" or (backend == "native" and (dtype != torch.float32 or "prefill" in label))
+    may_decline = backend == "fallback" or (backend == "native" and dtype != torch.float32)
     assert verdicts or may_decline or label == "native matmul: fp32 131 x 133 x 72"  # that one is `F.linear`
 
 
-@pytest.mark.parametrize("name", ["native prefill", "fallback prefill", "fallback decode", "fallback matmul"])
+@pytest.mark.parametrize("name", ["fallback prefill", "fallback decode", "fallback matmul"])
 def test_an_operation_that_may_decline_takes_some_cases(name):
     own = [case for label, case in AWKWARD.items() if label.startswith(name)]
     assert sum(bool(check(case, torch.float32, "cpu", name.split()[0])) for case in own) >= 2

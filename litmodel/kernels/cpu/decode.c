@@ -30,8 +30,8 @@ INLINE void attend(Softmax *state, const float *q, const float *k, const float *
       products += load(q + c, head_size - c) * load(k + slots[j] + c, head_size - c);
     scores[j] = sum_lanes(products) * scale;
   }
-  for (i64 j = 0; j < count && softcap; j += LANES)  // tanh(x) is 2 sigmoid(2x) - 1
-    store(scores + j, softcap * (2 * sigmoid(load(scores + j, LANES) * (2 / softcap)) - 1), LANES);
+  for (i64 j = 0; j < count && softcap; j += LANES)
+    store(scores + j, soft_cap(load(scores + j, LANES), softcap), LANES);
 
   float max = state->max, weights[TILE];
   for (i64 j = 0; j < count; j++) max = MAX(scores[j], max);

@@ -17,6 +17,7 @@ _ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3}
 
 _FEW_ROWS = 128  # with more, the BLAS is faster than our register tiles
 _SLAB = 2**22  # how many weights are widened for it at a time
+_WIDEST_HEAD = 512  # prefill.c keeps a tile of queries on its thread's stack
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
@@ -140,6 +141,23 @@ def decode_attention(
     where = _int64(sequences), _int64(input_pos), _int64(input_pos_maxp1), *pages
     sizes = N, n_head, n_groups, head_size, n_rows, row_length, n_splits
     call("decode_attention", _fp32(q), k, v, y, partial, *where, *sizes, float(scale), window, float(softcap or 0))
+    return y
+
+
+def prefill_attention(
+    q: Tensor, k: Tensor, v: Tensor, input_pos: Tensor, *, scale: float, window: int | None, softcap: float | None
+) -> Tensor | None:
+    """Attention within one sequence. q is (T, n_head, head_size), and k and v are (n_groups, L, head_size)."""
+    (T, n_head, head_size), (n_groups, L, _) = q.shape, k.shape
+    if not _are_fp32(q, k, v) or not k.shape == v.shape == (n_groups, L, head_size):
+        return None
+    if n_head % n_groups or input_pos.shape != (T,) or head_size > _WIDEST_HEAD:
+        return None
+
+    y = q.new_empty(q.shape)
+    k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (k, v))
+    tensors = _fp32(q), k, *k.stride()[:2], v, *v.stride()[:2], y, _int64(input_pos)
+    call("prefill_attention", *tensors, T, L, n_head, n_groups, head_size, float(scale), window, float(softcap or 0))
     return y
 
 

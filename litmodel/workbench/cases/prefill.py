@@ -16,7 +16,7 @@ from litmodel.workbench.cases._attention import (
     sdpa_rivals,
     through_the_model,
 )
-from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, QWEN_06B, heads
+from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, QWEN_06B, SMOL_17B, SMOL_135M, heads
 
 
 def _prefill(
@@ -75,5 +75,9 @@ CASES = Cases(
         Case("1B, 2 x 4k", _prefill, new=[4096] * 2, heads=heads(LLAMA_1B)),
         Case("8B, 8k cached", _prefill, new=[8192], cached=[0], heads=heads(LLAMA_8B)),
         Case("0.6B, 8 x 1k paged", _prefill, new=[1024] * 8, cached=[0] * 8, heads=heads(QWEN_06B), page_size=16),
+    ],
+    laptop=[
+        Case("135M, 2k tokens", _prefill, new=[2048], heads=heads(SMOL_135M)),
+        Case("1.7B, 512 tokens", _prefill, new=[512], heads=heads(SMOL_17B)),
     ],
 )
