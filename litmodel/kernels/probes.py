@@ -23,7 +23,9 @@ from litmodel.kernels.dispatch import Declined, Kernels, Unchecked
 Heads = tuple[int, int, int]  # n_head, n_query_groups, head_size
 Probe = tuple[list[Tensor], Callable[..., Any]]  # the inputs, and a function of some `Kernels` and those inputs
 
-_CPU_OUTPUTS = 37  # a CPU kernel's code is the same for any number of outputs, and the real number would take long
+# A CPU kernel's code is the same for any number of outputs or of query groups, and the real numbers would take long.
+_CPU_OUTPUTS = 37
+_CPU_GROUPS = 2
 
 
 class Random:
@@ -34,13 +36,17 @@ class Random:
         self._generator = torch.Generator(device).manual_seed(0)
 
     def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.randn(shape, generator=self._generator, device=self.device, dtype=dtype or self.dtype)
+        return torch.randn(shape, generator=self._generator, device=self.device).to(dtype or self.dtype)
 
     def ints(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self.device)
 
     def outputs(self, count: int) -> int:
         return min(count, _CPU_OUTPUTS) if self.device.type == "cpu" else count
+
+    def heads(self, n_head: int, n_groups: int, head_size: int) -> Heads:
+        kept = min(n_groups, _CPU_GROUPS) if self.device.type == "cpu" else n_groups
+        return n_head // n_groups * kept, kept, head_size
 
 
 def find_fault(
@@ -157,7 +163,7 @@ def _add_norm(random: Random, shape: tuple[int, ...], stored: torch.dtype, eps: 
 
 
 def _rope(random: Random, heads: Heads, pairs: int, interleaved: bool, cached_as: torch.dtype | None) -> Probe:
-    n_head, n_groups, head_size = heads
+    n_head, n_groups, head_size = random.heads(*heads)
     rope = (random.normal(3, 1, pairs), random.normal(3, 1, pairs)) if pairs else None
     slots = (random.ints([1, 0, 1]), random.ints([2, 1, 0])) if cached_as else ()
     buffers = [random.normal(2, n_groups, 16, head_size, dtype=cached_as) for _ in slots]
@@ -175,7 +181,7 @@ def _attention(
     new: list[int], random: Random, heads: Heads, kv_dtype: torch.dtype, cached: bool, page_size: int | None, *rule: Any
 ) -> Probe:
     """Three sequences, with these many `new` tokens. If there is a cache, the first two have earlier tokens too."""
-    n_head, n_groups, head_size = heads
+    n_head, n_groups, head_size = random.heads(*heads)
     lengths = [new[0] + 5, new[1] + 69, new[2]] if cached else new
     row_length = page_size or 80
     n_pages = math.ceil(max(lengths) / row_length)

@@ -74,17 +74,24 @@ def _hash(module: ModuleType, path: str, running: tuple[tuple[str, CodeType | No
     for each, code in () if is_method else running:
         if _is_plain_function(definitions[each]) and not _is_written_as(code, module, each):
             return "replaced"
-    return hashlib.sha256(repr(_essence(definitions[path])).encode()).hexdigest()[:16]
+    return hashlib.sha256(_essence(definitions[path]).encode()).hexdigest()[:16]
 
 
-def _essence(node: Any) -> Any:
-    """A syntax tree without its docstrings, nor the empty fields that differ from one Python to the next."""
+def _essence(node: Any) -> str:
+    """A syntax tree as text, without its docstrings, nor the empty fields that differ from one Python to the next."""
+    if isinstance(node, ast.Name):  # the commonest node, so it gets a short cut
+        return node.id
     if isinstance(node, list):
-        return [_essence(x) for x in node if not (isinstance(x, ast.Expr) and isinstance(x.value, ast.Constant))]
+        return f"[{','.join([_essence(each) for each in node if not _is_docstring(each)])}]"
     if isinstance(node, ast.AST):
-        fields = [(field, _essence(value)) for field, value in ast.iter_fields(node) if value not in (None, [])]
-        return type(node).__name__, fields
-    return node
+        values = [(field, getattr(node, field, None)) for field in node._fields if field != "ctx"]
+        fields = [f"{field}={_essence(value)}" for field, value in values if value not in (None, [])]
+        return f"{type(node).__name__}({','.join(fields)})"
+    return repr(node)
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 def _definitions(module: ModuleType) -> dict[str, ast.AST]:

@@ -15,7 +15,7 @@ Pair = tuple[Tensor, Tensor]
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, torch.uint8: 4}
 _ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3}
 
-_FEW_ROWS = 128  # with more, the BLAS is faster than our register tiles
+FEW_ROWS = 128  # with more, the BLAS is faster than our register tiles
 _SLAB = 2**22  # how many weights are widened for it at a time
 _WIDEST_HEAD = 512  # prefill.c keeps a tile of queries on its thread's stack
 
@@ -24,7 +24,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | No
     """x Wᵀ + b, for x of (rows, in_features) and W in fp32, bf16 or fp16."""
     if not (weight.is_floating_point() and weight.is_contiguous() and x.shape[1:] == weight.shape[1:]):
         return None
-    if x.size(0) > _FEW_ROWS and x.dtype == weight.dtype:  # there is nothing to widen, so this is `F.linear`
+    if x.size(0) > FEW_ROWS and x.dtype == weight.dtype:  # there is nothing to widen, so this is `F.linear`
         return None
     return quantized_linear(x, weight, None, bias)
 
@@ -38,7 +38,7 @@ def quantized_linear(x: Tensor, codes: Tensor, scales: Tensor | None, bias: Tens
         return None
     inputs, y = _fp32(x), x.new_empty(M, N, dtype=torch.float32)
     bias = None if bias is None else _fp32(bias)
-    if M <= _FEW_ROWS:
+    if M <= FEW_ROWS:
         scratch = y.new_empty(torch.get_num_threads(), 4 * K + 512)
         call("matmul", inputs, codes, scales, bias, y, scratch, scratch.size(1), _FORMATS[codes.dtype], M, N, K)
     else:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
@@ -15,6 +16,7 @@ Function = TypeVar("Function", bound=Callable)
 
 # These bring a tensor's values into Python, which a replay would not do again.
 _READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "__array__"}
+_DESCRIPTIONS = int, torch.Size, torch.dtype, torch.device
 
 
 def replayed_as_python(function: Function) -> Function:
@@ -41,6 +43,8 @@ class CpuGraph(TorchFunctionMode):
         result = function(*args, **kwargs)
         if name == "data_ptr":  # a kernel is about to be given this address
             self._memory.append(args[0].untyped_storage())
+        elif isinstance(result, _DESCRIPTIONS):  # most calls only ask what a tensor is like
+            pass
         elif result is None or (name.endswith("_") and args and result is args[0]):
             self._calls.append(partial(function, *args, **kwargs))  # it works in place, as the C kernels do
         elif "empty" not in name and (outputs := list(_tensors(result))):
