@@ -79,7 +79,7 @@ class GraphRunner:
         return outputs
 
     def _warm_up(self, step: Callable[[], Outputs], key: Hashable) -> Outputs:
-        """In a first call, kernels are compiled and checked, and cuBLAS sets itself up. None of that can be recorded."""
+        """A first call compiles and checks kernels, and sets cuBLAS up. None of that can be recorded."""
         before = times_stepped_aside(*_NEED_KERNELS)
         outputs = step()
         self._warm.add(key)
