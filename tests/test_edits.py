@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -272,6 +273,23 @@ def test_a_kernel_that_cannot_be_built_steps_aside(backend, first_use, monkeypat
     break_kernel(monkeypatch, "rope", backend, lambda _: 1 / 0)
     with pytest.warns(match=r"rope kernel steps aside: it cannot run on .* \(ZeroDivisionError"):
         assert_close(written(gpt, "auto"), written(gpt, "torch"))
+
+
+def test_a_gpu_with_no_c_compiler_gets_one_note_and_the_right_text(first_use, monkeypatch):
+    triton = pytest.importorskip("triton")
+    driver = Mock(**{"get_current_target.side_effect": RuntimeError("Failed to find C compiler.")})
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    uncached, gpu = backends.why_unavailable.__wrapped__, torch.device("cuda")
+    monkeypatch.setattr(dispatch, "backends_for", lambda choice, device: backends.backends_for(choice, gpu))
+    for module in (backends, dispatch):
+        monkeypatch.setattr(module, "why_unavailable", lambda backend, device_type: uncached(backend, "cuda"))
+
+    gpt = tiny_gpt(n_layer=1)
+    with pytest.warns(match="The Triton kernels cannot run: Failed to find C compiler. PyTorch runs") as notes:
+        assert_close(written(gpt, "auto"), written(gpt, "torch"))
+    assert len(notes) == 1
+    with pytest.raises(LitModelError, match="C compiler. Or use kernels=auto"):
+        written(gpt, "triton")
 
 
 def test_a_wrong_gradient_is_caught(first_use, backend, monkeypatch):

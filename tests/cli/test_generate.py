@@ -10,8 +10,9 @@ from unittest.mock import Mock
 import pytest
 from tiny import edit_json, load
 
-from litmodel import LLM
+from litmodel import GPT, LLM
 from litmodel.cli import COMMANDS, main
+from litmodel.kernels import compiling
 
 SHORT = ("--max_new_tokens", 8, "--precision", "32-true")
 
@@ -49,6 +50,24 @@ def test_the_completion_alone_goes_to_stdout(prompt, cli, llama):
     status, out, figures = cli("generate", "--raw", llama, "--prompt", prompt, *SHORT)
     assert (status, out) == (0, load(llama).generate(prompt, raw=True, max_new_tokens=8).text + "\n")
     assert all(words in figures for words in ("time to first token", "tok/s", "peak memory"))
+
+
+def test_the_printed_speed_leaves_out_compiling(cli, llama, monkeypatch):
+    clock, forward = Mock(return_value=0.0), GPT.forward
+
+    def half_a_second_and_a_slow_compiler(*arguments, **options):
+        clock.return_value += 0.5
+        with compiling.compiling("a kernel"):
+            clock.return_value += 100
+        return forward(*arguments, **options)
+
+    monkeypatch.setattr(compiling, "_durations", [])
+    monkeypatch.setattr(compiling, "_announced", set())
+    monkeypatch.setattr("time.perf_counter", clock)
+    monkeypatch.setattr(GPT, "forward", half_a_second_and_a_slow_compiler)
+    shown = cli("generate", llama, "--prompt", "Hi", "--kernels", "torch", "--ignore_eos", *SHORT)[2]
+    assert shown.count("Compiling a kernel") == 1
+    assert "time to first token 0.50 s | 2.0 tok/s" in shown
 
 
 def test_stdin_and_the_system_prompt(cli, llama, monkeypatch):

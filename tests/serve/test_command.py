@@ -10,6 +10,8 @@ import sys
 import httpx
 import pytest
 
+from litmodel.kernels import probes
+
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_it_serves_until_a_signal_and_then_tells_its_clients(llama, number):
@@ -28,6 +30,16 @@ def test_it_serves_until_a_signal_and_then_tells_its_clients(llama, number):
             assert (process.communicate(timeout=30), process.returncode) == (("", ""), 0)
         finally:
             process.kill()
+
+
+def test_no_client_waits_for_a_kernels_first_use(cli, llama, first_use, monkeypatch):
+    probed, find_fault = [], probes.find_fault
+    monkeypatch.setattr(probes, "find_fault", lambda name, *rest: probed.append(name) or find_fault(name, *rest))
+    when_ready = []
+    monkeypatch.setattr("litmodel.serve.web.WebServer.stop_on_signals", lambda web: None)
+    monkeypatch.setattr("litmodel.serve.web.WebServer.run", lambda web, sockets: when_ready.extend(probed))
+    assert cli("serve", llama, "--port=0", "--max_batch_size=2")[0] == 0
+    assert {"prefill", "rope", "norm", "activation"} <= set(when_ready)
 
 
 def test_a_port_in_use_is_found_before_the_model_is_looked_for(cli, tmp_path):
