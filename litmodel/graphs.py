@@ -167,7 +167,7 @@ def _is_altered(module: nn.Module) -> bool:
 
 def _is_extension(module: nn.Module, function: Any) -> bool:
     """`lora_bank.extend` puts a child's `forward` in front of the module's own."""
-    while isinstance(function, partial) and getattr(function.func, "__self__", None) in module.children():
+    while isinstance(function, partial) and getattr(function.func, "__self__", None) in list(module.children()):
         function = function.args[0]
     return getattr(function, "__func__", None) is type(module).forward
 

@@ -5,6 +5,7 @@ import sys
 import warnings
 from importlib.util import find_spec
 from ipaddress import ip_address
+from typing import Any
 
 from jsonargparse import Namespace
 
@@ -58,9 +59,9 @@ def _warm_up(server: ModelServer, max_batch_size: int) -> None:
     prompt = [0] * min(2, llm.max_seq_length - 1)
     on_gpu = llm.model.device.type == "cuda"
     sizes = {min(2**power, max_batch_size) for power in range(max_batch_size.bit_length() + 1)} if on_gpu else {1}
+    options: dict[str, Any] = {"max_new_tokens": 4, "ignore_eos": True, "num_beams": 1}
     for name in [None, *llm.adapter_names[:1]]:
         for size in sorted(sizes):
-            options = {"max_new_tokens": 4, "ignore_eos": True, "num_beams": 1}
             for request in [server.submit(prompt, adapter_name=name, **options) for _ in range(size)]:
                 request.result()
 

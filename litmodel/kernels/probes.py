@@ -84,7 +84,8 @@ def describe(error: Exception) -> str:
 
 def batch_with(kernels: Kernels, **given: Any) -> model.Batch:
     """As much of a `Batch` as one operation reads."""
-    return model.Batch(**dict.fromkeys(field.name for field in fields(model.Batch)) | given | {"kernels": kernels})
+    empty: dict[str, Any] = {field.name: None for field in fields(model.Batch)}
+    return model.Batch(**empty | given | {"kernels": kernels})
 
 
 def norm_with(weight: Tensor, eps: float, plus_one: bool) -> model.Norm:
@@ -122,7 +123,8 @@ def _error(ours: Tensor, exact: Tensor) -> float:
 
 def _tolerance(device: torch.device, dtype: torch.dtype) -> float:
     """A few roundings. The user may have let PyTorch round the operands of its fp32 products."""
-    matmul = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    matmul = backend.matmul
     if getattr(matmul, "fp32_precision", None) in ("tf32", "bf16"):
         dtype = torch.bfloat16
     return max(1e-4, 4 * torch.finfo(dtype).eps)

@@ -11,7 +11,7 @@ import ast
 import hashlib
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -49,7 +49,7 @@ def describe_edit(name: str) -> str:
     return f"{path and f'{path} in '}{file}.py has changed since `litmodel kernels check --renew` last passed"
 
 
-def renew(references: dict[str, Iterable[str]]) -> None:
+def renew(references: Mapping[str, Iterable[str]]) -> None:
     """Record that each fast path, by its key, has been checked against these names as they are now."""
     renewed = {key: {name: fingerprint(name) for name in names} for key, names in references.items()}
     FINGERPRINTS.write_text(json.dumps(_recorded() | renewed, indent=1, sort_keys=True) + "\n")

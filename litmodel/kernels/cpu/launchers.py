@@ -156,8 +156,11 @@ def prefill_attention(
 
     y = q.new_empty(q.shape)
     k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (k, v))
-    tensors = _fp32(q), k, *k.stride()[:2], v, *v.stride()[:2], y, _int64(input_pos)
-    call("prefill_attention", *tensors, T, L, n_head, n_groups, head_size, float(scale), window, float(softcap or 0))
+    keys = k, k.stride(0), k.stride(1)
+    values = v, v.stride(0), v.stride(1)
+    sizes = T, L, n_head, n_groups, head_size
+    options = float(scale), window, float(softcap or 0)
+    call("prefill_attention", _fp32(q), *keys, *values, y, _int64(input_pos), *sizes, *options)
     return y
 
 

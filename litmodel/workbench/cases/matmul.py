@@ -8,7 +8,7 @@ from torch import Tensor
 
 from litmodel.kernels.dispatch import Kernels
 from litmodel.kernels.probes import batch_with, linear_with
-from litmodel.workbench.case import Case, Cases, Draw, Problem, Work
+from litmodel.workbench.case import Case, Cases, Draw, Function, Problem, Work
 from litmodel.workbench.cases._models import SMOL_17B, SMOL_135M
 
 _STORED = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -24,7 +24,7 @@ def _linear(draw: Draw, stored: str, shape: tuple[int, int, int], bias: bool = F
 
     work = Work(flops=2 * rows * weight.numel()) if rows >= 16 else Work(bytes=weight.nbytes)
     inputs = (x, draw.normal(out_features)) if bias else (x,)
-    rivals = {"F.linear": lambda x, bias=None: F.linear(x, widened(x.dtype), bias)}
+    rivals: dict[str, Function] = {"F.linear": lambda x, bias=None: F.linear(x, widened(x.dtype), bias)}
     return Problem(inputs, partial(run, draw.kernels), partial(run, Kernels()), {"fwd": work}, rivals)
 
 
