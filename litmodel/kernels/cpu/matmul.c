@@ -1,7 +1,8 @@
 // y[m, n] = b[n] + Σ_k x[m, k] W[n, k]
 //
 // W is stored as fp32, bf16, fp16, int8 or int4 (see quantize.py), and is widened to fp32 only on its way to the sum.
-// With few rows of x, the time is that of reading W. So each thread reads its share as one stream, in address order.
+// With few rows of x, the time is that of reading W. One stream of addresses does not keep a core's memory
+// requests in flight, so each thread reads its share as several streams, far apart and each in address order.
 //
 //     up to 3 rows of x    a dot product for each output, widening in registers
 //     more                 widen a few rows of W into the cache, and multiply them out in register tiles
@@ -12,6 +13,7 @@ enum { FP32, BF16, FP16, INT8, INT4 };
 #define GROUP 32              // int4 weights that share a scale and a zero point
 #define BLOCK (8 * LANES)     // int4 weights in one vector
 #define PREFETCH 2048         // bytes to ask for ahead of time: the processor's own prefetcher stops at each page
+#define STREAMS 3             // rows of W that a thread reads at once
 #define TILE_N 4              // rows of W in a tile
 #define TILE_M (LANES == 8 ? 3 : 4)  // rows of x. AVX2 has only 16 registers for the tile's sums and operands
 
@@ -21,7 +23,7 @@ typedef struct {
   i64 format, N, K;
 } Weights;
 
-// A row of x as `dot_int4` wants it, a block at a time. Each lane stands for eight inputs.
+// A row of x as `dots_int4` wants it, a block at a time. Each lane stands for eight inputs.
 typedef struct {
   shorts rounded[4];  // rounded[s][j] is round(x[4j + s] / step), to meet nibble s of the codes' short j
   floats step;
@@ -53,17 +55,20 @@ INLINE floats widen(int format, const char *row, i64 k, i64 count) {
   return format == BF16 ? widen_bf16(source) : format == FP16 ? widen_fp16(source) : widen_int8(source);
 }
 
-// Four sums take turns, as each addition must wait for the one before it.
-INLINE float dot(int format, const char *row, const float *x, i64 K) {
-  floats sums[4] = {0};
-  i64 k = 0;
-  for (; k + 4 * LANES <= K; k += 4 * LANES) {
-    for (i64 line = 0; line < n_bytes(format, 4 * LANES); line += 64)
-      __builtin_prefetch(row + n_bytes(format, k) + line + PREFETCH);
-    for (int i = 0; i < 4; i++) sums[i] += widen(format, row, k + i * LANES, LANES) * load(x + k + i * LANES, LANES);
-  }
-  for (; k < K; k += LANES) sums[0] += widen(format, row, k, K - k) * load(x + k, K - k);
-  return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+// x with one row from each stream. `n` has the rows' numbers.
+INLINE void dots(int format, Weights w, const i64 n[STREAMS], const float *x, float *y) {
+  floats sums[STREAMS] = {0};
+  const char *rows[STREAMS];
+  for (int s = 0; s < STREAMS; s++) rows[s] = row_of(w, n[s]);
+  i64 k = 0, line = 64 / n_bytes(format, 1);  // the weights in a cache line
+  for (; k + line <= w.K; k += line)
+    for (int s = 0; s < STREAMS; s++) {
+      __builtin_prefetch(rows[s] + n_bytes(format, k) + PREFETCH);
+      for (i64 i = 0; i < line; i += LANES) sums[s] += widen(format, rows[s], k + i, LANES) * load(x + k + i, LANES);
+    }
+  for (; k < w.K; k += LANES)
+    for (int s = 0; s < STREAMS; s++) sums[s] += widen(format, rows[s], k, w.K - k) * load(x + k, w.K - k);
+  for (int s = 0; s < STREAMS; s++) y[n[s]] = sum_lanes(sums[s]) * scale_of(w, n[s]);
 }
 
 // Turning every nibble into a float would take longer than reading it. So x is rounded to 16-bit integers instead,
@@ -98,15 +103,20 @@ INLINE floats dot_block(const char *codes, const uint32_t *groups, const Rounded
   return to_floats(products) * x->step * (floats)(group << 16) + x->sum * (floats)(group & 0xffff0000);
 }
 
-INLINE float dot_int4(const char *row, const uint32_t *groups, const RoundedBlock *x, i64 K) {
-  floats sums = {0};
-  for (; K >= BLOCK; K -= BLOCK, row += BLOCK / 2, groups += BLOCK / GROUP, x++) {
-    __builtin_prefetch(row + PREFETCH);
-    __builtin_prefetch(groups + PREFETCH / 16);
-    sums += dot_block(row, groups, x, BLOCK);
-  }
-  if (K) sums += dot_block(row, groups, x, K);
-  return sum_lanes(sums);
+INLINE void dots_int4(Weights w, const i64 n[STREAMS], const RoundedBlock *x, float *y) {
+  floats sums[STREAMS] = {0};
+  const char *rows[STREAMS];
+  const uint32_t *groups[STREAMS];
+  for (int s = 0; s < STREAMS; s++) rows[s] = row_of(w, n[s]), groups[s] = groups_of(w, n[s]);
+  size_t k = 0, K = w.K;
+  for (; k + BLOCK <= K; k += BLOCK, x++)
+    for (int s = 0; s < STREAMS; s++) {
+      __builtin_prefetch(rows[s] + k / 2 + PREFETCH);
+      __builtin_prefetch(groups[s] + k / GROUP + PREFETCH / 16);
+      sums[s] += dot_block(rows[s] + k / 2, groups[s] + k / GROUP, x, BLOCK);
+    }
+  for (int s = 0; s < STREAMS && k < K; s++) sums[s] += dot_block(rows[s] + k / 2, groups[s] + k / GROUP, x, K - k);
+  for (int s = 0; s < STREAMS; s++) y[n[s]] = sum_lanes(sums[s]);
 }
 
 INLINE void widen_row_as(int format, Weights w, i64 n, float *target) {
@@ -146,18 +156,19 @@ static void widen_row(Weights w, i64 n, float *target) {
 // Outputs start to end, for a few rows of x.
 static void dot_rows(Weights w, i64 start, i64 end, const float *x, const RoundedBlock *rounded, i64 M, float *y) {
   i64 K = w.K, n_blocks = (K + BLOCK - 1) / BLOCK;
-  for (i64 n = start; n < end; n++)
-    for (i64 m = 0; m < M; m++) {
-      const char *row = row_of(w, n);
-      float *output = y + m * w.N + n;
+  i64 per_stream = (end - start + STREAMS - 1) / STREAMS;
+  for (i64 row = 0; row < per_stream; row++) {
+    i64 n[STREAMS];  // a stream that has run out repeats the last row
+    for (int s = 0; s < STREAMS; s++) n[s] = MIN(start + s * per_stream + row, end - 1);
+    for (i64 m = 0; m < M; m++)
       switch (w.format) {
-        case FP32: *output = dot(FP32, row, x + m * K, K); break;
-        case BF16: *output = dot(BF16, row, x + m * K, K); break;
-        case FP16: *output = dot(FP16, row, x + m * K, K); break;
-        case INT8: *output = dot(INT8, row, x + m * K, K) * scale_of(w, n); break;
-        case INT4: *output = dot_int4(row, groups_of(w, n), rounded + m * n_blocks, K); break;
+        case FP32: dots(FP32, w, n, x + m * K, y + m * w.N); break;
+        case BF16: dots(BF16, w, n, x + m * K, y + m * w.N); break;
+        case FP16: dots(FP16, w, n, x + m * K, y + m * w.N); break;
+        case INT8: dots(INT8, w, n, x + m * K, y + m * w.N); break;
+        case INT4: dots_int4(w, n, rounded + m * n_blocks, y + m * w.N); break;
       }
-    }
+  }
 }
 
 // One step along k of a tile. Each vector that is loaded meets several others, so arithmetic sets the pace.
