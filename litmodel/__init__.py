@@ -8,7 +8,7 @@ from litmodel.errors import LitModelError
 
 if TYPE_CHECKING:
     from litmodel.api import LLM
-    from litmodel.completion import Completion
+    from litmodel.engine.request import Completion
     from litmodel.engine.server import ModelServer, Request
     from litmodel.model import GPT, KVCache
     from litmodel.sampling import SamplingParams
@@ -20,7 +20,7 @@ _HOMES = {
     "GPT": "model",
     "KVCache": "model",
     "LLM": "api",
-    "Completion": "completion",
+    "Completion": "engine.request",
     "SamplingParams": "sampling",
     "ModelServer": "engine.server",
     "Request": "engine.server",

@@ -2,42 +2,27 @@
 
 import math
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from litmodel.checkpoint.adapters import Adapter, open_model
-from litmodel.checkpoint.generation import GenerationDefaults
-from litmodel.checkpoint.load import Checkpoint
-from litmodel.checkpoint.mixups import check_not_swapped
-from litmodel.completion import Completion
-from litmodel.devices import explain_out_of_memory, pick_dtype
-from litmodel.engine.engine import Engine
-from litmodel.engine.job import Job
-from litmodel.engine.pages import PAGE_SIZE
+from litmodel.checkpoint.adapters import open_model
+from litmodel.checkpoint.hub import check_not_swapped
+from litmodel.devices import Devices, Placement, explain_out_of_memory, pick_dtype
+from litmodel.engine.frontend import Frontend, InputProcessor, Prompt
+from litmodel.engine.request import Completion
 from litmodel.errors import LitModelError
-from litmodel.generate import generate
 from litmodel.kernels.backends import backends_for
 from litmodel.kernels.dispatch import Kernels
-from litmodel.lora_bank import Bank, Resident
 from litmodel.model import GPT
-from litmodel.placement import Devices, Placement
-from litmodel.prompter import Prompt, Prompter
 from litmodel.quantize import quantize_linear
 from litmodel.tokenizer import Tokenizer
 
 AdapterNames = str | Sequence[str | None] | None
-
-
-class _Choice(NamedTuple):
-    """What an `adapter_name` stands for."""
-
-    prompter: Prompter
-    adapter: Resident | None
 
 
 class LLM:
@@ -49,12 +34,7 @@ class LLM:
     """
 
     def __init__(self, model: GPT, tokenizer: Tokenizer | None = None) -> None:
-        self.model = model
-        self.max_seq_length = model.config.block_size
-        self._checkpoint: Checkpoint | None = None
-        self._bank = Bank(model)
-        prompter = Prompter(tokenizer, GenerationDefaults({}), model.config.vocab_size)
-        self._choices: dict[str | None, _Choice] = {None: _Choice(prompter, None)}
+        self._frontend = Frontend(model, tokenizer)
 
     @classmethod
     def load(
@@ -99,72 +79,74 @@ class LLM:
         if "triton" in backends_for(kernels, device) and device.type == "cpu":
             warnings.warn("On a CPU, Triton kernels run in an interpreter: for study, not speed.", stacklevel=2)
 
-        checkpoint, tuned = open_model(source, adapter, revision)
-        context = checkpoint.config.block_size
+        base, tuned = open_model(source, adapter, revision)
+        context = base.config.block_size
         if max_seq_length is not None and not (isinstance(max_seq_length, int) and 2 <= max_seq_length <= context):
             raise LitModelError(f"max_seq_length must be from 2 to the model's {context}, not {max_seq_length!r}.")
         if adapters is not None and not isinstance(adapters, Mapping):
             raise LitModelError(f"adapters must map names to folders or Hub ids, and {adapters!r} does not.")
-        tokenizer, defaults = (tuned or checkpoint).tokenizer(), (tuned or checkpoint).generation_defaults()
+        opened = tuned or base  # an adapter loads its base, and merges itself into it
+        tokenizer, defaults = opened.tokenizer(), opened.generation_defaults()
         with explain_out_of_memory():
-            model = (tuned or checkpoint).load(placement, dtype, quantize=quantize, as_stored=as_stored)
+            model = opened.load(placement, dtype, quantize=quantize, as_stored=as_stored)
             if quantize and quantize_head:  # always int8, as an error here goes straight into the logits
                 quantize_linear(model.lm_head, "int8")
         llm = cls(model.requires_grad_(False))
         llm.model.kernels = kernels
         llm.max_seq_length = max_seq_length or context
-        llm._checkpoint = None if tuned else checkpoint
-        llm._choices[None] = _Choice(Prompter(tokenizer, defaults, llm.model.config.vocab_size), None)
+        llm._frontend.base = None if tuned else base
+        llm._frontend.processors[None] = InputProcessor(tokenizer, defaults, llm.model.config.vocab_size)
         for name, folder in (adapters or {}).items():
             llm.add_adapter(name, folder)
         return llm
 
     @property
+    def model(self) -> GPT:
+        return self._frontend.model
+
+    @model.setter
+    def model(self, model: GPT) -> None:
+        self._frontend.model = model
+
+    @property
+    def max_seq_length(self) -> int:
+        return self._frontend.max_seq_length
+
+    @max_seq_length.setter
+    def max_seq_length(self, length: int) -> None:
+        self._frontend.max_seq_length = length
+
+    @property
     def tokenizer(self) -> Tokenizer:
-        return self._choices[None].prompter.require_tokenizer()
+        return self._frontend.processor().require_tokenizer()
 
     @property
     def adapter_names(self) -> list[str]:
-        return [name for name in list(self._choices) if name is not None]
+        return self._frontend.adapter_names
 
     def add_adapter(self, name: str, source: str | Path) -> None:
         """Load a LoRA adapter, from a folder or a Hub id, for requests to choose by `name`. Requests may be running."""
-        if not isinstance(name, str) or not name:
-            raise LitModelError(f"An adapter's name must be some text, not {name!r}.")
-        if self._checkpoint is None:
-            raise LitModelError("Named adapters go on a base model as it was loaded. Load the base, with no `adapter`.")
-        taken = LitModelError(f"There already is an adapter named {name!r}. Remove it first, or choose another name.")
-        if name in self._choices:
-            raise taken
-        adapter = Adapter.open(source, base=self._checkpoint)
-        tokenizer, defaults = adapter.tokenizer(), adapter.generation_defaults()
-        with explain_out_of_memory():
-            resident = self._bank.add(*adapter.for_a_shared_batch(self.model))
-        choice = _Choice(Prompter(tokenizer, defaults, resident.vocab_size), resident)
-        if self._choices.setdefault(name, choice) is not choice:  # another thread was quicker
-            raise taken
+        self._frontend.add_adapter(name, source)
 
     def remove_adapter(self, name: str) -> None:
         """Forget an adapter. Requests that already have it finish with it."""
-        if not isinstance(name, str) or self._choices.pop(name, None) is None:
-            raise self._unknown(name)
-        with self._bank.in_use():  # frees its memory, if it is idle
-            pass
+        self._frontend.remove_adapter(name)
 
     def generate(
         self, prompt: Prompt, *, adapter_name: str | None = None, raw: bool = False, **options: Any
     ) -> Completion:
         """Complete a prompt."""
-        job = self._job(prompt, raw, adapter_name, options)
-        for _ in self._write(job):
+        request = self._frontend.make_request(prompt, options, raw=raw, adapter_name=adapter_name)
+        for _ in self._frontend.stream(request):
             pass
-        return job.transcript.completion
+        return request.completion
 
     def stream(
         self, prompt: Prompt, *, adapter_name: str | None = None, raw: bool = False, **options: Any
     ) -> Iterator[str]:
         """Complete a prompt in pieces of text, which join to what `generate` gives."""
-        return (piece for piece in self._write(self._job(prompt, raw, adapter_name, options)) if piece)
+        request = self._frontend.make_request(prompt, options, raw=raw, adapter_name=adapter_name)
+        return (piece for piece in self._frontend.stream(request) if piece)
 
     def generate_batch(
         self,
@@ -178,16 +160,16 @@ class LLM:
         """Complete many prompts at once, each as `generate` would. `adapter_name` is one name, or one a prompt."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise LitModelError("generate_batch takes a list of prompts. For one prompt, use generate.")
-        prompts, jobs = list(prompts), []
+        prompts, requests = list(prompts), []
         for number, (prompt, name) in enumerate(zip(prompts, _one_each(adapter_name, len(prompts)), strict=True)):
             try:
-                jobs.append(self._job(prompt, raw, name, options))
+                requests.append(self._frontend.make_request(prompt, options, raw=raw, adapter_name=name))
             except LitModelError as error:
                 raise LitModelError(f"prompts[{number}]: {error}") from error
-        for job in self._engine(jobs, max_batch_size).run(jobs) if jobs else ():
-            if job.error:
-                raise job.error
-        return [job.transcript.completion for job in jobs]
+        for request in self._frontend.run_batch(requests, max_batch_size):
+            if request.error:
+                raise request.error
+        return [request.completion for request in requests]
 
     @torch.no_grad()
     def logits(
@@ -198,65 +180,29 @@ class LLM:
             raise LitModelError(f"padding_side must be left or right, not {padding_side!r}.")
         if not isinstance(rows, Iterable) or not (rows := list(rows)):
             raise LitModelError("logits needs a list of at least one row.")
-        choices = [self._choice(name) for name in _one_each(adapter_name, len(rows))]
-        rows = [choice.prompter.check_ids(row) for choice, row in zip(choices, rows, strict=True)]
-        lengths, device = [len(row) for row in rows], self.model.device
+        processors = [self._frontend.processor(name) for name in _one_each(adapter_name, len(rows))]
+        rows = [processor.check_ids(row) for processor, row in zip(processors, rows, strict=True)]
+        lengths = [len(row) for row in rows]
         if (T := max(lengths)) > self.max_seq_length:
             raise LitModelError(f"A row has {T} tokens, but the context holds {self.max_seq_length}.")
 
-        ids = [
-            c.adapter.id if c.adapter else 0 for c, length in zip(choices, lengths, strict=True) for _ in range(length)
-        ]
-        with self._bank.in_use(), explain_out_of_memory("Give fewer rows at a time."):
+        adapter_ids: list[int] = []
+        for processor, length in zip(processors, lengths, strict=True):
+            adapter_ids += [processor.adapter.id if processor.adapter else 0] * length
+        device, loras = self.model.device, self._frontend.loras
+        with loras.in_use(), explain_out_of_memory("Give fewer rows at a time."):
             flat = self.model(
                 torch.tensor([[token for row in rows for token in row]], device=device),
                 cu_seqlens=torch.tensor([0, *accumulate(lengths)], device=device),
-                adapter_ids=torch.tensor(ids, device=device) if any(ids) else None,
+                adapter_ids=torch.tensor(adapter_ids, device=device) if any(adapter_ids) else None,
             )[0]
-            padded = flat.new_full((len(rows), T, max(choice.prompter.vocab_size for choice in choices)), -math.inf)
-        for target, row, choice in zip(padded, flat.split(lengths), choices, strict=True):
-            row, start = self._bank.own_vocabulary(row, choice.adapter), T - len(row) if padding_side == "left" else 0
+            vocab_size = max(processor.vocab_size for processor in processors)
+            padded = flat.new_full((len(rows), T, vocab_size), -math.inf)
+        for target, row, processor in zip(padded, flat.split(lengths), processors, strict=True):
+            row = loras.own_vocabulary(row, processor.adapter)
+            start = T - len(row) if padding_side == "left" else 0
             target[start : start + len(row), : row.size(1)] = row
         return padded
-
-    def _job(self, prompt: Prompt, raw: bool, adapter_name: str | None, options: dict[str, Any]) -> Job:
-        """Check a request, and make the job that stands for it."""
-        prompter, adapter = self._choice(adapter_name)
-        return Job(prompter.begin(prompt, raw, options, self.max_seq_length), adapter)
-
-    def _write(self, job: Job, **cached: Any) -> Generator[str, None, None]:
-        """Run one job, and yield the text that each token lets through. The plain loop does all that it can."""
-        transcript = job.transcript
-        if job.adapter is None and transcript.params.num_beams == 1:
-            with explain_out_of_memory():
-                tokens = generate(
-                    self.model, transcript.prompt, transcript.params, eos_ids=transcript.eos_ids, **cached
-                )
-                yield from transcript.follow(tokens)
-            return
-        engine = self._engine([job], transcript.params.num_beams)
-        engine.add(job)
-        while not job.done:
-            n_given = len(job.pieces)
-            engine.step()
-            yield from job.pieces[n_given:]
-        if job.error:
-            raise job.error
-
-    def _engine(self, jobs: list[Job], max_batch_size: int) -> Engine:
-        """An engine with no more cache than these jobs can use."""
-        longest = max(job.max_length for job in jobs) + PAGE_SIZE
-        width = sum(job.transcript.params.num_beams for job in jobs)
-        size = min(max_batch_size, width) if isinstance(max_batch_size, int) else max_batch_size  # Engine refuses it
-        return Engine(self.model, self._bank, longest, max_batch_size=size)
-
-    def _choice(self, name: str | None) -> _Choice:
-        if not isinstance(name, str | None) or (choice := self._choices.get(name)) is None:
-            raise self._unknown(name)
-        return choice
-
-    def _unknown(self, name: object) -> LitModelError:
-        return LitModelError(f"There is no adapter named {name!r}. Loaded: {', '.join(self.adapter_names) or 'none'}.")
 
 
 def _keeps_stored_dtype(weight_dtype: str | None, kernels: str, device: torch.device) -> bool:

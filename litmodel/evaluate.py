@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from litmodel.api import LLM
-from litmodel.completion import Transcript
-from litmodel.engine.job import Choices, Job
+from litmodel.engine.frontend import frontend_of
+from litmodel.engine.request import RequestState, TokenLogprobs
 from litmodel.errors import LitModelError
 from litmodel.sampling import SamplingParams
 
@@ -64,9 +64,9 @@ class EngineLM(TemplateLM):
 
     def __init__(self, llm: LLM, *, batch_size: int = 16, adapter_name: str | None = None) -> None:
         super().__init__()
-        self._llm, self._batch_size, self._adapter_name = llm, batch_size, adapter_name
-        self._prompter, self._adapter = llm._choice(adapter_name)
-        self._tokenizer = self._prompter.require_tokenizer()
+        self._frontend, self._batch_size, self._adapter_name = frontend_of(llm), batch_size, adapter_name
+        self._processor = self._frontend.processor(adapter_name)
+        self._tokenizer = self._processor.require_tokenizer()
         self.max_length = llm.max_seq_length
 
     @property
@@ -102,12 +102,12 @@ class EngineLM(TemplateLM):
 
     def _loglikelihood_tokens(self, requests: list[Any], *_: Any, **__: Any) -> list[tuple[float, bool]]:
         pairs = [(context, continuation) for _, context, continuation in requests]
-        jobs = [self._scoring_job(*pair) for pair in pairs]
+        states = [self._scoring_request(*pair) for pair in pairs]
         if n_cut := sum(len(context) + len(continuation) > self.max_length + 1 for context, continuation in pairs):
             self._warn_of_cut(n_cut)
         return [
-            (sum(job.scores), list(map(_greedy, job.alternatives)) == continuation)
-            for job, (_, continuation) in zip(self._run(jobs, "Scoring"), pairs, strict=True)
+            (sum(state.prompt_logprobs), list(map(_greedy, state.top_logprobs)) == continuation)
+            for state, (_, continuation) in zip(self._run(states, "Scoring"), pairs, strict=True)
         ]
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
@@ -116,46 +116,52 @@ class EngineLM(TemplateLM):
             list(get_rolling_token_windows(self.tok_encode(request.args[0]), self.prefix_token_id, self.max_length, 1))
             for request in requests
         ]
-        jobs = [self._scoring_job(*make_disjoint_window(window)) for windows in texts for window in windows]
-        totals = (sum(job.scores) for job in self._run(jobs, "Scoring"))
+        states = [self._scoring_request(*make_disjoint_window(window)) for windows in texts for window in windows]
+        totals = (sum(state.prompt_logprobs) for state in self._run(states, "Scoring"))
         return [sum(islice(totals, len(windows))) for windows in texts]
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         prompts = [self.tok_encode(request.args[0]) or [self.prefix_token_id] for request in requests]
-        jobs = [self._writing_job(prompt, request.args[1]) for prompt, request in zip(prompts, requests, strict=True)]
-        if n_cut := sum(len(job.transcript.prompt) < len(prompt) for job, prompt in zip(jobs, prompts, strict=True)):
+        states = [
+            self._generating_request(prompt, request.args[1]) for prompt, request in zip(prompts, requests, strict=True)
+        ]
+        if n_cut := sum(len(state.prompt) < len(prompt) for state, prompt in zip(states, prompts, strict=True)):
             self._warn_of_cut(n_cut)
-        transcripts = [job.transcript for job in self._run(jobs, "Generating")]
         return [
             postprocess_generated_text(self._tokenizer.decode(each.completion.tokens), list(each.params.stop), None)
-            for each in transcripts
+            for each in self._run(states, "Generating")
         ]
 
-    def _scoring_job(self, context: list[int], continuation: list[int]) -> Job:
+    def _scoring_request(self, context: list[int], continuation: list[int]) -> RequestState:
         if not 1 <= len(continuation) <= self.max_length:
             raise LitModelError(
                 f"An answer to score must have from 1 to {self.max_length} tokens (max_seq_length), but the one after "
                 f"{self._tokenizer.decode(context[-16:])!r} has {len(continuation)}."
             )
         # The last token is never run, so one more than the context holds can be scored.
-        *prompt, last = self._prompter.check_ids((context + continuation)[-self.max_length - 1 :])
-        transcript = Transcript(prompt, SamplingParams(max_new_tokens=1, seed=0), None, ())
-        start = len(prompt) + 1 - len(continuation)
-        return Job(transcript, self._adapter, score_from=start, n_alternatives=4, last_token=last)
+        *prompt, last = self._processor.check_ids((context + continuation)[-self.max_length - 1 :])
+        return RequestState(
+            prompt,
+            SamplingParams(max_new_tokens=1, seed=0),
+            adapter=self._processor.adapter,
+            score_from=len(prompt) + 1 - len(continuation),
+            n_top_logprobs=4,
+            last_token=last,
+        )
 
-    def _writing_job(self, prompt: list[int], settings: dict[str, Any]) -> Job:
+    def _generating_request(self, prompt: list[int], settings: dict[str, Any]) -> RequestState:
         options = self._options(settings)
-        if (room := self.max_length - options["max_new_tokens"]) < 1:
+        if (capacity := self.max_length - options["max_new_tokens"]) < 1:
             raise LitModelError(
                 f"The task's max_gen_toks of {options['max_new_tokens']} leaves no room for a prompt in a context of "
                 f"{self.max_length} (max_seq_length)."
             )
-        job = self._llm._job(prompt[-room:], True, self._adapter_name, options)
+        state = self._frontend.make_request(prompt[-capacity:], options, raw=True, adapter_name=self._adapter_name)
         # A special token has no text for a stop string to match, so one that a task names must stop by its id.
         stops = [self._tokenizer.encode(text, add_special_tokens=False) for text in options["stop"]]
         special = [ids[0] for ids in stops if len(ids) == 1 and not self._tokenizer.token_bytes(ids[0])]
-        job.transcript.eos_ids = {*job.transcript.eos_ids, *special}
-        return job
+        state.eos_ids = {*state.eos_ids, *special}
+        return state
 
     def _options(self, settings: dict[str, Any]) -> dict[str, Any]:
         """A task's generation_kwargs as our sampling options."""
@@ -164,24 +170,24 @@ class EngineLM(TemplateLM):
         if unknown := [name for name in given if name not in known]:
             raise LitModelError(f"The task's generation option {unknown[0]!r} is not one of: {', '.join(known)}.")
         if given["do_sample"]:  # transformers keeps 50 tokens unless the task or the model says otherwise
-            options = {"temperature": 1.0, "top_k": self._prompter.defaults.settings.get("top_k", 50)}
+            options = {"temperature": 1.0, "top_k": self._processor.defaults.settings.get("top_k", 50)}
             options |= {name: given[name] for name in (*_SAMPLING, *_SEARCH) if name in given}
         else:
             options = {"temperature": 0.0} | {name: given[name] for name in _SEARCH if name in given}
         stop = [text for text in (*given["until"], self._spell(self.eot_token_id)) if text]
         return options | {"max_new_tokens": given["max_gen_toks"], "stop": stop}
 
-    def _run(self, jobs: list[Job], description: str) -> list[Job]:
-        if not jobs:
-            return jobs
-        ordered = sorted(jobs, key=lambda job: job.transcript.prompt)  # neighbours share the pages of a common prefix
+    def _run(self, states: list[RequestState], description: str) -> list[RequestState]:
+        if not states:
+            return states
+        ordered = sorted(states, key=lambda state: state.prompt)  # neighbours share the pages of a common prefix
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         with Progress(*columns, console=Console(stderr=True)) as progress:
-            finishing = self._llm._engine(jobs, self._batch_size).run(ordered)
-            for job in progress.track(finishing, total=len(jobs), description=description):
-                if job.error:
-                    raise job.error
-        return jobs
+            finishing = self._frontend.run_batch(ordered, self._batch_size)
+            for state in progress.track(finishing, total=len(states), description=description):
+                if state.error:
+                    raise state.error
+        return states
 
     def _render(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> str:
         if add_generation_prompt:
@@ -201,6 +207,6 @@ class EngineLM(TemplateLM):
         warnings.warn(f"{count} inputs lost their start, to fit a context of {self.max_length} tokens.", stacklevel=1)
 
 
-def _greedy(choices: Choices) -> int:
+def _greedy(top: TokenLogprobs) -> int:
     """Half precision makes ties, which greedy decoding gives to the lowest id."""
-    return min(token for token, logprob in choices if logprob == choices[0][1])
+    return min(token for token, logprob in top if logprob == top[0][1])

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from litmodel.graphs import FastDecode, Pending
+from litmodel.engine.graphs import FastDecode, Pending
 from litmodel.model import GPT, KVCache
-from litmodel.sampling import RowSettings, SamplingParams, sample
+from litmodel.sampling import SamplingMetadata, SamplingParams, sample
 
 PREFILL_CHUNK = 2048  # tokens a call: bounds the memory that a long prompt's activations take
 
@@ -29,7 +29,7 @@ def generate(
     """
     max_length = len(prompt) + params.max_new_tokens
     cache = cache or model.make_kv_cache(1, max_length)
-    settings = RowSettings.of([params], model.device)
+    settings = SamplingMetadata.of([params], model.device)
     seen = None  # which tokens the repetition penalty falls on
     if params.repetition_penalty != 1:
         seen = torch.zeros(1, model.config.vocab_size, dtype=torch.bool, device=model.device)
@@ -73,7 +73,7 @@ def prefill(model: GPT, cache: KVCache, prompt: list[int], n_cached: int = 0) ->
 
 
 def decode(
-    model: GPT, cache: KVCache, settings: RowSettings, seen: Tensor | None, token: Tensor, input_pos: Tensor
+    model: GPT, cache: KVCache, settings: SamplingMetadata, seen: Tensor | None, token: Tensor, input_pos: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Run the newest token, and sample the next. `token` and `input_pos` are (1,) tensors, as are the results."""
     input_pos_maxp1 = input_pos + 1

@@ -6,7 +6,8 @@
         └─── A ── rank r ── B ───┘
 ```
 
-B starts at zero, so the model starts out as its base. All of it hangs on one hook: `GPT.make_linear`.
+B starts at zero, so the model starts out as its base. It takes two overrides of `GPT`: `make_linear` adds A and B,
+and `is_trainable` freezes everything else.
 """
 
 import math
@@ -74,6 +75,10 @@ class GPT(model.GPT):
         return Linear(in_features, parts, bias, self.config)
 
     def is_trainable(self, name: str) -> bool:
+        """This is what freezes W. Training begins by setting `requires_grad = is_trainable(name)` on each parameter.
+
+        So only the A and B matrices get gradients, and only they cost the optimiser any memory.
+        """
         return ".lora_" in name
 
     def merge(self) -> None:
@@ -89,16 +94,20 @@ class Linear(model.Linear):
 
     def __init__(self, in_features: int, parts: dict[str, int], bias: bool, config: Config) -> None:
         super().__init__(in_features, parts, bias)
-        r, adapted = config.lora_r, [part for part in parts if part in config.lora_parts]
+        r = config.lora_r
+        adapted = [part for part in parts if part in config.lora_parts]
         self.scale = config.lora_alpha / (math.sqrt(r) if config.lora_rslora else r)
         self.dropout = config.lora_dropout
+        self.merged = False
         self.lora_A = nn.ParameterDict([(part, torch.empty(r, in_features)) for part in adapted])
         self.lora_B = nn.ParameterDict([(part, torch.empty(parts[part], r)) for part in adapted])
         self.reset_adapter()
 
     def reset_adapter(self) -> None:
+        """A starts as an ordinary linear layer would, and B at zero."""
+        bound = self.in_features**-0.5
         for part in self.lora_A:
-            nn.init.uniform_(self.lora_A[part], -(self.in_features**-0.5), self.in_features**-0.5)
+            nn.init.uniform_(self.lora_A[part], -bound, bound)
             nn.init.zeros_(self.lora_B[part])
 
     def factors(self) -> tuple[Tensor, Tensor]:
@@ -118,20 +127,27 @@ class Linear(model.Linear):
         return A, torch.block_diag(*blocks)
 
     def forward(self, x: Tensor, batch: model.Batch) -> Tensor:
-        y = super().forward(x, batch)
-        if not self.lora_A:  # merged
+        y = super().forward(x, batch)  # x Wᵀ
+        if self.merged:
             return y
-        A, B = (factor.to(y.dtype) for factor in self.factors())  # they are trained in fp32, whatever W is
-        return torch.addmm(y, F.dropout(x, self.dropout, self.training) @ A.T, B.T, alpha=self.scale)
+        A, B = self.factors()
+        A, B = A.to(y.dtype), B.to(y.dtype)  # they are trained in fp32, whatever W is
+        low = F.dropout(x, self.dropout, self.training) @ A.T  # (N, r)
+        return torch.addmm(y, low, B.T, alpha=self.scale)  # y + scale * low Bᵀ
 
     @torch.no_grad()
     def merge(self) -> None:
         if self.quantized is not None:
             raise LitModelError("LoRA cannot be merged into quantised weights. Save it, and use `litmodel merge_lora`.")
-        if self.lora_A:
-            A, B = self.factors()
-            merged = self.weight.float() + self.scale * B.float() @ A.float()  # in fp32, to round only once
+        if not self.merged:
+            weight = merged_weight(self.weight, *self.factors(), self.scale)
             # A new parameter, as a tied head must leave the embedding as it was.
-            self.weight = nn.Parameter(merged.to(self.weight.dtype), self.weight.requires_grad)
+            self.weight = nn.Parameter(weight.to(self.weight.dtype), self.weight.requires_grad)
             self.lora_A.clear()
             self.lora_B.clear()
+            self.merged = True
+
+
+def merged_weight(W: Tensor, A: Tensor, B: Tensor, scale: float) -> Tensor:
+    """W + scale * B A. It is in fp32, so that the caller rounds it only once."""
+    return torch.addmm(W.float(), B.float(), A.float(), alpha=scale)

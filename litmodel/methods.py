@@ -1,10 +1,57 @@
 """The finetuning methods that subclass GPT. Each is a module of this package with a `Config` and a `GPT`.
 
-A line here is all that a new one needs: it gets a `finetune_NAME` command, and its results save and reload.
+A line in SUMMARIES is all that a new one needs: it gets a `finetune_NAME` command, and its results save and reload.
 """
+
+from collections.abc import Callable
+from dataclasses import asdict, fields
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from litmodel.config import Config
+from litmodel.errors import LitModelError
+
+if TYPE_CHECKING:
+    from litmodel.model import GPT
 
 SUMMARIES = {
     "lora": "Train a LoRA adapter on a file of examples.",
     "adapter": "Train a LLaMA-Adapter: a learned prompt in each layer.",
     "adapter_v2": "Train a LLaMA-Adapter V2: that, plus scales, biases and norms.",
 }
+
+
+def module_of(method: str) -> ModuleType:
+    """Imported only now, as it needs torch, which `litmodel --help` must not wait for."""
+    if method not in SUMMARIES:
+        raise LitModelError(f"{method!r} is not a finetuning method. The methods are: {', '.join(SUMMARIES)}.")
+    return import_module(f"litmodel.{method}")
+
+
+def builder(method: str, settings: dict[str, Any]) -> Callable[[Config], "GPT"]:
+    """What turns a base model's Config into the method's model, for `Checkpoint.load`."""
+    module = module_of(method)
+    known = _own_fields(module.Config)
+    if unknown := [name for name in settings if name not in known]:
+        raise LitModelError(f"{method} has no setting {unknown[0]!r}. Its settings are: {', '.join(known)}.")
+    return lambda config: module.GPT(module.Config(**asdict(config) | settings))
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    """The fields that a method's Config adds to the base model's."""
+    return {name: getattr(config, name) for name in _own_fields(type(config))}
+
+
+def method_of(model: "GPT") -> str:
+    """By exact class: saving an unlisted subclass as its parent would lose what it changed."""
+    for method in SUMMARIES:
+        if type(model) is module_of(method).GPT:
+            return method
+    name = f"{type(model).__module__}.{type(model).__name__}"
+    raise LitModelError(f"Cannot save a {name}. List its module in litmodel/methods.py.")
+
+
+def _own_fields(config_class: type[Config]) -> list[str]:
+    inherited = {field.name for field in fields(Config)}
+    return [field.name for field in fields(config_class) if field.name not in inherited]

@@ -120,7 +120,7 @@ class GPT(nn.Module):
             kv_cache: The keys and values of earlier tokens. Those of `idx` are written to it, at `input_pos`.
             cu_seqlens: (S + 1,) for a ragged batch: sequence s is the tokens cu_seqlens[s]:cu_seqlens[s + 1].
             page_table: (S, pages), the cache rows that make up each sequence. Default: sequence s is row s.
-            adapter_ids: (T,) or (B, T), each token's adapter, where a model has many (see lora_bank.py). 0 is none.
+            adapter_ids: (T,) or (B, T), each token's adapter, if there are many (engine/lora_manager.py). 0 is none.
             logits_at: Which of the T columns need logits. Prefill needs only the last, and the head is costly.
             rope_length: The length by which LongRoPE picks its angles, as a chunk of a prompt needs the whole
                 prompt's. 0-d or one a sequence. Default: `input_pos_maxp1`.

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from litmodel import model
+from litmodel import lora, model
 from litmodel.errors import LitModelError
 from litmodel.kernels.dispatch import Kernels
 
@@ -44,6 +44,18 @@ def quantized_bytes(out_features: int, in_features: int, mode: str) -> int:
 def _check(mode: str) -> None:
     if mode not in MODES:
         raise LitModelError(f"quantize must be {' or '.join(MODES)}, not {mode!r}.")
+
+
+class LinearWithLoRA(lora.Linear):
+    """A quantised layer with a trained adapter beside it. Merged and then rounded, the small change would be lost."""
+
+    def __init__(self, layer: model.Linear, A: Tensor, B: Tensor) -> None:
+        vars(self).update(vars(layer))  # it takes the layer's place, with its weights under the same names
+        self.A, self.B = nn.Buffer(A), nn.Buffer(B)
+        self.scale, self.dropout, self.merged = 1.0, 0.0, False  # the adapter's scale is already in B
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        return self.A, self.B
 
 
 class Quantized(nn.Module):

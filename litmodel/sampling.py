@@ -84,7 +84,7 @@ class SamplingParams:
 
 
 @dataclass(frozen=True)
-class RowSettings:
+class SamplingMetadata:
     """Each row's own settings as (B,) tensors, so that one call, and one CUDA graph, serves any mix of requests."""
 
     temperature: Tensor  # fp32; 0 is greedy
@@ -117,7 +117,7 @@ class RowSettings:
 
 @replayed_as_python
 def sample(
-    logits: Tensor, settings: RowSettings, positions: Tensor, seen: Tensor | None = None, *, kernels: str = "torch"
+    logits: Tensor, settings: SamplingMetadata, positions: Tensor, seen: Tensor | None = None, *, kernels: str = "torch"
 ) -> tuple[Tensor, Tensor]:
     """Choose a token for each row of `logits` (B, V). A row with NaN or +inf, or with only -inf, gets token -1.
 
@@ -132,7 +132,7 @@ def sample(
     return tokens, logprobs.gather(-1, tokens.clamp(min=0)[:, None])[:, 0]
 
 
-def choose(logits: Tensor, settings: RowSettings, positions: Tensor, kernels: Kernels) -> Tensor:
+def choose(logits: Tensor, settings: SamplingMetadata, positions: Tensor, kernels: Kernels) -> Tensor:
     """The likeliest token for a greedy row, and a draw for any other."""
     if (fast := kernels.sampler(logits, settings, positions)) is not None:
         return fast

@@ -12,6 +12,7 @@ the rows to the longest output, as it must.
 import random
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from bench_common import describe, make_parser, now, report, take_turns
 from bench_models import load_ours, load_theirs
 
 from litmodel import GPT, LLM, ModelServer
+from litmodel.engine.frontend import frontend_of
 from litmodel.model import Linear
 
 Requests = list[tuple[list[int], int]]  # a prompt, and how many tokens to generate
@@ -72,6 +74,7 @@ def run_continuous(model: Any, requests: Requests) -> float:
 def with_random_adapters(model: GPT, rank: int) -> LLM:
     """Each has LoRA of this rank on all seven projections of every block."""
     llm = LLM(model)
+    frontend = frontend_of(llm)
     for n in range(N_ADAPTERS):
         factors = {}
         for name, linear in model.blocks.named_modules(prefix="blocks"):
@@ -79,7 +82,7 @@ def with_random_adapters(model: GPT, rank: int) -> LLM:
                 A = torch.randn(rank * len(linear.parts), linear.in_features)
                 B = torch.block_diag(*(torch.randn(rank, rows.stop - rows.start) for rows in linear.parts.values()))
                 factors[name] = (0.01 * A).to(linear.weight), (0.01 * B).to(linear.weight)
-        llm._choices[str(n)] = llm._choices[None]._replace(adapter=llm._bank.add(factors, {}))
+        frontend.processors[str(n)] = replace(frontend.processor(), adapter=frontend.loras.add(factors, {}))
     return llm
 
 

@@ -21,27 +21,30 @@ from bench_common import describe, make_parser, now, output_of, report, take_tur
 from bench_models import load_ours, load_theirs, read_shape
 
 from litmodel.checkpoint.load import Checkpoint
+from litmodel.data.examples import Example, choose_template, encode_rows
+from litmodel.data.rows import EXAMPLE_FILE, Rows
 from litmodel.devices import peak_memory, pick_device
 from litmodel.tokenizer import Tokenizer
-from litmodel.train.data import EXAMPLE_FILE, choose_template, encode_rows, read_rows
-from litmodel.train.loss import Row, count_targets
+from litmodel.train.batches import count_targets
 
 LR = 5e-4
-Step = Callable[[list[Row]], float]
+Step = Callable[[list[Example]], float]
 
 
 def ours(args: argparse.Namespace) -> Step:
-    from litmodel.checkpoint.methods import builder
-    from litmodel.train.fabric import make_fabric
-    from litmodel.train.loop import Trainer, parts, start_training
-    from litmodel.train.settings import Run, TrainArgs
 
-    fabric, _ = make_fabric(Run(device=args.device, precision=args.precision))
+    from litmodel.methods import builder
+    from litmodel.train.distributed import make_fabric
+    from litmodel.train.objectives import sft
+    from litmodel.train.settings import RunArgs, TrainArgs
+    from litmodel.train.trainer import Trainer, load_for_training
+
+    train = TrainArgs(micro_batch_size=args.micro_batch_size)
+    run = RunArgs(device=args.device, precision=args.precision, seed=0, train=train)
+    fabric, _ = make_fabric(run)
     build = builder("lora", {"lora_r": args.rank, "lora_alpha": 2 * args.rank})
-    model = load_ours(args, build)
-    for part in parts(model):
-        start_training(model, part, seed=0)
-    return partial(Trainer(fabric, model, TrainArgs(micro_batch_size=args.micro_batch_size)).step, lr=LR)
+    model = load_for_training(lambda _: load_ours(args, build), fabric, run)
+    return partial(Trainer(fabric, model, sft, run).step, lr=LR)
 
 
 def theirs(args: argparse.Namespace) -> Step:
@@ -55,7 +58,7 @@ def theirs(args: argparse.Namespace) -> Step:
     optimizer = torch.optim.AdamW(trained, lr=LR, weight_decay=0, fused=True)
     pad = partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
 
-    def learn(rows: list[Row], n_targets: int) -> torch.Tensor:
+    def learn(rows: list[Example], n_targets: int) -> torch.Tensor:
         ids = pad([torch.tensor(ids, dtype=torch.long) for ids, _ in rows]).to(device)
         labels = ids.masked_fill(~pad([torch.tensor(is_target) for _, is_target in rows]).to(device), -100)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):  # or their adapters multiply in fp32
@@ -64,7 +67,7 @@ def theirs(args: argparse.Namespace) -> Step:
         loss.backward()
         return loss.detach()
 
-    def step(rows: list[Row]) -> float:
+    def step(rows: list[Example]) -> float:
         size, n_targets = args.micro_batch_size, count_targets(rows)
         loss = sum(learn(rows[start : start + size], n_targets) for start in range(0, len(rows), size))
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
@@ -78,12 +81,12 @@ def theirs(args: argparse.Namespace) -> Step:
 SIDES = {"litmodel": ours, "transformers + PEFT": theirs}
 
 
-def read_examples(args: argparse.Namespace) -> list[Row]:
+def read_examples(args: argparse.Namespace) -> list[Example]:
     if args.shape:
         size = (args.steps + 1) * args.batch_size, args.seq_length
         rows = np.random.default_rng(0).integers(read_shape(args.shape).vocab_size, size=size)
         return [(ids, np.arange(args.seq_length) > 0) for ids in rows]
-    tokenizer, rows = Tokenizer(Checkpoint.open(args.model).folder), read_rows(args.data)
+    tokenizer, rows = Tokenizer(Checkpoint.open(args.model).folder), Rows(args.data)
     tokenizer.chat_template = choose_template(rows, tokenizer)
     return encode_rows(rows, tokenizer, 2048)
 

@@ -11,10 +11,10 @@ import yaml
 from torch import Tensor, nn
 
 from litmodel import GPT, LLM, Config
-from litmodel.checkpoint.describe import describe
 from litmodel.checkpoint.families import read_config
 from litmodel.checkpoint.load import Checkpoint
-from litmodel.checkpoint.names import links
+from litmodel.checkpoint.save import to_hf_config
+from litmodel.checkpoint.weights import map_weights
 from litmodel.devices import pick_device, pick_dtype
 from litmodel.model import Linear
 from litmodel.quantize import quantize_linear
@@ -44,7 +44,7 @@ def load_ours(args: argparse.Namespace, build: Callable[[Config], GPT] = GPT, qu
     for module in model.modules():
         for name, like in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(torch.empty_like(like, device=device), requires_grad=False))
-    for link in links(read_config(describe(config))[0], model):
+    for link in map_weights(read_config(to_hf_config(config))[0], model):
         for kind, tensor in model.get_submodule(link.ours).named_parameters(recurse=False):
             _fill(tensor[link.rows], f"{link.theirs}.{kind}")
     if config.tie_embeddings:
@@ -65,7 +65,7 @@ def load_theirs(args: argparse.Namespace) -> Any:
     if not args.shape:
         return transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
 
-    config = transformers.AutoConfig.for_model(**describe(read_shape(args.shape)))
+    config = transformers.AutoConfig.for_model(**to_hf_config(read_shape(args.shape)))
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     for name, tensor in model.named_parameters():

@@ -7,7 +7,7 @@ import torch
 from bench_common import now
 
 from litmodel import GPT, KVCache
-from litmodel.graphs import GraphRunner
+from litmodel.engine.graphs import GraphRunner
 
 
 def step_at(model: GPT, cache: KVCache, n_tokens: int, replay: bool = True) -> Callable[[], object]:

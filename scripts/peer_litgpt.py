@@ -11,8 +11,8 @@ import torch
 from bench_common import PEERS, Skipped, installed, output_of
 
 from litmodel import GPT
-from litmodel.checkpoint.describe import describe
 from litmodel.checkpoint.hub import locate
+from litmodel.checkpoint.save import to_hf_config
 
 _SAME_NAMES = (
     "vocab_size block_size n_layer n_embd n_head n_query_groups head_size intermediate_size norm_eps rope_base "
@@ -27,7 +27,7 @@ def worker(model: GPT) -> Iterator[Callable[[list[int], int], list[float]]]:
     The worker has the model's shape and random weights, which cost the same. Between calls it sleeps on its stdin.
     """
     python = installed("litgpt", "python")
-    if describe(model.config)["model_type"] not in ("llama", "qwen3"):
+    if to_hf_config(model.config)["model_type"] not in ("llama", "qwen3"):
         raise Skipped("this script can only give it a Llama or a Qwen3.")
     config = {name: getattr(model.config, name) for name in _SAME_NAMES.split()}
     config |= {"norm_class_name": "RMSNorm", "mlp_class_name": "LLaMAMLP", "bias": False}

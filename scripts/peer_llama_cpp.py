@@ -15,9 +15,9 @@ import torch
 from bench_common import PEERS, Skipped, installed, output_of
 
 from litmodel import GPT
-from litmodel.checkpoint.describe import describe
 from litmodel.checkpoint.families import FAMILIES
-from litmodel.checkpoint.names import links
+from litmodel.checkpoint.save import to_hf_config
+from litmodel.checkpoint.weights import map_weights
 
 FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}  # the peer of each of our modes
 
@@ -28,7 +28,7 @@ def sides(model: GPT, modes: list[str]) -> Iterator[dict[str, Callable[[list[int
     if model.device.type != "cpu":
         raise Skipped("it is a peer on the CPU only.")
     bench, quantize = installed("llama.cpp", "llama-batched-bench"), installed("llama.cpp", "llama-quantize")
-    if (family := describe(model.config)["model_type"]) not in ("llama", "qwen3"):
+    if (family := to_hf_config(model.config)["model_type"]) not in ("llama", "qwen3"):
         raise Skipped("this script can only give it a Llama or a Qwen3.")
 
     def run(file: Path, prompt: list[int], new_tokens: int) -> tuple[float, float]:
@@ -71,7 +71,7 @@ def write_gguf(model: GPT, family: str, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.norm_eps)
     writer.add_rope_freq_base(config.rope_base)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.n_layer)
-    for link in links(FAMILIES[family], model):
+    for link in map_weights(FAMILIES[family], model):
         if not (link.ours == "lm_head" and config.tie_embeddings):
             weight = model.get_submodule(link.ours).weight[link.rows]
             writer.add_tensor(f"{names.get_name(link.theirs)}.weight", weight.float().contiguous().numpy())

@@ -68,7 +68,7 @@ class StandInHub:
 
     def _answer(self, method, path, authorization):
         """The status, headers and body of the reply."""
-        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?", path)
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(?:revision|tree)/(.+))?", path)
         match = listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         if not match:
             return 404, {}, b""
@@ -78,6 +78,8 @@ class StandInHub:
         if (repo, revision) not in self._commits:
             return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         commit, files = self._commits[repo, revision]
+        if listing and "/tree/" in path:
+            return 200, {}, _as_bytes([{"type": "file", "path": n, "size": len(files[n]), "oid": n} for n in files])
         if listing:
             return 200, {}, _as_bytes({"id": repo, "sha": commit, "siblings": [{"rfilename": n} for n in files]})
         if repo in self._gated and authorization != f"Bearer {self.TOKEN}":

@@ -57,7 +57,12 @@ def test_bandwidth_counts_the_head_and_not_the_embedding(script, capsys):
     n_bytes = sum(parameter.nbytes for parameter in model.parameters()) - model.wte.weight.nbytes
     bench.report_bandwidth({"ours": model}, {"ours": [3.0]}, ceiling=4 * n_bytes)
     assert "| 75% |" in capsys.readouterr().out
-    assert bench.copy_bandwidth(model.device, 2**10) > 0
+
+
+def test_copy_bandwidth_counts_the_read_and_the_write_of_the_best_round(script, monkeypatch):
+    bench = script("bench_generate")
+    monkeypatch.setattr(bench, "now", iter([0, 4, 4, 6, 6, 9, 9, 14, 14, 20]).__next__)  # the best takes 2 s
+    assert bench.copy_bandwidth(torch.device("cpu"), 1000) == 20 * (1000 + 1000) / 2
 
 
 def test_the_report_goes_on_after_a_part_breaks_or_hangs(script, monkeypatch, tmp_path):
@@ -90,10 +95,18 @@ def test_attention_over_the_whole_cache_equals_the_trimmed(script):
     torch.testing.assert_close(*logits)
 
 
-def test_the_plot_is_written(script, tmp_path):
-    pytest.importorskip("matplotlib")
+def test_the_plot_shows_the_times_that_are_printed(script, tmp_path, capsys, monkeypatch):
+    figure, drawn = pytest.importorskip("matplotlib.figure").Figure, []
+    save = figure.savefig
+    monkeypatch.setattr(
+        figure, "savefig", lambda self, *a, **k: (drawn.extend(self.axes[0].lines), save(self, *a, **k))
+    )
     script("plot_trimming", "--shape", "tiny", "--cache", 64, "--points", 2, "--out", tmp_path / "plot.png").main()
-    assert (tmp_path / "plot.png").stat().st_size
+    rows = [line.strip("| ").split(" | ") for line in capsys.readouterr().out.splitlines() if line.startswith("|")][2:]
+    printed = torch.tensor([[float(cell) for cell in row] for row in rows])
+    assert len(drawn) == 2 and (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    for column, line in enumerate(drawn, start=1):
+        torch.testing.assert_close(torch.tensor(line.get_xydata()).float(), printed[:, [0, column]], atol=0, rtol=1e-3)
 
 
 def test_random_weights_are_made_in_the_precision_asked_for(script):

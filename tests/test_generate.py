@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 
 from litmodel import GPT, LitModelError, SamplingParams
 from litmodel.generate import decode, generate, prefill
-from litmodel.sampling import RowSettings
+from litmodel.sampling import SamplingMetadata
 
 PROMPT = [3, 14, 15, 9, 26, 5, 35]
 SAMPLED = SamplingParams(max_new_tokens=6, temperature=0.9, top_k=20, top_p=0.9, repetition_penalty=1.2, seed=7)
@@ -67,7 +67,7 @@ def decode_step(model, cache_length):
     """`decode` on tensors that stay where they are, and the tensor of its position."""
     token, input_pos = torch.tensor([[3], [7]], device=model.device)
     seen = torch.zeros(1, model.config.vocab_size, dtype=torch.bool, device=model.device)
-    settings = RowSettings.of([SAMPLED], model.device)
+    settings = SamplingMetadata.of([SAMPLED], model.device)
     return partial(decode, model, model.make_kv_cache(1, cache_length), settings, seen, token, input_pos), input_pos
 
 

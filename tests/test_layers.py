@@ -7,15 +7,14 @@ import pytest
 
 PACKAGE = Path(__file__).parent.parent / "litmodel"
 LAYERS = [  # from the bottom up. A module may import from its own line and from those before it
-    "errors methods config rope_scaling",
+    "errors files config methods rope_scaling",
     "kernels",
     "model",
-    "lora adapter adapter_v2 lora_bank quantize sampling devices placement graphs",
-    "text tokenizer completion",
-    "checkpoint generate",
-    "prompter engine",
+    "lora adapter adapter_v2 quantize sampling devices",
+    "tokenizer",
+    "checkpoint data engine generate",
     "api",
-    "chat train serve evaluate workbench",
+    "train serve evaluate workbench",
     "cli __main__ __init__",
 ]
 RUNS_THE_SOURCE = PACKAGE / "kernels/probes.py"  # beside each kernel, so it alone looks up
@@ -46,3 +45,19 @@ def test_imports_point_down(top):
     assert not others & {"transformers", "peft"}
     assert top == "cli" or "jsonargparse" not in others
     assert top == "train" or "lightning" not in others
+
+
+def test_no_package_uses_the_private_names_of_another():
+    """`x._name` is allowed only in a package that also defines `_name`, or for a name that none of ours defines."""
+    defined, used = {}, set()
+    for file in PACKAGE.rglob("*.py"):
+        top = file.relative_to(PACKAGE).parts[0]
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.FunctionDef):
+                defined.setdefault(node.name, set()).add(top)
+            elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                defined.setdefault(node.attr, set()).add(top)
+            elif isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__"):
+                used |= set() if getattr(node.value, "id", "") == "self" else {(top, node.attr)}
+    foreign = {(top, name) for top, name in used if name in defined and top not in defined[name]}
+    assert foreign == {("engine", "_frontend")}  # `frontend_of`, the one way into an LLM

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from litmodel import LitModelError, SamplingParams
-from litmodel.sampling import RowSettings, filtered_weights, sample, uniform
+from litmodel.sampling import SamplingMetadata, filtered_weights, sample, uniform
 
 INF, NAN = math.inf, math.nan
 LAST_U = 1 - 2**-24
@@ -21,7 +21,7 @@ class Pick:
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
 
     def with_logprobs(self, logits, options, positions=None, seen=None):
-        settings = RowSettings.of([SamplingParams(**row) for row in options], self.device)
+        settings = SamplingMetadata.of([SamplingParams(**row) for row in options], self.device)
         logits = torch.as_tensor(logits, device=self.device).expand(len(options), -1)
         positions = torch.tensor(positions or [0] * len(options), device=self.device)
         seen = None if seen is None else seen.to(self.device)
@@ -107,13 +107,13 @@ def test_stop_becomes_a_tuple(stop, expected):
 
 
 def test_any_integer_is_a_seed():
-    seeds = RowSettings.of([SamplingParams(seed=seed) for seed in (0, -1, 2**63, 2**200 + 5)], "cpu").seed
+    seeds = SamplingMetadata.of([SamplingParams(seed=seed) for seed in (0, -1, 2**63, 2**200 + 5)], "cpu").seed
     assert seeds.tolist() == [0, -1, -(2**63), 5]
 
 
 def test_missing_seeds_are_fresh_and_follow_manual_seed():
     def seeds():
-        return RowSettings.of([SamplingParams()] * 2, "cpu").seed.tolist()
+        return SamplingMetadata.of([SamplingParams()] * 2, "cpu").seed.tolist()
 
     torch.manual_seed(0)
     first, second = seeds(), seeds()
@@ -132,7 +132,7 @@ def test_filters_keep_what_transformers_keeps():
     ]
     logits = 2 * randn(len(options), 500)
     logits[:, ::7] = -INF
-    rows = RowSettings.of([SamplingParams(**row) for row in options], "cpu")
+    rows = SamplingMetadata.of([SamplingParams(**row) for row in options], "cpu")
     weights = filtered_weights(logits, rows.temperature, rows.top_k, rows.top_p, rows.min_p)
     expected = torch.stack([transformers_probabilities(x, **row) for x, row in zip(logits, options, strict=True)])
     assert torch.equal(weights > 0, expected > 0)

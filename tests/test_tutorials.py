@@ -37,7 +37,8 @@ def each(pages):
 
 @each(PAGES)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"`[^`\n]*\]\([^`\n]*`", "", page.read_text())  # `kernel[grid](...)` is code
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:

@@ -6,8 +6,8 @@ from tiny import DEVICE, assert_close, load, oracle, tokens
 
 from litmodel import GPT
 from litmodel.checkpoint.load import Checkpoint
-from litmodel.checkpoint.methods import builder
 from litmodel.checkpoint.save import save_result
+from litmodel.methods import builder
 from litmodel.tokenizer import Tokenizer
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"

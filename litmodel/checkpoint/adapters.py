@@ -1,25 +1,31 @@
 """An adapter of any kind, in PEFT's format or ours, together with its base."""
 
+import math
 import warnings
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from litmodel.checkpoint import own_format, unmerged
-from litmodel.checkpoint.files import ADAPTER_CONFIG, WeightFiles, read_json
-from litmodel.checkpoint.generation import GenerationDefaults
+from litmodel import methods
+from litmodel.checkpoint.families import Family
+from litmodel.checkpoint.hf_config import GenerationDefaults, Settings
 from litmodel.checkpoint.hub import locate
-from litmodel.checkpoint.load import Checkpoint
-from litmodel.checkpoint.peft_read import read_updates
-from litmodel.checkpoint.peft_settings import PeftSettings
-from litmodel.checkpoint.settings import Settings
-from litmodel.checkpoint.update import Drift, Update
+from litmodel.checkpoint.load import Checkpoint, resize_vocabulary
+from litmodel.checkpoint.peft import ModuleUpdate, PeftSettings, read_updates
+from litmodel.checkpoint.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WeightFiles, map_weights, write_tensors
+from litmodel.devices import Placement
+from litmodel.engine.lora_manager import Factors, WeightAndBias
 from litmodel.errors import LitModelError
-from litmodel.lora_bank import LowRank, extend
-from litmodel.model import GPT
-from litmodel.placement import Placement
+from litmodel.files import read_json, write_json
+from litmodel.model import GPT, Embedding, Linear
+from litmodel.quantize import LinearWithLoRA
 from litmodel.tokenizer import Tokenizer, read_chat_template
+
+SharedAdapter = tuple[dict[str, Factors], dict[str, WeightAndBias]]  # what `LoRAManager.add` takes
 
 
 def open_model(
@@ -33,6 +39,30 @@ def open_model(
     else:
         return Checkpoint.open(source, revision), None
     return opened.base, opened
+
+
+@dataclass
+class Drift:
+    """How much of the adapter's change is lost by rounding the fp32 sums to `dtype`."""
+
+    dtype: torch.dtype
+    _change: float = 0.0  # sums of squares
+    _error: float = 0.0
+
+    def add(self, before: Tensor, after: Tensor) -> None:
+        self._change += torch.dist(after, before.float()).item() ** 2
+        self._error += torch.dist(after, after.to(self.dtype).float()).item() ** 2
+        if not math.isfinite(self._error):
+            raise LitModelError(f"Merged weights are not finite in {self.dtype}. Check the adapter, or use 32-true.")
+
+    @property
+    def share(self) -> float:
+        """The norm of the error, over the norm of the change."""
+        return math.sqrt(self._error / self._change) if self._change else 0.0
+
+    def __str__(self) -> str:
+        name = str(self.dtype).removeprefix("torch.")
+        return f"Drift from rounding to {name}: {self.share:.1%} of the adapter's change."
 
 
 @dataclass(frozen=True)
@@ -54,7 +84,7 @@ class Adapter:
             raise LitModelError(f"{source} is a whole model, and an adapter is needed here: it has no {file.name}.")
         settings, peft = read_json(file), None
         if "format_version" in settings:
-            own_format.check(settings, file)
+            _check_own_format(settings, file)
         else:
             peft = PeftSettings(settings, file)
         return Adapter(source, revision, folder, settings, peft, base or _named_base(source, settings))
@@ -73,15 +103,21 @@ class Adapter:
         What rounding loses is added to `drift`, for the caller to report. Without one, a large loss is a warning.
         """
         if self.peft is None:
-            return own_format.load(self.settings, self._files(), self.base, device, dtype, quantize, as_stored)
+            files = self._files()
+            build = methods.builder(self.settings["method"], self.settings["settings"])
+            vocab_size = self.settings["vocab_size"]
+            model = self.base.load(device, dtype, build, quantize=quantize, as_stored=as_stored, vocab_size=vocab_size)
+            _read_own_tensors(model, files, self.base)
+            return model
+
         updates, vocab_size = self.updates()
         if vocab_size > self.base.config.vocab_size:
             for name in (str(self.base.family.names[ours]) for ours in ("wte", "lm_head")):
-                if updates.get(name, Update()).weight is None:
+                if updates.get(name, ModuleUpdate()).weight is None:
                     warnings.warn(f"{self.source} adds tokens but has no {name}; they get its mean row.", stacklevel=2)
-        # Rounding to a few bits would wipe out a small change, so beside a quantised layer LoRA stays apart.
+        # Rounding to a few bits would wipe out a small change, so beside a quantised layer LoRA stays unmerged.
         quantizable = self.base.family.blocks, str(self.base.family.names["lm_head"])
-        apart = {
+        unmerged = {
             name: updates.pop(name)
             for name, update in list(updates.items())
             if quantize and update.is_plain and name.startswith(quantizable)
@@ -100,19 +136,19 @@ class Adapter:
         if drift is None and measured.share > 0.1:
             way_out = "Use --precision 32-true, or keep it unmerged: give its base as MODEL, with --adapters"
             warnings.warn(f"{measured} {way_out}.", stacklevel=2)
-        for name, (A, B) in unmerged.factors(model, self.base.family, apart).items():
-            extend(model.get_submodule(name), "adapter", LowRank(A, B))
+        for name, (A, B) in _fused_factors(model, self.base.family, unmerged).items():
+            layer: Any = model.get_submodule(name)
+            model.set_submodule(name, LinearWithLoRA(layer, A, B.T))
         return model
 
-    def updates(self) -> tuple[dict[str, Update], int]:
+    def updates(self) -> tuple[dict[str, ModuleUpdate], int]:
         """A LoRA adapter unmerged: its updates by the checkpoint's names of modules, and its vocabulary's size."""
         if self.peft is None:
             method = self.settings["method"]
             raise LitModelError(f"{self.source} was trained with {method}, not LoRA. Run it alone and unmerged.")
         return read_updates(self.peft, self._files(), self.base)
 
-    def for_a_shared_batch(self, model: GPT) -> tuple[unmerged.Factors, unmerged.Wholes]:
-        """What `lora_bank.Bank.add` takes."""
+    def for_a_shared_batch(self, model: GPT) -> SharedAdapter:
         alone = f"Run it alone: `litmodel generate {self.source}`, or LLM.load with adapter="
         if self.peft is None:
             raise LitModelError(
@@ -120,7 +156,7 @@ class Adapter:
             )
         updates, vocab_size = self.updates()
         try:
-            return unmerged.for_a_shared_batch(model, self.base.family, updates, vocab_size)
+            return _split_for_a_shared_batch(model, self.base.family, updates, vocab_size)
         except LitModelError as error:
             raise LitModelError(f"{self.source} cannot share a batch: {error}. {alone}.") from error
 
@@ -152,3 +188,119 @@ def _named_base(source: str | Path, settings: Settings) -> Checkpoint:
         return Checkpoint.open(name, revision)
     except LitModelError as error:
         raise LitModelError(f"Cannot open the base that the adapter {source} names. {error} {way_out}") from error
+
+
+# LoRA that is not merged: beside quantised weights, or beside other adapters
+
+
+def _fused_factors(model: GPT, family: Family, updates: dict[str, ModuleUpdate]) -> dict[str, Factors]:
+    """Our linear layer's name -> A of (r, in) and B of (r, out), scaled, so that it adds x Aᵀ B.
+
+    Where one of ours is several of theirs, their ranks lie side by side, and each writes only to its own outputs.
+    """
+    found = {}
+    for ours, group in groupby(map_weights(family, model), key=lambda mapping: mapping.ours):
+        module, As, Bs = model.get_submodule(ours), [], []
+        for mapping in group:
+            update = updates.get(mapping.theirs, ModuleUpdate())
+            if isinstance(module, Linear) and update.A is not None and update.B is not None:
+                As.append(update.A.float())
+                Bs.append(torch.zeros(len(update.A), module.out_features))
+                Bs[-1][:, mapping.rows] = update.scale * update.B.float().T
+        if As:
+            device = next(iter(module.state_dict().values())).device
+            found[ours] = torch.cat(As).to(device, model.dtype), torch.cat(Bs).to(device, model.dtype)
+    return found
+
+
+@torch.no_grad()
+def _split_for_a_shared_batch(
+    model: GPT, family: Family, updates: dict[str, ModuleUpdate], vocab_size: int
+) -> SharedAdapter:
+    """Split an adapter into plain factors, and an embedding and a head of its own. Anything else is refused."""
+    updates = dict(updates)
+    modules_to_save: dict[str, WeightAndBias] = {}
+    for ours, module in (("wte", model.wte), ("lm_head", model.lm_head)):
+        theirs = str(family.names[ours])
+        update = updates.get(theirs, ModuleUpdate())
+        if vocab_size == model.config.vocab_size and (theirs not in updates or (update.is_plain and ours == "lm_head")):
+            continue
+        updates.pop(theirs, None)
+        quantized = getattr(module, "quantized", None)
+        base = module.weight if quantized is None else quantized.dequantize()
+        weight = update.apply("weight", resize_vocabulary(base.to(model.dtype), vocab_size))
+        bias = getattr(module, "bias", None)
+        if bias is not None or update.B_bias is not None:
+            bias = weight.new_zeros(vocab_size) if bias is None else resize_vocabulary(bias, vocab_size)
+            bias = update.apply("bias", bias)
+        modules_to_save[ours] = weight.to(model.dtype), None if bias is None else bias.to(model.dtype)
+
+    linears = {
+        mapping.theirs
+        for mapping in map_weights(family, model)
+        if isinstance(model.get_submodule(mapping.ours), Linear)
+    }
+    for name, update in updates.items():
+        if not update.is_plain or name not in linears:
+            kind = "DoRA" if update.magnitude is not None else "more than LoRA (a bias, or a weight of its own)"
+            raise LitModelError(f"it has {kind} on {name}")
+        if not all(factor is not None and factor.isfinite().all() for factor in (update.A, update.B)):
+            raise LitModelError(f"its weights for {name} are not finite, and would spoil the others' results")
+    return _fused_factors(model, family, updates), modules_to_save
+
+
+# Our own format, for the methods that PEFT has no equal of: the trained tensors under our names, and a versioned JSON
+
+_OWN_VERSION = 1
+_OWN_FIELDS = {"method": str, "settings": dict, "vocab_size": int}
+
+
+def write_own_format(model: GPT, base: Checkpoint, whole: list[str], folder: Path) -> None:
+    """`whole` names modules of the base that are stored too."""
+    settings = {
+        "format_version": _OWN_VERSION,
+        "method": methods.method_of(model),
+        "settings": methods.settings_of(model.config),
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
+        "vocab_size": model.config.vocab_size,
+    }
+    write_json(folder / ADAPTER_CONFIG, settings)
+    tensors = {
+        name: parameter.float()
+        for name, parameter in model.named_parameters()
+        if model.is_trainable(name) or name.rpartition(".")[0] in whole
+    }
+    write_tensors(folder / ADAPTER_WEIGHTS, tensors)
+
+
+def _check_own_format(settings: Settings, file: Path) -> None:
+    """Refuse what we cannot read, before any weights are fetched."""
+    if (version := settings["format_version"]) != _OWN_VERSION:
+        raise LitModelError(
+            f"{file} has format_version {version!r}, and this litmodel reads {_OWN_VERSION}. Upgrade it."
+        )
+    for key, kind in _OWN_FIELDS.items():
+        if not isinstance(settings.get(key), kind):
+            raise LitModelError(f"{file} has no valid {key!r}. Mend it or download it again.")
+    methods.builder(settings["method"], settings["settings"])
+
+
+def _read_own_tensors(model: GPT, files: WeightFiles, base: Checkpoint) -> None:
+    """Give the method's model the tensors that were trained."""
+    parameters = dict(model.named_parameters())
+    resized = model.config.vocab_size != base.config.vocab_size
+    needed = [name for name in parameters if model.is_trainable(name) or (resized and name == "wte.weight")]
+    for name in (*needed, *files.shapes):
+        stored, wanted = files.shapes.get(name), tuple(parameters[name].shape) if name in parameters else None
+        if stored != wanted:
+            raise LitModelError(
+                f"The adapter does not fit {base.source}: {name} is {stored or 'absent'} in the adapter and "
+                f"{wanted or 'absent'} in the model. Give the base that it was trained on."
+            )
+    for name in files.shapes:
+        path, _, kind = name.rpartition(".")
+        in_product = isinstance(model.get_submodule(path), Linear | Embedding) and kind in ("weight", "bias")
+        # The rest stay in fp32, as in training: half precision would round a scale of 1.001 back to 1.
+        target = parameters[name]
+        target.data = files.read(name).to(target.device, model.dtype if in_product else torch.float32, copy=True)

@@ -1,4 +1,4 @@
-"""The model families. Each is a way to read its config.json into Config values, and a map of module names.
+"""The model families. Each is one record, which serves loading, saving and adapters alike.
 
 Most are Llama with a difference or two, and are written as that difference.
 """
@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
-from litmodel.checkpoint.settings import Settings, activation, refuse, rope, windows
+from litmodel.checkpoint.hf_config import Settings, activation, refuse, rope, windows
 from litmodel.config import Config
 from litmodel.errors import LitModelError
 
@@ -24,6 +24,11 @@ class Family:
     blocks: str = "model.layers"  # where the blocks are; `names` gives a block's modules with a leading dot
     transposed: bool = False  # the blocks' linear weights are stored as (in, out)
     qkv_by_head: bool = False  # the fused qkv is stored as q k v, q k v, ..., one query group at a time
+
+    # For writing the config.json of a model that was trained from scratch:
+    architecture: str | None = None  # the class in `transformers`, if there is one
+    keys: str = ""  # those of `to_hf_keys` that the class acts on. It would ignore any other, and give other logits
+    accepts: Callable[[Config], bool] = lambda config: True  # what else the class demands of a shape
 
 
 def _defaults(vocab: int, context: int, layers: int, width: int, heads: int, mlp: int, **others: Any) -> Settings:
@@ -240,12 +245,49 @@ _GPT2_DEFAULTS: Settings = {"vocab_size": 50257, "n_positions": 1024, "n_layer":
 _GPT2_DEFAULTS |= {"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5, "tie_word_embeddings": True}
 
 
+# What their classes in `transformers` read from a config.json, and demand of a shape
+
+_SIZE_KEYS = "vocab_size max_position_embeddings num_hidden_layers hidden_size num_attention_heads intermediate_size"
+_ROTARY_KEYS = f"{_SIZE_KEYS} tie_word_embeddings hidden_act rope_theta rope_scaling"
+_GROUPED_KEYS = f"{_ROTARY_KEYS} num_key_value_heads head_dim"
+_LLAMA_KEYS = f"{_GROUPED_KEYS} rms_norm_eps"
+_QWEN_KEYS = f"{_LLAMA_KEYS} use_sliding_window sliding_window"
+_GEMMA2_KEYS = f"{_LLAMA_KEYS} attention_bias hidden_activation query_pre_attn_scalar sliding_window layer_types"
+_GPT2_KEYS = "vocab_size n_positions n_layer n_embd n_head n_inner activation_function layer_norm_epsilon"
+_EXPERT_KEYS = "num_experts num_experts_per_tok moe_intermediate_size mlp_only_layers norm_topk_prob"
+
+
+def _heads_divide_width(config: Config) -> bool:
+    return config.n_embd % config.n_head == 0
+
+
+def _has_usual_head_size(config: Config) -> bool:
+    return config.head_size == config.n_embd // config.n_head
+
+
+def _gemma2_accepts(config: Config) -> bool:
+    return _heads_divide_width(config) and config.sliding_window is not None
+
+
+def _phi3_accepts(config: Config) -> bool:
+    return config.rope_scaling is None or (config.rope_scaling == "longrope" and _has_usual_head_size(config))
+
+
 FAMILIES = {
-    "llama": Family(read=_llama, defaults=_defaults(32000, 2048, 32, 4096, 32, 11008), names=_LLAMA),
+    "llama": Family(
+        read=_llama,
+        defaults=_defaults(32000, 2048, 32, 4096, 32, 11008),
+        names=_LLAMA,
+        architecture="LlamaForCausalLM",
+        keys=f"{_LLAMA_KEYS} attention_bias mlp_bias",
+        accepts=_heads_divide_width,
+    ),
     "mistral": Family(
         read=_mistral,
         defaults=_defaults(32000, 131072, 32, 4096, 32, 14336, num_key_value_heads=8, sliding_window=4096),
         names=_LLAMA,
+        architecture="MistralForCausalLM",
+        keys=f"{_LLAMA_KEYS} sliding_window",
     ),
     "mixtral": Family(
         read=_mixtral,
@@ -257,10 +299,22 @@ FAMILIES = {
             ".mlp.experts.{}.gate_up": ("block_sparse_moe.experts.{}.w1", "block_sparse_moe.experts.{}.w3"),
             ".mlp.experts.{}.down": "block_sparse_moe.experts.{}.w2",
         },
+        architecture="MixtralForCausalLM",
+        keys=f"{_LLAMA_KEYS} sliding_window num_local_experts num_experts_per_tok",
     ),
-    "qwen2": Family(read=_qwen2, defaults=_defaults(151936, 32768, 32, 4096, 32, 22016, **_QWEN), names=_LLAMA),
+    "qwen2": Family(
+        read=_qwen2,
+        defaults=_defaults(151936, 32768, 32, 4096, 32, 22016, **_QWEN),
+        names=_LLAMA,
+        architecture="Qwen2ForCausalLM",
+        keys=f"{_QWEN_KEYS} layer_types",
+    ),
     "qwen3": Family(
-        read=_qwen3, defaults=_defaults(151936, 32768, 32, 4096, 32, 22016, head_dim=128, **_QWEN), names=_LLAMA
+        read=_qwen3,
+        defaults=_defaults(151936, 32768, 32, 4096, 32, 22016, head_dim=128, **_QWEN),
+        names=_LLAMA,
+        architecture="Qwen3ForCausalLM",
+        keys=f"{_QWEN_KEYS} layer_types attention_bias",
     ),
     "qwen3_moe": Family(
         read=_qwen3_moe,
@@ -272,43 +326,64 @@ FAMILIES = {
             ".mlp.experts.{}.gate_up": ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"),
             ".mlp.experts.{}.down": "mlp.experts.{}.down_proj",
         },
+        architecture="Qwen3MoeForCausalLM",
+        keys=f"{_QWEN_KEYS} attention_bias {_EXPERT_KEYS}",
     ),
     "gemma": Family(
         read=_gemma,
         defaults=_defaults(256000, 8192, 28, 3072, 16, 24576, num_key_value_heads=16, **_GEMMA),
         names=_LLAMA,
+        architecture="GemmaForCausalLM",
+        keys=f"{_LLAMA_KEYS} attention_bias",
     ),
     "gemma2": Family(
         read=_gemma2,
         defaults=_defaults(256000, 8192, 26, 2304, 8, 9216, **_GEMMA2)
         | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
         names=_POST_NORMS,
+        architecture="Gemma2ForCausalLM",
+        keys=f"{_GEMMA2_KEYS} final_logit_softcapping attn_logit_softcapping",
+        accepts=_gemma2_accepts,
     ),
     "gemma3_text": Family(
         read=_gemma3,
         defaults=_defaults(262208, 131072, 26, 2304, 8, 9216, **_GEMMA2)
         | {"rope_theta": 1e6, "rope_local_base_freq": 1e4, "sliding_window_pattern": 6},
         names=_POST_NORMS,
+        architecture="Gemma3ForCausalLM",
+        keys=f"{_GEMMA2_KEYS} final_logit_softcapping rope_local_base_freq",
+        accepts=_gemma2_accepts,
     ),
     "phi3": Family(
         read=_mistral,
         defaults=_defaults(32064, 4096, 32, 3072, 32, 8192, rms_norm_eps=1e-5, original_max_position_embeddings=4096),
         names=_LLAMA | {".attn.qkv": "self_attn.qkv_proj", ".mlp.gate_up": "mlp.gate_up_proj"},
+        architecture="Phi3ForCausalLM",
+        keys=f"{_LLAMA_KEYS} sliding_window partial_rotary_factor original_max_position_embeddings",
+        accepts=_phi3_accepts,
     ),
     "olmo2": Family(
-        read=_olmo2, defaults=_defaults(50304, 2048, 32, 4096, 32, 11008, rms_norm_eps=1e-5), names=_POST_NORMS
+        read=_olmo2,
+        defaults=_defaults(50304, 2048, 32, 4096, 32, 11008, rms_norm_eps=1e-5),
+        names=_POST_NORMS,
+        architecture="Olmo2ForCausalLM",
+        keys=f"{_LLAMA_KEYS} attention_bias",
     ),
     "smollm3": Family(
         read=_smollm3,
         defaults=_defaults(128256, 32768, 36, 2048, 16, 11008, num_key_value_heads=4, rope_theta=2e6)
         | {"tie_word_embeddings": True, "no_rope_layer_interval": 4},
         names=_LLAMA,
+        architecture="SmolLM3ForCausalLM",
+        keys=f"{_QWEN_KEYS} layer_types attention_bias mlp_bias no_rope_layers",
     ),
     "glm": Family(
         read=_glm,
         defaults=_defaults(151552, 131072, 40, 4096, 32, 13696, num_key_value_heads=2, head_dim=128)
         | {"rms_norm_eps": 1.5625e-7, "partial_rotary_factor": 0.5, "attention_bias": True},
         names=_LLAMA | {".mlp.gate_up": "mlp.gate_up_proj"},
+        architecture="GlmForCausalLM",
+        keys=f"{_LLAMA_KEYS} attention_bias partial_rotary_factor",
     ),
     "chatglm": Family(
         read=_chatglm,
@@ -327,9 +402,25 @@ FAMILIES = {
             "lm_head": "transformer.output_layer",
         },
     ),
-    "gpt2": Family(read=_gpt2, defaults=_GPT2_DEFAULTS, blocks="transformer.h", names=_GPT2, transposed=True),
+    "gpt2": Family(
+        read=_gpt2,
+        defaults=_GPT2_DEFAULTS,
+        blocks="transformer.h",
+        names=_GPT2,
+        transposed=True,
+        architecture="GPT2LMHeadModel",
+        keys=f"{_GPT2_KEYS} tie_word_embeddings scale_attn_weights",
+        accepts=_heads_divide_width,
+    ),
     "gpt_bigcode": Family(
-        read=_gpt_bigcode, defaults=_GPT2_DEFAULTS, blocks="transformer.h", names=_GPT2, qkv_by_head=True
+        read=_gpt_bigcode,
+        defaults=_GPT2_DEFAULTS,
+        blocks="transformer.h",
+        names=_GPT2,
+        qkv_by_head=True,
+        architecture="GPTBigCodeForCausalLM",
+        keys=f"{_GPT2_KEYS} tie_word_embeddings scale_attn_weights multi_query",
+        accepts=_heads_divide_width,
     ),
     "gpt_neox": Family(
         read=_gpt_neox,
@@ -350,6 +441,9 @@ FAMILIES = {
             "lm_head": "embed_out",
         },
         qkv_by_head=True,
+        architecture="GPTNeoXForCausalLM",
+        keys=f"{_ROTARY_KEYS} layer_norm_eps attention_bias rotary_emb_base rotary_pct use_parallel_residual",
+        accepts=_heads_divide_width,
     ),
     "phi": Family(
         read=_phi,
@@ -359,12 +453,17 @@ FAMILIES = {
         | {".attn.q_norm": "self_attn.q_layernorm", ".attn.k_norm": "self_attn.k_layernorm"}
         | {".attn.proj": "self_attn.dense", ".mlp.gate_up": "mlp.fc1", ".mlp.down": "mlp.fc2"}
         | {"ln_f": "model.final_layernorm"},
+        architecture="PhiForCausalLM",
+        keys=f"{_GROUPED_KEYS} layer_norm_eps partial_rotary_factor qk_layernorm",
+        accepts=lambda config: not config.qk_norm or _has_usual_head_size(config),
     ),
     "starcoder2": Family(
         read=_starcoder2,
         defaults=_defaults(49152, 4096, 30, 3072, 24, 12288, num_key_value_heads=2, norm_epsilon=1e-5)
         | {"hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True},
         names=_LLAMA | {".mlp.gate_up": "mlp.c_fc", ".mlp.down": "mlp.c_proj"},
+        architecture="Starcoder2ForCausalLM",
+        keys=f"{_GROUPED_KEYS} norm_epsilon use_bias sliding_window",
     ),
 }
 

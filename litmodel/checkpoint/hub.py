@@ -1,21 +1,18 @@
 """Turn a folder or a Hugging Face Hub id into a folder, fetching only the files that are needed.
 
-Downloads go into huggingface_hub's cache, which other tools share and fill in their own ways. So a snapshot counts as
-complete only when each file that we could use is either in it or marked as absent from the repository:
-
-    models--owner--name/refs/main                       the commit that a branch or tag stood for
-                        snapshots/<commit>/<file>       what has been downloaded
-                        .no_exist/<commit>/<file>       what the repository is known to lack
+Downloads go into huggingface_hub's cache, which other tools share and may have filled only in part. So a snapshot
+counts as complete only if the repository's list of files is cached too, and all that we need of that list is there.
 """
 
 import errno
 import os
+import re
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
-from litmodel.checkpoint.files import read_index, weight_file_names
+from litmodel.checkpoint.weights import read_index, weight_file_names
 from litmodel.errors import LitModelError
+from litmodel.quantize import MODES
 
 _WEIGHTS_OF = {"adapter_config.json": "adapter_model", "config.json": "model"}  # with both, it is an adapter
 _EXTRAS = (
@@ -26,10 +23,7 @@ _EXTRAS = (
     "chat_template.jinja",
 )
 _TIMEOUT_SECONDS = 10
-
-
-class _NotCached(Exception):
-    """The cache has neither a file nor a mark that the repository lacks it."""
+_QUANTISATION = re.compile(r"int[2-8]|i?q[2-8](_\w+)?|nf4|fp[48]|[48]-?bit|gptq|awq|gguf|bnb\.[\w.-]+", re.IGNORECASE)
 
 
 def locate(source: str | Path, *, revision: str | None = None, weights: bool = True, refresh: bool = False) -> Path:
@@ -47,7 +41,8 @@ def locate(source: str | Path, *, revision: str | None = None, weights: bool = T
         raise LitModelError(f"There is no folder {source}. Give a model's folder, or a Hub id such as owner/name.")
 
     revision = revision or "main"
-    if not refresh and (snapshot := _cached_snapshot(source, revision)) and _is_complete(source, snapshot, weights):
+    snapshot = None if refresh else _cached_snapshot(source, revision)
+    if snapshot and _is_complete(source, snapshot, weights):
         return snapshot
 
     from huggingface_hub import errors
@@ -57,7 +52,7 @@ def locate(source: str | Path, *, revision: str | None = None, weights: bool = T
     except (OSError, RuntimeError, errors.HTTPError) as error:  # Xet, the Hub's downloader, raises RuntimeError
         if refusal := _explain(error, source, revision):
             raise LitModelError(refusal) from error
-        if not refresh and (snapshot := _cached_snapshot(source, revision)) and _is_usable(source, snapshot, weights):
+        if snapshot and _is_usable(source, snapshot, weights):
             warnings.warn(f"Cannot reach the Hub to check that the cache has all of {source}; using it.", stacklevel=2)
             return snapshot
         cause = str(error).partition("\n")[0]
@@ -66,6 +61,18 @@ def locate(source: str | Path, *, revision: str | None = None, weights: bool = T
             f"Cannot reach the Hugging Face Hub for {source}{'' if refresh else ', which is not fully cached'} "
             f"({cause}). {way_out}, or give a folder."
         ) from error
+
+
+def check_not_swapped(source: str | Path, quantize: str | None) -> None:
+    """Catch a quantisation given where the model belongs, or the reverse, before anything is downloaded."""
+    usage = f"Give the model first, then --quantize {' or '.join(MODES)}"
+    if _QUANTISATION.fullmatch(str(source)) and not Path(source).exists():
+        raise LitModelError(f"{source} names a quantisation, but a model belongs here. {usage}.")
+    if quantize is None or quantize in MODES:
+        return
+    if "/" in str(quantize) or Path(str(quantize)).exists():
+        raise LitModelError(f"{quantize} looks like a model, but a quantisation belongs here. {usage}.")
+    raise LitModelError(f"quantize must be {' or '.join(MODES)}, not {quantize!r}.")
 
 
 def _check_folder(path: Path, revision: str | None) -> Path:
@@ -88,52 +95,53 @@ def _is_hub_id(source: str) -> bool:
     return True
 
 
-def _gather(repo: str, get: Callable[[str], Path | None], weights: bool) -> None:
-    """Ask `get` for each file that is needed. It answers None for one that the repository lacks."""
-    stems = [stem for config, stem in _WEIGHTS_OF.items() if get(config)]
+def _needed_files(repo: str, listed: set[str], weights: bool) -> list[str]:
+    """Those of a repository's files that we use, but for the shards that an index of weights may name."""
+    stems = [stem for config, stem in _WEIGHTS_OF.items() if config in listed]
     if not stems:
         raise LitModelError(
             f"{repo} has no config.json or adapter_config.json. "
             "Choose a repository in the transformers or PEFT format; GGUF and ONNX cannot be loaded."
         )
-    for name in _EXTRAS:
-        get(name)
-    if not get("tokenizer.json"):
-        get("merges.txt")
-        if not get("vocab.json") and get("tokenizer.model"):
-            get("tokenization_chatglm.py")  # never run: its text tells ChatGLM2 from ChatGLM3
-    if not weights:
-        return
+    wanted = [*_WEIGHTS_OF, *_EXTRAS]
+    if "tokenizer.json" in listed:
+        wanted += ["tokenizer.json"]
+    elif "vocab.json" in listed:
+        wanted += ["vocab.json", "merges.txt"]
+    elif "tokenizer.model" in listed:
+        wanted += ["tokenizer.model", "tokenization_chatglm.py"]  # never run: its text tells ChatGLM2 from ChatGLM3
+    if weights:
+        choices = [name for name in weight_file_names(stems[0]) if name in listed]
+        if not choices:
+            raise LitModelError(
+                f"{repo} has no {stems[0]} weights as safetensors or .bin. "
+                "Choose a repository that has; GGUF and ONNX cannot be loaded."
+            )
+        wanted.append(choices[0])
+    return [name for name in wanted if name in listed]
 
-    best = next(filter(None, map(get, weight_file_names(stems[0]))), None)  # lazy: it stops at the first that exists
-    if best is None:
-        raise LitModelError(
-            f"{repo} has no {stems[0]} weights as safetensors or .bin. "
-            "Choose a repository that has; GGUF and ONNX cannot be loaded."
-        )
-    if best.suffix == ".json":
-        for shard in sorted(set(read_index(best).values())):
-            if not get(shard):
-                raise LitModelError(f"{repo} lacks {shard}, which its {best.name} lists. Try another revision.")
+
+def _shards(file: Path) -> list[str]:
+    return sorted(set(read_index(file).values())) if file.name.endswith(".index.json") else []
 
 
 def _download(repo: str, revision: str, weights: bool) -> Path:
-    from huggingface_hub import HfApi, hf_hub_download
+    from huggingface_hub import HfApi, hf_hub_download, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
-    commit, names = str(info.sha), {file.rfilename for file in info.siblings or ()}
-    snapshot = _cache_folder(repo) / "snapshots" / commit
-
-    def get(name: str) -> Path | None:
-        if name in names:
-            return Path(hf_hub_download(repo, name, revision=commit))
-        _write(_absence_mark(snapshot, name), "")
-        return None
-
-    _gather(repo, get, weights)
-    if revision != commit:  # last, so that an interrupted update leaves the older snapshot in use
-        _write(_cache_folder(repo) / "refs" / revision, commit)
-    return snapshot
+    listed = {file.rfilename for file in info.siblings or ()}
+    for name in _needed_files(repo, listed, weights):
+        file = Path(hf_hub_download(repo, name, revision=info.sha))
+        for shard in _shards(file):
+            if shard not in listed:
+                raise LitModelError(f"{repo} lacks {shard}, which its {name} lists. Try another revision.")
+            hf_hub_download(repo, shard, revision=info.sha)
+    # This finds nothing left to fetch. It caches the list of files, and points the branch at the new snapshot.
+    # It comes last, so that an interrupted update leaves the older snapshot in use.
+    with disable_progress_bars():
+        snapshot_download(repo, revision=revision, allow_patterns=list(_WEIGHTS_OF))
+    return file.parent
 
 
 def _explain(error: Exception, repo: str, revision: str) -> str | None:
@@ -156,53 +164,36 @@ def _explain(error: Exception, repo: str, revision: str) -> str | None:
     return None
 
 
-def _cache_folder(repo: str) -> Path:
-    from huggingface_hub import constants
-
-    return Path(constants.HF_HUB_CACHE).expanduser().resolve() / f"models--{repo.replace('/', '--')}"
-
-
-def _absence_mark(snapshot: Path, name: str) -> Path:
-    return snapshot.parents[1] / ".no_exist" / snapshot.name / name
-
-
-def _write(path: Path, text: str) -> None:
-    if not path.is_file() or path.read_text() != text:  # another process may be reading it
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-
-
 def _cached_snapshot(repo: str, revision: str) -> Path | None:
-    ref = _cache_folder(repo) / "refs" / revision
-    commit = ref.read_text().strip() if ref.is_file() else revision
-    snapshot = _cache_folder(repo) / "snapshots" / commit
-    return snapshot if commit.isalnum() and snapshot.is_dir() else None
+    from huggingface_hub import try_to_load_from_cache
+
+    files = (try_to_load_from_cache(repo, name, revision=revision) for name in _WEIGHTS_OF)
+    return next((Path(file).parent for file in files if isinstance(file, str)), None)
 
 
 def _is_complete(repo: str, snapshot: Path, weights: bool) -> bool:
-    def get(name: str) -> Path | None:
-        if (snapshot / name).is_file():
-            return snapshot / name
-        if _absence_mark(snapshot, name).is_file():
-            return None
-        raise _NotCached
+    from huggingface_hub import errors, get_cached_repo_tree
 
     try:
-        _gather(repo, get, weights)
-    except (_NotCached, LitModelError):  # the Hub may have a newer commit without the fault
+        listed = {file.path for file in get_cached_repo_tree(repo, revision=snapshot.name)}
+    except errors.CachedRepoTreeNotFoundError:
         return False
-    return True
+    return _has_needed_files(repo, snapshot, listed, weights)
 
 
 def _is_usable(repo: str, snapshot: Path, weights: bool) -> bool:
-    """Whether a snapshot that another tool filled, leaving no marks, has at least what nothing can run without."""
+    """Whether a snapshot that may be incomplete has at least what nothing can run without."""
+    present = {file.name for file in snapshot.iterdir() if file.is_file()}
+    has_tokenizer = (
+        "tokenizer.json" in present or "tokenizer.model" in present or {"vocab.json", "merges.txt"} <= present
+    )
+    return (has_tokenizer or "adapter_config.json" in present) and _has_needed_files(repo, snapshot, present, weights)
 
-    def get(name: str) -> Path | None:
-        return snapshot / name if (snapshot / name).is_file() else None
 
+def _has_needed_files(repo: str, snapshot: Path, listed: set[str], weights: bool) -> bool:
     try:
-        _gather(repo, get, weights)
-    except LitModelError:
+        files = [snapshot / name for name in _needed_files(repo, listed, weights)]
+        files += [snapshot / shard for file in files for shard in _shards(file)]
+    except LitModelError:  # the Hub may have a newer commit without the fault
         return False
-    has_tokenizer = get("tokenizer.json") or get("tokenizer.model") or (get("vocab.json") and get("merges.txt"))
-    return bool(get("adapter_config.json") or has_tokenizer)
+    return all(file.is_file() for file in files)

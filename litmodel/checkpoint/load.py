@@ -10,18 +10,23 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
-from litmodel.checkpoint.experts import unstack_weights
 from litmodel.checkpoint.families import Family, read_config
-from litmodel.checkpoint.files import ADAPTER_CONFIG, WeightFiles, read_json
-from litmodel.checkpoint.generation import GenerationDefaults
+from litmodel.checkpoint.hf_config import GenerationDefaults, Settings
 from litmodel.checkpoint.hub import locate
-from litmodel.checkpoint.names import Link, links, tensors_of
-from litmodel.checkpoint.settings import Settings
-from litmodel.checkpoint.update import Update, resize
+from litmodel.checkpoint.peft import ModuleUpdate
+from litmodel.checkpoint.weights import (
+    ADAPTER_CONFIG,
+    WeightFiles,
+    WeightMapping,
+    map_weights,
+    tensors_of,
+    unstack_weights,
+)
 from litmodel.config import Config
+from litmodel.devices import Placement
 from litmodel.errors import LitModelError
+from litmodel.files import read_json
 from litmodel.model import GPT, Embedding, Linear
-from litmodel.placement import Placement
 from litmodel.quantize import quantize_linear, quantized_bytes
 from litmodel.tokenizer import Tokenizer, chatglm_version
 
@@ -74,7 +79,7 @@ class Checkpoint:
         quantize: str | None = None,
         as_stored: bool = False,
         vocab_size: int | None = None,
-        updates: Mapping[str, Update] | None = None,
+        updates: Mapping[str, ModuleUpdate] | None = None,
         on_merge: Callable[[Tensor, Tensor], None] | None = None,
     ) -> GPT:
         """Make the model.
@@ -94,18 +99,18 @@ class Checkpoint:
         with torch.device("meta"):  # shapes without values: no memory, and no random initialisation
             plain = GPT(replace(self.config, tie_embeddings=tied))
             model = build(replace(plain.config, vocab_size=vocab_size or self.config.vocab_size))
-        plan = links(self.family, model)
-        _check(plain, plan, files, stored)
+        mappings = map_weights(self.family, model)
+        _check(plain, mappings, files, stored)
 
         placement = device if isinstance(device, Placement) else Placement((device,))
         loader = _Loader(model, files, stored, placement, dtype, quantize, as_stored, updates or {}, on_merge)
         wte, head = (self.family.names[name] for name in _BY_TOKEN)
         if tied:
             stored[f"{head}.weight"] = stored[f"{wte}.weight"]
-        placement.require_room(loader.n_bytes(plan), model.config.n_layer)
+        placement.require_fit(loader.n_bytes(mappings), model.config.n_layer)
         # An adapter may move a tied pair apart. Then both are read, and they stay tied only if they come out equal.
         shared = tied and wte not in loader.updates and head not in loader.updates
-        loader.fill(plan, skip_head=shared)
+        loader.fill(mappings, skip_head=shared)
         if shared or (tied and torch.equal(model.lm_head.weight, model.wte.weight)):
             model.lm_head.weight = model.wte.weight
         model.config.tie_embeddings = model.lm_head.weight is model.wte.weight
@@ -146,13 +151,13 @@ class _Loader:
     dtype: torch.dtype
     quantize: str | None
     as_stored: bool
-    updates: Mapping[str, Update]
+    updates: Mapping[str, ModuleUpdate]
     on_merge: Callable[[Tensor, Tensor], None] | None
 
-    def n_bytes(self, plan: list[Link]) -> dict[str, int]:
+    def n_bytes(self, mappings: list[WeightMapping]) -> dict[str, int]:
         """What each parameter will take once it is loaded."""
         sizes = {name: parameter.numel() * self.dtype.itemsize for name, parameter in self.model.named_parameters()}
-        for pieces in _by_module(plan):
+        for pieces in _by_module(mappings):
             if (name := f"{pieces[0].ours}.weight") in sizes:
                 sizes[name] = self.model.get_parameter(name).numel() * self._dtype_of(pieces, "weight").itemsize
         for name, module in self.model.named_modules():
@@ -160,9 +165,9 @@ class _Loader:
                 sizes[f"{name}.weight"] = quantized_bytes(module.out_features, module.in_features, self.quantize)
         return sizes
 
-    def fill(self, plan: list[Link], skip_head: bool) -> None:
+    def fill(self, mappings: list[WeightMapping], skip_head: bool) -> None:
         """Read module after module, a shard at a time, and hand each block over as soon as it is whole."""
-        modules = _by_module(plan)
+        modules = _by_module(mappings)
         modules.sort(key=lambda pieces: self.files.file(self.stored[f"{pieces[0].theirs}.{pieces[0].kinds[0]}"]))
         last_of = {_block_of(pieces[0].ours): pieces for pieces in modules}
         for pieces in modules:
@@ -174,44 +179,45 @@ class _Loader:
     def finish(self) -> None:
         model = self.model
         self._allocate_added("")
-        model.rope_bits, model.activation = model.rope_bits.to(model.device), self._empty("", model.activation)
+        model.rope_bits = model.rope_bits.to(model.device)
+        model.activation = self._empty("", model.activation)  # its dtype is `model.dtype`
         self.placement.model_loaded(model)
 
-    def _fill_module(self, pieces: list[Link], skip_weight: bool) -> None:
+    def _fill_module(self, pieces: list[WeightMapping], skip_weight: bool) -> None:
         """One module of ours, from the one or more of theirs that it fuses."""
         name = pieces[0].ours
         module = self.model.get_submodule(name)
-        if any(self.updates[link.theirs].B_bias is not None for link in pieces if link.theirs in self.updates):
+        if any(self.updates[mapping.theirs].B_bias is not None for mapping in pieces if mapping.theirs in self.updates):
             module.bias = nn.Parameter(torch.empty(len(tensors_of(module)["weight"]), device="meta"))
         for kind, placeholder in tensors_of(module, pieces[0].kinds).items():
             if skip_weight and kind == "weight":
                 continue
             tensor = self._empty(name, placeholder, self._dtype_of(pieces, kind))
-            for link in pieces:
-                _copy(torch.atleast_1d(tensor), link.rows, self._read(link, kind))
+            for mapping in pieces:
+                _copy(torch.atleast_1d(tensor), mapping.rows, self._read(mapping, kind))
             setattr(module, kind, nn.Parameter(tensor))
         if self.quantize and _is_quantizable(module, name):
             quantize_linear(module, self.quantize)
 
-    def _dtype_of(self, pieces: list[Link], kind: str) -> torch.dtype:
+    def _dtype_of(self, pieces: list[WeightMapping], kind: str) -> torch.dtype:
         """The stored type if it loses nothing: not where an adapter is merged in, nor for parts of unlike types."""
         is_matrix = kind == "weight" and isinstance(self.model.get_submodule(pieces[0].ours), Linear | Embedding)
-        if not (self.as_stored and is_matrix) or any(link.theirs in self.updates for link in pieces):
+        if not (self.as_stored and is_matrix) or any(mapping.theirs in self.updates for mapping in pieces):
             return self.dtype
-        first, *others = {self.files.dtype(self.stored[f"{link.theirs}.weight"]) for link in pieces}
+        first, *others = {self.files.dtype(self.stored[f"{mapping.theirs}.weight"]) for mapping in pieces}
         return first if not others and first.itemsize < self.dtype.itemsize else self.dtype
 
-    def _read(self, link: Link, kind: str) -> Tensor:
-        if (name := f"{link.theirs}.{kind}") in self.stored:
-            tensor = link.turn(self.files.read(self.stored[name]))
+    def _read(self, mapping: WeightMapping, kind: str) -> Tensor:
+        if (name := f"{mapping.theirs}.{kind}") in self.stored:
+            tensor = mapping.orient(self.files.read(self.stored[name]))
         else:  # a bias that only the adapter has
-            tensor = torch.zeros(link.shape(tensors_of(self.model.get_submodule(link.ours))[kind]))
-        if link.ours in _BY_TOKEN:
-            tensor = resize(tensor, self.model.config.vocab_size)
-        if link.theirs not in self.updates:
+            tensor = torch.zeros(mapping.shape(tensors_of(self.model.get_submodule(mapping.ours))[kind]))
+        if mapping.ours in _BY_TOKEN:
+            tensor = resize_vocabulary(tensor, self.model.config.vocab_size)
+        if mapping.theirs not in self.updates:
             return tensor
-        before = tensor.to(self._device_of(link.ours))
-        after = self.updates[link.theirs].apply(kind, before)
+        before = tensor.to(self._device_of(mapping.ours))
+        after = self.updates[mapping.theirs].apply(kind, before)
         if self.on_merge:
             self.on_merge(before, after)
         return after
@@ -230,8 +236,16 @@ class _Loader:
         return self.placement.device_of(name, self.model.config.n_layer)
 
 
-def _by_module(plan: list[Link]) -> list[list[Link]]:
-    return [list(group) for _, group in groupby(plan, key=lambda link: link.ours)]
+def resize_vocabulary(tensor: Tensor, rows: int) -> Tensor:
+    """With the mean as its row, a new token starts out neither likely nor strange."""
+    if rows <= len(tensor):
+        return tensor[:rows]
+    mean = tensor.mean(dim=0, keepdim=True, dtype=torch.float32).to(tensor.dtype)
+    return torch.cat([tensor, mean.repeat_interleave(rows - len(tensor), dim=0)])
+
+
+def _by_module(mappings: list[WeightMapping]) -> list[list[WeightMapping]]:
+    return [list(group) for _, group in groupby(mappings, key=lambda mapping: mapping.ours)]
 
 
 def _block_of(name: str) -> str:
@@ -247,14 +261,14 @@ def _copy(target: Tensor, rows: slice | Tensor, source: Tensor) -> None:
     target[rows] = source if isinstance(rows, slice) else source.to(target)
 
 
-def _check(model: GPT, plan: list[Link], files: WeightFiles, stored: dict[str, str]) -> None:
+def _check(model: GPT, mappings: list[WeightMapping], files: WeightFiles, stored: dict[str, str]) -> None:
     """Before any work: every tensor that we need is there, in the right shape, and there is no other."""
     expected = {}
-    for link in plan:
-        for kind, placeholder in tensors_of(model.get_submodule(link.ours), link.kinds).items():
-            if not (link.ours == "lm_head" and placeholder is model.wte.weight):
-                shape = link.shape(placeholder)
-                expected[f"{link.theirs}.{kind}"] = shape[::-1] if link.transposed else shape
+    for mapping in mappings:
+        for kind, placeholder in tensors_of(model.get_submodule(mapping.ours), mapping.kinds).items():
+            if not (mapping.ours == "lm_head" and placeholder is model.wte.weight):
+                shape = mapping.shape(placeholder)
+                expected[f"{mapping.theirs}.{kind}"] = shape[::-1] if mapping.transposed else shape
 
     def some(names: list[str]) -> str:
         return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

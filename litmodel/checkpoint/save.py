@@ -1,18 +1,27 @@
-"""Write a finetuned model: LoRA in PEFT's format, other methods in ours, and a whole model in Hugging Face's."""
+"""Write a model: LoRA in PEFT's format, other methods in ours, and a whole model in Hugging Face's."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from litmodel import lora
-from litmodel.checkpoint import own_format, peft_write
-from litmodel.checkpoint.families import OWN, own_settings
-from litmodel.checkpoint.files import write_json, write_tensors
+from litmodel.checkpoint.adapters import Adapter, Drift, write_own_format
+from litmodel.checkpoint.families import FAMILIES, OWN, Family, own_settings, read_config
+from litmodel.checkpoint.hf_config import Settings, to_hf_keys
+from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.load import Checkpoint
-from litmodel.checkpoint.names import links, tensors_of
+from litmodel.checkpoint.peft import write_peft
+from litmodel.checkpoint.weights import WeightFiles, map_weights, tensors_of, write_tensors
+from litmodel.config import Config
+from litmodel.devices import explain_out_of_memory
 from litmodel.errors import LitModelError
+from litmodel.files import new_folder, write_json
 from litmodel.model import GPT
 from litmodel.tokenizer import Tokenizer
 
@@ -27,9 +36,9 @@ def save_result(model: GPT, base: Checkpoint, tokenizer: Tokenizer | None, folde
         _save_weights(model, base, folder)
         _save_settings(model, base, tokenizer, folder)
     elif type(model) is lora.GPT:
-        peft_write.write(model, base, _changed_vocabulary(model, base), folder)
+        write_peft(model, base, _changed_vocabulary(model, base), folder)
     else:
-        own_format.write(model, base, _changed_vocabulary(model, base), folder)
+        write_own_format(model, base, _changed_vocabulary(model, base), folder)
     if tokenizer is not None:
         tokenizer.save(folder)
 
@@ -71,15 +80,15 @@ def _shards(model: GPT, base: Checkpoint) -> Iterator[dict[str, Tensor]]:
     """The model's tensors under their names and in their layout, a file's worth at a time."""
     shard: dict[str, Tensor] = {}
     size = 0
-    for link in links(base.family, model):
-        for kind, parameter in tensors_of(model.get_submodule(link.ours), link.kinds).items():
-            if link.ours == "lm_head" and parameter is model.wte.weight:
+    for mapping in map_weights(base.family, model):
+        for kind, parameter in tensors_of(model.get_submodule(mapping.ours), mapping.kinds).items():
+            if mapping.ours == "lm_head" and parameter is model.wte.weight:
                 continue
-            tensor = link.turn(parameter[link.rows] if parameter.ndim else parameter).to(model.wte.weight.dtype)
+            tensor = mapping.orient(parameter[mapping.rows] if parameter.ndim else parameter).to(model.wte.weight.dtype)
             if shard and size + tensor.nbytes > _SHARD_BYTES:
                 yield shard
                 shard, size = {}, 0
-            shard[f"{link.theirs}.{kind}"] = tensor
+            shard[f"{mapping.theirs}.{kind}"] = tensor
             size += tensor.nbytes
     yield shard
 
@@ -94,3 +103,81 @@ def _save_settings(model: GPT, base: Checkpoint, tokenizer: Tokenizer | None, fo
     }
     write_json(folder / "config.json", base.settings | (own_settings(model.config) if base.family is OWN else changes))
     base.generation_defaults().write(folder, tokenizer.eos_id if tokenizer else None)
+
+
+def save_merged(adapter: Adapter, out_dir: Path, dtype: torch.dtype | None = None) -> Drift:
+    """Fold a LoRA adapter into its base, and write the two as one model. `dtype` is by default the base's own."""
+    if adapter.peft is None:
+        method = adapter.settings["method"]
+        raise LitModelError(
+            f"Only LoRA can be merged, and {adapter.source} was trained with {method}. Run it as it is."
+        )
+    out_dir = out_dir.expanduser().resolve()
+    if out_dir.exists() and (not out_dir.is_dir() or any(out_dir.iterdir())):
+        raise LitModelError(f"{out_dir} already exists and is not an empty folder. Give another --out_dir.")
+    with new_folder(out_dir) as folder:
+        tokenizer = adapter.tokenizer()
+        drift = Drift(dtype or _stored_dtype(adapter.base))
+        with explain_out_of_memory("Merging holds one copy of the model; --precision bf16-true halves fp32."):
+            model = adapter.load(torch.device("cpu"), drift.dtype, drift=drift)
+        save_result(model, adapter.base, tokenizer, folder)
+        adapter.generation_defaults().write(folder, tokenizer.eos_id if tokenizer else None)
+    return drift
+
+
+def _stored_dtype(base: Checkpoint) -> torch.dtype:
+    """The type of most of the weights. What config.json says of it is often out of date."""
+    files = WeightFiles(locate(base.source, revision=base.revision))
+    sizes: Counter[torch.dtype] = Counter()
+    for name, shape in files.shapes.items():
+        if name.endswith(".weight"):
+            sizes[files.dtype(name)] += math.prod(shape)
+    return max(sizes, key=sizes.__getitem__, default=torch.float32)  # with no weights, loading will say so
+
+
+def to_hf_config(config: Config) -> Settings:
+    """The first of `to_hf_configs`."""
+    return next(to_hf_configs(config))
+
+
+def to_hf_configs(config: Config) -> Iterator[Settings]:
+    """The config.json of a model trained from scratch: in every family that has its shape, and last in our own format.
+
+    Each family is offered the Config in its own keys, and is taken only if reading them gives the same model again.
+    """
+    values = to_hf_keys(config)
+    for model_type, family in FAMILIES.items():
+        if family.architecture is None or not family.accepts(config):
+            continue
+        proposal: Settings = {"model_type": model_type, "architectures": [family.architecture]}
+        proposal |= {key: values[key] for key in family.keys.split()}
+        proposal |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))  # or the family's would apply
+        try:
+            _, read = read_config(proposal)
+        except LitModelError:  # this family cannot even express the shape
+            continue
+        if _meaning(read) == _meaning(config) and _names_all(family, read):
+            yield proposal
+    yield own_settings(config)
+
+
+def _meaning(config: Config) -> dict[str, Any]:
+    """Every field, with one spelling for those that have several: "all layers" is None, or a list of them all."""
+    layers = range(config.n_layer)
+    return asdict(config) | {
+        "attention_scale": round(config.attention_scale or config.head_size**-0.5, 9),
+        "embedding_scale": round(config.embedding_scale, 9),
+        "sliding_layers": [config.window(layer) for layer in layers],
+        "rope_layers": [config.rotates(layer) for layer in layers],
+        "expert_layers": [config.has_experts(layer) for layer in layers],
+        "rope_short_factors": list(config.rope_short_factors),
+        "rope_long_factors": list(config.rope_long_factors),
+    }
+
+
+def _names_all(family: Family, config: Config) -> bool:
+    """Whether the family has a name for each parameter. An edited model.py may have more."""
+    with torch.device("meta"):
+        model = GPT(config)
+    named = {f"{mapping.ours}.{kind}" for mapping in map_weights(family, model) for kind in mapping.kinds}
+    return named >= model.state_dict().keys()

@@ -7,7 +7,6 @@ import warnings
 from importlib import import_module
 from typing import Any
 
-from litmodel.cli import shell_completion
 from litmodel.errors import LitModelError
 from litmodel.methods import SUMMARIES
 
@@ -24,6 +23,22 @@ COMMANDS = {
     "merge_lora": ("merge_lora", "Fold a LoRA adapter into its base, and save a Hugging Face model."),
     "kernels": ("kernels", "Check, compile or time the kernels."),
 }
+
+# Completes commands and flags in bash and zsh, without starting Python. Anything else completes as a file name.
+_COMPLETION = """\
+if [ -n "$ZSH_VERSION" ]; then autoload -U +X bashcompinit && bashcompinit; fi
+_litmodel() {{
+  local word=${{COMP_WORDS[COMP_CWORD]}} choices=
+  if [ "$COMP_CWORD" = 1 ]; then
+    choices="{commands} --help --version"
+  elif [[ $word == -* ]]; then
+    case ${{COMP_WORDS[1]}} in
+{cases}
+    esac
+  fi
+  COMPREPLY=($(compgen -W "$choices" -- "$word"))
+}}
+complete -o default -F _litmodel litmodel"""
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -59,7 +74,8 @@ def _dispatch(name: str, arguments: list[str]) -> None:
 
         print(f"litmodel {version('litmodel')}")
     elif name == "--completion":
-        print(shell_completion.script({name: _open(name)[1].flags() for name in COMMANDS}))
+        cases = [f'      {name}) choices="{" ".join(_open(name)[1].flags())}" ;;' for name in COMMANDS]
+        print(_COMPLETION.format(commands=" ".join(COMMANDS), cases="\n".join(cases)))
     elif name in COMMANDS:
         command, parser = _open(name)
         command.run(parser.read(arguments))

@@ -3,8 +3,7 @@
 from jsonargparse import Namespace
 
 from litmodel.checkpoint.adapters import open_model
-from litmodel.checkpoint.hub import locate
-from litmodel.checkpoint.mixups import check_not_swapped
+from litmodel.checkpoint.hub import check_not_swapped, locate
 from litmodel.cli.parser import Parser
 
 

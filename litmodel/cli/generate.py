@@ -8,11 +8,11 @@ from dataclasses import asdict
 
 from jsonargparse import Namespace
 
-from litmodel.api import LLM
 from litmodel.cli import options, prompts
 from litmodel.cli.parser import Parser
 from litmodel.devices import peak_memory
-from litmodel.engine.job import Job
+from litmodel.engine.frontend import Frontend, frontend_of
+from litmodel.engine.request import RequestState
 from litmodel.errors import LitModelError
 from litmodel.kernels.compiling import seconds_compiling
 
@@ -45,12 +45,13 @@ def run(args: Namespace) -> None:
         return
 
     prompt = options.with_system(_read_stdin() if args.prompt is None else args.prompt, args.sys_prompt)
-    llm = options.load(args)
+    frontend = frontend_of(options.load(args))
     for sample in range(args.num_samples):
-        job = llm._job(prompt, args.raw, args.adapter_name, options.for_sample(sampling, sample))
-        if sample == 0 and args.num_samples > 1 and job.transcript.params.temperature == 0:
+        own = options.for_sample(sampling, sample)
+        request = frontend.make_request(prompt, own, raw=args.raw, adapter_name=args.adapter_name)
+        if sample == 0 and args.num_samples > 1 and request.params.temperature == 0:
             warnings.warn("Decoding is greedy, so the samples will be alike. Set --temperature above 0.", stacklevel=1)
-        _print_completion(llm, job, args.json)
+        _print_completion(frontend, request, args.json)
 
 
 def _read_stdin() -> str:
@@ -68,23 +69,23 @@ def _clock() -> float:
     return time.perf_counter() - seconds_compiling()
 
 
-def _print_completion(llm: LLM, job: Job, as_json: bool) -> None:
-    transcript, times = job.transcript, [_clock()]
-    for piece in llm._write(job):
+def _print_completion(frontend: Frontend, request: RequestState, as_json: bool) -> None:
+    times = [_clock()]
+    for piece in frontend.stream(request):
         times.append(_clock())
         if not as_json:
             print(piece, end="", flush=True)
-    out = transcript.completion
+    out = request.completion
     print(json.dumps(asdict(out), ensure_ascii=False) if as_json else "", flush=True)
 
-    figures = [f"{len(transcript.prompt)} prompt + {len(out.tokens)} new tokens"]
+    figures = [f"{len(request.prompt)} prompt + {len(out.tokens)} new tokens"]
     figures.append(f"time to first token {times[1] - times[0]:.2f} s")
-    if transcript.params.num_beams > 1:  # its tokens all come at the end
+    if request.params.num_beams > 1:  # its tokens all come at the end
         figures.append(f"{len(out.tokens) / (times[-1] - times[0]):.1f} tok/s")
     elif len(out.tokens) > 1:
         figures.append(f"{(len(out.tokens) - 1) / (times[-1] - times[1]):.1f} tok/s")
-    figures.append(f"peak memory {peak_memory(llm.model.device) / 1e9:.2f} GB")
+    figures.append(f"peak memory {peak_memory(frontend.model.device) / 1e9:.2f} GB")
     if out.finish_reason == "length":
-        full = len(transcript.prompt) + len(out.tokens) == llm.max_seq_length
+        full = len(request.prompt) + len(out.tokens) == frontend.max_seq_length
         figures.append("cut off by the end of the context" if full else "cut off by --max_new_tokens")
     print(" | ".join(figures), file=sys.stderr)

@@ -8,7 +8,7 @@ from jsonargparse import Namespace
 
 from litmodel.checkpoint.adapters import Adapter
 from litmodel.checkpoint.load import Checkpoint
-from litmodel.checkpoint.merge import merge
+from litmodel.checkpoint.save import save_merged
 from litmodel.cli.parser import Parser
 from litmodel.devices import pick_dtype
 
@@ -25,7 +25,7 @@ def add_arguments(parser: Parser) -> None:
 def run(args: Namespace) -> None:
     dtype = None if args.precision is None else pick_dtype(args.precision, torch.device("cpu"))
     adapter = Adapter.open(args.adapter, args.revision, None if args.base is None else Checkpoint.open(args.base))
-    drift = merge(adapter, Path(args.out_dir), dtype)
+    drift = save_merged(adapter, Path(args.out_dir), dtype)
     advice = " --precision 32-true avoids it." if drift.share else ""
     print(f"{drift}{advice}", file=sys.stderr)
     print(args.out_dir)

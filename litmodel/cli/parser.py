@@ -1,22 +1,31 @@
 """The argument parser that every command shares. Flags and their help come from the Python signatures."""
 
 import inspect
-import json
 import re
 from argparse import SUPPRESS, Action
 from collections.abc import Callable
 from contextlib import chdir
 from difflib import get_close_matches
+from functools import wraps
 from pathlib import Path
-from types import NoneType
-from typing import Any, NoReturn, get_args
+from types import NoneType, UnionType
+from typing import Any, NoReturn, Union, get_args, get_origin
 
 from jsonargparse import ArgumentParser, DefaultHelpFormatter, Namespace
 
 from litmodel.errors import LitModelError
+from litmodel.files import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FLAG = re.compile(r"-h|--\w\S*")
+_KINDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text in quotes",
+    dict: """a mapping such as '{"a": "b"}'""",
+    list: """a list such as '["a", "b"]'""",
+}
 
 
 class _Help(DefaultHelpFormatter):
@@ -48,17 +57,15 @@ class Parser(ArgumentParser):
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
         """A --config file is Unicode whatever the locale (PowerShell's `>` writes UTF-16), and may be empty."""
-        try:
-            data = Path(path).expanduser().read_bytes()
-            text = data.decode(json.detect_encoding(data))
-        except (OSError, UnicodeDecodeError) as error:
-            raise LitModelError(f"Cannot read {path} as UTF-8 text: {error}.") from error
+        text = read_text(Path(path).expanduser())
         is_empty = not re.search(r"^\s*[^#\s]", text, re.MULTILINE)
         with chdir(Path(path).expanduser().parent):  # a file that it names, such as a shape, is found from there
             return self.parse_string("{}" if is_empty else text, str(path), *args, **kwargs)
 
     def read(self, arguments: list[str]) -> Namespace:
         defaults = self.get_defaults()
+        for action in self._actions:
+            _explain_wrong_types(action, self.error)
         args = self.parse_args(self._spell_out(arguments, defaults))
         for action in self._actions:  # jsonargparse lets a file's null through, whatever the type
             may_be_null = NoneType in get_args(getattr(action, "_typehint", None))
@@ -69,9 +76,11 @@ class Parser(ArgumentParser):
 
     def _spell_out(self, arguments: list[str], defaults: Namespace) -> list[str]:
         """A switch may stand alone, so `--raw` is `--raw true`; and a value may start with a dash: `--stop ---`."""
-        flags, rest, spelled = self.flags(), list(arguments), []
+        flags = self.flags()
+        rest, spelled = list(arguments), []
         while rest:
-            argument, following = rest.pop(0), rest[0] if rest else ""
+            argument = rest.pop(0)
+            following = rest[0] if rest else ""
             flag = argument.split("=")[0]
             if _FLAG.fullmatch(flag) and flag != "-h" and not _is_known(flag, flags):
                 guess = [known for known in flags if flag[2:] in known] or get_close_matches(flag, flags, n=1)
@@ -85,11 +94,26 @@ class Parser(ArgumentParser):
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         cause = " ".join(message.split()).rstrip(".")
-        if wrong := re.search(r'key "(.+?)":.*?Expected a <class \'(\w+)\'>.*value: (.*)', cause):
-            kinds = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text in quotes"}
-            kinds |= {"dict": """a mapping such as '{"a": "b"}'""", "list": """a list such as '["a", "b"]'"""}
-            cause = f"{wrong[1]} must be {kinds.get(wrong[2], wrong[2])}, not {wrong[3]}"
         raise LitModelError(f"{cause}{'' if cause.endswith('?') else '.'} See `{self.prog} --help`.")
+
+
+def _explain_wrong_types(action: Any, fail: Callable[[str], NoReturn]) -> None:
+    """jsonargparse would list each Python type that it tried. Say what the option takes instead."""
+    hint = getattr(action, "_typehint", None)
+    choices = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    kinds = [_KINDS[kind] for choice in choices if (kind := get_origin(choice) or choice) in _KINDS]
+    if not kinds:
+        return
+    check = action._check_type
+
+    @wraps(check)
+    def checked(value: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return check(value, *args, **kwargs)
+        except TypeError:
+            fail(f"{action.dest} must be {' or '.join(kinds)}, not {value}")
+
+    action._check_type = checked
 
 
 def _is_known(flag: str, flags: list[str]) -> bool:

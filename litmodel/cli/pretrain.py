@@ -8,7 +8,7 @@ from jsonargparse import ActionParser, ArgumentParser, Namespace
 from litmodel.cli.finetune import add_run, announce, read_run
 from litmodel.cli.parser import DEFAULT_MODEL, Parser, arguments_for
 from litmodel.config import Config
-from litmodel.train.text_args import TextArgs
+from litmodel.train.settings import TextArgs
 
 
 def add_arguments(parser: Parser) -> None:
@@ -38,8 +38,9 @@ def _shape_parser() -> ArgumentParser:
 def run(args: Namespace) -> None:
     shape = {name: value for name, value in args.shape.as_dict().items() if value is not None and name != "__path__"}
     tokenizer = DEFAULT_MODEL if args.tokenizer is None and args.model is None else args.tokenizer
-    data, how = TextArgs(**arguments_for(TextArgs, args)), read_run(args)
+    data = TextArgs(**arguments_for(TextArgs, args))
+    run = read_run(args)
 
     from litmodel.train.pretrain import pretrain  # Lightning takes seconds to import, which --help need not wait for
 
-    announce(pretrain(args.model, shape=shape, tokenizer=tokenizer, data=data, run=how, revision=args.revision))
+    announce(pretrain(args.model, shape=shape, tokenizer=tokenizer, data=data, run=run, revision=args.revision))

@@ -11,7 +11,8 @@ from jsonargparse import Namespace
 
 from litmodel.cli import options
 from litmodel.cli.parser import Parser, arguments_for
-from litmodel.engine.server import ModelServer
+from litmodel.engine.frontend import frontend_of
+from litmodel.engine.server import EngineThread, ModelServer
 from litmodel.errors import LitModelError
 from litmodel.serve.limits import Limits
 
@@ -29,13 +30,15 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: Namespace) -> None:
-    for package in ("fastapi", "uvicorn"):
+    for package in ("fastapi", "pydantic", "uvicorn"):
         if not find_spec(package):
             raise LitModelError(f'Serving needs {package}. Install it with: pip install "litmodel[serve]"')
     from litmodel.serve.app import make_app
     from litmodel.serve.web import WebServer, listen
 
-    limits, name, api_key = Limits(**arguments_for(Limits, args)), args.model_name or args.model, _api_key(args)
+    limits = Limits(**arguments_for(Limits, args))
+    name = args.model_name or args.model
+    api_key = _api_key(args)
     if name in (args.adapters or {}):
         raise LitModelError(f"The base model and an adapter are both named {name!r}. Set another --model_name.")
 
@@ -43,26 +46,31 @@ def run(args: Namespace) -> None:
         host, port = listener.getsockname()[:2]
         if api_key is None and not ip_address(host).is_loopback:
             warnings.warn(f"Anyone who can reach {host} can use this server. Set --api_key.", stacklevel=1)
-        with ModelServer(options.load(args), **arguments_for(ModelServer, args)) as server:
+        frontend = frontend_of(options.load(args))
+        server = EngineThread(frontend, **arguments_for(ModelServer, args))
+        try:
             _warm_up(server, args.max_batch_size)
             app = make_app(server, name, limits, api_key=api_key, allow_adapter_loading=args.allow_adapter_loading)
             web = WebServer(app, server)
             web.stop_on_signals()
             url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
-            print(f"Serving {', '.join([name, *server.llm.adapter_names])} at {url} (Ctrl-C stops)", file=sys.stderr)
+            print(f"Serving {', '.join([name, *frontend.adapter_names])} at {url} (Ctrl-C stops)", file=sys.stderr)
             web.run([listener])
+        finally:
+            server.close(cancel=True)
 
 
-def _warm_up(server: ModelServer, max_batch_size: int) -> None:
+def _warm_up(server: EngineThread, max_batch_size: int) -> None:
     """Compile and check the kernels now, so that no client waits for that. A GPU's differ with the batch's size."""
-    llm = server.llm
-    prompt = [0] * min(2, llm.max_seq_length - 1)
-    on_gpu = llm.model.device.type == "cuda"
+    frontend = server.frontend
+    prompt = [0] * min(2, frontend.max_seq_length - 1)
+    on_gpu = frontend.model.device.type == "cuda"
     sizes = {min(2**power, max_batch_size) for power in range(max_batch_size.bit_length() + 1)} if on_gpu else {1}
     options: dict[str, Any] = {"max_new_tokens": 4, "ignore_eos": True, "num_beams": 1}
-    for name in [None, *llm.adapter_names[:1]]:
+    for name in [None, *frontend.adapter_names[:1]]:
         for size in sorted(sizes):
-            for request in [server.submit(prompt, adapter_name=name, **options) for _ in range(size)]:
+            states = [frontend.make_request(prompt, options, adapter_name=name) for _ in range(size)]
+            for request in [server.submit(state) for state in states]:
                 request.result()
 
 

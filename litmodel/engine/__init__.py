@@ -1,10 +1,13 @@
-"""Continuous batching: many requests at once, over the same model.py and the same kernels.
+"""Running requests: one through the plain loop of generate.py, or many at once by continuous batching.
 
-server.py      ModelServer: the engine on a thread of its own
-engine.py      one step: schedule, run, choose tokens
-scheduler.py   who runs in this step, and who gives up pages
-pages.py       the cache's pages: free, shared, or remembered for a later prompt
-runner.py      from scheduled sequences to one model call
-job.py         a request, and the sequences that it is made of
-beams.py       beam search
+frontend.py        the way in: checks a prompt, makes a request of it, and runs it
+request.py         a request's state: its prompt, its options and its output so far
+server.py          ModelServer: the engine on a thread of its own
+engine.py          one step: schedule, run, choose tokens
+scheduler.py       who runs in this step, and who is pre-empted
+block_manager.py   the pages of the KV cache, and prefix caching
+runner.py          from scheduled sequences to one model call
+graphs.py          recording a decode step and replaying it
+lora_manager.py    many LoRA adapters in one batch
+beams.py           beam search
 """

@@ -10,30 +10,31 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from litmodel.completion import Transcript
-from litmodel.engine.job import Choices, Sequence
+from litmodel.engine.request import RequestState, Sequence, TokenLogprobs
 
 
 class Beam(NamedTuple):
     score: float  # the sum of the log-probabilities, after any repetition penalty
-    chosen: Choices
+    chosen: TokenLogprobs
 
 
 class BeamSearch:
-    def __init__(self, transcript: Transcript, first: Sequence) -> None:
-        self.transcript, self.params = transcript, transcript.params
+    def __init__(self, request: RequestState, first: Sequence) -> None:
+        self.request, self.params = request, request.params
         self.live = {first: Beam(0.0, [])}
         self._offers: dict[Sequence, list[Beam]] = {}
         self._finished: list[Beam] = []
-        self._n_offers = max(2, 1 + len(transcript.eos_ids)) * self.params.num_beams  # enough, even if every EOS wins
+        # Each beam offers enough next tokens that `num_beams` can go on, even if every EOS is among the best.
+        self._n_offers = max(2, 1 + len(request.eos_ids)) * self.params.num_beams
 
     @property
-    def best(self) -> Choices:
+    def best(self) -> TokenLogprobs:
         return self._finished[0].chosen
 
     def offer(self, sequence: Sequence, logprobs: Tensor) -> bool:
         """Note one beam's best next tokens. Returns whether every beam's are in."""
-        beam, scores = self.live[sequence], logprobs.clone()
+        beam = self.live[sequence]
+        scores = logprobs.clone()
         scores[torch.tensor(sequence.tokens, device=scores.device)] *= float(self.params.repetition_penalty)
         scores, tokens = (scores + beam.score).topk(min(self._n_offers, len(scores)))
         offers = zip(scores.tolist(), tokens.tolist(), logprobs[tokens].tolist(), strict=True)
@@ -49,7 +50,7 @@ class BeamSearch:
         offers.sort(key=lambda offer: -offer[1].score)
         going = []
         for place, (parent, beam) in enumerate(offers[: self._n_offers]):
-            if not self.transcript.would_end([token for token, _ in beam.chosen]):
+            if not self.request.would_end([token for token, _ in beam.chosen]):
                 going.append((parent, beam))
             elif place < width:
                 self._finished.append(beam)

@@ -7,23 +7,24 @@ from queue import SimpleQueue
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from litmodel.completion import Completion
 from litmodel.engine.engine import Engine
-from litmodel.engine.job import Job
+from litmodel.engine.frontend import Frontend, Prompt, frontend_of
+from litmodel.engine.request import Completion, RequestState
 from litmodel.errors import LitModelError
-from litmodel.prompter import Prompt
 
 if TYPE_CHECKING:
     from litmodel.api import LLM
 
 _log = logging.getLogger("litmodel")
 
+Callback = Callable[["Request"], None]
+
 
 class Request:
     """What `ModelServer.submit` returns. Wait for its `result`, iterate it for text, or `cancel` it."""
 
-    def __init__(self, server: "ModelServer", job: Job, on_progress: Callable[["Request"], None] | None) -> None:
-        self._server, self._job, self._on_progress = server, job, on_progress
+    def __init__(self, server: "EngineThread", job: RequestState, on_progress: "Callback | None") -> None:
+        self._server, self._state, self._on_progress = server, job, on_progress
         self._changed = threading.Condition()
         self._done = False
 
@@ -35,13 +36,13 @@ class Request:
         """Wait for the end. A cancelled request gives what it had so far, and a failed one raises its error."""
         if not self._wait_for(self.done, timeout):
             raise TimeoutError(f"The request was not done after {timeout} s.")
-        if self._job.error:
-            raise self._job.error
-        return self._job.transcript.completion
+        if self._state.error:
+            raise self._state.error
+        return self._state.completion
 
     def __iter__(self) -> Iterator[str]:
         """Pieces of text from the start, as they come. They join to `result().text`."""
-        pieces, n_read = self._job.pieces, 0
+        pieces, n_read = self._state.pieces, 0
 
         def has_news() -> bool:
             return n_read < len(pieces) or self._done
@@ -54,17 +55,17 @@ class Request:
 
     def cancel(self) -> None:
         """End it before the next step, and free its pages. Harmless if it is done."""
-        self._server._inbox.put((self, "cancel"))
+        self._server.cancel(self._state)
 
     def _wait_for(self, ready: Callable[[], bool], timeout: float | None = None) -> bool:
-        if threading.current_thread() is self._server._thread and not ready():
+        if threading.current_thread() is self._server.thread and not ready():
             raise LitModelError("A callback runs on the server's thread, so it must not wait for another request.")
         with self._changed:
             return self._changed.wait_for(ready, timeout)
 
     def _notify(self) -> None:
         with self._changed:
-            self._done = self._job.done
+            self._done = self._state.done
             self._changed.notify_all()
         try:
             if self._on_progress:
@@ -92,20 +93,12 @@ class ModelServer:
         kv_cache_tokens: int | None = None,
     ) -> None:
         self.llm = llm
-        self._engine = Engine(
-            llm.model,
-            llm._bank,
-            llm.max_seq_length,
+        self._thread = EngineThread(
+            frontend_of(llm),
             max_batch_size=max_batch_size,
             max_batch_tokens=max_batch_tokens,
             kv_cache_tokens=kv_cache_tokens,
         )
-        # Only the server's thread touches the engine. The others reach it through the inbox.
-        self._inbox: SimpleQueue[tuple[Request | None, str]] = SimpleQueue()
-        self._requests: dict[Job, Request] = {}
-        self._closing, self._closed = threading.Lock(), False
-        self._thread = threading.Thread(target=self._serve, name="litmodel-engine", daemon=True)
-        self._thread.start()
 
     def submit(
         self,
@@ -125,15 +118,12 @@ class ModelServer:
             if callback and request.done():
                 callback(request)
 
-        return self._submit(self.llm._job(prompt, raw, adapter_name, options), when_done)
+        state = self._thread.frontend.make_request(prompt, options, raw=raw, adapter_name=adapter_name)
+        return self._thread.submit(state, when_done)
 
     def close(self, *, cancel: bool = False) -> None:
         """Take no more requests, and wait for those that are left, or `cancel` them."""
-        with self._closing:
-            self._closed = True
-            self._inbox.put((None, "abort" if cancel else "close"))
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        self._thread.close(cancel=cancel)
 
     def __enter__(self) -> "ModelServer":
         return self
@@ -141,51 +131,80 @@ class ModelServer:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close(cancel=error is not None)
 
-    def _submit(self, job: Job, on_progress: Callable[[Request], None] | None = None) -> Request:
-        """`on_progress` is called, on the server's thread, after each step that the job was in and at its end."""
-        self._engine.check(job)
-        request = Request(self, job, on_progress)
+
+class EngineThread:
+    """Steps the engine on a thread of its own. Only that thread changes the engine: the others post to its inbox."""
+
+    def __init__(self, frontend: Frontend, **sizes: Any) -> None:
+        self.frontend = frontend
+        self.engine = Engine(frontend.model, frontend.loras, frontend.max_seq_length, **sizes)
+        self._inbox: SimpleQueue[tuple[str, Any]] = SimpleQueue()  # a command and its argument
+        self._requests: dict[RequestState, Request] = {}
+        self._closing, self._closed = threading.Lock(), False
+        self.thread = threading.Thread(target=self._serve, name="litmodel-engine", daemon=True)
+        self.thread.start()
+
+    def submit(self, state: RequestState, on_progress: Callback | None = None) -> Request:
+        """`on_progress` is called, on the engine's thread, after each step that the request was in and at its end."""
+        self.engine.check(state)
+        request = Request(self, state, on_progress)
         with self._closing:
             if self._closed:
                 raise LitModelError("This ModelServer is closed.")
-            self._inbox.put((request, "add"))
+            self._inbox.put(("add", request))
         return request
 
+    def cancel(self, state: RequestState) -> None:
+        self._inbox.put(("cancel", state))
+
+    def close(self, *, cancel: bool = False) -> None:
+        with self._closing:
+            self._closed = True
+            self._inbox.put(("close", cancel))
+        if threading.current_thread() is not self.thread:
+            self.thread.join()
+
     def _serve(self) -> None:
-        engine, closing = self._engine, False
+        engine, closing = self.engine, False
         try:
-            while engine.jobs or not closing:
-                if engine.jobs and self._inbox.empty():
-                    self._tell(engine.step())
+            while engine.requests or not closing:
+                if engine.requests and self._inbox.empty():
+                    self._notify(engine.step())
                     continue
-                request, order = self._inbox.get()
-                closing = closing or request is None
-                if request and order == "add":
-                    self._requests[request._job] = request
-                    engine.add(request._job)
-                elif order != "close":
-                    jobs = [request._job] if request else list(engine.jobs)
-                    for job in jobs:
-                        engine.cancel(job)
-                    self._tell(jobs)
+                match self._inbox.get():
+                    case "add", request:
+                        self._requests[request._state] = request
+                        engine.add(request._state)
+                    case "cancel", state:
+                        self._cancel([state])
+                    case "close", cancel:
+                        closing = True
+                        self._cancel(list(engine.requests) if cancel else [])
         except BaseException as error:  # a fault of ours: nobody may be left waiting for ever
             self._fail_all(error)
             raise
         finally:
             del engine.runner  # its cache may fill the GPU, and callers keep a closed server and its requests
 
-    def _tell(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            if job in self._requests:
-                (self._requests.pop(job) if job.done else self._requests[job])._notify()
+    def _cancel(self, states: list[RequestState]) -> None:
+        for state in states:
+            self.engine.cancel(state)
+        self._notify(states)
+
+    def _notify(self, states: list[RequestState]) -> None:
+        for state in states:
+            if request := self._requests.get(state):
+                if state.done:
+                    del self._requests[state]
+                request._notify()
 
     def _fail_all(self, error: BaseException) -> None:
         with self._closing:
             self._closed = True
         while not self._inbox.empty():
-            request, order = self._inbox.get()
-            if request and order == "add":
-                self._requests[request._job] = request
-        for job in self._requests:
-            job.error = RuntimeError(f"The engine stopped: {error!r}")
-        self._tell(list(self._requests))
+            command, request = self._inbox.get()
+            if command == "add":
+                self._requests[request._state] = request
+        for state in self._requests:
+            state.error = RuntimeError(f"The engine stopped: {error!r}")
+        self._notify(list(self._requests))

@@ -59,7 +59,7 @@ OPERATIONS = {
         ("model.GPT.predict", "model.Linear.forward", "model.soft_cap"),
         {"triton": "cross_entropy.linear_cross_entropy"},
     ),
-    "multi_lora": Operation(("lora_bank.Stack.forward",), {"triton": "multi_lora.add_lora"}),
+    "multi_lora": Operation(("engine/lora_manager.StackedLoRA.forward",), {"triton": "multi_lora.add_lora"}),
     "sampler": Operation(
         ("sampling.choose", "sampling.filtered_weights", "sampling.draw", "sampling.uniform", "sampling._mix"),
         {"triton": "sampler.sample"},
@@ -68,15 +68,15 @@ OPERATIONS = {
 
 # These skip Python too, though they are no kernels. A replayed step skips all of its own, so it has whole files.
 SHORTCUTS = {
-    "chunked loss": ("model.GPT.forward",),
+    "chunked loss": ("model.GPT.forward", "train/objectives.sft"),
     "replay": (
         "model",
         "sampling",
         "quantize",
-        "lora_bank",
+        "engine/lora_manager",
         *SUMMARIES,
         "generate.decode",
-        "engine/runner.Graphs.step",
+        "engine/runner.DecodeGraphs.step",
     ),
 }
 

@@ -23,10 +23,10 @@ from litmodel.kernels.backends import OPERATIONS, TITLES, backends_for, why_unav
 from litmodel.kernels.cpu.launchers import FEW_ROWS
 
 if TYPE_CHECKING:
-    from litmodel.lora_bank import Stack
+    from litmodel.engine.lora_manager import StackedLoRA
     from litmodel.model import GPT, Batch, Rope
     from litmodel.quantize import Quantized
-    from litmodel.sampling import RowSettings
+    from litmodel.sampling import SamplingMetadata
 
 _faults: dict[tuple, str | None] = {}  # what each probe found
 _stepped_aside = Counter[str]()  # by operation
@@ -117,14 +117,14 @@ class Kernels:
             return kernel(gpt.ln_f(x, batch), head.weight, head.bias, targets, softcap, chunk_size)
         return None
 
-    def multi_lora(self, y: Tensor, x: Tensor, stack: "Stack", adapter_ids: Tensor) -> Tensor | None:
+    def multi_lora(self, y: Tensor, x: Tensor, stack: "StackedLoRA", adapter_ids: Tensor) -> Tensor | None:
         if _needs_grad([y, x]):
             return None
         shapes = _rows_like(x), x.size(1), y.size(1)
         factors = stack.A, stack.B, stack.table
         return self._run("multi_lora", shapes, y, x, *factors, adapter_ids, max(stack.ranks.values()))
 
-    def sampler(self, logits: Tensor, settings: "RowSettings", positions: Tensor) -> Tensor | None:
+    def sampler(self, logits: Tensor, settings: "SamplingMetadata", positions: Tensor) -> Tensor | None:
         by_row = settings.temperature, settings.top_k, settings.top_p, settings.min_p, settings.seed, positions
         return self._run("sampler", (logits.size(1),), logits.detach(), *by_row)
 

@@ -16,7 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from litmodel import lora_bank, model, quantize, sampling
+from litmodel import model, quantize, sampling
+from litmodel.engine.lora_manager import StackedLoRA
 from litmodel.kernels.backends import OPERATIONS
 from litmodel.kernels.dispatch import Declined, Kernels, Unchecked
 
@@ -85,7 +86,8 @@ def describe(error: Exception) -> str:
 def batch_with(kernels: Kernels, **given: Any) -> model.Batch:
     """As much of a `Batch` as one operation reads."""
     empty: dict[str, Any] = {field.name: None for field in fields(model.Batch)}
-    return model.Batch(**empty | given | {"kernels": kernels})
+    given["kernels"] = kernels
+    return model.Batch(**empty | given)
 
 
 def norm_with(weight: Tensor, eps: float, plus_one: bool) -> model.Norm:
@@ -222,21 +224,17 @@ def _cross_entropy(random: Random, vocab_size: int, bias: bool, softcap: float |
 
 
 def _multi_lora(random: Random, rows: int, in_features: int, out_features: int) -> Probe:
-    stack, adapter_ids = lora_bank.Stack(), random.ints(range(1, rows + 1)) % 3
+    stack, adapter_ids = StackedLoRA(), random.ints(range(1, rows + 1)) % 3
     ranks = {1: 4, 2: 19}
     factors = {id: (random.normal(r, in_features), random.normal(r, out_features)) for id, r in ranks.items()}
-    stack.rebuild(set(ranks), 3, factors)
+    stack.stack(factors, n_ids=3)
 
     def run(kernels: Kernels, y: Tensor, x: Tensor, A: Tensor, B: Tensor) -> Tensor:
         stack.A, stack.B = A, B
-        return stack.forward(lambda *_: y, x, batch_with(kernels, adapter_ids=adapter_ids))
+        return stack.forward(y, x, batch_with(kernels, adapter_ids=adapter_ids))
 
-    return [
-        random.normal(rows, out_features),
-        random.normal(rows, in_features) / in_features**0.5,
-        stack.A,
-        stack.B,
-    ], run
+    y, x = random.normal(rows, out_features), random.normal(rows, in_features) / in_features**0.5
+    return [y, x, stack.A, stack.B], run
 
 
 def _sampler(random: Random, vocab_size: int) -> Probe:
@@ -248,7 +246,7 @@ def _sampler(random: Random, vocab_size: int) -> Probe:
         {"top_p": 0.8, "min_p": 0.01},
     ]
     params = [sampling.SamplingParams(seed=seed, **row) for seed, row in enumerate(rows)]
-    settings, positions = sampling.RowSettings.of(params, random.device), random.ints(range(len(rows)))
+    settings, positions = sampling.SamplingMetadata.of(params, random.device), random.ints(range(len(rows)))
     logits = 5 * random.normal(len(rows), vocab_size)
     return [logits], lambda kernels, logits: sampling.choose(logits, settings, positions, kernels)
 

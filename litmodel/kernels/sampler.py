@@ -211,7 +211,7 @@ def _sample_kernel(
 def sample(
     logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, seed: Tensor, positions: Tensor
 ) -> Tensor:
-    """Tokens (B,) from logits (B, V) and (B,) settings, as in `sampling.RowSettings`; -1 for a row with no answer."""
+    """Tokens (B,) from logits (B, V) and (B,) settings, as in `SamplingMetadata`; -1 for a row with no answer."""
     B, V = logits.shape
     if logits.stride(1) != 1:
         logits = logits.contiguous()

@@ -138,7 +138,7 @@ def _look_up(owner: object, path: str) -> object:
 
 
 def _split(name: str) -> tuple[ModuleType, str]:
-    """The module, and the path within it. A package is written with a slash: "engine/runner.Graphs.step"."""
+    """The module, and the path within it. A package is written with a slash: "engine/runner.DecodeGraphs.step"."""
     file, _, path = name.partition(".")
     full_name = f"litmodel.{file.replace('/', '.')}"
     return sys.modules.get(full_name) or import_module(full_name), path

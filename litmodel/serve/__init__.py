@@ -1,7 +1,7 @@
-"""OpenAI's HTTP API in front of a ModelServer.
+"""OpenAI's HTTP API in front of the engine.
 
-A request's way: `app` routes it, `guards` check its key and size, `order` reads its JSON, `jobs` tokenises it,
-`progress` follows it through the engine, and `reply` sends it back in one of the `shapes`.
+A request's way: `web` listens, `app` routes it and checks its key and size, `protocol` reads its JSON, `reply` follows
+it through the engine, and `responses` writes the JSON that goes back.
 
 Nothing is imported here, so that `limits` can be read without the `serve` extra.
 """

@@ -7,7 +7,7 @@ import socket
 import uvicorn
 from fastapi import FastAPI
 
-from litmodel.engine.server import ModelServer
+from litmodel.engine.server import EngineThread
 from litmodel.errors import LitModelError
 
 
@@ -24,7 +24,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 class WebServer(uvicorn.Server):
-    def __init__(self, app: FastAPI, models: ModelServer) -> None:
+    def __init__(self, app: FastAPI, models: EngineThread) -> None:
         super().__init__(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=5))
         self._models = models
 

@@ -1,7 +1,6 @@
 """Pretraining, from the settings to a saved result: make or open the model, read the text, and hand both over."""
 
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,24 +9,26 @@ import tokenizers
 import torch
 from torch import nn
 
-from litmodel.checkpoint.describe import descriptions
 from litmodel.checkpoint.families import OWN
-from litmodel.checkpoint.files import write_json
+from litmodel.checkpoint.hf_config import Settings
 from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.load import Checkpoint
-from litmodel.checkpoint.settings import Settings
+from litmodel.checkpoint.save import to_hf_configs
 from litmodel.config import Config
+from litmodel.data.corpus import Corpus, Windows, find_files
+from litmodel.data.examples import Example
+from litmodel.devices import Placement
 from litmodel.errors import LitModelError
+from litmodel.files import write_json
 from litmodel.model import GPT
-from litmodel.placement import Placement
 from litmodel.tokenizer import Tokenizer
-from litmodel.train.corpus import Corpus, Windows, find_files
-from litmodel.train.display import say
-from litmodel.train.fabric import make_fabric
-from litmodel.train.loss import Row
-from litmodel.train.settings import Run
-from litmodel.train.task import Task, absolute, train
-from litmodel.train.text_args import TextArgs
+from litmodel.train.batches import Schedule
+from litmodel.train.distributed import launched, make_fabric
+from litmodel.train.logging import say
+from litmodel.train.objectives import sft
+from litmodel.train.settings import RunArgs, TextArgs, n_held_out
+from litmodel.train.state import OutDir, absolute
+from litmodel.train.trainer import Trainer, load_for_training
 
 _USUAL_VAL_TOKENS, _MOST_VAL_TOKENS = 2**16, 2**22
 
@@ -38,7 +39,7 @@ def pretrain(
     shape: dict[str, Any],
     tokenizer: str | None,
     data: TextArgs,
-    run: Run,
+    run: RunArgs,
     revision: str | None = None,
 ) -> Path:
     """Continue the model `source`, or start one of this `shape` (Config's fields). Returns the result's folder."""
@@ -47,7 +48,7 @@ def pretrain(
     if source is None and (revision is not None or tokenizer is None):
         raise LitModelError("Without a MODEL to continue, give a tokenizer and no revision.")
     run = replace(run, out_dir=run.out_dir or "out/pretrain")
-    fabric, dtype = make_fabric(run)
+    fabric, _ = make_fabric(run)
     with TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         given = Checkpoint.open(source, revision) if source is not None else None
@@ -59,34 +60,36 @@ def pretrain(
         length = run.train.max_seq_length or min(2048, base.config.block_size)
         if length > base.config.block_size:
             raise LitModelError(f"train.max_seq_length is {length}, but block_size is {base.config.block_size}.")
-        rows, held_out, digest = _rows(data, chosen, length)
+        train, val, digest = _rows(data, chosen, length)
+        lr = min(3e-3, 0.6 / base.config.n_embd)  # wider models need smaller steps
+        schedule = Schedule(run, len(train), lr / 10 if given else lr)
 
-        vocab_size = max(base.config.vocab_size, chosen.vocab_size)
-        model: dict[str, Any] = {"model": absolute(source)} if given else {"shape": shape}
-        cut = {"data": digest, "train.max_seq_length": length, "rows": len(rows)}
-        sizes = {} if given else {f"shape.{name}": value for name, value in asdict(base.config).items()}
-        names = {"tokenizer": tokenizer if tokenizer == "bytes" else absolute(tokenizer), "revision": revision}
-        files = {key: [absolute(name) for name in listed] for key, listed in data.names().items() if listed}
-        task = Task(
-            base=base,
-            tokenizer=chosen,
-            load=partial(base.load, dtype=torch.float32, vocab_size=vocab_size)
-            if given
-            else partial(_random_model, base.config, run.seed),
-            train=rows,
-            val=held_out,
-            default_lr=min(3e-3, 0.6 / base.config.n_embd) / (10 if given else 1),  # wider models need smaller steps
-            identity={"method": "pretrain", "model": absolute(source)} | sizes | cut,
-            settings=model | names | asdict(replace(data, cache_dir=absolute(data.cache_dir))) | files,
-        )
-        return train(task, run, fabric, dtype)
+        identity: dict[str, Any] = {"method": "pretrain", "model": absolute(source)}
+        identity |= {} if given else {f"shape.{name}": value for name, value in asdict(base.config).items()}
+        identity |= {"data": digest, "train.max_seq_length": length, "rows": len(train)}
+        options: dict[str, Any] = {"model": absolute(source)} if given else {"shape": shape}
+        options |= {"tokenizer": tokenizer if tokenizer == "bytes" else absolute(tokenizer), "revision": revision}
+        options |= asdict(replace(data, cache_dir=absolute(data.cache_dir)))
+        options |= {key: [absolute(name) for name in listed] for key, listed in data.names().items() if listed}
+        out = OutDir(run, schedule, base, chosen, identity=identity, settings=options)
+        if out.is_finished:
+            return out.final
+
+        def load(placement: Placement) -> GPT:
+            if given is None:
+                return _random_model(base.config, run.seed, placement)
+            return base.load(placement, torch.float32, vocab_size=max(base.config.vocab_size, chosen.vocab_size))
+
+        with launched(fabric):
+            model = load_for_training(load, fabric, run)
+            Trainer(fabric, model, sft, run).fit(train, val, schedule, out)
+        return out.final
 
 
 def _open_tokenizer(name: str, scratch: Path) -> Tokenizer:
     if name != "bytes":
-        return Tokenizer(
-            folder if name and (folder := Path(name).expanduser()).is_dir() else locate(name, weights=False)
-        )
+        folder = Path(name).expanduser()
+        return Tokenizer(folder if name and folder.is_dir() else locate(name, weights=False))
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({char: i for i, char in enumerate(alphabet)}, []))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -102,7 +105,7 @@ def _new_model(shape: dict[str, Any], tokenizer: Tokenizer, scratch: Path) -> Ch
         say(f"vocab_size grows from {shape['vocab_size']:,} to the tokenizer's {tokenizer.vocab_size:,}")
     shape = shape | {"vocab_size": max(shape.get("vocab_size", 0), tokenizer.vocab_size)}
     config = Config(**shape)
-    settings = next(each for each in descriptions(config) if _keeps_its_ids(tokenizer, each, scratch))
+    settings = next(each for each in to_hf_configs(config) if _keeps_its_ids(tokenizer, each, scratch))
     write_json(scratch / "config.json", settings | {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id})
     base = Checkpoint.open(scratch)
     if base.family is OWN:
@@ -124,7 +127,7 @@ def _random_model(config: Config, seed: int, placement: Placement) -> GPT:
     """Drawn on the CPU, so that every process, on any device, starts from the same weights."""
     with torch.device("meta"):
         n_bytes = {name: parameter.nbytes for name, parameter in GPT(config).named_parameters()}
-    placement.require_room(n_bytes, config.n_layer)
+    placement.require_fit(n_bytes, config.n_layer)
     torch.manual_seed(seed % 2**64)
     model, device = GPT(config), placement.devices[0]
     blocks, model.blocks = model.blocks, nn.ModuleList()
@@ -137,11 +140,11 @@ def _random_model(config: Config, seed: int, placement: Placement) -> GPT:
     return model
 
 
-def _rows(data: TextArgs, tokenizer: Tokenizer, length: int) -> tuple[Windows, list[Row], str]:
+def _rows(data: TextArgs, tokenizer: Tokenizer, length: int) -> tuple[Windows, list[Example], str]:
     """The training rows, the validation rows, and the digest of the training text."""
 
     def read(key: str) -> tuple[Corpus, Windows]:
-        corpus = Corpus.open(find_files(data.names()[key]), tokenizer, data.cache_dir)
+        corpus = Corpus.open(find_files(data.names()[key]), tokenizer, data.cache_dir, say)
         windows, count = Windows(corpus.tokens, length), len(corpus.tokens)
         if not windows:
             way_out = "Give more text, or a lower --train.max_seq_length"
@@ -156,11 +159,8 @@ def _rows(data: TextArgs, tokenizer: Tokenizer, length: int) -> tuple[Windows, l
         pool = read("val_data")[1]
         wanted = len(pool)
     else:
-        pool, n = windows, len(windows)
-        wanted = (
-            min(n // 10, _USUAL_VAL_TOKENS // length) if data.val_fraction is None else round(n * data.val_fraction)
-        )
-        wanted = min(max(wanted, data.val_fraction != 0), n - 1)
+        pool = windows
+        wanted = n_held_out(len(pool), data.val_fraction, by_default=min(len(pool) // 10, _USUAL_VAL_TOKENS // length))
     held = min(wanted, max(1, _MOST_VAL_TOKENS // length))
     chosen = [(2 * i + 1) * len(pool) // (2 * held) for i in range(held)]  # evenly spread, so all the text has a say
     limited = f", the most that is used, of {wanted:,}" if held < wanted else ""

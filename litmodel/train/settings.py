@@ -60,7 +60,7 @@ class EvalArgs:
 
 
 @dataclass(kw_only=True)
-class Run:
+class RunArgs:
     """Where and how to train.
 
     Args:
@@ -111,14 +111,54 @@ class DataArgs:
     add_tokens: list[str] | None = None
 
     def __post_init__(self) -> None:
-        if self.val_fraction is not None and self.val_data is not None:
-            raise LitModelError("Give val_data or val_fraction, not both.")
-        if self.val_fraction is not None and not 0 <= self.val_fraction < 1:
-            raise LitModelError(f"val_fraction must be at least 0 and below 1, not {self.val_fraction}.")
+        _check_split(self)
+
+
+@dataclass(kw_only=True)
+class TextArgs:
+    """What to train on.
+
+    Args:
+        data: A text file, a JSON Lines file with a text field, a folder of .txt, .md and .jsonl files, or a list of
+            them, such as '[a.txt, books]'. By default, the source of Python's standard library.
+        val_data: The same, to validate on. At most 4 million tokens of it are used.
+        val_fraction: Or, the share of data to hold out for that. By default a tenth, up to 65,536 tokens.
+        cache_dir: Where the tokenised text is kept for later runs. By default ~/.cache/litmodel/tokens.
+    """
+
+    data: list[str] | str | None = None
+    val_data: list[str] | str | None = None
+    val_fraction: float | None = None
+    cache_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        _check_split(self)
+
+    def names(self) -> dict[str, list[str] | None]:
+        """`data` and `val_data`, each as a list."""
+        given = {"data": self.data, "val_data": self.val_data}
+        return {key: [value] if isinstance(value, str) else value for key, value in given.items()}
+
+
+def n_held_out(n_rows: int, val_fraction: float | None, by_default: int) -> int:
+    """How many rows to validate on. Some are held out unless the fraction is 0, and one is always left to train on."""
+    if val_fraction == 0:
+        return 0
+    wanted = by_default if val_fraction is None else round(n_rows * val_fraction)
+    return min(max(wanted, 1), n_rows - 1)
+
+
+def _check_split(args: DataArgs | TextArgs) -> None:
+    if args.val_fraction is not None and args.val_data is not None:
+        raise LitModelError("Give val_data or val_fraction, not both.")
+    if args.val_fraction is not None and not 0 <= args.val_fraction < 1:
+        raise LitModelError(f"val_fraction must be at least 0 and below 1, not {args.val_fraction}.")
 
 
 def _check_ranges(settings: Any, prefix: str, may_be_zero: tuple[str, ...]) -> None:
     for name, value in vars(settings).items():
-        if value is None or isinstance(value, bool) or 0 < value < math.inf or (value == 0 and name in may_be_zero):
+        if value is None or isinstance(value, bool):
+            continue
+        if 0 < value < math.inf or (value == 0 and name in may_be_zero):
             continue
         raise LitModelError(f"{prefix}{name} must be {'0 or more' if name in may_be_zero else 'above 0'}, not {value}.")

@@ -6,7 +6,9 @@ from litmodel.config import Config
 from litmodel.errors import LitModelError
 from litmodel.kernels import source
 from litmodel.kernels.backends import OPERATIONS, SHORTCUTS
-from litmodel.model import GPT, Batch
+from litmodel.model import GPT
+from litmodel.train.batches import Pack
+from litmodel.train.objectives import chunked_loss, sft
 
 References = dict[str, tuple[str, ...]]  # by fast path, the names that it stands in for
 
@@ -21,7 +23,7 @@ def covered_by(name: str, backend: str) -> References:
 
 def sound_shortcuts() -> References:
     """A replay is compared with the eager step each time that it is first used, so only the loss needs a check."""
-    return {key: names for key, names in SHORTCUTS.items() if key != "chunked loss" or _forward_is_its_parts()}
+    return {key: names for key, names in SHORTCUTS.items() if key != "chunked loss" or _chunked_loss_agrees()}
 
 
 def stale(references: References) -> list[str]:
@@ -36,11 +38,13 @@ def renew(references: References) -> None:
         raise LitModelError(f"Cannot write {source.FINGERPRINTS}: {error.strerror}.") from error
 
 
-def _forward_is_its_parts() -> bool:
-    """The chunked loss calls `transform` and `predict` where `forward` would. Do they give what it gives?"""
+def _chunked_loss_agrees() -> bool:
+    """Does it still give what the lines of `sft` give, by way of `GPT.forward`?"""
     gpt = GPT(Config(vocab_size=50, block_size=16, n_layer=1, n_head=2, n_embd=16)).train()
     gpt.kernels = "torch"
-    idx, cu_seqlens = torch.randint(50, (1, 12)), torch.tensor([0, 5, 12])
-    batch = Batch.gather(gpt, idx, cu_seqlens=cu_seqlens)
-    parts = gpt.predict(gpt.transform(idx.flatten(), batch), batch)
-    return torch.equal(gpt(idx, cu_seqlens=cu_seqlens)[0], parts)
+    for parameter in gpt.parameters():
+        torch.nn.init.normal_(parameter)  # with small weights, every loss would be near log(vocab_size)
+    pack = Pack(torch.randint(50, (1, 12)), torch.tensor([0, 5, 12]), torch.arange(2, 12), torch.randint(50, (10,)))
+    chunked = chunked_loss(gpt, pack)
+    gpt.register_forward_hook(lambda *_: None)  # so that `sft` runs its own lines
+    return torch.equal(chunked, sft(gpt, pack))

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from tiny import SIZES, VOCAB, assert_close, assert_same_logits, edit_json, in_chunks, load, oracle, save_model, tokens
 
 from litmodel import LitModelError
-from litmodel.chat import Conversation
 from litmodel.checkpoint.families import FAMILIES, read_config
+from litmodel.cli.chat import Conversation
 
 SCALINGS = [
     {"rope_type": "default"},

@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from litmodel.checkpoint import files
-from litmodel.checkpoint.files import WeightFiles, read_json
+from litmodel.checkpoint.weights import WeightFiles
 from litmodel.errors import LitModelError
+from litmodel.files import read_json
 
 TENSORS = {
     "a": torch.arange(12.0).reshape(3, 4),
@@ -138,7 +138,7 @@ def test_mapped_pages_are_dropped_along_the_way(tmp_path, monkeypatch, form):
         return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmRSS"))
 
     megabyte = 2**20
-    monkeypatch.setattr(files, "_REMAP_BYTES", 4 * megabyte)
+    monkeypatch.setattr("litmodel.checkpoint.weights._REMAP_BYTES", 4 * megabyte)
     parameter = torch.ones(megabyte // 2)
     save(tmp_path, form, {str(i): parameter.clone() for i in range(48)})
     before = resident()

@@ -1,5 +1,4 @@
 import errno
-import shutil
 from pathlib import Path
 
 import huggingface_hub
@@ -113,8 +112,7 @@ def test_offline_mode(hub, monkeypatch):
 
 def test_another_tools_snapshot_works_offline_with_a_warning_if_it_can_run(hub):
     hub.publish(REPO, MODEL)
-    folder = locate(REPO)
-    shutil.rmtree(folder.parents[1] / ".no_exist")
+    (folder,) = {Path(huggingface_hub.hf_hub_download(REPO, name)).parent for name in MODEL}
     hub.down = True
     with pytest.warns(UserWarning, match="Cannot reach the Hub"):
         assert locate(REPO) == folder

@@ -53,14 +53,14 @@ def test_an_adapter_that_adds_tokens_shares_a_quantised_head(llama, tmp_path):
 
 
 def test_only_one_layer_is_ever_held_unquantised(llama, monkeypatch):
-    models, held, find = [], [], loader.links
+    models, held, find = [], [], loader.map_weights
 
     def counting(linear, mode):
         linears = [module for module in models[0].blocks.modules() if isinstance(module, Linear)]
         held.append(sum(hasattr(module, "weight") and not module.weight.is_meta for module in linears))
         quantize_linear(linear, mode)
 
-    monkeypatch.setattr(loader, "links", lambda family, model: (models.append(model), find(family, model))[1])
+    monkeypatch.setattr(loader, "map_weights", lambda family, model: (models.append(model), find(family, model))[1])
     monkeypatch.setattr(loader, "quantize_linear", counting)
     load(llama, quantize="int4")
     assert held == [1] * 8

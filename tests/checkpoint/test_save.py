@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -16,8 +17,8 @@ from tiny_adapters import assert_reloads, finetune
 from litmodel import GPT, Config, LitModelError
 from litmodel.checkpoint import save
 from litmodel.checkpoint.load import Checkpoint
-from litmodel.checkpoint.methods import METHODS
 from litmodel.checkpoint.save import save_result
+from litmodel.methods import SUMMARIES
 from litmodel.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft.tuners")
@@ -100,7 +101,8 @@ def test_a_new_method_needs_only_an_entry(llama, tmp_path, monkeypatch):
             return super().predict(x, batch) + self.config.gain * self.shift
 
     with monkeypatch.context() as patch:
-        patch.setitem(METHODS, "shift", SimpleNamespace(Config=ShiftConfig, GPT=Shifted))
+        patch.setitem(SUMMARIES, "shift", "")
+        patch.setitem(sys.modules, "litmodel.shift", SimpleNamespace(Config=ShiftConfig, GPT=Shifted))
         model = finetune(llama, tmp_path / "out", "shift", {"gain": 3.0})
         assert_reloads(model, tmp_path / "out")
     with pytest.raises(LitModelError, match="List its module in litmodel/methods.py"):

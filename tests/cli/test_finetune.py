@@ -14,7 +14,7 @@ from tiny import load, save_model
 
 from litmodel.cli import COMMANDS, finetune
 from litmodel.cli.parser import Parser
-from litmodel.train.loop import Trainer
+from litmodel.train.trainer import Trainer
 
 ROWS = [{"instruction": f"Say {n}", "output": "yes"} for n in range(20)]
 RECIPES = sorted((Path(__file__).parents[2] / "config_hub" / "finetune").rglob("*.yaml"))
@@ -127,7 +127,7 @@ def test_resuming_another_run_is_refused(cli, llama, flags, tmp_path):
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpoint(
     steps, cli, llama, flags, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("litmodel.train.schedule.Schedule.lr", lambda self, step: 1e30 if step == 3 else 1e-3)
+    monkeypatch.setattr("litmodel.train.batches.Schedule.lr", lambda self, step: 1e30 if step == 3 else 1e-3)
     status, _, error = cli(
         "finetune_lora", llama, *flags, "--train.max_steps", steps, "--train.save_interval", 1, "--lora_head"
     )

@@ -10,8 +10,9 @@ from unittest.mock import Mock
 import pytest
 from tiny import edit_json, load
 
-from litmodel import GPT, LLM
+from litmodel import GPT
 from litmodel.cli import COMMANDS, main
+from litmodel.engine.frontend import Frontend
 from litmodel.kernels import compiling
 
 SHORT = ("--max_new_tokens", 8, "--precision", "32-true")
@@ -112,7 +113,7 @@ def test_a_mistake_gets_one_line(flags, message, cli, llama):
 
 def test_a_pipe_gets_utf8_whatever_the_locale(llama, monkeypatch):
     monkeypatch.setattr("sys.stdout", pipe := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
-    monkeypatch.setattr(LLM, "_write", lambda *_: iter(["é🦙"]))
+    monkeypatch.setattr(Frontend, "stream", lambda *_: iter(["é🦙"]))
     assert main(["generate", str(llama), "--prompt", "Hi"]) == 0
     assert pipe.buffer.getvalue().decode() == "é🦙\n"
 
@@ -123,24 +124,30 @@ def test_an_end_token_that_is_no_id_is_refused(ids, cli, llama, tmp_path):
     assert "eos_token_id in" in cli("generate", tmp_path / "model", "--prompt", "Hi")[2]
 
 
-def test_ctrl_c_at_the_chat_prompt_does_not_leave(cli, llama, monkeypatch):
+def test_ctrl_c_at_the_chat_prompt_does_not_leave_nor_lose_the_conversation(cli, llama, monkeypatch):
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
-    monkeypatch.setattr("builtins.input", Mock(side_effect=[KeyboardInterrupt, "/exit"]))
-    assert cli("chat", llama)[0] == 0
+    monkeypatch.setattr("builtins.input", Mock(side_effect=["one", KeyboardInterrupt, "two", "/exit"]))
+    status, out, shown = cli("chat", llama, *SHORT)
+    llm, messages = load(llama), []
+    for text in ("one", "two"):
+        messages.append({"role": "user", "content": text})
+        messages.append({"role": "assistant", "content": llm.generate(messages, max_new_tokens=int(SHORT[1])).text})
+    assert (status, out) == (0, f"{messages[1]['content']}\n{messages[3]['content']}\n")
+    assert shown.count("/exit or Ctrl-D leaves") == 2
 
 
 def test_chat_keeps_the_conversation_through_ctrl_c(cli, llama, monkeypatch):
-    prompts, write = [], LLM._write
+    prompts, write = [], Frontend.stream
 
-    def interrupted_once(llm, job, **cached):
-        prompts.append(llm.tokenizer.decode(job.transcript.prompt))
-        for piece in write(llm, job, **cached):
+    def interrupted_once(frontend, request, **cached):
+        prompts.append(request.tokenizer.decode(request.prompt))
+        for piece in write(frontend, request, **cached):
             yield piece
             if len(prompts) == 1:
                 raise KeyboardInterrupt
 
-    monkeypatch.setattr(LLM, "_write", interrupted_once)
+    monkeypatch.setattr(Frontend, "stream", interrupted_once)
     type_in(monkeypatch, b"one\n\ntwo\n/clear\nthree\n/exit\nfour\n")
     assert cli("chat", llama, *SHORT)[0] == 0
     said = [[word for word in ("one", "two", "three") if word in prompt] for prompt in prompts]

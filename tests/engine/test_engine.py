@@ -11,6 +11,7 @@ from tiny_adapters import finetune, save_adapter
 from litmodel import LitModelError
 from litmodel.engine import runner
 from litmodel.engine.engine import Engine
+from litmodel.engine.frontend import frontend_of
 
 SHARED = list(range(40, 75))
 REQUESTS = [  # prompt, adapter, options
@@ -30,17 +31,20 @@ def ids(*values):
 
 
 def run(llm, requests, length=7, **limits):
-    engine = Engine(llm.model, llm._bank, 128, **limits)
-    jobs = [llm._job(prompt, False, name, {"max_new_tokens": length} | options) for prompt, name, options in requests]
+    engine = Engine(llm.model, frontend_of(llm).loras, 128, **limits)
+    jobs = [
+        frontend_of(llm).make_request(prompt, {"max_new_tokens": length} | options, adapter_name=name)
+        for prompt, name, options in requests
+    ]
     assert len(list(engine.run(jobs))) == len(jobs)
-    assert engine.scheduler.pages.n_free == engine.scheduler.pages.count
+    assert engine.scheduler.blocks.n_free == engine.scheduler.blocks.n_pages
     return jobs, engine
 
 
 def assert_same(jobs, expected):
     for job, alone in zip(jobs, expected, strict=True):
         assert job.error is None
-        out = job.transcript.completion
+        out = job.completion
         assert (out.tokens, out.text, out.finish_reason) == (alone.tokens, alone.text, alone.finish_reason)
         assert out.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
 
@@ -81,7 +85,9 @@ def test_replayed_steps_give_the_same_and_a_later_hook_is_obeyed(llm, monkeypatc
 
     rows = []
     llm.model.ln_f.register_forward_hook(lambda module, inputs, output: rows.append(len(output)))
-    list(engine.run([llm._job([1, 2], False, None, {"max_new_tokens": 6, "ignore_eos": True}) for _ in range(3)]))
+    list(
+        engine.run([frontend_of(llm).make_request([1, 2], {"max_new_tokens": 6, "ignore_eos": True}) for _ in range(3)])
+    )
     assert rows == [3] * 6
 
 
@@ -90,7 +96,7 @@ def test_a_graphs_step_never_syncs(llm):
     llm.remove_adapter("grown")
     llm.remove_adapter("ends")
     llm.model.to("meta").kernels = "triton"
-    graphs = runner.Graphs(llm.model, llm._bank, llm.model.make_kv_cache(9, 16), 4, 128)
+    graphs = runner.DecodeGraphs(llm.model, frontend_of(llm).loras, llm.model.make_kv_cache(9, 16), 4, 128)
     with compile_for("sm_90") as launches, torch.no_grad():
         graphs.step(4, adapted=True)
     assert any("lora" in launch.name for launch in launches)
@@ -100,7 +106,7 @@ def test_shared_prefixes_run_once_but_never_across_adapters(llm):
     lengths = []
     llm.model.register_forward_pre_hook(lambda model, inputs: lengths.append(inputs[0].numel()))
     _, engine = run(llm, [(SHARED, None, {}), (SHARED, None, {}), (SHARED, "small", {})], 1)
-    list(engine.run([llm._job([*SHARED, 1], False, "small", {"max_new_tokens": 1})]))
+    list(engine.run([frontend_of(llm).make_request([*SHARED, 1], {"max_new_tokens": 1}, adapter_name="small")]))
     assert lengths == [35 + 3 + 35, 4]
 
 
@@ -129,23 +135,25 @@ def test_stop_strings_end_beams_and_samples(llm):
 @torch.no_grad()
 def test_scoring_a_prompt_in_chunks_and_after_its_prefix_is_cached(llm, llama):
     expected = oracle(llama)(ids(*SHARED)).logits[0].log_softmax(-1)
-    engine = Engine(llm.model, llm._bank, 128, max_batch_tokens=6)
+    engine = Engine(llm.model, frontend_of(llm).loras, 128, max_batch_tokens=6)
     for start in (1, 1, 16, 17, 34):
-        job = llm._job(SHARED, False, None, {"max_new_tokens": 1})
-        job.score_from, job.n_alternatives = start, 2
+        job = frontend_of(llm).make_request(SHARED, {"max_new_tokens": 1})
+        job.score_from, job.n_top_logprobs = start, 2
         list(engine.run([job]))
-        assert job.scores == pytest.approx([expected[i - 1, SHARED[i]].item() for i in range(start, 35)], abs=1e-4)
-        assert [[t for t, _ in best] for best in job.alternatives] == expected[start - 1 :].topk(2).indices.tolist()
+        assert job.prompt_logprobs == pytest.approx(
+            [expected[i - 1, SHARED[i]].item() for i in range(start, 35)], abs=1e-4
+        )
+        assert [[t for t, _ in best] for best in job.top_logprobs] == expected[start - 1 :].topk(2).indices.tolist()
 
 
 def test_a_scored_job_that_is_preempted_scores_only_its_prompt(llm):
-    engine = Engine(llm.model, llm._bank, 128, kv_cache_tokens=64)
-    jobs = [llm._job([n] * 5, False, None, {"max_new_tokens": 40, "ignore_eos": True}) for n in (1, 2)]
+    engine = Engine(llm.model, frontend_of(llm).loras, 128, kv_cache_tokens=64)
+    jobs = [frontend_of(llm).make_request([n] * 5, {"max_new_tokens": 40, "ignore_eos": True}) for n in (1, 2)]
     for job in jobs:
-        job.score_from, job.n_alternatives = 1, 2
+        job.score_from, job.n_top_logprobs = 1, 2
     list(engine.run(jobs))
     assert engine.scheduler.n_preemptions
-    assert [(len(job.scores), len(job.alternatives)) for job in jobs] == [(4, 44)] * 2
+    assert [(len(job.prompt_logprobs), len(job.top_logprobs)) for job in jobs] == [(4, 44)] * 2
 
 
 def test_one_row_of_nan_logits_fails_alone(llm):
@@ -157,9 +165,9 @@ def test_one_row_of_nan_logits_fails_alone(llm):
 
 
 def test_a_step_that_raises_leaves_nothing_stale_behind(llm):
-    engine, expected = Engine(llm.model, llm._bank, 128), alone(llm, REQUESTS[:1])
+    engine, expected = Engine(llm.model, frontend_of(llm).loras, 128), alone(llm, REQUESTS[:1])
     hook = llm.model.blocks[1].register_forward_pre_hook(lambda *_: torch.empty(2**60))
-    first, second = (llm._job(REQUESTS[0][0], False, None, {"max_new_tokens": 7}) for _ in range(2))
+    first, second = (frontend_of(llm).make_request(REQUESTS[0][0], {"max_new_tokens": 7}) for _ in range(2))
     list(engine.run([first]))
     hook.remove()
     assert "Out of memory" in str(first.error)
@@ -193,7 +201,7 @@ def test_logits_of_ragged_rows(side, llm, llama, adapters, kernels):
 
 
 def test_new_tokens_work_and_the_base_cannot_emit_them(llm):
-    assert llm._job("<d>", True, "grown", {}).transcript.prompt == [VOCAB + 1]
+    assert frontend_of(llm).make_request("<d>", {}, raw=True, adapter_name="grown").prompt == [VOCAB + 1]
     flat = {"temperature": 50.0, "seed": 0, "max_new_tokens": 100, "ignore_eos": True}
     outs = llm.generate_batch([[n] for n in range(24)], adapter_name=[None, "grown"] * 12, **flat | {"seed": None})
     assert max(max(out.tokens) for out in outs[0::2]) == VOCAB - 1

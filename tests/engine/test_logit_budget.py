@@ -6,6 +6,7 @@ from tiny import tiny_config
 
 from litmodel import GPT, LLM
 from litmodel.engine.engine import Engine
+from litmodel.engine.frontend import frontend_of
 
 VOCAB = 2**17
 
@@ -13,7 +14,7 @@ VOCAB = 2**17
 def run(prompts):
     """Run prompts, each a length and a `score_from`. Gives the jobs, the rows of logits of each step, and the model."""
     llm = LLM(GPT(tiny_config(vocab_size=VOCAB, block_size=512, n_layer=1)))
-    engine, rows = Engine(llm.model, llm._bank, 512, max_batch_tokens=4096), []
+    engine, rows = Engine(llm.model, frontend_of(llm).loras, 512, max_batch_tokens=4096), []
     run_plan = engine.runner.run
 
     def counting(plan):
@@ -22,7 +23,9 @@ def run(prompts):
         return logits
 
     engine.runner.run = counting
-    jobs = [llm._job(torch.randint(VOCAB, (n,)).tolist(), False, None, {"max_new_tokens": 1}) for n, _ in prompts]
+    jobs = [
+        frontend_of(llm).make_request(torch.randint(VOCAB, (n,)).tolist(), {"max_new_tokens": 1}) for n, _ in prompts
+    ]
     for job, (_, score_from) in zip(jobs, prompts, strict=True):
         job.score_from = score_from
     assert not any(job.error for job in engine.run(jobs))
@@ -33,11 +36,11 @@ def test_scored_prompts_are_cut_to_the_budget_and_keep_their_scores():
     jobs, rows, model = run([(300, 1), (400, 100), (20, 1)])
     assert rows == [512, 109]
     for job in jobs:
-        prompt = torch.tensor(job.transcript.prompt)
+        prompt = torch.tensor(job.prompt)
         with torch.no_grad():
             logprobs = model(prompt[None, :-1])[0].log_softmax(-1)
         expected = logprobs.gather(1, prompt[1:, None])[job.score_from - 1 :, 0]
-        assert job.scores == pytest.approx(expected.tolist(), abs=1e-4)
+        assert job.prompt_logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_tokens_that_need_no_logits_are_not_held_back():

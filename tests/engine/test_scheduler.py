@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from tiny import tiny_config
 
 from litmodel import GPT, LLM
+from litmodel.engine.block_manager import PAGE_SIZE
 from litmodel.engine.engine import Engine
-from litmodel.engine.pages import PAGE_SIZE
+from litmodel.engine.frontend import frontend_of
 
 LLM_ = LLM(GPT(tiny_config(vocab_size=5, block_size=128, n_layer=1)))
 
@@ -39,13 +40,13 @@ class Ledger:
 
 
 def make_engine(**limits):
-    engine = Engine(LLM_.model, LLM_._bank, 128, **limits)
+    engine = Engine(LLM_.model, frontend_of(LLM_).loras, 128, **limits)
     engine.runner = Ledger()
     return engine
 
 
 def make_job(shared, own, length, beams):
-    return LLM_._job([0] * shared + own, False, None, {"max_new_tokens": length, "num_beams": beams})
+    return frontend_of(LLM_).make_request([0] * shared + own, {"max_new_tokens": length, "num_beams": beams})
 
 
 arrivals = st.tuples(
@@ -66,10 +67,10 @@ def test_arrivals_cancellations_and_preemption():
         scheduler, jobs = engine.scheduler, {}
 
         def step():
-            assert bool(engine.jobs) == bool(engine.step())  # while anything waits, something runs
+            assert bool(engine.requests) == bool(engine.step())  # while anything waits, something runs
             held = Counter(page for sequence in scheduler.sequences for page in sequence.pages)
-            assert held == {page: users for page, users in enumerate(scheduler.pages.users) if users}
-            assert scheduler.pages.n_free == n_pages - len(held)
+            assert held == {page: users for page, users in enumerate(scheduler.blocks.ref_count) if users}
+            assert scheduler.blocks.n_free == n_pages - len(held)
 
         for request, n_steps, to_cancel in events:
             engine.add(job := make_job(*request))
@@ -79,13 +80,13 @@ def test_arrivals_cancellations_and_preemption():
             if to_cancel is not None:
                 engine.cancel(list(jobs)[to_cancel % len(jobs)])
         for _ in range(5000):
-            if engine.jobs:
+            if engine.requests:
                 step()
-        assert not engine.jobs and scheduler.pages.n_free == n_pages
+        assert not engine.requests and scheduler.blocks.n_free == n_pages
         for job, request in jobs.items():
             assert job.error is None
-            if job.transcript.completion.finish_reason != "cancelled":
-                assert job.transcript.completion == next(make_engine().run([make_job(*request)])).transcript.completion
+            if job.completion.finish_reason != "cancelled":
+                assert job.completion == next(make_engine().run([make_job(*request)])).completion
         preemptions.append(scheduler.n_preemptions)
 
     check()

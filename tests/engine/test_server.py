@@ -54,8 +54,8 @@ def test_cancelling_frees_the_only_slot_and_its_pages(llm, gate):
         assert first.result().finish_reason == "cancelled" and len(first.result().tokens) <= 4
         assert second.result().finish_reason == "length"
         second.cancel()
-    pages = server._engine.scheduler.pages
-    assert pages.n_free == pages.count and second.result().finish_reason == "length"
+    pages = server._thread.engine.scheduler.blocks
+    assert pages.n_free == pages.n_pages and second.result().finish_reason == "length"
 
 
 def test_adapters_come_and_go_while_requests_run(llm, adapters):
@@ -69,7 +69,7 @@ def test_adapters_come_and_go_while_requests_run(llm, adapters):
         renamed = server.submit([1], adapter_name="wide", **LONG)
     assert running.result().tokens == waiting.result().tokens == expected["wide"]
     assert renamed.result().tokens == expected["small"]
-    assert list(llm.model.blocks[0].attn.qkv.stack.ranks.values()) == [4, 6, 4]  # the old "wide", of 57, has gone
+    assert list(llm.model.blocks[0].attn.qkv.loras.ranks.values()) == [4, 6, 4]  # the old "wide", of 57, has gone
 
 
 def test_a_bad_request_or_callback_harms_no_other(llm, caplog):

@@ -6,11 +6,11 @@ from tiny import DEVICE
 
 pytest.importorskip("triton")
 
+from litmodel.engine.lora_manager import StackedLoRA
 from litmodel.kernels import add_lora
 from litmodel.kernels.compile_only import compile_for
 from litmodel.kernels.dispatch import Unchecked
 from litmodel.kernels.probes import batch_with
-from litmodel.lora_bank import Stack
 
 
 def random(*shape, dtype):
@@ -18,18 +18,18 @@ def random(*shape, dtype):
 
 
 def stack_of(ranks, in_features, out_features, dtype):
-    stack = Stack()
+    stack = StackedLoRA()
     sizes = in_features, out_features
     factors = {
         id: (random(r, sizes[0], dtype=dtype) / sizes[0] ** 0.5, random(r, sizes[1], dtype=dtype) / r**0.5)
         for id, r in ranks.items()
     }
-    stack.rebuild(set(ranks), 6, factors)
+    stack.stack(factors, n_ids=6)
     return stack
 
 
 def run(stack, y, x, ids):
-    return stack(lambda *_: y, x, batch_with(Unchecked("triton"), adapter_ids=torch.tensor(ids, device=DEVICE)))
+    return stack(y, x, batch_with(Unchecked("triton"), adapter_ids=torch.tensor(ids, device=DEVICE)))
 
 
 def test_a_token_is_untouched_by_its_neighbours():

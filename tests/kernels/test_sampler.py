@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from litmodel import SamplingParams
-from litmodel.sampling import RowSettings, sample
+from litmodel.sampling import SamplingMetadata, sample
 
 pytest.importorskip("triton")
 
@@ -19,7 +19,7 @@ def randn(*shape):
 
 def assert_paths_agree(logits, options):
     params = [SamplingParams(seed=i, **row) for i, row in enumerate(options)]
-    inputs = logits, RowSettings.of(params, DEVICE), 1000 * torch.arange(len(options), device=DEVICE)
+    inputs = logits, SamplingMetadata.of(params, DEVICE), 1000 * torch.arange(len(options), device=DEVICE)
     assert sample(*inputs, kernels="triton")[0].tolist() == sample(*inputs)[0].tolist()
 
 
@@ -44,7 +44,7 @@ def compile_sample(target, dtype, batch_sizes=(4,)):
     with compile_for(target) as launches:
         for B in batch_sizes:
             logits = torch.empty(B, 128_256, dtype=dtype, device="meta")
-            settings = RowSettings.of([SamplingParams()] * B, "meta")
+            settings = SamplingMetadata.of([SamplingParams()] * B, "meta")
             seen = logits > 0 if dtype == torch.float32 else None  # the penalty hands the kernel fp32
             sample(logits, settings, torch.arange(B, device="meta"), seen, kernels="triton")
     return launches

@@ -2,7 +2,7 @@ import json
 import socket
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import httpx
 import openai
@@ -10,7 +10,8 @@ import pytest
 from tiny import load
 from tiny_adapters import save_adapter
 
-from litmodel import ModelServer
+from litmodel.engine.frontend import frontend_of
+from litmodel.engine.server import EngineThread
 from litmodel.serve.app import make_app
 from litmodel.serve.limits import Limits
 from litmodel.serve.web import WebServer, listen
@@ -20,7 +21,7 @@ class Site:
     """A running server, with clients for it."""
 
     def __init__(self, server, port):
-        self.server, self.engine, self.port = server, server._engine, port
+        self.server, self.engine, self.port = server, server.engine, port
         url = f"http://127.0.0.1:{port}"
         direct = openai.DefaultHttpxClient(trust_env=False)
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="key", max_retries=0, timeout=30, http_client=direct)
@@ -44,8 +45,8 @@ class Site:
             time.sleep(0.005)
 
     def wait_until_idle(self):
-        pages = self.engine.scheduler.pages
-        self.wait_for(lambda: not self.engine.jobs and pages.n_free == pages.count)
+        pages = self.engine.scheduler.blocks
+        self.wait_for(lambda: not self.engine.requests and pages.n_free == pages.n_pages)
         self.wait_for(lambda: self.http.get("/health").json()["queue"] == 0)
 
     @contextmanager
@@ -60,7 +61,7 @@ class Site:
 
 @contextmanager
 def serving(llm, sizes=None, limits=None, **settings):
-    with ModelServer(llm, **sizes or {}) as server, listen("127.0.0.1", 0) as listener:
+    with closing(EngineThread(frontend_of(llm), **sizes or {})) as server, listen("127.0.0.1", 0) as listener:
         web = WebServer(make_app(server, "owner/base", Limits(**limits or {}), **settings), server)
         thread = threading.Thread(target=web.run, args=([listener],), daemon=True)
         site = Site(server, listener.getsockname()[1])

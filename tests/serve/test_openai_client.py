@@ -115,7 +115,7 @@ def test_an_adapter_gives_the_same_text_again_and_among_others(site, llm):
     with ThreadPoolExecutor(8) as pool:
         with site.stalled():
             among = [pool.submit(ask, ["tuned", BASE][i % 2], "Once" + "!" * i) for i in range(8)]
-            site.wait_for(lambda: len(site.engine.jobs) == 8)
+            site.wait_for(lambda: len(site.engine.requests) == 8)
         alone.append(among[0].result())
     assert alone == [llm.generate("Once", raw=True, adapter_name="tuned", max_new_tokens=12).text] * 4
     assert alone[0] != ask(BASE, "Once")

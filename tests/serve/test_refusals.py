@@ -74,7 +74,7 @@ def test_limits_on_size(serve):
 def test_a_full_queue(serve):
     site = serve(limits={"max_queue": 3})
     with site.stalled(), site.begin(prompt="a", n=2):
-        site.wait_for(lambda: site.engine.jobs)
+        site.wait_for(lambda: site.engine.requests)
         refusal(site.post(prompt="a", n=2), 429)
         refusal(site.post(prompt="a", n=4), 400)
     site.wait_until_idle()

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from litmodel.engine.frontend import frontend_of
+
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, on /v1/completions
 
 
@@ -17,26 +19,26 @@ def test_a_client_that_leaves_frees_the_only_slot(serve, stream):
     step = site.engine.step
     site.engine.step = lambda: time.sleep(0.05) or step()
     with site.begin(prompt="Once", ignore_eos=True, stream=stream):
-        site.wait_for(lambda: any(job.pieces for job in list(site.engine.jobs)))
-        (running,) = site.engine.jobs
+        site.wait_for(lambda: any(job.pieces for job in list(site.engine.requests)))
+        (running,) = site.engine.requests
         with site.begin(prompt="upon", stream=stream):
-            site.wait_for(lambda: len(site.engine.jobs) == 2)
-        site.wait_for(lambda: list(site.engine.jobs) == [running])
+            site.wait_for(lambda: len(site.engine.requests) == 2)
+        site.wait_for(lambda: list(site.engine.requests) == [running])
     site.wait_until_idle()
-    assert running.transcript.completion.finish_reason == "cancelled"
+    assert running.completion.finish_reason == "cancelled"
     assert site.post(prompt="a", max_tokens=1).status_code == 200
 
 
 def test_slow_tokenising_holds_up_nobody_else(site, llm, monkeypatch):
-    entered, go_on, make_job = threading.Event(), threading.Event(), llm._job
+    entered, go_on, make_job = threading.Event(), threading.Event(), frontend_of(llm).make_request
 
-    def slowly(prompt, *rest):
+    def slowly(prompt, *rest, **options):
         if prompt == "slow":
             entered.set()
             assert go_on.wait(10)
-        return make_job(prompt, *rest)
+        return make_job(prompt, *rest, **options)
 
-    monkeypatch.setattr(llm, "_job", slowly)
+    monkeypatch.setattr(frontend_of(llm), "make_request", slowly)
     with site.begin(prompt="slow", max_tokens=1) as slow:
         assert entered.wait(10)
         assert site.post(prompt="a", max_tokens=1).status_code == 200
@@ -60,7 +62,7 @@ def test_health_fails_with_the_engine(serve):
     assert site.http.get("/health").json()["status"] == "ok"
     site.engine.step = lambda: 1 / 0
     assert site.post(prompt="a").status_code == 500
-    site.server._thread.join(10)
+    site.server.thread.join(10)
     assert (site.http.get("/health").status_code, site.post(prompt="a").status_code) == (503, 503)
 
 

@@ -13,7 +13,7 @@ from tiny import assert_same_logits, load, oracle
 
 import litmodel
 from litmodel import Config
-from litmodel.checkpoint.describe import describe
+from litmodel.checkpoint.save import to_hf_config
 from litmodel.train import pretrain
 
 HUB = Path(__file__).parents[2] / "config_hub"
@@ -68,7 +68,7 @@ def test_a_checkpoint_is_continued(cli, options, llama, tmp_path):
 
 def test_a_tokenizer_that_qwen2_would_change_is_not_saved_as_qwen2(cli, options, llama):
     final = succeed(cli, "pretrain", *SHAPE, "--shape.qkv_bias", "--tokenizer", llama, *options)
-    assert describe(load(final).model.config)["model_type"] == "qwen2"
+    assert to_hf_config(load(final).model.config)["model_type"] == "qwen2"
     assert load(final).tokenizer.vocab_size == load(llama).tokenizer.vocab_size
 
 
@@ -136,5 +136,5 @@ def test_recipes_and_shapes_parse(cli, monkeypatch, file):
     monkeypatch.setattr(pretrain, "pretrain", lambda source, **options: asked.update(options) or Path())
     succeed(cli, "pretrain", "--shape" if file.parent.name == "shapes" else "--config", file)
     assert "n_layer" in asked["shape"]
-    assert describe(Config(**asked["shape"]))["model_type"] == ("qwen3" if "qwen3" in file.name else "llama")
+    assert to_hf_config(Config(**asked["shape"]))["model_type"] == ("qwen3" if "qwen3" in file.name else "llama")
     assert asked["run"].train.weight_decay == 0.1

@@ -4,9 +4,9 @@ from functools import partial
 
 from torch import Tensor
 
+from litmodel.engine.lora_manager import StackedLoRA
 from litmodel.kernels.dispatch import Kernels
 from litmodel.kernels.probes import batch_with
-from litmodel.lora_bank import Stack
 from litmodel.workbench.case import Case, Cases, Draw, Problem, Tolerance, Work
 from litmodel.workbench.cases._models import LLAMA_8B, QWEN_06B
 
@@ -16,13 +16,13 @@ def _lora(draw: Draw, ranks: dict[int, int], ids: list[int], in_features: int, o
         id: (draw.normal(rank, in_features) / in_features**0.5, draw.normal(rank, out_features) / rank**0.5)
         for id, rank in ranks.items()
     }
-    stack, adapter_ids = Stack(), draw.ints(ids)
-    stack.rebuild(set(ranks), max(ranks) + 1, factors)
+    stack, adapter_ids = StackedLoRA(), draw.ints(ids)
+    stack.stack(factors, n_ids=max(ranks) + 1)
     y, x = draw.normal(len(ids), out_features), draw.normal(len(ids), in_features)
 
     def run(kernels: Kernels, y: Tensor, x: Tensor, A: Tensor, B: Tensor) -> Tensor:
         stack.A, stack.B = A, B
-        return stack.forward(lambda *_: y, x, batch_with(kernels, adapter_ids=adapter_ids))
+        return stack.forward(y, x, batch_with(kernels, adapter_ids=adapter_ids))
 
     weights = sum(ranks.get(id, 0) for id in set(ids)) * (in_features + out_features)
     tokens = sum(id in ranks for id in ids) * (in_features + 2 * out_features)

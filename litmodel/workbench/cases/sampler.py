@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from litmodel import kernels
-from litmodel.sampling import RowSettings, SamplingParams, sample
+from litmodel.sampling import SamplingMetadata, SamplingParams, sample
 from litmodel.workbench.case import Case, Cases, Draw, Problem, Work
 from litmodel.workbench.cases._models import LLAMA_8B, QWEN_06B
 
@@ -14,7 +14,7 @@ from litmodel.workbench.cases._models import LLAMA_8B, QWEN_06B
 def _sample(draw: Draw, vocab_size: int, rows: list[dict[str, Any]], first_seed: int = 0) -> Problem:
     logits = draw.normal(len(rows), vocab_size).mul_(3)
     logits[:, ::11] = -torch.inf
-    s = RowSettings.of([SamplingParams(seed=first_seed + i, **row) for i, row in enumerate(rows)], draw.device)
+    s = SamplingMetadata.of([SamplingParams(seed=first_seed + i, **row) for i, row in enumerate(rows)], draw.device)
     positions = draw.ints(range(0, 1000 * len(rows), 1000))
 
     def kernel(logits: Tensor) -> Tensor:

@@ -1,0 +1,395 @@
+"""LoRA adapters in PEFT's format: their settings, what they do to each module of the base, and writing ours."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from litmodel import lora
+from litmodel.checkpoint.families import Family
+from litmodel.checkpoint.hf_config import Settings
+from litmodel.checkpoint.weights import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    WeightFiles,
+    WeightMapping,
+    expert_parts,
+    map_weights,
+    tensors_of,
+    write_tensors,
+)
+from litmodel.config import Config
+from litmodel.errors import LitModelError
+from litmodel.files import write_json
+from litmodel.model import GPT, Embedding, Linear
+
+if TYPE_CHECKING:
+    from litmodel.checkpoint.load import Checkpoint
+
+
+# adapter_config.json: what it asks for, and what we refuse
+
+_STACKED = ("gate_up_proj", "down_proj", "gate.weight")  # the tensors of a mixture of experts
+_READ = """peft_type task_type base_model_name_or_path revision r lora_alpha rank_pattern alpha_pattern use_rslora
+    use_dora init_lora_weights target_modules exclude_modules layers_to_transform modules_to_save ensure_weight_tying
+    trainable_token_indices"""
+# These matter only in training, or show in the tensors. Any other setting that is on may change the maths.
+_IGNORED = """auto_mapping peft_version inference_mode lora_dropout fan_in_fan_out bias lora_bias layers_pattern
+    megatron_core qalora_group_size eva_config loftq_config runtime_config merge_weights modules_to_tie
+    target_modules_to_tie"""
+_KNOWN = frozenset(f"{_READ} {_IGNORED}".split())
+_HARMLESS_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights
+_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")  # the last is often set by mistake, and changes no tensor
+
+
+class PeftSettings:
+    def __init__(self, settings: Settings, file: Path) -> None:
+        _refuse_what_we_lack(settings, file)
+        self._settings = settings
+        self.base = settings.get("base_model_name_or_path")
+        self.rslora = settings.get("use_rslora")
+        self.dora = settings.get("use_dora")
+        self.tied = settings.get("ensure_weight_tying")
+        self._ranks = _patterns(settings, "rank_pattern", "r", file)
+        self._alphas = _patterns(settings, "alpha_pattern", "lora_alpha", file)
+
+    def rank_and_alpha(self, path: str) -> tuple[int, float]:
+        r = next(value for pattern, value in self._ranks if pattern.fullmatch(path))
+        alpha = next(value for pattern, value in self._alphas if pattern.fullmatch(path))
+        return r, alpha
+
+    def targets(self, path: str) -> bool:
+        """Whether a module must have factors. Only a plain list says so for sure; otherwise the keys alone decide."""
+        narrowed = self._settings.get("exclude_modules") or self._settings.get("layers_to_transform") is not None
+        targets = self._settings.get("target_modules")
+        return not narrowed and isinstance(targets, list) and any(_ends_with(path, name) for name in targets)
+
+    def stores_apart(self, path: str) -> bool:
+        """Whether PEFT trained a copy of the module, which is tied to nothing."""
+        return any(path.endswith(name) for name in self._settings.get("modules_to_save") or ())
+
+    def trainable_tokens(self, path: str, vocab_size: int) -> list[int]:
+        tokens = self._settings.get("trainable_token_indices")
+        if isinstance(tokens, dict):
+            tokens = next((ids for name, ids in tokens.items() if _ends_with(path, name)), None)
+        if not isinstance(tokens, list) or not all(isinstance(t, int) and 0 <= t < vocab_size for t in tokens):
+            raise LitModelError(f"its trainable_token_indices for {path} are not all among the {vocab_size} tokens")
+        return tokens
+
+
+def _refuse_what_we_lack(settings: Settings, file: Path) -> None:
+    if (kind := settings.get("peft_type")) != "LORA":
+        raise LitModelError(f"{file} has the peft_type {kind!r}, and litmodel runs only LORA. Run it with PEFT.")
+    if (task := settings.get("task_type")) not in _TASKS:
+        raise LitModelError(f"{file} has the task_type {task!r}. Give an adapter that generates text (CAUSAL_LM).")
+    if (start := settings.get("init_lora_weights")) not in _HARMLESS_STARTS:
+        raise LitModelError(
+            f"{file} has init_lora_weights {start!r}, so it needs base weights that were changed to match. "
+            "Have PEFT convert it to plain LoRA, or merge it there."
+        )
+    for key, value in settings.items():
+        if key == "target_parameters" and all(str(name).endswith(_STACKED) for name in value or ()):
+            continue  # how PEFT adapts a mixture of experts
+        if value and key not in _KNOWN:
+            raise LitModelError(f"{file} sets {key}, which litmodel does not implement. Run or merge it with PEFT.")
+
+
+def _patterns(settings: Settings, by_module: str, default: str, file: Path) -> list[tuple[re.Pattern[str], Any]]:
+    """Rules for a number that may differ by module. The first that matches the end of a path wins."""
+    try:
+        given = [*(settings.get(by_module) or {}).items(), (".*", settings.get(default, 8))]
+        rules = [(re.compile(rf"(.*\.)?({key})"), value) for key, value in given]
+        valid = all(math.isfinite(value) and (value > 0 or default != "r") for _, value in rules)
+    except (AttributeError, TypeError, re.error):
+        valid = False
+    if not valid:
+        raise LitModelError(f"{file} has a malformed {default} or {by_module}. Mend it or download it again.")
+    return rules
+
+
+def _ends_with(path: str, name: str) -> bool:
+    return f".{path}".endswith(f".{name}")
+
+
+# Reading
+
+
+@dataclass(frozen=True)
+class ModuleUpdate:
+    """What an adapter does to one module of its base.
+
+    Weights are (out, in) as ours are, or (vocab, dim) for an embedding. Their rows are in the checkpoint's order.
+    """
+
+    weight: Tensor | None = None  # takes the place of the base's
+    bias: Tensor | None = None  # likewise
+    tokens: list[int] | None = None  # these rows of the weight...
+    token_rows: Tensor | None = None  # ...are replaced by these
+    A: Tensor | None = None  # (r, in)
+    B: Tensor | None = None  # (out, r)
+    B_bias: Tensor | None = None  # (out,)
+    scale: float = 1.0
+    magnitude: Tensor | None = None  # DoRA: the length of each row, (out, 1), or of an embedding's columns, (1, dim)
+
+    def apply(self, kind: str, base: Tensor) -> Tensor:
+        """The module's "weight" or "bias" with the update merged in. In fp32, so that the caller rounds only once."""
+
+        def fp32(tensor: Tensor) -> Tensor:
+            return tensor.to(base.device, torch.float32)
+
+        if kind == "bias":
+            bias = fp32(base if self.bias is None else self.bias)
+            return bias if self.B_bias is None else bias + self.scale * fp32(self.B_bias)
+
+        weight = fp32(base if self.weight is None else self.weight)
+        if self.token_rows is not None:
+            weight = weight.index_copy(0, torch.tensor(self.tokens, device=base.device), fp32(self.token_rows))
+        if self.A is not None and self.B is not None:
+            weight = lora.merged_weight(weight, fp32(self.A), fp32(self.B), self.scale)
+        if self.magnitude is not None:
+            along = 1 if self.magnitude.size(1) == 1 else 0
+            weight = weight * (fp32(self.magnitude) / weight.norm(dim=along, keepdim=True))
+        return weight
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is two factors and nothing else."""
+        others = self.weight, self.bias, self.token_rows, self.B_bias, self.magnitude
+        return self.A is not None and all(other is None for other in others)
+
+
+# How a key ends -> what its tensor is. The first that matches wins. "base_" marks a copy of the base's own tensor.
+_ROLES = {
+    "lora_A.weight": "A",
+    "lora_B.weight": "B",
+    "lora_B.bias": "B_bias",
+    "lora_embedding_A": "A",
+    "lora_embedding_B": "B",
+    "lora_magnitude_vector": "magnitude",
+    "lora_magnitude_vector.weight": "magnitude",
+    "token_adapter.trainable_tokens_delta": "token_rows",
+    "token_adapter.base_layer.weight": "base_weight",
+    "base_layer.weight": "base_weight",
+    "base_layer.bias": "base_bias",
+    "weight": "weight",
+    "bias": "bias",
+}
+_Tensors = dict[str, Tensor]  # one module's, by role
+
+
+def read_updates(settings: PeftSettings, files: WeightFiles, base: "Checkpoint") -> tuple[dict[str, ModuleUpdate], int]:
+    """The updates, by the checkpoint's names of modules, and the size of the vocabulary that they are for."""
+    wte, head = (str(base.family.names[name]) for name in ("wte", "lm_head"))
+    found, paths = {}, {}  # by the checkpoint's name of a module: its tensors, and the name that the settings use
+    for stored_as, stored in _group(files).items():
+        for name, path, tensors in _unstack_lora(stored_as, stored, base.family, base.config):
+            name = head if name == "lm_head" else name  # transformers may rename the file's head
+            found[name], paths[name] = tensors, path
+    whole = [found[name].get(role) for name in (wte, head) if name in paths for role in ("weight", "base_weight")]
+    # Only these shapes say that the vocabulary was resized.
+    vocab_size = next((len(w) for w in whole if w is not None and w.ndim == 2), base.config.vocab_size)
+
+    if base.config.tie_embeddings and head in paths and "token_rows" in found.get(wte, {}):
+        found[head].pop("token_rows", None)  # the embedding's again, which `_share` gives to the head
+
+    with torch.device("meta"):
+        model = GPT(replace(base.config, vocab_size=vocab_size))
+    mapping_of = {mapping.theirs: mapping for mapping in map_weights(base.family, model)}
+    updates = {}
+    try:
+        for name, path in paths.items():
+            if name not in mapping_of:
+                raise LitModelError(f"it changes {path}, and the model has no such module")
+            updates[name] = _update(path, found[name], mapping_of[name], model, settings)
+        for name, mapping in mapping_of.items():
+            if name not in paths and isinstance(model.get_submodule(mapping.ours), Linear) and settings.targets(name):
+                raise LitModelError(f"its target_modules cover the model's {name}, but it has no tensors for that")
+    except LitModelError as error:
+        trained_on = f"; it names {settings.base}" if settings.base else ""
+        raise LitModelError(
+            f"The adapter does not fit {base.source}: {error}. Give the base that it was trained on{trained_on}."
+        ) from error
+
+    if base.config.tie_embeddings:
+        _share(updates, wte, head, settings, {name for name, path in paths.items() if settings.stores_apart(path)})
+    return updates, vocab_size
+
+
+def _group(files: WeightFiles) -> dict[str, _Tensors]:
+    """Their module's path -> its tensors. Every key in the file gets a place, or is refused."""
+    found: dict[str, _Tensors] = {}
+    # Older files keep a wrapper's own keys. The trained copy is read last, so it replaces the original beside it.
+    for key in sorted(files.shapes, key=lambda key: (".modules_to_save." in key, ".original_module." not in key)):
+        plain = re.sub(r"\.(modules_to_save|original_module|default)(?=\.|$)", "", key)
+        ending = next((ending for ending in _ROLES if plain.endswith("." + ending)), None)
+        if ending is None or not files.dtype(key).is_floating_point:
+            raise LitModelError(f"{files.file(key)} holds {key}, a kind of tensor that litmodel does not implement.")
+        path = plain.removeprefix("base_model.model.").removesuffix("." + ending)
+        found.setdefault(path, {})[_ROLES[ending]] = files.read(key)
+    if not found:
+        raise LitModelError("The adapter's file holds no tensors, so it would change nothing. Save it again.")
+    return found
+
+
+def _update(path: str, tensors: _Tensors, mapping: WeightMapping, model: GPT, settings: PeftSettings) -> ModuleUpdate:
+    """Check one module's tensors against the model, and put them in our orientation."""
+    module = model.get_submodule(mapping.ours)
+    is_embedding = isinstance(module, Embedding)
+    shapes = {kind: mapping.shape(tensor) for kind, tensor in tensors_of(module).items()}
+    weight = shapes["weight"]
+    shapes["weight"] = weight[::-1] if mapping.transposed else weight
+    shapes |= {f"base_{kind}": shape for kind, shape in shapes.items()}
+
+    fields: dict[str, Any] = {}
+    needed: dict[str, tuple[int, ...]] = {}
+    if len(weight) == 2 and not tensors.keys().isdisjoint(("A", "B", "B_bias", "magnitude")):
+        r, alpha = settings.rank_and_alpha(path)
+        fields["scale"] = alpha / (math.sqrt(r) if settings.rslora else r)
+        n_out, n_in = weight[::-1] if is_embedding else weight
+        needed = {"A": (r, n_in), "B": (n_out, r)} | ({"magnitude": (n_out,)} if settings.dora else {})
+        shapes["B_bias"] = (n_out,)
+    if "token_rows" in tensors:
+        fields["tokens"] = settings.trainable_tokens(path, weight[0])
+        needed["token_rows"] = (len(fields["tokens"]), *weight[1:])
+    for role in needed | tensors:
+        stored, wanted = tuple(tensors[role].shape) if role in tensors else None, (shapes | needed).get(role)
+        if stored != wanted:
+            raise LitModelError(f"the {role} of {path} is {stored or 'absent'}, and should be {wanted or 'absent'}")
+
+    for kind in ("weight", "bias"):
+        if (original := tensors.pop(f"base_{kind}", None)) is not None:
+            tensors.setdefault(kind, original)
+    if "weight" in tensors:
+        tensors["weight"] = mapping.orient(tensors["weight"])
+    if "magnitude" in tensors:
+        tensors["magnitude"] = tensors["magnitude"].unsqueeze(0 if is_embedding else 1)
+    if is_embedding and "A" in tensors:  # an embedding's weight is the transpose of a linear layer's
+        tensors["A"], tensors["B"] = tensors["B"].T, tensors["A"].T
+    fields |= tensors
+    return ModuleUpdate(**fields)
+
+
+def _share(updates: dict[str, ModuleUpdate], wte: str, head: str, settings: PeftSettings, apart: set[str]) -> None:
+    """On a tied base, give the embedding and the head those of each other's changes that PEFT lets them share.
+
+    They share one weight and its trainable tokens, unless one is a copy in `modules_to_save`, and each has its own
+    LoRA. With `ensure_weight_tying` they share everything.
+    """
+    if apart and not settings.tied:
+        return
+    fields = ["weight", "tokens", "token_rows"]
+    for giver, taker in ((wte, head), (head, wte)):
+        if giver in updates:
+            given, taken = updates[giver], updates.get(taker, ModuleUpdate())
+            shared = {name: getattr(given, name) for name in fields if getattr(taken, name) is None}
+            if settings.tied and giver == wte and taken.A is None:
+                shared |= {"A": given.A, "B": given.B, "scale": given.scale}
+            if any(value is not None for value in shared.values()):
+                updates[taker] = replace(taken, **shared)
+
+
+def _unstack_lora(
+    path: str, tensors: dict[str, Tensor], family: Family, config: Config
+) -> Iterator[tuple[str, str, dict[str, Tensor]]]:
+    """For each module that an adapter's `path` stands for: its name, the name that PEFT's settings use, its tensors."""
+    found = re.fullmatch(r"(.*\.\d+)\.mlp\.(gate|experts)(\.base_layer)?", path)
+    if not found or not config.n_expert:
+        yield path, path, tensors
+    elif found[2] == "gate":
+        yield f"{found[1]}.{family.names['.mlp.router']}", path, tensors
+    else:  # PEFT wraps one stack around the other and names neither, so only the shapes tell them apart
+        stacks = {
+            (2 * config.expert_size, config.n_embd): _STACKED[0],
+            (config.n_embd, config.expert_size): _STACKED[1],
+        }
+        A, B = tensors.get("A"), tensors.get("B")
+        if A is None or B is None or (stack := stacks.get((len(B), A.size(-1)))) is None or len(A) % config.n_expert:
+            raise LitModelError(
+                f"The adapter's tensors for {path} (target_parameters) do not fit this model's experts."
+            )
+        for e, own_A in enumerate(A.chunk(config.n_expert)):
+            for part, rows in expert_parts(family, stack, len(B)).items():
+                own = tensors | {"A": own_A, "B": B[rows, e :: config.n_expert]}
+                yield f"{found[1]}.{part.format(e)}", f"{found[1]}.mlp.experts.{stack}", own
+
+
+# Writing
+
+
+def write_peft(model: lora.GPT, base: "Checkpoint", whole: list[str], folder: Path) -> None:
+    """`whole` names those of our modules that are stored in full, as PEFT's `modules_to_save`."""
+    config = model.config
+    tensors: dict[str, Tensor] = {}
+    ranks: dict[str, int] = {}  # for each of their modules; 0 if it has no factors
+    saved = []
+    for mapping in map_weights(base.family, model):
+        module = model.get_submodule(mapping.ours)
+        name = (
+            "lm_head" if mapping.ours == "lm_head" else mapping.theirs
+        )  # as transformers has it, whatever the files say
+        if isinstance(module, lora.Linear) and module.merged:
+            raise LitModelError("This model's LoRA is merged, so it has no adapter left to save. Save before merging.")
+        ranks[name] = 0
+        if mapping.ours in whole:
+            saved.append(name)
+            tensors |= {f"{name}.{kind}": tensor.float() for kind, tensor in tensors_of(module).items()}
+            if isinstance(module, lora.Linear):  # PEFT cannot both store a module and adapt it
+                tensors[f"{name}.weight"] = lora.merged_weight(module.weight, *module.factors(), module.scale)
+        elif isinstance(module, lora.Linear):
+            A, B = _factors(module, mapping, config.lora_r)
+            if len(A):
+                ranks[name] = len(A)
+                tensors |= {f"{name}.lora_A.weight": A.float(), f"{name}.lora_B.weight": B.float()}
+
+    targets = {_short_name(name, ranks): rank for name, rank in ranks.items() if rank}
+    if not targets:
+        raise LitModelError("PEFT's format cannot hold LoRA on a trained head alone. Adapt another layer too.")
+    # A layer that is fused in the checkpoint holds several of our rank-r changes; its alpha grows to keep the scale.
+    fused = {name: rank for name, rank in targets.items() if rank != config.lora_r}
+    growth = math.sqrt if config.lora_rslora else float
+    settings = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
+        "inference_mode": True,
+        "r": config.lora_r,
+        "lora_alpha": config.lora_alpha,
+        "lora_dropout": config.lora_dropout,
+        "use_rslora": config.lora_rslora,
+        "target_modules": list(targets),
+        "rank_pattern": fused,
+        "alpha_pattern": {name: config.lora_alpha * growth(rank / config.lora_r) for name, rank in fused.items()},
+        "fan_in_fan_out": base.family.transposed,
+        "bias": "none",
+        "modules_to_save": [name.rpartition(".")[2] for name in saved] or None,
+    }
+    # PEFT ties by rebuilding the head from the embedding, which would lose a bias or a LoRA of the head's own.
+    if saved and model.lm_head.weight is model.wte.weight and not (config.lora_head or config.lm_head_bias):
+        settings["ensure_weight_tying"] = True
+    write_json(folder / ADAPTER_CONFIG, settings)
+    # Copies, as a file cannot hold one tensor under two names.
+    copies = {f"base_model.model.{name}": tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+    write_tensors(folder / ADAPTER_WEIGHTS, copies)
+
+
+def _factors(module: lora.Linear, mapping: WeightMapping, r: int) -> tuple[Tensor, Tensor]:
+    """The A and B of one of their modules: its rows of B, and only those ranks that write to them."""
+    A, B = module.factors()
+    is_theirs = torch.zeros(module.out_features, dtype=torch.bool)
+    is_theirs[mapping.rows] = True
+    used = torch.stack([is_theirs[module.parts[part]].any() for part in module.lora_A]).repeat_interleave(r)
+    return A[used], B[mapping.rows][:, used]
+
+
+def _short_name(name: str, ranks: dict[str, int]) -> str:
+    """PEFT matches the end of a path. The last word will do, unless a module that is adapted otherwise shares it."""
+    last = name.rpartition(".")[2]
+    if all(rank == ranks[name] for other, rank in ranks.items() if other.rpartition(".")[2] == last):
+        return last
+    return re.sub(r"^.*?\.\d+\.", "", name)  # the path within its block

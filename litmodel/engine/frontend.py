@@ -1,0 +1,171 @@
+"""The way into a loaded model: from a prompt to a checked request, and from a request to its text.
+
+`LLM`, the commands, the server and lm-eval all go through a `Frontend`. It is apart from `LLM` so that it can change:
+every name on `LLM` is a promise to users.
+"""
+
+import operator
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from litmodel.checkpoint.adapters import Adapter
+from litmodel.checkpoint.hf_config import GenerationDefaults
+from litmodel.checkpoint.load import Checkpoint
+from litmodel.devices import explain_out_of_memory
+from litmodel.engine.block_manager import PAGE_SIZE
+from litmodel.engine.engine import Engine
+from litmodel.engine.lora_manager import AdapterHandle, LoRAManager
+from litmodel.engine.request import RequestState
+from litmodel.errors import LitModelError
+from litmodel.generate import generate
+from litmodel.model import GPT, KVCache
+from litmodel.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from litmodel.api import LLM
+
+Prompt = str | Sequence[dict[str, Any]] | Sequence[int]
+
+
+class Frontend:
+    """A model, its adapters by name, and the two ways to run a request: `stream` and `run_batch`."""
+
+    def __init__(self, model: GPT, tokenizer: Tokenizer | None) -> None:
+        self.model = model
+        self.max_seq_length = model.config.block_size
+        self.base: Checkpoint | None = None  # what named adapters are checked against, if the model can take them
+        self.loras = LoRAManager(model)
+        # By adapter name, with None for the model itself.
+        self.processors: dict[str | None, InputProcessor] = {}
+        self.processors[None] = InputProcessor(tokenizer, GenerationDefaults({}), model.config.vocab_size)
+
+    def make_request(
+        self, prompt: Prompt, options: dict[str, Any], *, raw: bool = False, adapter_name: str | None = None
+    ) -> RequestState:
+        """Check a prompt and its sampling options, and tokenise it. Nothing runs yet."""
+        return self.processor(adapter_name).make_request(prompt, options, raw, self.max_seq_length)
+
+    def stream(
+        self, request: RequestState, *, cache: KVCache | None = None, n_cached: int = 0
+    ) -> Generator[str, None, None]:
+        """Run one request, and yield a piece of text for each token. `cache` and `n_cached` are as in `generate`."""
+        prompt, params = request.prompt, request.params
+        if request.adapter is None and params.num_beams == 1:
+            with explain_out_of_memory():
+                tokens = generate(self.model, prompt, params, eos_ids=request.eos_ids, cache=cache, n_cached=n_cached)
+                yield from request.follow(tokens)
+            return
+
+        # The plain loop has no beams and no named adapters, so these take the engine.
+        engine = self._engine_for([request], params.num_beams)
+        engine.add(request)
+        while not request.done:
+            n_given = len(request.pieces)
+            engine.step()
+            yield from request.pieces[n_given:]
+        if request.error:
+            raise request.error
+
+    def run_batch(self, requests: list[RequestState], max_batch_size: int) -> Iterator[RequestState]:
+        """Run many requests together, and yield each when it is done. One that failed has its `error` set."""
+        if requests:
+            yield from self._engine_for(requests, max_batch_size).run(requests)
+
+    def processor(self, adapter_name: str | None = None) -> "InputProcessor":
+        found = self.processors.get(adapter_name) if isinstance(adapter_name, str | None) else None
+        if found is None:
+            raise self._no_such_adapter(adapter_name)
+        return found
+
+    @property
+    def adapter_names(self) -> list[str]:
+        return [name for name in list(self.processors) if name is not None]
+
+    def add_adapter(self, name: str, source: str | Path) -> None:
+        if not isinstance(name, str) or not name:
+            raise LitModelError(f"An adapter's name must be some text, not {name!r}.")
+        if self.base is None:
+            raise LitModelError("Named adapters go on a base model as it was loaded. Load the base, with no `adapter`.")
+        taken = LitModelError(f"There already is an adapter named {name!r}. Remove it first, or choose another name.")
+        if name in self.processors:
+            raise taken
+        adapter = Adapter.open(source, base=self.base)
+        tokenizer, defaults = adapter.tokenizer(), adapter.generation_defaults()
+        with explain_out_of_memory():
+            handle = self.loras.add(*adapter.for_a_shared_batch(self.model))
+        processor = InputProcessor(tokenizer, defaults, handle.vocab_size, handle)
+        if self.processors.setdefault(name, processor) is not processor:  # another thread was quicker
+            raise taken
+
+    def remove_adapter(self, name: str) -> None:
+        if not isinstance(name, str) or self.processors.pop(name, None) is None:
+            raise self._no_such_adapter(name)
+        with self.loras.in_use():  # entering frees the adapter's memory, unless a request still holds it
+            pass
+
+    def _engine_for(self, requests: list[RequestState], max_batch_size: int) -> Engine:
+        """An engine with no more cache than these requests can use."""
+        longest = max(request.max_length for request in requests) + PAGE_SIZE
+        if isinstance(max_batch_size, int):  # Engine refuses anything else
+            max_batch_size = min(max_batch_size, sum(request.params.num_beams for request in requests))
+        return Engine(self.model, self.loras, longest, max_batch_size=max_batch_size)
+
+    def _no_such_adapter(self, name: object) -> LitModelError:
+        return LitModelError(f"There is no adapter named {name!r}. Loaded: {', '.join(self.adapter_names) or 'none'}.")
+
+
+def frontend_of(llm: "LLM") -> Frontend:
+    """The one way from the public class to what is inside it."""
+    return llm._frontend
+
+
+@dataclass(frozen=True)
+class InputProcessor:
+    """Makes the requests for a model or for one of its adapters, which may have a tokenizer and defaults of its own."""
+
+    tokenizer: Tokenizer | None
+    defaults: GenerationDefaults
+    vocab_size: int
+    adapter: AdapterHandle | None = None
+
+    def require_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise LitModelError("This model has no tokenizer.json. Add one to its folder, or prompt with token ids.")
+        return self.tokenizer
+
+    def make_request(self, prompt: Prompt, options: dict[str, Any], raw: bool, max_seq_length: int) -> RequestState:
+        params = self.defaults.params(options)
+        if isinstance(prompt, str) and not raw and self.require_tokenizer().chat_template:
+            prompt = [{"role": "user", "content": prompt}]
+        ids = self.check_ids(self._encode(prompt))
+        if len(ids) >= max_seq_length:
+            sizes = f"The prompt has {len(ids)} tokens, but the context holds {max_seq_length}"
+            raise LitModelError(f"{sizes} (max_seq_length), the reply included. Shorten it.")
+        params = replace(params, max_new_tokens=min(params.max_new_tokens, max_seq_length - len(ids)))
+        eos_ids = self.defaults.eos_ids | (self.tokenizer.stop_ids if self.tokenizer else set())
+        # Text that continues other text is decoded after its end, or some tokenizers would drop the leading space.
+        context = ids[-4:] if isinstance(prompt, str) else []
+        return RequestState(ids, params, self.tokenizer, eos_ids, text_context=context, adapter=self.adapter)
+
+    def check_ids(self, tokens: Any) -> list[int]:
+        if isinstance(tokens, bytes | bytearray):  # they would pass for token ids
+            raise LitModelError("The prompt is bytes. Decode it to a string.")
+        try:
+            ids = [operator.index(token) for token in tokens]
+        except TypeError as error:
+            raise LitModelError("A prompt is a string, a list of chat messages or a list of token ids.") from error
+        if not ids:
+            raise LitModelError("The prompt is empty.")
+        if outside := [token for token in ids if not 0 <= token < self.vocab_size]:
+            raise LitModelError(f"The token id {outside[0]} is outside the model's vocabulary of {self.vocab_size}.")
+        return ids
+
+    def _encode(self, prompt: Any) -> Any:
+        if isinstance(prompt, str):
+            tokenizer = self.require_tokenizer()
+            return tokenizer.encode(prompt) or ([] if tokenizer.bos_id is None else [tokenizer.bos_id])
+        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], dict):
+            return self.require_tokenizer().encode_chat(prompt)
+        return prompt

@@ -1,0 +1,213 @@
+"""Record a decode step once, and replay it: its hundreds of kernels are quicker to run than for Python to launch.
+
+On a GPU the recording is a CUDA graph, and on a CPU a list of calls (kernels/cpu/replay.py). Either way a replay runs
+none of the step's Python, so it is used only while all of that Python is litmodel's own, unedited and without hooks.
+"""
+
+import gc
+import threading
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from litmodel.errors import LitModelError
+from litmodel.kernels import source
+from litmodel.kernels.backends import SHORTCUTS
+from litmodel.kernels.cpu.replay import CpuGraph
+from litmodel.kernels.dispatch import Kernels, note_once, times_stepped_aside
+from litmodel.model import GPT, KVCache, unchanged
+from litmodel.sampling import BAD_LOGITS
+
+Outputs = tuple[Tensor, ...]
+
+_NEED_KERNELS = "decode", "sampler"  # PyTorch's lines for these look at values on the host, so cannot be recorded
+
+_recording = threading.Lock()  # PyTorch allows one at a time in a process
+_streams: WeakKeyDictionary["GraphRunner", torch.cuda.Stream] = WeakKeyDictionary()
+_agreed: WeakKeyDictionary[GPT, dict[Hashable, bool]] = WeakKeyDictionary()  # did a replay equal the eager step?
+
+
+class GraphRunner:
+    """Calls `step(*sizes)`, from a recording where it can. The outputs hold until the next call.
+
+    A recording repeats the same kernels on the same addresses. So `step` must read its inputs from tensors that outlive
+    it, never look at their values on the host, and do no harm if it is run twice. Each `sizes` has its own recording.
+    `name` is that of the step's function, as kernels/source.py writes it.
+    """
+
+    def __init__(self, step: Callable[..., Outputs], name: str, model: GPT, cache: KVCache) -> None:
+        self._step, self._name, self._model, self._cache = step, name, model, cache
+        self._warm: set[Hashable] = set()
+        self._graphs: dict[Hashable, tuple[Any, Outputs]] = {}
+        self._agreed = _agreed.setdefault(model, {})
+        self.look_again()
+
+    def look_again(self) -> None:
+        """Decide whether to replay, from the model as it is now."""
+        self._n_hooks = RemovableHandle.next_id  # it counts every hook that is ever registered
+        self._allowed = can_replay(self._model, self._cache, self._name)
+
+    @property
+    def replays(self) -> bool:
+        if self._n_hooks != RemovableHandle.next_id:
+            self.look_again()
+        return self._allowed and all(self._agreed.values())
+
+    @torch.inference_mode()  # graphs share a generator's tensors, so all must be recorded in one mode
+    def __call__(self, *sizes: Hashable) -> Outputs:
+        step, key = partial(self._step, *sizes), (self._name, sizes)
+        if not self.replays:
+            return step()
+        if key not in self._warm:
+            return self._warm_up(step, key)
+        if key not in self._graphs:
+            return self._record(step, key)
+
+        graph, outputs = self._graphs[key]
+        graph.replay()
+        if key not in self._agreed:  # the inputs have moved on since the recording, so anything baked into it shows
+            eager = step()
+            self._agreed[key] = all(map(_same, outputs, eager))
+            if not self._agreed[key]:
+                note_once("The recorded decode step differs from the eager one, so it is not replayed.")
+            return eager
+        return outputs
+
+    def _warm_up(self, step: Callable[[], Outputs], key: Hashable) -> Outputs:
+        """A first call compiles and checks kernels, and sets cuBLAS up. None of that can be recorded."""
+        before = times_stepped_aside(*_NEED_KERNELS)
+        outputs = step()
+        self._warm.add(key)
+        if times_stepped_aside(*_NEED_KERNELS) > before:
+            self._allowed = False
+            self._warm.clear()  # so that `look_again` finds this out again
+        return outputs
+
+    def _record(self, step: Callable[[], Outputs], key: Hashable) -> Outputs:
+        device = self._model.device
+        try:
+            self._graphs[key] = self._record_on_cuda(step) if device.type == "cuda" else _record_on_cpu(step)
+        except RuntimeError as error:
+            self._allowed = False
+            outputs = step()  # if the fault is the step's own, this raises it
+            note_once(f"The decode step cannot be recorded, so it runs eagerly: {str(error).splitlines()[0]}")
+            return outputs
+        return self._graphs[key][1]
+
+    def _record_on_cuda(self, step: Callable[[], Outputs]) -> tuple[torch.cuda.CUDAGraph, Outputs]:
+        with _recording, torch.cuda.device(self._model.device):
+            graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+            gc.disable()  # it might destroy an old graph, which would spoil this recording
+            try:
+                with torch.cuda.graph(graph, stream=self._stream(), capture_error_mode="thread_local"):
+                    outputs = step()
+            finally:
+                if collecting:
+                    gc.enable()
+        graph.replay()  # recording ran nothing
+        return graph, outputs
+
+    def _stream(self) -> torch.cuda.Stream:
+        """A stream that no other live runner records on.
+
+        Dropping a graph frees its stream's cuBLAS workspace, which every graph from that stream goes on writing to.
+        A runner's graphs are dropped together, so they may share one. PyTorch hands out 32 streams in turn.
+        """
+        if self not in _streams:
+            taken = list(_streams.values())
+            offered = (torch.cuda.Stream(self._model.device) for _ in range(32))
+            if (stream := next((each for each in offered if each not in taken), None)) is None:
+                raise RuntimeError("every CUDA stream already has a graph")
+            _streams[self] = stream
+        return _streams[self]
+
+
+def _record_on_cpu(step: Callable[[], Outputs]) -> tuple[CpuGraph, Outputs]:
+    with CpuGraph() as graph:
+        return graph, step()
+
+
+def _same(replayed: Tensor, eager: Tensor) -> bool:
+    if not eager.is_floating_point():
+        return torch.equal(replayed, eager)
+    return torch.allclose(replayed, eager, rtol=1e-2, atol=1e-3, equal_nan=True)
+
+
+def can_replay(model: GPT, cache: KVCache, step_name: str) -> bool:
+    """Whether a recording would do all that the step does."""
+    device = model.device
+    if not Kernels.choose(model.kernels, device).uses("native" if device.type == "cpu" else "triton", device):
+        return False
+    if device.type == "cpu" and model.dtype != torch.float32:  # attention is then PyTorch's, which reads the lengths
+        return False
+    if model.config.n_expert or any(parameter.device != device for parameter in model.parameters()):
+        return False  # the host must look at a router's choices, and a graph is for one device
+
+    modules = [module for module in model.modules() if type(module) not in (nn.ModuleList, nn.ParameterDict)]
+    classes = {kind for each in (*modules, cache) for kind in type(each).__mro__} - {nn.Module, object}
+    files = {kind.__module__.removeprefix("litmodel.").replace(".", "/") for kind in classes}
+    if not files <= set(SHORTCUTS["replay"]) or any(map(_is_altered, modules)):
+        if device.type == "cuda":  # where it costs the most
+            note_once("The model has a hook, or a class or method of your own, so no CUDA graph replays its steps.")
+        return False
+    if edited := source.first_change("replay", sorted({"model", "sampling", step_name, *files})):
+        note_once(f"Decode steps are not replayed: {source.describe_edit(edited)}.")
+    return not edited
+
+
+def _is_altered(module: nn.Module) -> bool:
+    """Whether it has a hook, or a function of its own where its class's would run."""
+    return source.is_hooked(module) or any(callable(each) and each is not unchanged for each in vars(module).values())
+
+
+class FastDecode:
+    """`decode(token, input_pos)`, from Python numbers to Python numbers, as fast as the device allows.
+
+    The step is replayed from a recording. A GPU is also given the next step, on the token that it has just chosen,
+    before the host waits for that token, so it never stands idle (overlap scheduling).
+    No position from `end` on is run.
+    """
+
+    def __init__(self, decode: Callable[[Tensor, Tensor], Outputs], model: GPT, cache: KVCache, end: int) -> None:
+        self._token, self._input_pos = torch.zeros(2, 1, dtype=torch.long, device=model.device)
+        self._runner = GraphRunner(partial(decode, self._token, self._input_pos), "generate.decode", model, cache)
+        self._end, self._overlaps = end, model.device.type == "cuda"
+        self._ahead: dict[tuple[int, int], Pending] = {}  # the step that is already running, by its inputs
+
+    def __call__(self, token: int, position: int) -> tuple[int, float]:
+        pending = self._ahead.get((token, position))
+        if pending is None or not self._runner.replays:
+            self._token.fill_(token)
+            self._input_pos.fill_(position)
+            pending = Pending(*self._runner())
+
+        following = None
+        if self._overlaps and self._runner.replays and position + 1 < self._end:
+            self._token.copy_(pending.on_device.clamp(min=0))  # -1 marks bad logits, which the host has not seen yet
+            self._input_pos.fill_(position + 1)
+            following = Pending(*self._runner())
+
+        token, logprob = pending.read()
+        self._ahead = {(token, position + 1): following} if following else {}
+        return token, logprob
+
+
+class Pending:
+    """A token and its log-probability on their way to the host. Only `read` waits for them."""
+
+    def __init__(self, token: Tensor, logprob: Tensor) -> None:
+        self.on_device = token
+        self._token, self._logprob = (x.to("cpu", non_blocking=x.is_cuda, copy=True) for x in (token, logprob))
+        self._arrival = torch.cuda.current_stream(token.device).record_event() if token.is_cuda else None
+
+    def read(self) -> tuple[int, float]:
+        if self._arrival:
+            self._arrival.synchronize()
+        if (token := int(self._token)) < 0:
+            raise LitModelError(BAD_LOGITS)
+        return token, float(self._logprob)

@@ -1,1 +1,0 @@
-"""The parts of `tokenizer.py`: vocabularies, chat templates, and decoding a token at a time."""

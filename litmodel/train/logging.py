@@ -1,0 +1,183 @@
+"""What a run shows on stderr and writes to its logs."""
+
+import math
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from lightning.fabric.loggers import CSVLogger, TensorBoardLogger
+from lightning.fabric.utilities.throughput import get_available_flops
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from litmodel.data.examples import Example
+from litmodel.engine.request import RequestState
+from litmodel.errors import LitModelError
+from litmodel.generate import generate
+from litmodel.model import GPT, Linear
+from litmodel.sampling import SamplingParams
+from litmodel.train.batches import Schedule
+from litmodel.train.distributed import is_first_process, is_sharded
+
+if TYPE_CHECKING:
+    from litmodel.train.state import OutDir
+    from litmodel.train.trainer import Trainer
+
+_peak_flops = cache(get_available_flops)
+
+
+def say(text: str) -> None:
+    if is_first_process():
+        print(text, file=sys.stderr)
+
+
+class Log:
+    """Records each loss in `out` and the loggers. Inside `with`, a terminal has a live bar, and a file twenty lines."""
+
+    def __init__(self, trainer: "Trainer", schedule: Schedule, out: "OutDir", sample: Example) -> None:
+        self._trainer, self._out, self._sample, self._steps = trainer, out, sample, schedule.steps
+        self._loggers = _make_loggers(trainer.run.logger_name, out.logs) if trainer.fabric.is_global_zero else []
+        self._console = Console(stderr=True, highlight=False, markup=False, emoji=False, quiet=not is_first_process())
+        self._bar = Progress(
+            *(TextColumn("step"), MofNCompleteColumn(), BarColumn()),
+            *(TextColumn("{task.description}"), TimeRemainingColumn(), TextColumn("left")),
+            console=self._console,
+            disable=not self._console.is_terminal,
+            speed_estimate_period=600,
+            refresh_per_second=2,
+        )
+        n_trained = sum(parameter.numel() for parameter in trainer.trained.values())
+        say(f"Training {n_trained:,} parameters: {schedule.steps} steps of {schedule.batch_size} rows")
+        if out.losses:
+            say(f"Resuming after step {len(out.losses)}")
+        else:
+            self._show_answer("before")
+
+    def __enter__(self) -> None:
+        self._task = self._bar.add_task("", total=self._steps, completed=len(self._out.losses))
+        self._bar.start()
+
+    def __exit__(self, *exception: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+        for logger in self._loggers:
+            logger.finalize("finished")
+            if finish := getattr(logger.experiment, "finish", None):  # W&B's run outlives its logger
+                finish()
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._seconds = time.perf_counter() - started
+
+    def step(self, step: int, loss: float, lr: float, batch: list[Example]) -> None:
+        self._out.losses.append(loss)
+        lengths = [len(ids) for ids, _ in batch]
+        rate = sum(lengths) / self._seconds
+        metrics = {"loss": loss, "lr": lr, "tokens_per_second": rate}
+        figures = f"loss {loss:.3f}  {rate:,.0f} tok/s"
+        if mfu := _utilisation(self._trainer, lengths, self._seconds):
+            metrics["mfu"] = mfu
+            figures += f"  MFU {mfu:.0%}"
+        self._write(step, metrics)
+        self._bar.update(self._task, completed=step, description=figures)
+        if not self._console.is_terminal and step % math.ceil(self._steps / 20) == 0:
+            if left := self._bar.tasks[0].time_remaining:
+                figures += f"  {left // 60:.0f}:{left % 60:02.0f} left"
+            self._console.print(f"step {step}/{self._steps}  {figures}", soft_wrap=True)
+
+    def validation(self, step: int, loss: float) -> None:
+        self._out.val_losses[step] = loss
+        self._write(step, {"val_loss": loss})
+        self._console.print(f"step {step}: validation loss {loss:.4f}", soft_wrap=True)
+
+    def flush(self) -> None:
+        for logger in self._loggers:
+            logger.save()
+
+    def summary(self) -> None:
+        say(_loss_curve(self._out.losses))
+        if self._out.val_losses:
+            before, *_, after = self._out.val_losses.values()
+            say(f"Validation loss: {before:.4f} before, {after:.4f} after")
+        self._show_answer("after")
+
+    def _write(self, step: int, metrics: dict[str, float]) -> None:
+        for logger in self._loggers:
+            logger.log_metrics(metrics, step=step)
+
+    def _show_answer(self, when: str) -> None:
+        """Show what the model makes of the sample's prompt or, in plain text, of its first few tokens."""
+        model, fabric, tokenizer = self._trainer.model, self._trainer.fabric, self._out.tokenizer
+        ids, is_target = self._sample
+        first_target = int(is_target.argmax())
+        prompt = ids[: first_target if first_target > 1 else min(8, len(ids) - 1)].tolist()
+        length = min(self._trainer.run.eval.max_new_tokens, model.config.block_size - len(prompt))
+        if length == 0 or not fabric.is_global_zero or is_sharded(fabric):
+            return
+        params = SamplingParams(max_new_tokens=length, temperature=0)
+        eos_ids = self._out.base.generation_defaults().eos_ids | tokenizer.stop_ids
+        text = "".join(RequestState(prompt, params, tokenizer, eos_ids).follow(generate(model.eval(), prompt, params)))
+        shown = " ".join(tokenizer.decode(prompt).split())
+        say(f"\nPrompt: {shown if len(shown) < 110 else '... ' + shown[-105:]}\nAnswer {when}: {text.strip()}\n")
+
+
+def _make_loggers(name: str, folder: Path) -> list[Any]:
+    loggers: list[Any] = [CSVLogger(folder, name="csv", flush_logs_every_n_steps=10)]
+    if name == "tensorboard":
+        loggers.append(TensorBoardLogger(folder, name="tensorboard", version=""))
+    if name == "wandb":
+        import wandb
+        from lightning.pytorch.loggers import WandbLogger
+
+        folder.mkdir(exist_ok=True)
+        loggers.append(WandbLogger(project="litmodel", name=folder.parent.name, save_dir=folder))
+        try:
+            loggers[-1].experiment  # noqa: B018 (connects now, not after the first step)
+        except wandb.Error as error:
+            raise LitModelError(f"W&B did not start: {error}. Run `wandb login`, or set WANDB_MODE=offline.") from error
+    return loggers
+
+
+def _loss_curve(losses: list[float], width: int = 64, height: int = 8) -> str:
+    """The training loss as a bar chart. Each column is the mean of its share of the steps."""
+    columns = np.array([chunk.mean() for chunk in np.array_split(np.array(losses), min(width, len(losses)))])
+    low, high = columns.min(), columns.max()
+    eighths = 1 + np.round((columns - low) / (high - low or 1) * (8 * height - 1)).astype(int)
+    lines = ["Training loss"]
+    for row in reversed(range(height)):
+        label = f"{high:.3f}" if row == height - 1 else f"{low:.3f}" if row == 0 else ""
+        lines.append(f"{label:>8} │" + "".join(" ▁▂▃▄▅▆▇█"[n] for n in np.clip(eighths - 8 * row, 0, 8)).rstrip())
+    return "\n".join([*lines, f"{'step':>8}  1 {len(losses):>{max(1, len(columns) - 2)}}"])
+
+
+def _utilisation(trainer: "Trainer", lengths: list[int], seconds: float) -> float | None:
+    """Model FLOP utilisation (MFU): the arithmetic that a step needs, as a share of what the GPUs could do at best.
+
+    It is None off a GPU, on one whose peak is not known, or when the base is frozen, which changes the count.
+    """
+    fabric = trainer.fabric
+    if fabric.device.type != "cuda" or type(trainer.model) is not GPT:
+        return None
+    dtype = torch.float32 if fabric.strategy.precision.precision == "32-true" else torch.bfloat16
+    peak = _peak_flops(fabric.device, dtype)
+    return training_flops(trainer.model, lengths) / seconds / fabric.world_size / peak if peak else None
+
+
+def training_flops(model: GPT, lengths: list[int]) -> float:
+    """Two for each weight that a token meets, plus causal attention; and the backward pass takes twice that again."""
+    config = model.config
+    weights = 0.0
+    for name, module in model.named_modules():
+        if isinstance(module, Linear):
+            share = config.n_expert_per_token / config.n_expert if ".experts." in name else 1
+            weights += module.in_features * module.out_features * share
+    per_pair = 4 * config.n_layer * config.n_head * config.head_size  # q·k, and weight times v
+    return 3 * sum(2 * weights * length + per_pair * length * length / 2 for length in lengths)

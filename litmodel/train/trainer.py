@@ -1,0 +1,172 @@
+"""The training loop. It is the same for every method: they differ only in which parameters are trainable.
+
+    for each step:  take a batch -> loss -> backward -> clip -> AdamW;  now and then, validate and save
+
+Lightning Fabric supplies mixed precision and, with several processes, adds up their gradients. With one process, you
+can skip every line that mentions `fabric` but for `fabric.backward`, which is `loss.backward()`.
+"""
+
+import math
+import zlib
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.fabric import Fabric
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from litmodel.data.examples import Example
+from litmodel.devices import Placement
+from litmodel.errors import LitModelError
+from litmodel.model import GPT
+from litmodel.train import distributed
+from litmodel.train.batches import Dataset, Pack, Schedule, count_targets
+from litmodel.train.logging import Log
+from litmodel.train.objectives import Objective
+from litmodel.train.settings import RunArgs
+from litmodel.train.state import OutDir, deferred_signals
+
+
+class Diverged(LitModelError):
+    """The loss or its gradient is no longer finite."""
+
+
+class Trainer:
+    """Minimises `objective`, by changing those of the model's parameters that have `requires_grad`."""
+
+    def __init__(self, fabric: Fabric, model: GPT, objective: Objective, run: RunArgs) -> None:
+        self.fabric, self.model, self.run = fabric, model, run
+        if run.train.activation_checkpointing:
+            for block in model.blocks:
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+
+        self.loss = fabric.setup_module(_ModelWithLoss(model, objective))
+        self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        matrices = [parameter for parameter in self.trained.values() if parameter.ndim > 1]
+        vectors = [parameter for parameter in self.trained.values() if parameter.ndim <= 1]  # norms and biases
+        groups = [{"params": matrices, "weight_decay": run.train.weight_decay}, {"params": vectors, "weight_decay": 0}]
+        self.optimizer: Any = fabric.setup_optimizers(torch.optim.AdamW(groups, fused=True))
+        self.scaler = getattr(fabric.strategy.precision, "scaler", None)  # only fp16 needs its loss scaled
+
+    def fit(self, train: Dataset, val: list[Example], schedule: Schedule, out: OutDir) -> None:
+        """Train from the first step, or from the checkpoint that `out` resumes, and save the result there."""
+        n_done = out.start(self)
+        log = Log(self, schedule, out, sample=(val or train)[0])
+        try:
+            with log, deferred_signals() as signals:
+                if val and n_done == 0:
+                    log.validation(0, self.validate(val))
+
+                for step in range(n_done + 1, schedule.steps + 1):
+                    batch = [train[index] for index in schedule.batch(step)]
+                    lr = schedule.lr(step)
+                    torch.manual_seed(hash((schedule.seed, step, self.fabric.global_rank)))  # for dropout
+                    with log.timed():
+                        loss = self.step(batch, lr)
+                    log.step(step, loss, lr, batch)
+
+                    is_last = step == schedule.steps
+                    if val and (is_last or step % schedule.eval_interval == 0):
+                        log.validation(step, self.validate(val))
+                    elif is_last:
+                        self.validate(batch)  # no later step would notice if this one broke the weights
+
+                    is_stopping = distributed.total(self.fabric, len(signals)) > 0  # Ctrl-C, in any process
+                    if is_last or is_stopping or step % schedule.save_interval == 0:
+                        out.save_checkpoint(self, step)
+                        log.flush()
+                    if is_stopping and not is_last:
+                        out.stop(step, signals)
+        except Diverged as error:
+            raise Diverged(out.set_aside_diverged(error)) from None
+        out.save_result(self)
+        log.summary()
+
+    def step(self, batch: list[Example], lr: float) -> float:
+        """One optimiser step. Returns the mean loss of the batch's target tokens."""
+        self.loss.train()
+        n_targets = count_targets(batch)
+
+        # A batch is too large for one pass, so its micro-batches add up their gradients (gradient accumulation).
+        # Each sum is divided by the whole batch's count, so a token weighs the same whichever micro-batch it is in.
+        packs = distributed.my_packs(self.fabric, batch, self.run.train.micro_batch_size)
+        my_loss = torch.zeros((), device=self.fabric.device)
+        for number, (pack, weight) in enumerate(packs, start=1):
+            with distributed.syncing_gradients(self.fabric, self.loss, now=number == len(packs)):
+                loss = self.loss(pack) * (weight / n_targets)
+                self.fabric.backward(loss * self.fabric.world_size)  # processes average, and we want their sum
+            my_loss += loss.detach()
+        mean_loss = distributed.total(self.fabric, my_loss)
+
+        if self.scaler:  # Fabric's own clipping refuses to unscale for a fused optimiser
+            self.scaler.unscale_(self.optimizer.optimizer)
+        norm = nn.utils.clip_grad_norm_(self.trained.values(), self.run.train.max_norm)
+        if not math.isfinite(mean_loss):
+            raise Diverged("The loss is not finite")
+        # In fp16 a gradient overflows now and then by design, and the scaler skips that step.
+        if not self.scaler and not math.isfinite(distributed.unshard(norm)):
+            raise Diverged("The gradient is not finite")
+
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return mean_loss
+
+    @torch.no_grad()
+    def validate(self, examples: list[Example]) -> float:
+        """The mean loss of a target token."""
+        self.loss.eval()
+        packs = distributed.my_packs(self.fabric, examples, self.run.train.micro_batch_size)
+        my_loss = sum(self.loss(pack) * weight for pack, weight in packs)
+        mean_loss = distributed.total(self.fabric, my_loss) / count_targets(examples)
+        if distributed.is_sharded(self.fabric):
+            self.loss.reshard()  # FSDP keeps the head gathered for a backward pass, and none will come
+        if not math.isfinite(mean_loss):
+            raise Diverged("The loss is not finite")
+        return mean_loss
+
+
+class _ModelWithLoss(nn.Module):
+    """DDP and FSDP do their work around one module's `forward`, so the objective has to run inside one."""
+
+    def __init__(self, model: GPT, objective: Objective) -> None:
+        super().__init__()
+        self.model, self.objective = model, objective
+
+    def forward(self, pack: Pack) -> Tensor:
+        return self.objective(self.model, pack)
+
+
+def load_for_training(
+    load: Callable[[Placement], GPT], fabric: Fabric, run: RunArgs, also_trained: Collection[str] = ()
+) -> GPT:
+    """Call `load`, start the adapter, and freeze the rest. `also_trained` names parameters that would be frozen."""
+    prepare = partial(_prepare, seed=run.seed, also_trained=also_trained)
+    if distributed.is_sharded(fabric):  # each block is prepared as it is loaded, and is then sharded
+        model = load(distributed.Sharded((fabric.device,), fabric, prepare))
+    else:
+        model = load(Placement((fabric.device,)))
+        for layer in range(len(model.blocks)):
+            prepare(model, f"blocks.{layer}")
+    for name, _ in model.named_children():
+        if name != "blocks":
+            prepare(model, name)
+    prepare(model, "")
+    model.kernels = run.kernels
+    return model
+
+
+def _prepare(model: GPT, part: str, seed: int, also_trained: Collection[str]) -> None:
+    """`part` names one of the model's modules. With "", it is only what the model holds outside all of them."""
+    module = model.get_submodule(part)
+    torch.manual_seed(hash((seed, zlib.crc32(part.encode()))))  # by name, so it does not matter when a part is loaded
+    for child in module.modules() if part else [model]:
+        if reset_adapter := getattr(child, "reset_adapter", None):  # loading gave what a subclass added no values
+            reset_adapter()
+    for name, parameter in module.named_parameters(prefix=part, recurse=bool(part)):
+        parameter.requires_grad = model.is_trainable(name) or name in also_trained  # here W is frozen
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()  # in half precision, a small update would round to nothing
