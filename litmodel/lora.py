@@ -111,7 +111,7 @@ class Linear(model.Linear):
             nn.init.zeros_(self.lora_B[part])
 
     def factors(self) -> tuple[Tensor, Tensor]:
-        """One A and one B for the whole layer, so that it takes two products however many parts it has.
+        """One A and one B for the whole layer, so that it takes two matmuls however many parts it has.
 
         ```
             A = │ A_q │      B = │ B_q   0  │  q       with the query and the value adapted

@@ -368,7 +368,7 @@ class MixtureOfExperts(nn.Module):
 
 
 class Linear(nn.Module):
-    """x Wᵀ + b. Layers that read the same input are fused into one product; `parts` names each one's outputs."""
+    """x Wᵀ + b. Layers that read the same input are fused into one matmul; `parts` names each one's outputs."""
 
     def __init__(self, in_features: int, parts: dict[str, int], bias: bool) -> None:
         super().__init__()
@@ -479,7 +479,7 @@ class KVCache:
         return self.k[0].size(2)
 
     def room(self, n_sequences: int, page_table: Tensor | None) -> int:
-        """How many tokens each sequence of a batch can hold."""
+        """The capacity: how many tokens each sequence of a batch can hold."""
         if page_table is None and n_sequences > len(self.k[0]):
             raise LitModelError(f"The batch has {n_sequences} sequences, but the cache has rows for {len(self.k[0])}.")
         return self.row_length * (1 if page_table is None else page_table.size(1))
@@ -545,8 +545,8 @@ class Batch:
             input_pos_maxp1 = input_pos.new_zeros(S).scatter_reduce(0, sequence_ids, input_pos + 1, "amax")
         input_pos_maxp1 = input_pos_maxp1.expand(S)
 
-        room = kv_cache.room(S, page_table) if kv_cache else math.inf
-        spans.check_positions(input_pos, min(gpt.config.block_size, room))
+        capacity = kv_cache.room(S, page_table) if kv_cache else math.inf
+        spans.check_positions(input_pos, min(gpt.config.block_size, capacity))
         length = input_pos_maxp1 if rope_length is None else rope_length.expand(S)
         rope, local_rope = rope_tables(gpt, input_pos, length if decoding else length[sequence_ids])
         return Batch(

@@ -82,9 +82,9 @@ class Quantized(nn.Module):
         bias = None if bias is None else bias.to(x.dtype)
         if torch.is_grad_enabled():
             return _FrozenProduct.apply(x, bias, self, kernels)
-        return self.product(x, bias, kernels)
+        return self.matmul(x, bias, kernels)
 
-    def product(self, x: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
+    def matmul(self, x: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
         if (fast := kernels.quantized_matmul(x, self, bias)) is not None:
             return fast
         return F.linear(x, self.dequantize(x.dtype), bias)
@@ -96,7 +96,7 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: Quantized, kernels: Kernels) -> Tensor:
         ctx.weight = weight
-        return weight.product(x, bias, kernels)
+        return weight.matmul(x, bias, kernels)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:

@@ -40,7 +40,7 @@ def run(args: Namespace) -> None:
         raise LitModelError("Choose check, compile or bench, as in `litmodel kernels check decode`.")
     if args.renew and args.action != "check":
         raise LitModelError("--renew goes with check, as in `litmodel kernels check --renew`.")
-    from litmodel.workbench import cases, commands, timer  # here, as they take long to import
+    from litmodel.workbench import bench, cases, commands  # here, as they take long to import
 
     kernels = cases.load(args.name)
     backends = [backend for backend in _wanted_backends(args) if cases.on_backend(kernels, backend)]
@@ -56,7 +56,7 @@ def run(args: Namespace) -> None:
     if args.action == "compile":
         commands.compile_kernels(kernels, args.target, Path(args.ptx_dir).expanduser() if args.ptx_dir else None)
     else:
-        clock = timer.CudaTimer() if backends == ["triton"] else timer.CpuTimer()
+        clock = bench.CudaTimer() if backends == ["triton"] else bench.CpuTimer()
         commands.bench_kernels(kernels, clock, Path(args.out_dir).expanduser())
 
 

@@ -52,16 +52,16 @@ def gated_activation_kernel(
 ) -> None:
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     c = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[None, :]
-    live = (row < n_rows) & (c < SIZE)
-    gate = tl.load(gate_up + row * stride + c, mask=live, other=0).to(tl.float32)
-    up = tl.load(gate_up + row * stride + SIZE + c, mask=live, other=0).to(tl.float32)
+    mask = (row < n_rows) & (c < SIZE)
+    gate = tl.load(gate_up + row * stride + c, mask=mask, other=0).to(tl.float32)
+    up = tl.load(gate_up + row * stride + SIZE + c, mask=mask, other=0).to(tl.float32)
     p, slope = _switch(gate, NAME)
     if dy is None:
-        tl.store(out + row * SIZE + c, gate * p * up, mask=live)
+        tl.store(out + row * SIZE + c, gate * p * up, mask=mask)
     else:
-        grad = tl.load(dy + row * SIZE + c, mask=live, other=0).to(tl.float32)
-        tl.store(out + row * 2 * SIZE + c, grad * (p + gate * slope) * up, mask=live)
-        tl.store(out + row * 2 * SIZE + SIZE + c, grad * gate * p, mask=live)
+        grad = tl.load(dy + row * SIZE + c, mask=mask, other=0).to(tl.float32)
+        tl.store(out + row * 2 * SIZE + c, grad * (p + gate * slope) * up, mask=mask)
+        tl.store(out + row * 2 * SIZE + SIZE + c, grad * gate * p, mask=mask)
 
 
 def gated_activation(gate_up: Tensor, name: str) -> Tensor:

@@ -37,7 +37,7 @@ _ATTENTION = Operation(
 OPERATIONS = {
     "matmul": Operation(("model.Linear.forward",), {"native": "cpu.launchers.linear", "fallback": "fallback.linear"}),
     "quantized_matmul": Operation(
-        ("quantize.Quantized.product", "quantize.Int8.dequantize", "quantize.Int4.dequantize"),
+        ("quantize.Quantized.matmul", "quantize.Int8.dequantize", "quantize.Int4.dequantize"),
         {"triton": "quantized_matmul.quantized_linear", "native": "cpu.launchers.quantized_linear"},
     ),
     "norm": Operation(("model.Norm.forward",), {"triton": "norm.rms_norm", "native": "cpu.launchers.rms_norm"}),

@@ -5,7 +5,7 @@
     g = (softmax(z) - onehot(target)) (1 - (z / cap)²)        dx = g W        dW = gᵀ x        db = Σ_rows g
 
 The loss is one number, so its gradients are known in the forward pass, but for a factor. A chunk of rows at a time,
-PyTorch makes the logits, the kernel overwrites them with g, and PyTorch multiplies g out. No product is done twice.
+PyTorch makes the logits, the kernel overwrites them with g, and PyTorch multiplies g out. No matmul is done twice.
 """
 
 from typing import Any
@@ -25,11 +25,11 @@ _LIFT = tl.constexpr(2.0**15)
 
 
 @triton.jit
-def _load_capped(logits: tl.tensor, live: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
-    z = tl.load(logits, mask=live, other=0).to(tl.float32)
+def _load_capped(logits: tl.tensor, mask: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
+    z = tl.load(logits, mask=mask, other=0).to(tl.float32)
     if CAP is not None:
         z = CAP * (2 * tl.sigmoid(z * (2 / CAP)) - 1)
-    return tl.where(live, z, -float("inf"))
+    return tl.where(mask, z, -float("inf"))
 
 
 @triton.jit
@@ -47,21 +47,23 @@ def cross_entropy_kernel(
     target = tl.load(targets + row)
     chosen = _load_capped(logits + target, (target >= 0) & (target < VOCAB), CAP)
 
-    top, total = tl.full((), -3e38, tl.float32), tl.full((), 0, tl.float32)  # so far: max(z), and Σ exp(z - top)
+    # The online softmax: max(z), and Σ exp(z - max), over the logits so far.
+    running_max = tl.full((), -3e38, tl.float32)
+    running_sum = tl.full((), 0, tl.float32)
     for first in range(0, VOCAB, BLOCK):
         c = first + tl.arange(0, BLOCK)
         z = _load_capped(logits + c, c < VOCAB, CAP)
-        new_top = tl.maximum(top, tl.max(z, 0))
-        total = total * tl.exp(top - new_top) + tl.sum(tl.exp(z - new_top), 0)
-        top = new_top
-    tl.store(losses + row, top - chosen + tl.log(total))
+        new_max = tl.maximum(running_max, tl.max(z, 0))
+        running_sum = running_sum * tl.exp(running_max - new_max) + tl.sum(tl.exp(z - new_max), 0)
+        running_max = new_max
+    tl.store(losses + row, running_max - chosen + tl.log(running_sum))
 
     if GRADIENT:
         tl.debug_barrier()  # every thread has read the target's logit before one overwrites it
         for first in range(0, VOCAB, BLOCK):
             c = first + tl.arange(0, BLOCK)
             z = _load_capped(logits + c, c < VOCAB, CAP)
-            g = tl.exp(z - top) * (_LIFT / total) - tl.where(c == target, _LIFT, 0)
+            g = tl.exp(z - running_max) * (_LIFT / running_sum) - tl.where(c == target, _LIFT, 0)
             if CAP is not None:
                 g *= 1 - z * z * (1 / (CAP * CAP))
             tl.store(logits + c, g, mask=c < VOCAB)
@@ -73,7 +75,7 @@ def linear_cross_entropy(
     """The loss summed over the rows, in fp32. A target outside the vocabulary makes it infinite.
 
     Args:
-        x: (N, n_embd). The products run in its dtype, or in autocast's.
+        x: (N, n_embd). The matmuls run in its dtype, or in autocast's.
         weight: (vocab_size, n_embd).
         bias: (vocab_size,).
         targets: (N,).
@@ -109,9 +111,9 @@ class _Loss(torch.autograd.Function):
             g = F.linear(x[rows], weight, bias)
             launch(cross_entropy_kernel, (len(g),), g, targets[rows], losses[rows], *constants, num_warps=16)
             if dx is not None:
-                _add_product(dx[rows], g, weight)
+                _add_matmul(dx[rows], g, weight)
             if d_weight is not None:
-                _add_product(d_weight, g.T, x[rows])
+                _add_matmul(d_weight, g.T, x[rows])
             if d_bias is not None:
                 d_bias += g.sum(0, dtype=torch.float32)
             del g  # or two chunks of logits would exist at once
@@ -125,9 +127,9 @@ class _Loss(torch.autograd.Function):
         return *(None if grad is None else grad * factor for grad in ctx.saved_tensors), None, None, None, None
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    """total += a b, never rounded to half precision on the way."""
+def _add_matmul(acc: Tensor, a: Tensor, b: Tensor) -> None:
+    """acc += a b, never rounded to half precision on the way."""
     if a.is_cuda and a.dtype != torch.float32:
-        torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+        torch.addmm(acc, a, b, out_dtype=torch.float32, out=acc)
     else:
-        total.addmm_(a.float(), b.float())
+        acc.addmm_(a.float(), b.float())

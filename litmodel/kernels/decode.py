@@ -1,4 +1,4 @@
-"""Attention for one query a sequence, against a cache.
+"""Attention for one query a sequence, against a cache (Flash-Decoding).
 
     y = Σ_j softmax_j(cap(q · k_j * scale)) v_j        over  p - window < j <= p  and  j < input_pos_maxp1
 
@@ -40,9 +40,10 @@ def decode_kernel(
     tiles_a_group: tl.constexpr = (spec.group + spec.block_q - 1) // spec.block_q  # 1, unless the group is huge
     kv_head, tile = tl.program_id(1) // tiles_a_group, tl.program_id(1) % tiles_a_group
     member = tile * spec.block_q + tl.arange(0, spec.block_q)
-    head, live = kv_head * spec.group + member, member < spec.group
+    head = kv_head * spec.group + member
+    mask = member < spec.group
 
-    # It is the live keys that are shared out, in whole tiles, so the size of the cache costs nothing.
+    # Only the keys that the query sees are shared out, in whole tiles, so the size of the cache costs nothing.
     position = tl.load(input_pos + sequence).to(tl.int32)
     first = flash.window_start(position, spec)
     last = tl.minimum(position + 1, tl.load(maxp1 + sequence * maxp1_stride).to(tl.int32))
@@ -50,16 +51,16 @@ def decode_kernel(
     start = first + split * share
     end = tl.minimum(start + share, last)
 
-    queries = flash.load_heads(flash.select(q, sequence, head)[0], live, spec)
+    queries = flash.load_heads(flash.select(q, sequence, head).pointer, mask, spec)
     kv = flash.select_kv(k, v, sequence, kv_head, page_table, table_stride)
     positions = tl.full((spec.block_q,), position, tl.int32)
     state = flash.attend(flash.start_softmax(spec), queries, positions, kv, start, end, spec, EDGE=True)
 
-    output, log_total = flash.finish_softmax(state)
+    output, row_lse = flash.finish_softmax(state)
     row = (sequence.to(tl.int64) * spec.n_head + head) * n_splits + split
-    flash.store_heads(partial + row * spec.head_size, output, live, spec)
+    flash.store_heads(partial + row * spec.head_size, output, mask, spec)
     if lse is not None:
-        tl.store(lse + row, log_total, mask=live)
+        tl.store(lse + row, row_lse, mask=mask)
 
 
 @triton.jit(do_not_specialize=["n_splits"])
@@ -68,10 +69,11 @@ def merge_kernel(
 ) -> None:
     """One program a sequence and head. A split with no keys holds zeros and the lowest lse, so it counts for none."""
     head, split = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS)
-    row, live = head * n_splits + split, split < n_splits
-    log_total = tl.load(lse + row, mask=live, other=float("-inf"))
-    weight = tl.exp2(log_total - tl.max(log_total))
-    outputs = flash.load_heads(partial + row * spec.head_size, live, spec)
+    row = head * n_splits + split
+    mask = split < n_splits
+    row_lse = tl.load(lse + row, mask=mask, other=float("-inf"))
+    weight = tl.exp2(row_lse - tl.max(row_lse))
+    outputs = flash.load_heads(partial + row * spec.head_size, mask, spec)
     merged = tl.sum(outputs * weight[:, None], 0) / tl.sum(weight)
     channel = tl.arange(0, spec.block_d)
     tl.store(y + head * spec.head_size + channel, merged, mask=channel < spec.head_size)
@@ -105,12 +107,12 @@ def decode_attention(
     tiles = tiles._replace(queries=min(tiles.queries, max(16, triton.next_power_of_2(group))))  # a dot needs 16 rows
     tiles_a_sequence = n_groups * triton.cdiv(group, tiles.queries)
     if n_splits is None:
-        room = row_length * (1 if page_table is None else page_table.size(1))
+        capacity = row_length * (1 if page_table is None else page_table.size(1))
         wanted = 2 * hardware(q.device).multiprocessors // (S * tiles_a_sequence)
-        n_splits = max(1, min(wanted, triton.cdiv(min(room, window or room), tiles.keys), MAX_SPLITS))
+        n_splits = max(1, min(wanted, triton.cdiv(min(capacity, window or capacity), tiles.keys), MAX_SPLITS))
 
     y = q.new_empty(q.shape)
-    partial, lse = y, None  # a lone split is the answer
+    partial, lse = y, None  # a single split is the answer
     if n_splits > 1:
         partial = q.new_empty(S, n_head, n_splits, head_size, dtype=torch.float32)
         lse = q.new_empty(S, n_head, n_splits, dtype=torch.float32)

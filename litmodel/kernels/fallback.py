@@ -21,7 +21,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | No
     rows, out_features = x.size(0), weight.size(0)
     if rows > _FEW_ROWS or (torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)):
         return None
-    if rows == 1:  # a batched product gives each thread its own slab of W's rows
+    if rows == 1:  # a batched matmul gives each thread its own slab of W's rows
         slabs = math.gcd(out_features, 4 * torch.get_num_threads())
         y = torch.bmm(weight.view(slabs, out_features // slabs, -1), x.T.expand(slabs, -1, 1)).view(1, out_features)
     else:  # with W on the left, it is the small x that gets repacked, and fastest in whole vectors of eight

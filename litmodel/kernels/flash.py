@@ -2,10 +2,11 @@
 
 softmax(s) v needs no row of scores s in memory. Walk the keys a tile at a time, and keep three things a query:
 
-    peak  = max_j s_j            total = Σ_j 2^(s_j - peak)            acc = Σ_j 2^(s_j - peak) v_j
+    running_max = max_j s_j        running_sum = Σ_j 2^(s_j - running_max)        acc = Σ_j 2^(s_j - running_max) v_j
 
-When a tile raises the peak, total and acc shrink by 2^(old peak - new peak). At the end the output is acc / total,
-and lse = peak + log2(total) is the log of the softmax's denominator. Scores are in base 2, as exp2 is one instruction.
+When a tile raises the max, the sum and acc are rescaled by 2^(old max - new max). At the end the output is
+acc / running_sum, and lse = running_max + log2(running_sum) is the log of the softmax's denominator.
+Scores are in base 2, as exp2 is one instruction.
 """
 
 import math
@@ -19,7 +20,7 @@ from torch import Tensor
 from litmodel.errors import LitModelError
 from litmodel.kernels.launch import hardware
 
-# The peak before any key is seen. With -inf, a tile in which a query sees nothing would give 2^(-inf + inf) = NaN.
+# The running max before any key. With -inf, a tile in which a query sees nothing would give 2^(-inf + inf) = NaN.
 LOWEST = tl.constexpr(-1e30)
 
 
@@ -46,9 +47,9 @@ LARGE_TILES = {
     "dkdv": {64: Tiles(32, 64, 4, 3), 128: Tiles(32, 128, 8, 3), 256: Tiles(16, 32, 8, 2)},
     "decode": {64: Tiles(128, 64, 4, 3), 128: Tiles(64, 64, 4, 3), 256: Tiles(64, 32, 4, 3)},
 }
-# Exact fp32 products do not run on tensor cores, and hold their operands in registers.
+# Exact fp32 matmuls do not run on tensor cores, and hold their operands in registers.
 FP32_TILES = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 2), 256: Tiles(16, 16, 4, 1)}
-# For a T4 or one of AMD's consumer cards, in any dtype: both have 64 KB, and hold a product's operands in registers.
+# For a T4 or one of AMD's consumer cards, in any dtype: both have 64 KB, and hold a matmul's operands in registers.
 SMALL_TILES = {
     "prefill": {64: Tiles(32, 32, 4, 1), 128: Tiles(32, 16, 8, 1), 256: Tiles(16, 16, 8, 1)},
     "dq": {64: Tiles(32, 32, 8, 1), 128: Tiles(16, 16, 8, 1), 256: Tiles(8, 16, 8, 1)},
@@ -111,14 +112,28 @@ def constants(q: Tensor, k: Tensor, rule: Rule, tiles: Tiles, paged: bool = Fals
     return {"spec": spec, "num_warps": tiles.warps, "num_stages": tiles.stages}
 
 
-def strided(x: Tensor) -> tuple[Tensor, int, int, int]:
-    """x as the kernels take it: (pointer, row stride, head stride, slot stride).
+class Strided(NamedTuple):
+    """A tensor of heads, as the kernels take it. A head's channels lie side by side."""
 
-    Flat (N, heads, head_size) tokens read like a cache too: a sequence's "row" is its first token.
-    """
+    pointer: Any
+    row_stride: Any
+    head_stride: Any
+    slot_stride: Any
+
+
+class SequenceKV(NamedTuple):
+    """Where one sequence's keys and values are, for one key/value head."""
+
+    k: Strided
+    v: Strided
+    pages: Any  # points at the sequence's row of the page table, if there is one
+
+
+def strided(x: Tensor) -> Strided:
+    """Flat (N, heads, head_size) tokens read like a cache too: a sequence's "row" is its first token."""
     if x.stride(-1) != 1:
         x = x.contiguous()
-    return x, x.stride(0), x.stride(1), x.stride(2 if x.ndim == 4 else 0)
+    return Strided(x, x.stride(0), x.stride(1), x.stride(2 if x.ndim == 4 else 0))
 
 
 def with_stride(table: Tensor | None) -> tuple[Tensor | None, int]:
@@ -144,8 +159,9 @@ class NoGradient(torch.autograd.Function):
 
 @triton.jit
 def select(x: tl.tuple, row: tl.tensor, head: tl.tensor) -> tl.tuple:
-    """Move a `strided` tensor's pointer to one row and head. Offsets are 64-bit: a cache can pass 2³¹ elements."""
-    return x[0] + tl.cast(row, tl.int64) * x[1] + tl.cast(head, tl.int64) * x[2], x[1], x[2], x[3]
+    """Move a `Strided` tensor's pointer to one row and head. Offsets are 64-bit: a cache can pass 2³¹ elements."""
+    pointer = x.pointer + tl.cast(row, tl.int64) * x.row_stride + tl.cast(head, tl.int64) * x.head_stride
+    return Strided(pointer, x.row_stride, x.head_stride, x.slot_stride)
 
 
 @triton.jit
@@ -154,26 +170,26 @@ def select_kv(
 ) -> tl.tuple:
     """One sequence's keys and values, for `load_kv`. With pages, `row` is a row of the table, not of the cache."""
     if page_table is None:
-        kv = select(k, row, head), select(v, row, head), 0
+        kv = SequenceKV(select(k, row, head), select(v, row, head), 0)
     else:
-        kv = select(k, 0, head), select(v, 0, head), page_table + row.to(tl.int64) * table_stride
+        kv = SequenceKV(select(k, 0, head), select(v, 0, head), page_table + row.to(tl.int64) * table_stride)
     return kv
 
 
 @triton.jit
-def load_heads(pointers: tl.tensor, live: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """The head at each pointer, as a (pointers, block_d) tile. Padding, and rows not `live` (None: all), read as 0."""
+def load_heads(pointers: tl.tensor, mask: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """The head at each pointer, as a (pointers, block_d) tile. Padding, and rows outside `mask` if any, read as 0."""
     channel = tl.arange(0, spec.block_d)[None, :]
-    mask = channel < spec.head_size
-    if live is not None:
-        mask = mask & live[:, None]
-    return tl.load(pointers[:, None] + channel, mask=mask, other=0.0)
+    inside = channel < spec.head_size
+    if mask is not None:
+        inside = inside & mask[:, None]
+    return tl.load(pointers[:, None] + channel, mask=inside, other=0.0)
 
 
 @triton.jit
-def store_heads(pointers: tl.tensor, tile: tl.tensor, live: tl.tensor, spec: tl.constexpr) -> None:
+def store_heads(pointers: tl.tensor, tile: tl.tensor, mask: tl.tensor, spec: tl.constexpr) -> None:
     channel = tl.arange(0, spec.block_d)[None, :]
-    tl.store(pointers[:, None] + channel, tile, mask=live[:, None] & (channel < spec.head_size))
+    tl.store(pointers[:, None] + channel, tile, mask=mask[:, None] & (channel < spec.head_size))
 
 
 @triton.jit
@@ -184,22 +200,28 @@ def zero_heads(SIZE: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
 @triton.jit
 def locate(x: tl.tuple, start: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Pointers to SIZE slots of a selected row. Written as two terms, so that the second is hoisted out of loops."""
-    return x[0] + tl.cast(start, tl.int64) * x[3] + tl.arange(0, SIZE).to(tl.int64) * x[3]
+    return x.pointer + tl.cast(start, tl.int64) * x.slot_stride + tl.arange(0, SIZE).to(tl.int64) * x.slot_stride
+
+
+@triton.jit
+def head_tile(x: tl.tuple, first: tl.tensor, head: tl.tensor, start: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Pointers to one head of SIZE tokens, from token `start` on, of the sequence that begins at token `first`."""
+    return locate(select(x, first, head), start, SIZE)
 
 
 @triton.jit
 def load_kv(kv: tl.tuple, start: tl.tensor, end: tl.tensor, spec: tl.constexpr, EDGE: tl.constexpr) -> tl.tuple:
     """The tile of keys and values from slot `start` on. Slots from `end` on may hold NaN, so they are never read."""
     slot = start + tl.arange(0, spec.block_k)
-    live = slot < end if EDGE else None
+    mask = slot < end if EDGE else None
     if spec.page_size is None:
-        keys, values = locate(kv[0], start, spec.block_k), locate(kv[1], start, spec.block_k)
+        keys, values = locate(kv.k, start, spec.block_k), locate(kv.v, start, spec.block_k)
     else:
-        page = tl.load(kv[2] + slot // spec.page_size, mask=slot < end, other=0).to(tl.int64)
+        page = tl.load(kv.pages + slot // spec.page_size, mask=slot < end, other=0).to(tl.int64)
         offset = (slot % spec.page_size).to(tl.int64)
-        keys = kv[0][0] + page * kv[0][1] + offset * kv[0][3]
-        values = kv[1][0] + page * kv[1][1] + offset * kv[1][3]
-    return load_heads(keys, live, spec), load_heads(values, live, spec)
+        keys = kv.k.pointer + page * kv.k.row_stride + offset * kv.k.slot_stride
+        values = kv.v.pointer + page * kv.v.row_stride + offset * kv.v.slot_stride
+    return load_heads(keys, mask, spec), load_heads(values, mask, spec)
 
 
 @triton.jit
@@ -257,9 +279,9 @@ def find_tile(cu_seqlens: tl.tensor, n_sequences: tl.tensor, tile: tl.tensor, TI
 
 @triton.jit
 def start_softmax(spec: tl.constexpr) -> tl.tuple:
-    """(peak, total, acc) before any key."""
-    peak = tl.full((spec.block_q,), LOWEST, tl.float32)
-    return peak, tl.zeros_like(peak), zero_heads(spec.block_q, spec)
+    """(running_max, running_sum, acc) before any key."""
+    running_max = tl.full((spec.block_q,), LOWEST, tl.float32)
+    return running_max, tl.zeros_like(running_max), zero_heads(spec.block_q, spec)
 
 
 @triton.jit
@@ -274,25 +296,25 @@ def attend(
     EDGE: tl.constexpr,
 ) -> tl.tuple:
     """Fold slots start:end into the state. Unless this is an EDGE, they are whole tiles that every query sees."""
-    peak, total, acc = state
+    running_max, running_sum, acc = state
     for tile_start in range(start, end, spec.block_k):
         k, v = load_kv(kv, tile_start, end, spec, EDGE)
         scores = raw_scores(q, k, spec)  # (block_q, block_k)
         if EDGE:
             slot = tile_start + tl.arange(0, spec.block_k)[None, :]
             scores = tl.where(sees(position[:, None], slot, spec) & (slot < end), scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * spec.to_base_2)
-        weights = tl.exp2(scores * spec.to_base_2 - new_peak[:, None])
-        shrink = tl.exp2(peak - new_peak)
-        total = total * shrink + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(v.dtype), v, acc * shrink[:, None], input_precision="ieee")
-        peak = new_peak
-    return peak, total, acc
+        new_max = tl.maximum(running_max, tl.max(scores, 1) * spec.to_base_2)
+        weights = tl.exp2(scores * spec.to_base_2 - new_max[:, None])
+        rescale = tl.exp2(running_max - new_max)
+        running_sum = running_sum * rescale + tl.sum(weights, 1)
+        acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+        running_max = new_max
+    return running_max, running_sum, acc
 
 
 @triton.jit
 def finish_softmax(state: tl.tuple) -> tl.tuple:
     """The output and its lse. A query that saw no key gets zeros, and an lse of LOWEST."""
-    peak, total, acc = state
-    total = tl.where(total == 0, 1.0, total)
-    return acc * (1 / total)[:, None], peak + tl.log2(total)
+    running_max, running_sum, acc = state
+    running_sum = tl.where(running_sum == 0, 1.0, running_sum)
+    return acc * (1 / running_sum)[:, None], running_max + tl.log2(running_sum)

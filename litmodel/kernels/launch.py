@@ -97,5 +97,5 @@ def hardware(device: torch.device) -> Hardware:
 
 
 def needs_small_tiles(x: torch.Tensor) -> bool:
-    """Whether a `tl.dot` of x is short of registers. In fp32 it always is, as exact products use no tensor cores."""
+    """Whether a `tl.dot` of x is short of registers. In fp32 it always is, as exact matmuls use no tensor cores."""
     return x.element_size() == 4 or hardware(x.device).small_tiles

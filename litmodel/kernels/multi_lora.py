@@ -65,14 +65,14 @@ def lora_shrink_kernel(
         offset, rank = tl.load(table + 2 * adapter), tl.load(table + 2 * adapter + 1)
         if first_r < rank:
             own = (ids == adapter)[:, None]
-            total = tl.zeros((BLOCK_M, _BLOCK_R), tl.float32)
+            acc = tl.zeros((BLOCK_M, _BLOCK_R), tl.float32)
             for step in range(steps):
                 k = (split * steps + step) * BLOCK_K + tl.arange(0, BLOCK_K)
                 inputs = tl.load(x + m[:, None] * x_stride + k[None, :], mask=own & (k[None, :] < IN), other=0)
-                live = (r[None, :] < rank) & (k[:, None] < IN)
-                a = tl.load(A + (offset + r[None, :]) * IN + k[:, None], mask=live, other=0)
-                total = tl.dot(inputs, a, total, input_precision="ieee")
-            tl.store(low + (split * n_tokens + m[:, None]) * width + r[None, :], total, mask=own)
+                mask = (r[None, :] < rank) & (k[:, None] < IN)
+                a = tl.load(A + (offset + r[None, :]) * IN + k[:, None], mask=mask, other=0)
+                acc = tl.dot(inputs, a, acc, input_precision="ieee")
+            tl.store(low + (split * n_tokens + m[:, None]) * width + r[None, :], acc, mask=own)
         adapter = _advance(ids, adapter, tl.num_programs(2))
 
 
@@ -99,16 +99,18 @@ def lora_expand_kernel(
         offset, rank = tl.load(table + 2 * adapter), tl.load(table + 2 * adapter + 1).to(tl.int32)
         if rank > 0:
             own = (ids == adapter)[:, None]
-            total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+            acc = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
             for first_r in range(0, rank, _BLOCK_R):
                 r = first_r + tl.arange(0, _BLOCK_R)
                 shrunk = tl.zeros((BLOCK_M, _BLOCK_R), tl.float32)
                 for split in tl.static_range(SPLITS):
                     shrunk += tl.load(low + (split * n_tokens + m[:, None]) * width + r[None, :], mask=own, other=0)
                 b = tl.load(B + (offset + r[:, None]) * OUT + n, mask=(r[:, None] < rank) & (n < OUT), other=0)
-                total = tl.dot(shrunk.to(b.dtype), b, total, input_precision="ieee")
-            outputs, live = y + m[:, None] * y_strides[0] + n * y_strides[1], own & (n < OUT)
-            tl.store(outputs, tl.load(outputs, mask=live, other=0).to(tl.float32) + total, mask=live)
+                acc = tl.dot(shrunk.to(b.dtype), b, acc, input_precision="ieee")
+            row_stride, column_stride = y_strides
+            outputs = y + m[:, None] * row_stride + n * column_stride
+            mask = own & (n < OUT)
+            tl.store(outputs, tl.load(outputs, mask=mask, other=0).to(tl.float32) + acc, mask=mask)
         adapter = _advance(ids, adapter, tl.num_programs(2))
 
 

@@ -22,10 +22,12 @@ from litmodel.kernels.launch import hardware, launch
 
 @triton.jit
 def _load_rows(
-    x: tl.tensor, strides: tl.tuple, row: tl.tensor, c: tl.tensor, live: tl.tensor, HEADS: tl.constexpr
+    x: tl.tensor, strides: tl.tuple, row: tl.tensor, c: tl.tensor, mask: tl.tensor, HEADS: tl.constexpr
 ) -> tl.tensor:
     """A row is one head of one token. Heads are often a slice of a wider tensor, so each level has its stride."""
-    return tl.load(x + row // HEADS * strides[0] + row % HEADS * strides[1] + c, mask=live, other=0).to(tl.float32)
+    token_stride, head_stride = strides
+    offset = row // HEADS * token_stride + row % HEADS * head_stride
+    return tl.load(x + offset + c, mask=mask, other=0).to(tl.float32)
 
 
 @triton.jit
@@ -46,7 +48,7 @@ def rms_norm_kernel(
     change: tl.tensor,
     change_strides: tl.tuple,
     weight: tl.tensor,
-    total: tl.tensor,
+    residual: tl.tensor,
     y: tl.tensor,
     n_rows: tl.tensor,
     EPS: tl.constexpr,
@@ -58,23 +60,23 @@ def rms_norm_kernel(
 ) -> None:
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     c = tl.arange(0, BLOCK)[None, :]
-    live = (row < n_rows) & (c < SIZE)
-    s = _load_rows(x, x_strides, row, c, live, HEADS)
+    mask = (row < n_rows) & (c < SIZE)
+    s = _load_rows(x, x_strides, row, c, mask, HEADS)
     if change is not None:
-        s += _load_rows(change, change_strides, row, c, live, HEADS)
-        s = s.to(total.dtype.element_ty).to(tl.float32)  # normalise what is stored, as the backward pass will
-        tl.store(total + row * SIZE + c, s, mask=live)
+        s += _load_rows(change, change_strides, row, c, mask, HEADS)
+        s = s.to(residual.dtype.element_ty).to(tl.float32)  # normalise what is stored, as the backward pass will
+        tl.store(residual + row * SIZE + c, s, mask=mask)
     normed = s * tl.rsqrt(_mean(s * s, SIZE) + EPS)
-    tl.store(y + row * SIZE + c, normed * _load_weight(weight, c, SIZE, PLUS_ONE), mask=live)
+    tl.store(y + row * SIZE + c, normed * _load_weight(weight, c, SIZE, PLUS_ONE), mask=mask)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
 def rms_norm_backward_kernel(
-    total: tl.tensor,
-    total_strides: tl.tuple,
+    residual: tl.tensor,
+    residual_strides: tl.tuple,
     weight: tl.tensor,
     dy: tl.tensor,
-    d_total: tl.tensor,
+    d_residual: tl.tensor,
     dx: tl.tensor,
     d_weights: tl.tensor,  # (programs, SIZE)
     n_rows: tl.tensor,
@@ -91,15 +93,15 @@ def rms_norm_backward_kernel(
     dw = tl.zeros((ROWS, BLOCK), tl.float32)
     for tile in range(tl.program_id(0), tl.cdiv(n_rows, ROWS), tl.num_programs(0)):
         row = (tl.cast(tile, tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-        live = (row < n_rows) & (c < SIZE)
-        s = _load_rows(total, total_strides, row, c, live, HEADS)
-        grad = tl.load(dy + row * SIZE + c, mask=live, other=0).to(tl.float32)
+        mask = (row < n_rows) & (c < SIZE)
+        s = _load_rows(residual, residual_strides, row, c, mask, HEADS)
+        grad = tl.load(dy + row * SIZE + c, mask=mask, other=0).to(tl.float32)
         scale = tl.where(row < n_rows, tl.rsqrt(_mean(s * s, SIZE) + EPS), 0)
         normed = s * scale
         ds = (grad * w - normed * _mean(grad * w * normed, SIZE)) * scale
-        if d_total is not None:
-            ds += tl.load(d_total + row * SIZE + c, mask=live, other=0).to(tl.float32)
-        tl.store(dx + row * SIZE + c, ds, mask=live)
+        if d_residual is not None:
+            ds += tl.load(d_residual + row * SIZE + c, mask=mask, other=0).to(tl.float32)
+        tl.store(dx + row * SIZE + c, ds, mask=mask)
         dw += grad * normed
     if d_weights is not None:
         tl.store(d_weights + program * SIZE + c, tl.sum(dw, 0)[None, :], mask=c < SIZE)
@@ -112,38 +114,38 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, plus_one: bool) -> Tensor:
 
 def add_rms_norm(x: Tensor, change: Tensor, weight: Tensor, eps: float, plus_one: bool) -> tuple[Tensor, Tensor]:
     """x + change, and `rms_norm` of that."""
-    y, total = _Norm.apply(x, change, weight, eps, plus_one)
-    return total, y
+    y, residual = _Norm.apply(x, change, weight, eps, plus_one)
+    return residual, y
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, change: Tensor | None, weight: Tensor, eps: float, plus_one: bool) -> Any:
-        total = x if change is None else x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, change.dtype))
-        y, weight = total.new_empty(x.shape), weight.contiguous()
+        residual = x if change is None else x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, change.dtype))
+        y, weight = residual.new_empty(x.shape), weight.contiguous()
         n_rows, ctx.constants = x.shape[:-1].numel(), _constants(x, eps, plus_one)
-        ctx.save_for_backward(total, weight)
+        ctx.save_for_backward(residual, weight)
         if n_rows:
             grid = (triton.cdiv(n_rows, ctx.constants["ROWS"]),)
-            added = (None, None, weight, None) if change is None else (*_with_strides(change), weight, total)
+            added = (None, None, weight, None) if change is None else (*_with_strides(change), weight, residual)
             launch(rms_norm_kernel, grid, *_with_strides(x), *added, y, n_rows, **ctx.constants)
-        return y if change is None else (y, total)
+        return y if change is None else (y, residual)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dy: Tensor, d_total: Tensor | None = None) -> tuple[Tensor | None, ...]:
-        total, weight = ctx.saved_tensors
-        dx, n_rows = total.new_empty(total.shape), total.shape[:-1].numel()
+    def backward(ctx: Any, dy: Tensor, d_residual: Tensor | None = None) -> tuple[Tensor | None, ...]:
+        residual, weight = ctx.saved_tensors
+        dx, n_rows = residual.new_empty(residual.shape), residual.shape[:-1].numel()
         programs, d_weights = triton.cdiv(n_rows, ctx.constants["ROWS"]), None
         if ctx.needs_input_grad[2]:
             programs = min(programs, 4 * hardware(dx.device).multiprocessors)
             d_weights = dx.new_empty(programs, len(weight), dtype=torch.float32)
         if n_rows:
-            grads = dy.contiguous(), None if d_total is None else d_total.contiguous(), dx, d_weights
+            grads = dy.contiguous(), None if d_residual is None else d_residual.contiguous(), dx, d_weights
             launch(
-                rms_norm_backward_kernel, (programs,), *_with_strides(total), weight, *grads, n_rows, **ctx.constants
+                rms_norm_backward_kernel, (programs,), *_with_strides(residual), weight, *grads, n_rows, **ctx.constants
             )
-        return dx, None if d_total is None else dx, None if d_weights is None else d_weights.sum(0), None, None
+        return dx, None if d_residual is None else dx, None if d_weights is None else d_weights.sum(0), None, None
 
 
 def _with_strides(x: Tensor) -> tuple[Tensor, tuple[int, int]]:

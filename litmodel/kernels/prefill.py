@@ -58,7 +58,7 @@ def prefill_kernel(
         return
 
     index = start + tl.arange(0, spec.block_q)
-    live = index < length
+    mask = index < length
     position = tl.minimum(index, length - 1)  # spare rows repeat the last query's, so as not to widen the range of keys
     if input_pos is not None:
         position = tl.load(input_pos + first + position).to(tl.int32)
@@ -68,18 +68,18 @@ def prefill_kernel(
         end = tl.minimum(end, tl.load(maxp1 + sequence * maxp1_stride).to(tl.int32))
 
     kv = flash.select_kv(k, v, sequence if CACHED else first, head // spec.group, page_table, table_stride)
-    queries = flash.load_heads(flash.locate(flash.select(q, first, head), start, spec.block_q), live, spec)
-    parts = flash.key_parts(lowest, highest, end, spec)
+    queries = flash.load_heads(flash.head_tile(q, first, head, start, spec.block_q), mask, spec)
+    window_edge, inner, diagonal, end = flash.key_parts(lowest, highest, end, spec)
     state = flash.start_softmax(spec)
     if spec.window is not None:
-        state = flash.attend(state, queries, position, kv, parts[0], parts[1], spec, EDGE=True)
-    state = flash.attend(state, queries, position, kv, parts[1], parts[2], spec, EDGE=False)
-    state = flash.attend(state, queries, position, kv, parts[2], parts[3], spec, EDGE=True)
+        state = flash.attend(state, queries, position, kv, window_edge, inner, spec, EDGE=True)
+    state = flash.attend(state, queries, position, kv, inner, diagonal, spec, EDGE=False)
+    state = flash.attend(state, queries, position, kv, diagonal, end, spec, EDGE=True)
 
-    output, log_total = flash.finish_softmax(state)
-    flash.store_heads(flash.locate(flash.select(y, first, head), start, spec.block_q), output, live, spec)
+    output, row_lse = flash.finish_softmax(state)
+    flash.store_heads(flash.head_tile(y, first, head, start, spec.block_q), output, mask, spec)
     if lse is not None:
-        tl.store(lse + head.to(tl.int64) * N + first + index, log_total, mask=live)
+        tl.store(lse + head.to(tl.int64) * N + first + index, row_lse, mask=mask)
 
 
 def prefill_attention(

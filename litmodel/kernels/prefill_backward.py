@@ -48,14 +48,14 @@ def dq_kernel(
         return
 
     position = start + tl.arange(0, spec.block_q)
-    live = position < length
-    queries = flash.load_heads(flash.locate(flash.select(q, first, head), start, spec.block_q), live, spec)
-    outputs = flash.load_heads(flash.locate(flash.select(y, first, head), start, spec.block_q), live, spec)
-    d_outputs = flash.load_heads(flash.locate(flash.select(dy, first, head), start, spec.block_q), live, spec)
+    mask = position < length
+    queries = flash.load_heads(flash.head_tile(q, first, head, start, spec.block_q), mask, spec)
+    outputs = flash.load_heads(flash.head_tile(y, first, head, start, spec.block_q), mask, spec)
+    d_outputs = flash.load_heads(flash.head_tile(dy, first, head, start, spec.block_q), mask, spec)
     statistic = head.to(tl.int64) * N + first + position
-    log_total = tl.load(lse + statistic, mask=live, other=0.0)
+    row_lse = tl.load(lse + statistic, mask=mask, other=0.0)
     row_delta = tl.sum(outputs.to(tl.float32) * d_outputs.to(tl.float32), 1)
-    tl.store(delta + statistic, row_delta, mask=live)
+    tl.store(delta + statistic, row_delta, mask=mask)
 
     kv = flash.select_kv(k, v, first, head // spec.group, None, 0)
     end = tl.minimum(start + spec.block_q, length)
@@ -65,13 +65,13 @@ def dq_kernel(
         for key_start in range(parts[part], parts[part + 1], spec.block_k):
             keys, values = flash.load_kv(kv, key_start, end, spec, EDGE=part != 1)
             raw = flash.raw_scores(queries, keys, spec)  # (block_q, block_k)
-            p = tl.exp2(raw * spec.to_base_2 - log_total[:, None])
+            p = tl.exp2(raw * spec.to_base_2 - row_lse[:, None])
             if part != 1:
                 p = tl.where(flash.sees(position[:, None], key_start + tl.arange(0, spec.block_k)[None, :], spec), p, 0)
             dp = tl.dot(d_outputs, tl.trans(values), input_precision="ieee")
             ds = score_gradient(raw, p, dp, row_delta[:, None], spec)
             acc = tl.dot(ds.to(keys.dtype), keys, acc, input_precision="ieee")
-    flash.store_heads(flash.locate(flash.select(dq, first, head), start, spec.block_q), acc * spec.scale, live, spec)
+    flash.store_heads(flash.head_tile(dq, first, head, start, spec.block_q), acc * spec.scale, mask, spec)
 
 
 @triton.jit(do_not_specialize=["cu_seqlens", "n_sequences", "N"])
@@ -108,13 +108,13 @@ def dkdv_kernel(
         q_head, dy_head = flash.select(q, first, head), flash.select(dy, first, head)
         statistics = head.to(tl.int64) * N + first
         position = query_start + tl.arange(0, spec.block_q)
-        live = position < length  # the other rows have dy = delta = 0, and so add nothing
-        queries = flash.load_heads(flash.locate(q_head, query_start, spec.block_q), live, spec)
-        d_outputs = flash.load_heads(flash.locate(dy_head, query_start, spec.block_q), live, spec)
-        log_total = tl.load(lse + statistics + position, mask=live, other=0.0)
-        row_delta = tl.load(delta + statistics + position, mask=live, other=0.0)
+        mask = position < length  # the other rows have dy = delta = 0, and so add nothing
+        queries = flash.load_heads(flash.locate(q_head, query_start, spec.block_q), mask, spec)
+        d_outputs = flash.load_heads(flash.locate(dy_head, query_start, spec.block_q), mask, spec)
+        row_lse = tl.load(lse + statistics + position, mask=mask, other=0.0)
+        row_delta = tl.load(delta + statistics + position, mask=mask, other=0.0)
         raw = flash.raw_scores(keys, queries, spec)  # (block_k, block_q)
-        p = tl.exp2(raw * spec.to_base_2 - log_total[None, :])
+        p = tl.exp2(raw * spec.to_base_2 - row_lse[None, :])
         if (query_start < last_slot) | (query_start + spec.block_q > start + reach):  # diagonal, or window's edge
             p = tl.where(flash.sees(position[None, :], slot[:, None], spec), p, 0)
         dv_acc = tl.dot(p.to(d_outputs.dtype), d_outputs, dv_acc, input_precision="ieee")
@@ -122,8 +122,8 @@ def dkdv_kernel(
         ds = score_gradient(raw, p, dp, row_delta[None, :], spec)
         dk_acc = tl.dot(ds.to(queries.dtype), queries, dk_acc, input_precision="ieee")
     dk_acc *= spec.scale
-    flash.store_heads(flash.locate(flash.select(dk, first, kv_head), start, spec.block_k), dk_acc, slot < length, spec)
-    flash.store_heads(flash.locate(flash.select(dv, first, kv_head), start, spec.block_k), dv_acc, slot < length, spec)
+    flash.store_heads(flash.head_tile(dk, first, kv_head, start, spec.block_k), dk_acc, slot < length, spec)
+    flash.store_heads(flash.head_tile(dv, first, kv_head, start, spec.block_k), dv_acc, slot < length, spec)
 
 
 def prefill_backward(

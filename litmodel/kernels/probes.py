@@ -124,7 +124,7 @@ def _error(ours: Tensor, exact: Tensor) -> float:
 
 
 def _tolerance(device: torch.device, dtype: torch.dtype) -> float:
-    """A few roundings. The user may have let PyTorch round the operands of its fp32 products."""
+    """A few roundings. The user may have let PyTorch round the operands of its fp32 matmuls."""
     backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     matmul = backend.matmul
     if getattr(matmul, "fp32_precision", None) in ("tf32", "bf16"):
@@ -148,8 +148,8 @@ def _quantized_matmul(random: Random, rows: int, out_features: int, in_features:
 
     def run(kernels: Kernels, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if kernels.backends:
-            return many.product(x, None if bias is None else bias[repeated], kernels)
-        return few.product(x, bias, kernels)[:, repeated]
+            return many.matmul(x, None if bias is None else bias[repeated], kernels)
+        return few.matmul(x, bias, kernels)[:, repeated]
 
     return [random.normal(rows, in_features)] + [random.normal(_CPU_OUTPUTS)] * bias, run
 

@@ -3,7 +3,7 @@
     int8    y[m, n] = b[n] + scale[n] Σ_k x[m, k] code[n, k]
     int4    y[m, n] = b[n] + Σ_k x[m, k] (scale[n, g] (code[n, k] - 8) + zero[n, g])        g = k // 32
 
-W exists only in registers, so a product with few rows takes the time to read the codes. They are read in chunks of 16
+W exists only in registers, so a matmul with few rows takes the time to read the codes. They are read in chunks of 16
 bytes, the widest load that a thread has: 16 int8 codes, or one int4 group.
 
 One row needs no tensor cores, and a program takes just a few channels, so there are enough programs to fill a GPU.
@@ -53,8 +53,8 @@ def _load_codes(codes: tl.tensor, n: tl.tensor, first_chunk: tl.tensor, spec: tl
     """(channels, chunks, codes in a chunk), in fp32 and centred on 0."""
     # Loaded as whole rows and reshaped after, which makes neighbouring threads read neighbouring chunks.
     byte = (first_chunk * 16 + tl.arange(0, spec.chunks * 16))[None, :]
-    live = (n[:, None] < spec.out_features) & (byte < spec.row_bytes)
-    bits = tl.load(codes + n[:, None].to(tl.int64) * spec.row_bytes + byte, mask=live, other=0)
+    mask = (n[:, None] < spec.out_features) & (byte < spec.row_bytes)
+    bits = tl.load(codes + n[:, None].to(tl.int64) * spec.row_bytes + byte, mask=mask, other=0)
     bits = bits.to(tl.uint8).to(tl.int32)
     if spec.int4:
         centred = tl.interleave(_to_float(bits & 15, 8), _to_float(bits >> 4, 8))
@@ -68,8 +68,8 @@ def _load_groups(scales: tl.tensor, n: tl.tensor, first_group: tl.tensor, spec: 
     """The int4 scales and zero points, (channels, groups) each. A bf16 is the high half of an fp32."""
     group = first_group + tl.arange(0, spec.chunks)
     n_groups: tl.constexpr = (spec.in_features + spec.chunk - 1) // spec.chunk
-    live = (n[:, None] < spec.out_features) & (group[None, :] < n_groups)
-    bits = tl.load(scales + n[:, None].to(tl.int64) * n_groups + group[None, :], mask=live, other=0)
+    mask = (n[:, None] < spec.out_features) & (group[None, :] < n_groups)
+    bits = tl.load(scales + n[:, None].to(tl.int64) * n_groups + group[None, :], mask=mask, other=0)
     return (bits << 16).to(tl.float32, bitcast=True), (bits >> 16 << 16).to(tl.float32, bitcast=True)
 
 
@@ -92,12 +92,12 @@ def quantized_matvec_kernel(
             scale, zero = _load_groups(scales, n, first, spec)
             products = scale * products + zero * tl.sum(inputs, 2)
         sums += products
-    total = tl.sum(sums, 1)
+    acc = tl.sum(sums, 1)
     if not spec.int4:
-        total *= _load_channels(scales, n, spec)
+        acc *= _load_channels(scales, n, spec)
     if bias is not None:
-        total += _load_channels(bias, n, spec)
-    tl.store(y + n, total, mask=n < spec.out_features)
+        acc += _load_channels(bias, n, spec)
+    tl.store(y + n, acc, mask=n < spec.out_features)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -119,7 +119,7 @@ def quantized_matmul_kernel(
     split, steps = tl.program_id(2), tl.cdiv(spec.in_features, block_k)
     share = tl.cdiv(steps, tl.num_programs(2))
 
-    total = _zeros(spec.block_n, spec.block_m)
+    acc = _zeros(spec.block_n, spec.block_m)
     for step in range(split * share, tl.minimum(split * share + share, steps)):
         first = step * spec.chunks
         k = (step * block_k + tl.arange(0, block_k))[:, None]
@@ -129,13 +129,13 @@ def quantized_matmul_kernel(
             scale, zero = _load_groups(scales, n, first, spec)
             w = w * scale[:, :, None] + zero[:, :, None]
         w = tl.reshape(w.to(inputs.dtype), (block_n, block_k))
-        total = tl.dot(w, inputs, total, input_precision="ieee")
+        acc = tl.dot(w, inputs, acc, input_precision="ieee")
     if not spec.int4:
-        total *= _load_channels(scales, n, spec)[:, None]
+        acc *= _load_channels(scales, n, spec)[:, None]
     if bias is not None:
-        total += _load_channels(bias, n, spec)[:, None]
-    live = (m[None, :] < rows) & (n[:, None] < spec.out_features)
-    tl.store(y + (split * rows + m[None, :]) * spec.out_features + n[:, None], total, mask=live)
+        acc += _load_channels(bias, n, spec)[:, None]
+    mask = (m[None, :] < rows) & (n[:, None] < spec.out_features)
+    tl.store(y + (split * rows + m[None, :]) * spec.out_features + n[:, None], acc, mask=mask)
 
 
 @triton.jit
@@ -144,12 +144,12 @@ def add_splits_kernel(
 ) -> None:
     m, rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
     n = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
+    acc = tl.zeros((BLOCK,), tl.float32)
     for split in tl.static_range(SPLITS):
-        total += tl.load(partial + (split * rows + m) * N + n, mask=n < N, other=0)
+        acc += tl.load(partial + (split * rows + m) * N + n, mask=n < N, other=0)
     if bias is not None:
-        total += tl.load(bias + n, mask=n < N, other=0).to(tl.float32)
-    tl.store(y + m * N + n, total, mask=n < N)
+        acc += tl.load(bias + n, mask=n < N, other=0).to(tl.float32)
+    tl.store(y + m * N + n, acc, mask=n < N)
 
 
 def quantized_linear(

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from litmodel.kernels.flash import NoGradient, needs_grad
+from litmodel.kernels.flash import NoGradient, needs_grad, strided
 from litmodel.kernels.launch import launch
 
 _Pair = tuple[Tensor, Tensor]
@@ -35,43 +35,43 @@ class _Spec(NamedTuple):
 
 
 @triton.jit
-def _copy(source: tl.tensor, target: tl.tensor, live: tl.tensor, FIRST: tl.constexpr, spec: tl.constexpr) -> None:
+def _copy(source: tl.tensor, target: tl.tensor, mask: tl.tensor, FIRST: tl.constexpr, spec: tl.constexpr) -> None:
     """The channels from FIRST on. `source` and `target` are columns, which point at the start of each head."""
     if spec.head_size > FIRST:
         c = tl.arange(0, spec.block_size)[None, :]
-        live = live & (c >= FIRST) & (c < spec.head_size)
-        tl.store(target + c, tl.load(source + c, mask=live), mask=live)
+        mask = mask & (c >= FIRST) & (c < spec.head_size)
+        tl.store(target + c, tl.load(source + c, mask=mask), mask=mask)
 
 
 @triton.jit
 def _rotate(
-    source: tl.tensor, target: tl.tensor, live: tl.tensor, cos: tl.tensor, sin: tl.tensor, spec: tl.constexpr
+    source: tl.tensor, target: tl.tensor, mask: tl.tensor, cos: tl.tensor, sin: tl.tensor, spec: tl.constexpr
 ) -> None:
     if spec.pairs > 0:
         i, both = tl.arange(0, spec.block_pairs)[None, :], tl.arange(0, 2 * spec.block_pairs)[None, :]
-        live_half, live_both = live & (i < spec.pairs), live & (both < 2 * spec.pairs)
+        mask_half, mask_both = mask & (i < spec.pairs), mask & (both < 2 * spec.pairs)
         angle = tl.program_id(0).to(tl.int64) * spec.pairs + i
         c = tl.load(cos + angle, mask=i < spec.pairs).to(tl.float32)
         s = tl.load(sin + angle, mask=i < spec.pairs).to(tl.float32)
         if spec.backward:
             s = -s
         if spec.interleaved and not spec.backward:  # loaded whole and split after, as a stride of 2 would load slowly
-            x1, x2 = tl.split(tl.reshape(tl.load(source + both, mask=live_both), spec.block_heads, spec.block_pairs, 2))
+            x1, x2 = tl.split(tl.reshape(tl.load(source + both, mask=mask_both), spec.block_heads, spec.block_pairs, 2))
         else:
-            x1, x2 = tl.load(source + i, mask=live_half), tl.load(source + spec.pairs + i, mask=live_half)
+            x1, x2 = tl.load(source + i, mask=mask_half), tl.load(source + spec.pairs + i, mask=mask_half)
         y1, y2 = x1 * c - x2 * s, x2 * c + x1 * s
         if spec.interleaved and spec.backward:
-            tl.store(target + both, tl.interleave(y1, y2), mask=live_both)
+            tl.store(target + both, tl.interleave(y1, y2), mask=mask_both)
         else:
-            tl.store(target + i, y1, mask=live_half)
-            tl.store(target + spec.pairs + i, y2, mask=live_half)
-    _copy(source, target, live, 2 * spec.pairs, spec)
+            tl.store(target + i, y1, mask=mask_half)
+            tl.store(target + spec.pairs + i, y2, mask=mask_half)
+    _copy(source, target, mask, 2 * spec.pairs, spec)
 
 
 @triton.jit
 def _heads(x: tl.tuple, row: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """Where these heads of one row start. x is a tensor followed by its strides."""
-    return x[0] + row * x[1] + head * x[2]
+    """Where these heads of one row start. x is a `flash.Strided`."""
+    return x.pointer + row * x.row_stride + head * x.head_stride
 
 
 @triton.jit(do_not_specialize=["n_rows", "row_length"])
@@ -93,15 +93,17 @@ def rope_kernel(
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1).to(tl.int64) * spec.block_heads + tl.arange(0, spec.block_heads))[:, None]
     _rotate(_heads(q, token, head), _heads(q_out, token, head), head < spec.n_head, cos, sin, spec)
-    live = head < spec.n_groups
+    mask = head < spec.n_groups
     if rows is None:
-        _rotate(_heads(k, token, head), _heads(k_out, token, head), live, cos, sin, spec)
+        _rotate(_heads(k, token, head), _heads(k_out, token, head), mask, cos, sin, spec)
     else:
         row, offset = tl.load(rows + token).to(tl.int64), tl.load(offsets + token).to(tl.int64)
         # The host cannot check a slot without a sync, and a bad one must not overwrite other memory.
         if (row >= 0) & (row < n_rows) & (offset >= 0) & (offset < row_length):
-            _rotate(_heads(k, token, head), _heads(k_out, row, head) + offset * k_out[3], live, cos, sin, spec)
-            _copy(_heads(v, token, head), _heads(v_out, row, head) + offset * v_out[3], live, 0, spec)
+            k_slot = _heads(k_out, row, head) + offset * k_out.slot_stride
+            v_slot = _heads(v_out, row, head) + offset * v_out.slot_stride
+            _rotate(_heads(k, token, head), k_slot, mask, cos, sin, spec)
+            _copy(_heads(v, token, head), v_slot, mask, 0, spec)
 
 
 def rotate_and_cache(
@@ -159,18 +161,12 @@ def _run(
     if cache and any(buffer.stride(-1) != 1 for buffer in cache):
         raise ValueError("The channels of a cache must lie side by side.")
     if n_tokens:
-        pairs, block_size = rope[0].size(-1) if rope else 0, triton.next_power_of_2(head_size)
+        pairs = rope[0].size(-1) if rope else 0
+        block_size = triton.next_power_of_2(head_size)
         blocks = max(1, 2048 // block_size), block_size, triton.next_power_of_2(pairs)
         spec = _Spec(n_head, k.size(1), head_size, pairs, interleaved, backward, *blocks)
-        heads = (_with_strides(x) for x in (q, k, v, q_out, k_out, v_out))
+        heads = (None if x is None else strided(x) for x in (q, k, v, q_out, k_out, v_out))
         by_token = (x if x is None else x.contiguous() for x in (*(rope or (None, None)), *(slots or (None, None))))
         grid = n_tokens, triton.cdiv(n_head, spec.block_heads)
         launch(rope_kernel, grid, *heads, *by_token, k_out.size(0), k_out.size(2), spec=spec)
     return q_out, k_out
-
-
-def _with_strides(x: Tensor | None) -> tuple | None:
-    if x is None:
-        return None
-    x = x if x.stride(-1) == 1 else x.contiguous()
-    return x, *x.stride()[:-1]

@@ -57,9 +57,9 @@ def _locate(batch: "Batch", sequence: int, length: int) -> int | Tensor:
 
 
 @replayed_as_python
-def check_positions(input_pos: Tensor, room: float) -> None:
+def check_positions(input_pos: Tensor, capacity: float) -> None:
     """Refuse positions outside the context or the cache. Only on a CPU: to look at them on a GPU would be a sync."""
     if input_pos.is_cpu:
         first, last = map(int, input_pos.aminmax())
-        if first < 0 or last >= room:
-            raise LitModelError(f"Positions run from {first} to {last}, but there is room for only {room} tokens.")
+        if first < 0 or last >= capacity:
+            raise LitModelError(f"Positions run from {first} to {last}, but there is room for only {capacity} tokens.")

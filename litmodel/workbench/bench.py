@@ -1,14 +1,16 @@
 """How fast a kernel is: against what the device can do, and against the best that PyTorch offers."""
 
+import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from statistics import quantiles
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
+from litmodel.errors import LitModelError
 from litmodel.kernels.probes import describe
 from litmodel.workbench.case import Case, Function, Pass, Problem
 
@@ -16,6 +18,7 @@ _WARM_UPS = 3
 _ROUNDS = 25
 _COPY_BYTES = 2**30
 _MATMUL_SIZE = 8192  # a CPU takes a quarter of this, and of the bytes
+_HEAD_START = 4_000_000  # GPU cycles: about 2 ms
 
 Step = Callable[[], object]
 
@@ -27,6 +30,51 @@ class Timer(Protocol):
     dtype: torch.dtype
 
     def __call__(self, step: Step) -> float: ...
+
+
+class CudaTimer:
+    """Times one call on the GPU's own clock, with a cold L2 cache and without the host's launch overhead."""
+
+    backend, dtype = "triton", torch.bfloat16
+
+    def __init__(self) -> None:
+        if not torch.cuda.is_available():
+            raise LitModelError(
+                "Timing Triton needs a CUDA GPU, as the interpreter's times say nothing about speed. "
+                "Without one, use `litmodel kernels check`, `compile`, or `bench --kernels native`."
+            )
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        self.name = torch.cuda.get_device_name(self.device)
+        l2_bytes = torch.cuda.get_device_properties(self.device).L2_cache_size
+        self._filler = torch.ones(l2_bytes, dtype=torch.float32, device=self.device)  # four times the cache
+
+    def __call__(self, step: Step) -> float:
+        """Seconds."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        self._filler.sum()  # a read, as a write would leave the step dirty lines to flush
+        torch.cuda._sleep(_HEAD_START)  # meanwhile the host queues the step, which then runs as if from a CUDA graph
+        start.record()
+        step()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+
+class CpuTimer:
+    """Times one call by the wall clock, its Python included, with its data out of the processor's caches."""
+
+    backend, dtype, device = "native", torch.float32, torch.device("cpu")
+
+    def __init__(self) -> None:
+        self.name = f"CPU with {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+        self._filler = torch.ones(2**25)  # 128 MB
+
+    def __call__(self, step: Step) -> float:
+        """Seconds."""
+        self._filler.sum()
+        started = time.perf_counter()
+        step()
+        return time.perf_counter() - started
 
 
 @dataclass(frozen=True)
@@ -47,10 +95,14 @@ class Measurement:
     rate: float = 0
     unit: str = ""
     share_of_ceiling: float = 0
-    rivals: dict[str, Timing] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)  # rivals that could not run, and why
-    best_rival: str | None = None
+    baselines: dict[str, Timing] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)  # baselines that could not run, and why
+    best_baseline: str | None = None
     speedup: float | None = None  # its time over ours
+
+    def as_json(self) -> dict[str, Any]:
+        """bench.json has always called the baselines "rivals"."""
+        return {key.replace("baseline", "rival"): value for key, value in asdict(self).items()}
 
     @property
     def rate_as_text(self) -> str:
@@ -58,16 +110,16 @@ class Measurement:
 
 
 def measure_ceilings(timer: Timer) -> dict[str, float]:
-    """What this device reaches, by unit: in a large copy, counting the read and the write, and a large product."""
-    shrink = 4 if timer.backend == "native" else 1
-    n_bytes, size = _COPY_BYTES // shrink, _MATMUL_SIZE // shrink
+    """The roofline, by unit: the rate of a large copy, counting the read and the write, and that of a large matmul."""
+    divisor = 4 if timer.backend == "native" else 1
+    n_bytes, size = _COPY_BYTES // divisor, _MATMUL_SIZE // divisor
     source = torch.randn(n_bytes // 4, device=timer.device)
     a, b = torch.randn(2, size, size, dtype=timer.dtype, device=timer.device)
-    steps: dict[str, Step] = {"copy": partial(torch.empty_like(source).copy_, source), "product": lambda: a @ b.T}
+    steps: dict[str, Step] = {"copy": partial(torch.empty_like(source).copy_, source), "matmul": lambda: a @ b.T}
     timings = _race({name: _warmed(step) for name, step in steps.items()}, timer)
     return {
         "GB/s": 2 * n_bytes / timings["copy"].seconds / 1e9,
-        "TFLOP/s": 2 * size**3 / timings["product"].seconds / 1e12,
+        "TFLOP/s": 2 * size**3 / timings["matmul"].seconds / 1e12,
     }
 
 
@@ -84,27 +136,27 @@ def bench(kernel: str, case: Case, timer: Timer, ceilings: dict[str, float]) -> 
 
 def _measure(m: Measurement, problem: Problem, which: Pass, timer: Timer, ceilings: dict[str, float]) -> Measurement:
     steps = {"": _warmed(problem.step(problem.kernel, which))}
-    for name, rival in problem.rivals.items():
+    for name, baseline in problem.baselines.items():
         try:
-            steps[name] = _prepare_rival(problem, rival, which)
+            steps[name] = _prepare_baseline(problem, baseline, which)
         except RuntimeError as error:  # no such back end on this GPU, or not enough memory
             m.skipped[name] = describe(error)
-    m.rivals = _race(steps, timer)
-    m.ours = m.rivals.pop("")
+    m.baselines = _race(steps, timer)
+    m.ours = m.baselines.pop("")
 
     work = problem.work[which]
     amount, m.unit = (work.flops / 1e12, "TFLOP/s") if work.flops else (work.bytes / 1e9, "GB/s")
     m.rate = amount / m.ours.seconds
     m.share_of_ceiling = m.rate / ceilings[m.unit]
-    if m.rivals:
-        m.best_rival = min(m.rivals, key=lambda name: m.rivals[name].seconds)
-        m.speedup = m.rivals[m.best_rival].seconds / m.ours.seconds
+    if m.baselines:
+        m.best_baseline = min(m.baselines, key=lambda name: m.baselines[name].seconds)
+        m.speedup = m.baselines[m.best_baseline].seconds / m.ours.seconds
     return m
 
 
-def _prepare_rival(problem: Problem, rival: Function, which: Pass) -> Step:
+def _prepare_baseline(problem: Problem, baseline: Function, which: Pass) -> Step:
     with warnings.catch_warnings(action="ignore"):  # before it refuses, SDPA warns about each of its back ends
-        return _warmed(problem.step(rival, which))
+        return _warmed(problem.step(baseline, which))
 
 
 def _warmed(step: Step) -> Step:

@@ -1,4 +1,4 @@
-"""What a kernel tells the workbench about itself: its inputs, its reference, its shapes and its rivals."""
+"""What a kernel tells the workbench about itself: its inputs, its reference, its shapes and its baselines."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -68,7 +68,7 @@ class Problem:
     kernel: Function
     reference: Function  # the model's own PyTorch lines, which get the inputs in fp64
     work: dict[Pass, Work]  # the passes to compile and time. With any but "fwd", gradients are checked too
-    rivals: dict[str, Function] = field(default_factory=dict)
+    baselines: dict[str, Function] = field(default_factory=dict)
     tolerance: Tolerance = Tolerance()
 
     @property
@@ -104,7 +104,7 @@ class Case:
 
 
 class Cases(NamedTuple):
-    awkward: Sequence[Case]  # for `check`: small, and never a whole number of tiles
+    edge: Sequence[Case]  # for `check`: small, and never a whole number of tiles
     real: Sequence[Case]  # for `compile`, and for `bench` on a GPU
     laptop: Sequence[Case] = ()  # for `bench` on a CPU
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 import sys
-from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,7 +16,7 @@ from rich.table import Table
 from litmodel.errors import LitModelError
 from litmodel.kernels.backends import TITLES
 from litmodel.kernels.probes import describe
-from litmodel.workbench import renew, tables
+from litmodel.workbench import renew, report
 from litmodel.workbench.bench import Measurement, Timer, bench, measure_ceilings
 from litmodel.workbench.case import Cases
 from litmodel.workbench.cases import on_backend
@@ -55,8 +54,8 @@ def check_kernels(kernels: dict[str, Cases], backends: list[str], renewing: bool
 
 def _check_kernel(name: str, cases: Cases, backend: str, device: str) -> list[str]:
     """Print its table, and return what failed."""
-    results = {case.label: {d: check(case, DTYPES[d], device, backend) for d in DTYPES} for case in cases.awkward}
-    _show(tables.check_table(f"{TITLES[backend]} {name}", results))
+    results = {case.label: {d: check(case, DTYPES[d], device, backend) for d in DTYPES} for case in cases.edge}
+    _show(report.check_table(f"{TITLES[backend]} {name}", results))
     return [
         f"{TITLES[backend]} {name}: {label}, {dtype} {which}: {verdict.raised or 'over the limit'}"
         for label, by_dtype in results.items()
@@ -80,7 +79,7 @@ def compile_kernels(kernels: dict[str, Cases], target: str, ptx_dir: Path | None
             except Exception as error:  # a kernel that is being edited may raise anything
                 results[case.label] = None
                 failures.append(f"{name}: {case.label}: {describe(error)}")
-        _show(tables.compile_table(name, results))
+        _show(report.compile_table(name, results))
         if ptx_dir is not None:
             _write_ptx(ptx_dir / name, results)
     if ptx_dir is not None:
@@ -100,21 +99,21 @@ def bench_kernels(kernels: dict[str, Cases], timer: Timer, out_dir: Path) -> Non
     for name, cases in kernels.items():
         for case in cases.real if on_gpu else cases.laptop:
             results += bench(name, case, timer, ceilings)
-            _write(out_dir / "bench.json", json.dumps(run | {"results": [*map(asdict, results)]}, indent=2) + "\n")
+            _write(
+                out_dir / "bench.json", json.dumps(run | {"results": [m.as_json() for m in results]}, indent=2) + "\n"
+            )
         if own := [m for m in results if m.kernel == name]:
-            _show(tables.bench_table(name, own))
+            _show(report.bench_table(name, own))
     for m in results:
-        for rival, reason in m.skipped.items():
-            _note(f"Skipped {rival} for {m.kernel}: {m.case}, {m.which}. {reason}")
+        for baseline, reason in m.skipped.items():
+            _note(f"Skipped {baseline} for {m.kernel}: {m.case}, {m.which}. {reason}")
     _note(f"Wrote {out_dir / 'bench.json'}")
 
     try:
-        from litmodel.workbench.plot import plot
+        report.plot(results, title, out_dir / "bench.png")
+        _note(f"Wrote {out_dir / 'bench.png'}")
     except LitModelError as error:  # the figures stand without it
         _note(str(error))
-    else:
-        plot(results, title, out_dir / "bench.png")
-        _note(f"Wrote {out_dir / 'bench.png'}")
     _raise_any([f"{m.kernel}: {m.case}, {m.which}: {m.error}" for m in results if m.error])
 
 
@@ -122,7 +121,7 @@ def _write_ptx(folder: Path, results: dict[str, list[Launch] | None]) -> None:
     for label, launches in results.items():
         stem = re.sub(r"[^\w.]+", "_", label)
         for i, launch in enumerate(launches or ()):
-            _write(folder / f"{stem}-{i}-{tables.short_name(launch)}.{launch.language}", launch.ptx)
+            _write(folder / f"{stem}-{i}-{report.short_name(launch)}.{launch.language}", launch.ptx)
 
 
 def _write(file: Path, text: str) -> None:

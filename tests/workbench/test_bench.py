@@ -9,7 +9,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from litmodel.workbench import bench, cases, timer
+from litmodel.workbench import bench, cases
 from litmodel.workbench.case import Case, Cases, Problem, Work, as_tuple
 
 REAL = cases.load()
@@ -37,7 +37,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    monkeypatch.setattr(timer, "CudaTimer", lambda: clock)
+    monkeypatch.setattr(bench, "CudaTimer", lambda: clock)
     monkeypatch.setattr(bench, "_COPY_BYTES", 10**6)  # so the ceilings are 2 GB/s and 0.002 TFLOP/s
     monkeypatch.setattr(bench, "_MATMUL_SIZE", 100)
     return clock
@@ -48,13 +48,13 @@ def fail(error, *_):
 
 
 def made_up(clock, label, triton=None, work=None):
-    rivals = {
+    baselines = {
         "slow": partial(clock.spend, 90),
         "absent": partial(fail, RuntimeError("No available kernel")),
         "fast": partial(clock.spend, 30),
     }
     problem = Problem(
-        [torch.ones(3)], triton or partial(clock.spend, 10), None, work or {"fwd": Work(bytes=5000)}, rivals
+        [torch.ones(3)], triton or partial(clock.spend, 10), None, work or {"fwd": Work(bytes=5000)}, baselines
     )
     return Case(label, lambda _: problem)
 
@@ -82,7 +82,6 @@ def test_the_figures_the_table_and_the_plot(cli, monkeypatch, tmp_path, clock):
 
 def test_a_failure_spares_the_other_cases_and_an_interruption_the_earlier_ones(cli, monkeypatch, tmp_path, clock):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    monkeypatch.delitem(sys.modules, "litmodel.workbench.plot", raising=False)
     broken, good = made_up(clock, "broken", partial(fail, ValueError("bad tile"))), made_up(clock, "good")
     status, out, err, saved = run(cli, monkeypatch, tmp_path, broken, good)
     assert status == 1 and "FAILED" in out and "bad tile" in err and saved["results"][1]["best_rival"] == "fast"
@@ -110,30 +109,30 @@ def test_a_step_runs_only_its_pass(which, forwards, backwards):
 
 
 @pytest.mark.parametrize("name", cases.on_backend(REAL, "triton"))
-def test_each_kernel_can_be_timed_against_a_rival(name, clock, monkeypatch):
+def test_each_kernel_can_be_timed_against_a_baseline(name, clock, monkeypatch):
     monkeypatch.setattr(bench, "_WARM_UPS", 1)
     monkeypatch.setattr(bench, "_ROUNDS", 2)
-    problems = ((case, case.build("cpu")) for case in REAL[name].awkward)
-    case = next(case for case, problem in problems if problem.rivals and all(x.numel() for x in problem.inputs))
+    problems = ((case, case.build("cpu")) for case in REAL[name].edge)
+    case = next(case for case, problem in problems if problem.baselines and all(x.numel() for x in problem.inputs))
     for m in list(bench.bench(name, case, clock, {"GB/s": 1, "TFLOP/s": 1})):
         assert m.error is None and m.rate > 0 and m.speedup == 1 and set(m.skipped) <= {"SDPA cuDNN"}
 
 
 @pytest.mark.parametrize(
-    ("name", "rival"), [("prefill", "SDPA flash"), ("decode", "SDPA flash"), ("quantized_matmul", "F.linear")]
+    ("name", "baseline"), [("prefill", "SDPA flash"), ("decode", "SDPA flash"), ("quantized_matmul", "F.linear")]
 )
-def test_a_rival_computes_the_same_thing(name, rival):
-    problem = [p for case in REAL[name].awkward if (p := case.build("cpu", torch.float32)).rivals][-1]
-    [theirs], expected = as_tuple(problem.rivals[rival](*problem.inputs)), problem.reference(*problem.inputs)
+def test_a_baseline_computes_the_same_thing(name, baseline):
+    problem = [p for case in REAL[name].edge if (p := case.build("cpu", torch.float32)).baselines][-1]
+    [theirs], expected = as_tuple(problem.baselines[baseline](*problem.inputs)), problem.reference(*problem.inputs)
     torch.testing.assert_close(theirs.reshape(expected.shape), expected)
 
 
-@pytest.mark.parametrize("rival", ["sort", "topk"])
-def test_the_samplers_rivals_draw_from_the_same_tokens(rival):
+@pytest.mark.parametrize("baseline", ["sort", "topk"])
+def test_the_samplers_baselines_draw_from_the_same_tokens(baseline):
     make = REAL["sampler"].real[0].make
     problem = Case("", make, vocab_size=6, rows=[{"top_k": 3, "top_p": 0.7}] * 200).build("cpu")
     logits = torch.tensor([0.1, 0.3, 0.1, 0.15, 0.25, 0.1]).log().expand(200, 6)
-    assert set(problem.rivals[rival](logits).tolist()) == set(problem.reference(logits).tolist()) == {1, 4}
+    assert set(problem.baselines[baseline](logits).tolist()) == set(problem.reference(logits).tolist()) == {1, 4}
 
 
 def test_with_no_gpu_the_cpu_kernels_are_timed(cli, monkeypatch, tmp_path):
@@ -154,6 +153,6 @@ def test_the_interpreter_is_never_timed(cli, monkeypatch, tmp_path):
 
 @pytest.mark.gpu
 def test_the_cuda_timer_sees_eight_times_the_work():
-    clock, x = timer.CudaTimer(), torch.randn(2**27, device="cuda")
+    clock, x = bench.CudaTimer(), torch.randn(2**27, device="cuda")
     small, large = (min(clock(part.neg_) for _ in range(5)) for part in (x[: 2**24], x))
     assert 4 < large / small < 16

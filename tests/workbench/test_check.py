@@ -18,19 +18,19 @@ from litmodel.workbench import cases
 from litmodel.workbench.case import Case, Problem, Work
 from litmodel.workbench.check import DTYPES, check
 
-AWKWARD = {
+EDGE_CASES = {
     f"{backend} {name}: {case.label}": case
     for backend in TITLES
     for name, each in cases.on_backend(cases.load(), backend).items()
-    for case in each.awkward
+    for case in each.edge
 }
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
-@pytest.mark.parametrize("label", AWKWARD)
+@pytest.mark.parametrize("label", EDGE_CASES)
 def test_equals_pytorch(label, dtype):
     backend = label.split()[0]
-    verdicts = check(AWKWARD[label], dtype, "cpu" if backend == "native" else DEVICE, backend)
+    verdicts = check(EDGE_CASES[label], dtype, "cpu" if backend == "native" else DEVICE, backend)
     assert all(verdict.passed for verdict in verdicts.values()), verdicts
     may_decline = backend == "fallback" or (backend == "native" and dtype != torch.float32)
     assert verdicts or may_decline or label == "native matmul: fp32 131 x 133 x 72"  # that one is `F.linear`
@@ -38,14 +38,14 @@ def test_equals_pytorch(label, dtype):
 
 @pytest.mark.parametrize("name", ["fallback prefill", "fallback decode", "fallback matmul"])
 def test_an_operation_that_may_decline_takes_some_cases(name):
-    own = [case for label, case in AWKWARD.items() if label.startswith(name)]
+    own = [case for label, case in EDGE_CASES.items() if label.startswith(name)]
     assert sum(bool(check(case, torch.float32, "cpu", name.split()[0])) for case in own) >= 2
 
 
 def test_every_kernel_has_cases_with_labels_of_their_own():
     assert set(cases.load()) == set(OPERATIONS) - {"add_norm"}  # its cases are among those of the norm
     for each in cases.load().values():
-        assert each.awkward and (each.real or each.laptop)
+        assert each.edge and (each.real or each.laptop)
         assert all(len(group) == len({case.label for case in group}) for group in each)
 
 
@@ -113,7 +113,7 @@ def test_what_closeness_alone_would_miss(triton, error):
 
 def test_one_wrong_token_fails():
     def off_by_one(draw):
-        problem = AWKWARD["triton sampler: 50 tokens"].build(draw.device, draw.dtype)
+        problem = EDGE_CASES["triton sampler: 50 tokens"].build(draw.device, draw.dtype)
         return replace(problem, kernel=lambda x: problem.reference(x) + draw.ints([0, 1]))
 
     verdict = check(Case("", off_by_one), torch.bfloat16, DEVICE)["fwd"]

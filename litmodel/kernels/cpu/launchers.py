@@ -72,9 +72,9 @@ def add_rms_norm(x: Tensor, change: Tensor, weight: Tensor, eps: float, plus_one
     """x + change, and `rms_norm` of that."""
     if not _are_fp32(x, change) or change.shape != x.shape or weight.shape != x.shape[-1:]:
         return None
-    total, y, size = x.new_empty(x.shape), x.new_empty(x.shape), x.size(-1)
-    call("rms_norm", _fp32(x), _fp32(change), _fp32(weight), total, y, x.numel() // size, size, float(eps), plus_one)
-    return total, y
+    residual, y, size = x.new_empty(x.shape), x.new_empty(x.shape), x.size(-1)
+    call("rms_norm", _fp32(x), _fp32(change), _fp32(weight), residual, y, x.numel() // size, size, float(eps), plus_one)
+    return residual, y
 
 
 def gated_activation(gate_up: Tensor, name: str) -> Tensor | None:

@@ -3,8 +3,8 @@
 //     s = x + change        y = s / sqrt(mean(s²) + eps) * w        w is the weight, or 1 + the weight
 #include "simd.h"
 
-// All are (n_rows, size). Without a `change`, s is x, and `total` is not written.
-void rms_norm(const float *x, const float *change, const float *weight, float *total, float *y, i64 n_rows, i64 size,
+// All are (n_rows, size). Without a `change`, s is x, and `residual` is not written.
+void rms_norm(const float *x, const float *change, const float *weight, float *residual, float *y, i64 n_rows, i64 size,
               double eps, i64 plus_one, i64 threads) {
 #pragma omp parallel for num_threads(threads) if (n_rows * size > 16384)
   for (i64 row = 0; row < n_rows; row++) {
@@ -14,12 +14,12 @@ void rms_norm(const float *x, const float *change, const float *weight, float *t
       floats s = load(x + first + c, size - c);
       if (change) {
         s += load(change + first + c, size - c);
-        store(total + first + c, s, size - c);
+        store(residual + first + c, s, size - c);
       }
       squares += s * s;
     }
 
-    const float *s = (change ? total : x) + first;
+    const float *s = (change ? residual : x) + first;
     float scale = 1 / sqrtf(sum_lanes(squares) / size + (float)eps);
     for (i64 c = 0; c < size; c += LANES) {
       floats w = load(weight + c, size - c) + (float)plus_one;

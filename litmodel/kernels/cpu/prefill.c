@@ -9,7 +9,7 @@
 #define WIDTH (LANES == 8 ? 2 : 4)  // vectors of queries. AVX2 has only 16 registers
 #define QUERIES (WIDTH * LANES)
 #define KEYS 48
-#define ROWS 6  // of a product, whose sums are kept in registers
+#define ROWS 6  // of a matmul, whose sums are kept in registers
 #define ALIGNED __attribute__((aligned(64)))
 
 typedef floats PerQuery[WIDTH];  // one number for each query of a tile

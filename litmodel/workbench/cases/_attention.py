@@ -73,7 +73,7 @@ def filled_cache(
     return kv[0], kv[1], draw.ints(table, torch.int32) if page_size else None
 
 
-def sdpa_rivals(arrange: Callable[..., tuple[Tensor, ...]], is_causal: bool) -> dict[str, Function]:
+def sdpa_baselines(arrange: Callable[..., tuple[Tensor, ...]], is_causal: bool) -> dict[str, Function]:
     """SDPA's fast back ends. `arrange` turns our q, k and v into (sequences, heads, tokens, head_size) each."""
 
     def run(backend: SDPBackend, *inputs: Tensor) -> Tensor:

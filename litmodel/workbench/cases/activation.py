@@ -21,7 +21,7 @@ def _gate(draw: Draw, n: int, size: int, name: str = "silu", train: bool = True)
 
 
 CASES = Cases(
-    awkward=[
+    edge=[
         *(Case(f"{name}, 19 x 52", _gate, n=19, size=52, name=name, sliced=True) for name in ACTIVATIONS),
         Case("silu, 2 x 1100", _gate, n=2, size=1100),
         Case("no tokens", _gate, n=0, size=52),

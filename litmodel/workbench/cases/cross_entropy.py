@@ -41,7 +41,7 @@ def _loss(
 
 
 CASES = Cases(
-    awkward=[
+    edge=[
         Case("7 x 61, bias, fp32 head", _loss, n=7, vocab_size=61, chunk_size=3, bias=True, fp32_weight=True),
         Case("7 x 61, frozen head", _loss, n=7, vocab_size=61, chunk_size=3, frozen=True),
         Case("4 x 8300, bias, cap", _loss, n=4, vocab_size=8300, chunk_size=3, softcap=2.0, bias=True, sliced=True),

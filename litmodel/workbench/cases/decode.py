@@ -15,7 +15,7 @@ from litmodel.workbench.cases._attention import (
     Where,
     filled_cache,
     fused_qkv,
-    sdpa_rivals,
+    sdpa_baselines,
     through_the_model,
 )
 from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, QWEN_06B, SMOL_17B, SMOL_135M, heads
@@ -44,16 +44,16 @@ def _decode(
         return torch.stack([span.read(x) for span in where.batch(x, Kernels()).spans])
 
     plain = not (window or softcap) and len(set(lengths)) == 1
-    rivals = sdpa_rivals(lambda q, k, v: (q[:, :, None], dense(k), dense(v)), is_causal=False) if plain else {}
+    baselines = sdpa_baselines(lambda q, k, v: (q[:, :, None], dense(k), dense(v)), is_causal=False) if plain else {}
     work = Work(bytes=2 * (sum(lengths) * n_groups * head_size + q.numel()) * q.element_size())
     kernel = triton if draw.backend == "triton" else through_the_model(draw.kernels, where, rule)
-    return Problem((q, k, v), kernel, through_the_model(Kernels(), where, rule), {"fwd": work}, rivals, TOLERANCE)
+    return Problem((q, k, v), kernel, through_the_model(Kernels(), where, rule), {"fwd": work}, baselines, TOLERANCE)
 
 
 _LENGTHS = [1, 64, 259]
 
 CASES = Cases(
-    awkward=[
+    edge=[
         Case("ragged", _decode, lengths=_LENGTHS, n_splits=1),
         Case("3 splits, pages", _decode, lengths=_LENGTHS, n_splits=3, page_size=16),
         Case("3 splits, window 4", _decode, lengths=_LENGTHS, n_splits=3, window=4),

@@ -24,11 +24,11 @@ def _linear(draw: Draw, stored: str, shape: tuple[int, int, int], bias: bool = F
 
     work = Work(flops=2 * rows * weight.numel()) if rows >= 16 else Work(bytes=weight.nbytes)
     inputs = (x, draw.normal(out_features)) if bias else (x,)
-    rivals: dict[str, Function] = {"F.linear": lambda x, bias=None: F.linear(x, widened(x.dtype), bias)}
-    return Problem(inputs, partial(run, draw.kernels), partial(run, Kernels()), {"fwd": work}, rivals)
+    baselines: dict[str, Function] = {"F.linear": lambda x, bias=None: F.linear(x, widened(x.dtype), bias)}
+    return Problem(inputs, partial(run, draw.kernels), partial(run, Kernels()), {"fwd": work}, baselines)
 
 
-_AWKWARD = [(0, 9, 40), (1, 261, 100), (1, 3, 7), (3, 5, 1131), (4, 1, 16), (17, 101, 261), (131, 133, 72)]
+_EDGE_SHAPES = [(0, 9, 40), (1, 261, 100), (1, 3, 7), (3, 5, 1131), (4, 1, 16), (17, 101, 261), (131, 133, 72)]
 _LAPTOP = {
     "135M head, 1 row": (1, SMOL_135M.vocab_size, SMOL_135M.n_embd),
     "135M up, 32 rows": (32, 2 * SMOL_135M.intermediate_size, SMOL_135M.n_embd),
@@ -38,10 +38,10 @@ _LAPTOP = {
 }
 
 CASES = Cases(
-    awkward=[
+    edge=[
         Case(f"{name} {' x '.join(map(str, shape))}", _linear, stored=name, shape=shape, bias=i % 2 == 0, sliced=i > 2)
         for name in _STORED
-        for i, shape in enumerate(_AWKWARD)
+        for i, shape in enumerate(_EDGE_SHAPES)
     ],
     real=[],  # on a GPU this product is cuBLAS's
     laptop=[Case(f"bf16 {label}", _linear, stored="bf16", shape=shape) for label, shape in _LAPTOP.items()],

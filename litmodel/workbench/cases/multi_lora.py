@@ -42,7 +42,7 @@ def _real(label: str, ids: list[int], n_embd: int, out_features: int) -> Case:
 
 
 CASES = Cases(
-    awkward=[
+    edge=[
         Case("ranks 2 to 384", _lora, ranks=_MIXED, ids=[5, 0, 2, 3, 1, 4, 2, 9], in_features=40, sliced=True),
         Case("split along k", _lora, ranks=_TWO, ids=[2] * 15 + [1, 1, 0, 2], in_features=600, sliced=True),
         Case("1 token", _lora, ranks={4: 57}, ids=[4], in_features=40),

@@ -36,7 +36,7 @@ def _norm(
 
 
 CASES = Cases(
-    awkward=[
+    edge=[
         Case("19 x 40", _norm, shape=(19, 40), add=False),
         Case("19 x 40, add, fp32 w", _norm, shape=(19, 40), fp32_weight=True, sliced=True),
         Case("7 heads of 24, 1 + w", _norm, shape=(5, 7, 24), add=False, plus_one=True, sliced=True),

@@ -13,7 +13,7 @@ from litmodel.workbench.cases._attention import (
     Where,
     filled_cache,
     fused_qkv,
-    sdpa_rivals,
+    sdpa_baselines,
     through_the_model,
 )
 from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, QWEN_06B, SMOL_17B, SMOL_135M, heads
@@ -49,15 +49,15 @@ def _prefill(
     if not cached:
         work["bwd"] = Work(flops=5 * product)
     plain = not (cached or window or softcap) and len(set(new)) == 1  # all that SDPA's fast back ends can do
-    rivals = sdpa_rivals(arrange, is_causal=True) if plain else {}
+    baselines = sdpa_baselines(arrange, is_causal=True) if plain else {}
     kernel = triton if draw.backend == "triton" else through_the_model(draw.kernels, where, rule)
-    return Problem((q, k, v), kernel, through_the_model(Kernels(), where, rule), work, rivals, TOLERANCE)
+    return Problem((q, k, v), kernel, through_the_model(Kernels(), where, rule), work, baselines, TOLERANCE)
 
 
 _CHUNKS: dict[str, Any] = {"new": [40, 1, 7], "cached": [220, 69, 0], "heads": (4, 2, 16)}
 
 CASES = Cases(
-    awkward=[
+    edge=[
         Case("ragged", _prefill, new=[1, 0, 32, 131, 5]),
         Case("window 4", _prefill, new=[1, 0, 32, 131, 5], window=4),
         # Wide enough for unmasked tiles between the window's edge and the diagonal.

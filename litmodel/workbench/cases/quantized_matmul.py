@@ -22,10 +22,10 @@ def _linear(draw: Draw, mode: str, shape: tuple[int, int, int], bias: bool = Fal
     dense = cache(weight.dequantize)
 
     def kernel(x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return weight.product(x, bias, draw.kernels)
+        return weight.matmul(x, bias, draw.kernels)
 
     def reference(x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return weight.product(x, bias, Kernels())
+        return weight.matmul(x, bias, Kernels())
 
     def unquantized(x: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, dense(x.dtype), bias)
@@ -42,7 +42,7 @@ def _linear(draw: Draw, mode: str, shape: tuple[int, int, int], bias: bool = Fal
     return Problem(inputs, kernel, reference, {"fwd": work}, {"F.linear": unquantized}, tolerance)
 
 
-_AWKWARD = [(0, 9, 40), (1, 261, 100), (1, 5, 4131), (1, 3, 7), (3, 100, 261), (17, 64, 96), (131, 133, 72)]
+_EDGE_SHAPES = [(0, 9, 40), (1, 261, 100), (1, 5, 4131), (1, 3, 7), (3, 100, 261), (17, 64, 96), (131, 133, 72)]
 _REAL = {
     "8B up, 1 row": (1, 2 * LLAMA_8B.intermediate_size, LLAMA_8B.n_embd),
     "8B down, 1 row": (1, LLAMA_8B.n_embd, LLAMA_8B.intermediate_size),
@@ -52,10 +52,10 @@ _REAL = {
 }
 
 CASES = Cases(
-    awkward=[
+    edge=[
         Case(f"{mode} {' x '.join(map(str, shape))}", _linear, mode=mode, shape=shape, bias=i % 2 == 0, sliced=i > 3)
         for mode in ("int8", "int4")
-        for i, shape in enumerate(_AWKWARD)
+        for i, shape in enumerate(_EDGE_SHAPES)
     ],
     real=[
         Case(f"{mode} {label}", _linear, mode=mode, shape=shape)

@@ -36,7 +36,7 @@ def _rope(
     return Problem((q, k, v, *buffers), partial(run, draw.kernels), reference, work, {"eager": reference})
 
 
-_AWKWARD: dict[str, dict] = {
+_EDGE_SHAPES: dict[str, dict] = {
     "14 heads of 24": {"n": 3, "heads": (14, 2, 24)},
     "5 pairs interleaved": {"n": 3, "heads": (4, 2, 24), "pairs": 5, "interleaved": True, "sliced": True},
     "36 heads, 10 pairs": {"n": 2, "heads": (36, 2, 80), "pairs": 10, "sliced": True},
@@ -45,10 +45,10 @@ _AWKWARD: dict[str, dict] = {
 }
 
 CASES = Cases(
-    awkward=[
+    edge=[
         Case(label + ", cache" * cached, _rope, cached=cached, **options)
         for cached in (False, True)
-        for label, options in _AWKWARD.items()
+        for label, options in _EDGE_SHAPES.items()
     ],
     real=[
         Case("8B, 1 token, cache", _rope, n=1, heads=heads(LLAMA_8B), cached=True),

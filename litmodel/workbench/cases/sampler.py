@@ -30,12 +30,12 @@ def _sample(draw: Draw, vocab_size: int, rows: list[dict[str, Any]], first_seed:
         return ids.gather(-1, (p / torch.empty_like(p).exponential_()).argmax(dim=-1, keepdim=True))[:, 0]
 
     k = rows[0].get("top_k", vocab_size)
-    rivals: dict[str, Any] = {
+    baselines: dict[str, Any] = {
         "sort": lambda logits: by_ranking(*logits.sort(descending=True)),
         "topk": lambda logits: by_ranking(*logits.topk(k)),
     }
     alike = all(row == rows[0] for row in rows)
-    return Problem((logits,), kernel, reference, {"fwd": Work(bytes=logits.nbytes)}, rivals if alike else {})
+    return Problem((logits,), kernel, reference, {"fwd": Work(bytes=logits.nbytes)}, baselines if alike else {})
 
 
 _FILTERS: list[dict[str, Any]] = [
@@ -57,7 +57,7 @@ _COMBINED: list[dict[str, Any]] = [
 _USUAL = {"top_k": 50, "top_p": 0.9, "temperature": 0.8}
 
 CASES = Cases(
-    awkward=[
+    edge=[
         Case("each filter", _sample, vocab_size=9001, rows=_FILTERS, first_seed=2**63 - 6),
         Case("filters combined", _sample, vocab_size=9001, rows=_COMBINED, first_seed=-100),
         Case("50 tokens", _sample, vocab_size=50, rows=[{"top_k": 7, "top_p": 0.9}] * 2, sliced=True),

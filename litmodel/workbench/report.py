@@ -1,14 +1,16 @@
-"""One table a kernel for each command. They fit 80 columns, and those of one command line up with each other."""
+"""What the commands show: a table for each kernel, 80 columns wide, and a plot of a benchmark."""
 
 from __future__ import annotations
 
 import math
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from litmodel.errors import LitModelError
 from litmodel.workbench.bench import Measurement
 from litmodel.workbench.check import DTYPES, Verdict
 from litmodel.workbench.resources import load_widths, tensor_cores
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from litmodel.kernels.compile_only import Launch
 
 _FAILED = Text("FAILED", "bold red")
+_COLOURS = {"GB/s": "tab:blue", "TFLOP/s": "tab:purple"}
 
 
 def check_table(kernel: str, results: dict[str, dict[str, dict[str, Verdict]]]) -> Table:
@@ -56,10 +59,40 @@ def bench_table(kernel: str, measurements: list[Measurement]) -> Table:
         if m.ours is None:
             table.add_row(m.case, m.which, _FAILED)
             continue
-        versus = Text(f"{m.speedup:.2f}x {m.best_rival}", "red" if m.speedup < 1 else "") if m.speedup else ""
+        versus = Text(f"{m.speedup:.2f}x {m.best_baseline}", "red" if m.speedup < 1 else "") if m.speedup else ""
         time, spread = f"{m.ours.seconds * 1e6:.1f}", f"{m.ours.spread / 2:.0%}"
         table.add_row(m.case, m.which, time, spread, m.rate_as_text, f"{m.share_of_ceiling:.0%}", versus)
     return table
+
+
+def plot(measurements: list[Measurement], title: str, file: Path) -> None:
+    """For each case, how near the roofline it comes, and how it compares with PyTorch."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise LitModelError('The plot needs matplotlib: pip install "litmodel[plot]"') from error
+    timed = [m for m in measurements if m.error is None]
+    figure = Figure(figsize=(12, 1.5 + 0.26 * len(timed)), layout="constrained")
+    figure.suptitle(title)
+    ceiling, baselines = figure.subplots(1, 2, sharey=True)
+
+    for row, m in enumerate(timed):
+        bar = ceiling.barh(row, 100 * m.share_of_ceiling, color=_COLOURS[m.unit])
+        ceiling.bar_label(bar, [m.rate_as_text], padding=3, fontsize=8)
+        if m.speedup is not None:  # from 1, so that a loss points the other way
+            baselines.barh(row, m.speedup - 1, left=1, color="tab:green" if m.speedup >= 1 else "tab:red")
+            baselines.text(max(m.speedup, 1), row, f" {m.speedup:.2f}x {m.best_baseline}", va="center", fontsize=8)
+
+    ceiling.set_yticks(range(len(timed)), [f"{m.kernel}: {m.case}, {m.which}" for m in timed], fontsize=8)
+    ceiling.set(xlabel="% of the measured ceiling", ylim=(len(timed), -1))
+    ceiling.set_xlim(0, 120 * max([1, *(m.share_of_ceiling for m in timed)]))
+    ceiling.axvline(100, color="grey", linewidth=1, zorder=0)
+    speedups = [1, *(m.speedup for m in timed if m.speedup)]
+    baselines.set_xscale("log", base=2)
+    baselines.set(xlabel="Speed over PyTorch's best", xlim=(min(speedups) / 1.5, max(speedups) * 4))
+    baselines.xaxis.set_major_formatter("{x:g}x")
+    baselines.axvline(1, color="grey", linewidth=1)
+    figure.savefig(file, dpi=110)
 
 
 def short_name(launch: Launch) -> str:
