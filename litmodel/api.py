@@ -79,13 +79,13 @@ class LLM:
         if "triton" in backends_for(kernels, device) and device.type == "cpu":
             warnings.warn("On a CPU, Triton kernels run in an interpreter: for study, not speed.", stacklevel=2)
 
-        base, tuned = open_model(source, adapter, revision)
-        context = base.config.block_size
+        checkpoint, adapter_files = open_model(source, adapter, revision)  # no weights are read yet
+        context = checkpoint.config.block_size
         if max_seq_length is not None and not (isinstance(max_seq_length, int) and 2 <= max_seq_length <= context):
             raise LitModelError(f"max_seq_length must be from 2 to the model's {context}, not {max_seq_length!r}.")
         if adapters is not None and not isinstance(adapters, Mapping):
             raise LitModelError(f"adapters must map names to folders or Hub ids, and {adapters!r} does not.")
-        opened = tuned or base  # an adapter loads its base, and merges itself into it
+        opened = adapter_files or checkpoint  # an adapter loads its base, and merges itself into it
         tokenizer, defaults = opened.tokenizer(), opened.generation_defaults()
         with explain_out_of_memory():
             model = opened.load(placement, dtype, quantize=quantize, as_stored=as_stored)
@@ -94,7 +94,7 @@ class LLM:
         llm = cls(model.requires_grad_(False))
         llm.model.kernels = kernels
         llm.max_seq_length = max_seq_length or context
-        llm._frontend.base = None if tuned else base
+        llm._frontend.base = None if adapter_files else checkpoint
         llm._frontend.processors[None] = InputProcessor(tokenizer, defaults, llm.model.config.vocab_size)
         for name, folder in (adapters or {}).items():
             llm.add_adapter(name, folder)

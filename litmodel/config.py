@@ -41,19 +41,20 @@ class Config:
     rope_scaling: Literal["linear", "llama3", "yarn", "longrope"] | None = None
     rope_factor: float = 1.0  # how many times longer the scaled context is
     rope_original_block_size: int = 0  # the context before scaling; default: block_size
-    rope_slow_turns: float = 1.0  # llama3, yarn: a pair that turns less often in the original context is slowed fully,
-    rope_fast_turns: float = 32.0  # one that turns more often than this is left alone, and those between are blended
+    # llama3, yarn: pairs are judged by how many full turns they make within the original context. Those with fewer than
+    # `slow` are slowed by rope_factor, those with more than `fast` are left alone, and those between are blended.
+    rope_slow_turns: float = 1.0  # Hugging Face's low_freq_factor, or beta_slow
+    rope_fast_turns: float = 32.0  # high_freq_factor, or beta_fast
     rope_truncate: bool = True  # yarn: the blend starts and ends on whole pairs
-    rope_short_factors: Sequence[
-        float
-    ] = ()  # longrope: what slows each pair, in a sequence within the original context
-    rope_long_factors: Sequence[float] = ()  # and in a longer one
-    rope_magnitude: float = 1.0  # multiplies cos and sin, to keep attention sharp in a scaled context
+    # longrope: what slows each pair, in a sequence within the original context and in a longer one
+    rope_short_factors: Sequence[float] = ()
+    rope_long_factors: Sequence[float] = ()
+    rope_magnitude: float = 1.0  # attention_factor: multiplies cos and sin, to keep attention sharp in a scaled context
 
     # Norms
     norm: Literal["rms", "layer"] = "rms"
     norm_eps: float = 1e-5
-    norm_plus_one: bool = False  # RMSNorm multiplies by 1 + weight
+    norm_plus_one: bool = False  # an RMSNorm that multiplies by 1 + weight, whatever `norm` says
     pre_norms: bool = True  # normalise what attention and the MLP read
     post_norms: bool = False  # normalise what they write
     shared_norm: bool = False  # with a parallel residual, both read the same norm
@@ -99,6 +100,7 @@ class Config:
         pairs = self.rope_size // 2
         if self.rope_scaling == "longrope" and not len(self.rope_short_factors) == len(self.rope_long_factors) == pairs:
             raise LitModelError(f"rope_short_factors and rope_long_factors each need {pairs} values, one a pair.")
+        # A field with a Literal type must have one of the values that it lists.
         for name, hint in get_type_hints(Config).items():
             literal = next((h for h in (hint, *get_args(hint)) if get_origin(h) is Literal), None)
             if literal and getattr(self, name) not in (*get_args(literal), getattr(Config, name)):
@@ -126,7 +128,7 @@ class Config:
         return self.n_expert > 0 and _among(layer, self.expert_layers)
 
     def rotates_as_long(self, length: int) -> bool:
-        """LongRoPE turns every position of a long sequence differently, so keys cached while it was short are stale."""
+        """Whether a sequence of this length takes LongRoPE's long factors, which change the angle of every position."""
         return self.rope_scaling == "longrope" and length > self.rope_original_block_size
 
 

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from litmodel.engine.graphs import FastDecode, Pending
+from litmodel.engine.graphs import FastDecode
 from litmodel.model import GPT, KVCache
-from litmodel.sampling import SamplingMetadata, SamplingParams, sample
+from litmodel.sampling import SamplingMetadata, SamplingParams, sample, to_numbers
 
-PREFILL_CHUNK = 2048  # tokens a call: bounds the memory that a long prompt's activations take
+PREFILL_CHUNK = 2048  # tokens per model call, which bounds the memory that a long prompt's activations take
 
 
 @torch.inference_mode()
@@ -25,7 +25,8 @@ def generate(
 ) -> Iterator[tuple[int, float]]:
     """Yield each new token with its log-probability, until one of `eos_ids` or `max_new_tokens`.
 
-    A `cache` from an earlier call may already hold the first `n_cached` tokens of the prompt.
+    A `cache` from an earlier call may already hold the first `n_cached` tokens of the prompt, but never all of them.
+    This loop knows only tokens. Text, and so `params.stop`, is for its caller (engine/request.py).
     """
     max_length = len(prompt) + params.max_new_tokens
     cache = cache or model.make_kv_cache(1, max_length)
@@ -33,7 +34,9 @@ def generate(
     seen = None  # which tokens the repetition penalty falls on
     if params.repetition_penalty != 1:
         seen = torch.zeros(1, model.config.vocab_size, dtype=torch.bool, device=model.device)
-    # This is `decode`, below. It adds only speed: graph replay, and launching a step ahead.
+
+    # `fast_decode(token, position)` computes `decode`, below. After a few steps it replays a recording of it (a CUDA
+    # graph, on a GPU), which runs no Python. To stop at a breakpoint in every step, use `--kernels torch`.
     fast_decode = FastDecode(partial(decode, model, cache, settings, seen), model, cache, end=max_length - 1)
 
     tokens = list(prompt)
@@ -46,7 +49,8 @@ def generate(
             if seen is not None:
                 seen[0, tokens] = True
             positions = torch.tensor([position], device=model.device)
-            token, logprob = Pending(*sample(logits, settings, positions, seen, kernels=model.kernels)).read()
+            sampled = sample(logits, settings, positions, seen, kernels=model.kernels)
+            token, logprob = to_numbers(*sampled)
         else:
             token, logprob = fast_decode(tokens[-1], position - 1)
 

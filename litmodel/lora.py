@@ -63,7 +63,9 @@ class Config(config.Config):
     def lora_parts(self) -> set[str]:
         """The names, as `Linear.parts` has them, of what is adapted."""
         parts = {part for part in ("query", "key", "value", "projection", "head") if getattr(self, f"lora_{part}")}
-        return parts | {"gate", "up", "down"} if self.lora_mlp else parts
+        if self.lora_mlp:
+            parts |= {"gate", "up", "down"}
+        return parts
 
 
 class GPT(model.GPT):
@@ -77,12 +79,12 @@ class GPT(model.GPT):
     def is_trainable(self, name: str) -> bool:
         """This is what freezes W. Training begins by setting `requires_grad = is_trainable(name)` on each parameter.
 
-        So only the A and B matrices get gradients, and only they cost the optimiser any memory.
+        So A and B get gradients, and W costs neither a gradient nor any of the optimiser's memory.
         """
         return ".lora_" in name
 
     def merge(self) -> None:
-        """Fold every change into its weight. The model computes the same, at the cost of its base."""
+        """Fold every change into its weight. The model computes the same, and runs as fast as its base."""
         for module in self.modules():
             if isinstance(module, Linear):
                 module.merge()
@@ -132,7 +134,7 @@ class Linear(model.Linear):
             return y
         A, B = self.factors()
         A, B = A.to(y.dtype), B.to(y.dtype)  # they are trained in fp32, whatever W is
-        low = F.dropout(x, self.dropout, self.training) @ A.T  # (N, r)
+        low = F.dropout(x, self.dropout, self.training) @ A.T  # (N, r for each adapted part)
         return torch.addmm(y, low, B.T, alpha=self.scale)  # y + scale * low Bᵀ
 
     @torch.no_grad()

@@ -2,7 +2,7 @@
 
     ids -> embedding -> [ norm -> attention -> add;  norm -> MLP -> add ] x n_layer -> norm -> head -> logits
 
-All the maths is here in plain PyTorch. A branch on `batch.kernels` lets a fast operation stand in for the lines under
+The maths is here in plain PyTorch. A branch on `batch.kernels` lets a fast operation stand in for the lines under
 it, and you can skip those branches. Edit the lines, hook a module or subclass one, and that operation steps aside.
 
 Shapes: B rows of T tokens come in. Inside, they are one flat list of N = B * T tokens that belong to S sequences,
@@ -38,7 +38,7 @@ class GPT(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
-        self.kernels = "auto"  # "triton" on a GPU and "native" on a CPU. With "torch", only this file's lines run
+        self.kernels = "auto"  # the fast operations that suit the device. With "torch", only this file's lines run
         self.wte = Embedding(config.vocab_size, config.n_embd)
         self.wpe = Embedding(config.block_size, config.n_embd) if config.positions == "learned" else None
         self.blocks = nn.ModuleList(Block(self, layer) for layer in range(config.n_layer))
@@ -46,12 +46,13 @@ class GPT(nn.Module):
         self.lm_head = self.make_linear(config.n_embd, {"head": config.vocab_size}, config.lm_head_bias)
         if config.tie_embeddings:
             self.lm_head.weight = self.wte.weight
-        # Kept as raw bits, so that `model.half()` cannot round them: an angle multiplies their error by the position.
+        # RoPE's frequencies (`inv_freq`): fp32 viewed as int32, so that `model.half()` cannot round them.
         self.register_buffer("rope_bits", rope_frequencies(config).view(torch.int32), persistent=False)
-        self.register_buffer("activation", torch.empty(0, device="cpu"), persistent=False)  # see `dtype`
+        # An empty tensor, there only to remember the dtype that `model.to(dtype)` sets for the activations.
+        self.register_buffer("activation", torch.empty(0, device="cpu"), persistent=False)
         if not self.wte.weight.is_meta:  # a checkpoint is loaded into a model on the meta device, which has no values
             self.init_weights()
-            self.to(self.device)
+            self.to(self.device)  # the two buffers join the weights
 
     def make_linear(self, in_features: int, parts: dict[str, int], bias: bool) -> Linear:
         """Every linear layer is built here, so a subclass can put its own in their place."""
@@ -116,14 +117,14 @@ class GPT(nn.Module):
         Args:
             idx: (B, T) token ids.
             input_pos: (T,) or (B, T), each token's position in its sequence. Default: 0, 1, 2, ...
-            input_pos_maxp1: `max(input_pos) + 1`, 0-d or one a sequence. No cache slot from there on is read.
+            input_pos_maxp1: `max(input_pos) + 1`, a scalar or (S,). No cache slot from there on is read.
             kv_cache: The keys and values of earlier tokens. Those of `idx` are written to it, at `input_pos`.
             cu_seqlens: (S + 1,) for a ragged batch: sequence s is the tokens cu_seqlens[s]:cu_seqlens[s + 1].
             page_table: (S, pages), the cache rows that make up each sequence. Default: sequence s is row s.
             adapter_ids: (T,) or (B, T), each token's adapter, if there are many (engine/lora_manager.py). 0 is none.
             logits_at: Which of the T columns need logits. Prefill needs only the last, and the head is costly.
             rope_length: The length by which LongRoPE picks its angles, as a chunk of a prompt needs the whole
-                prompt's. 0-d or one a sequence. Default: `input_pos_maxp1`.
+                prompt's. A scalar or (S,). Default: `input_pos_maxp1`.
         """
         batch = Batch.gather(
             self, idx, input_pos, input_pos_maxp1, kv_cache, cu_seqlens, page_table, adapter_ids, rope_length
@@ -132,7 +133,9 @@ class GPT(nn.Module):
         if logits_at is None:
             return self.predict(x, batch).unflatten(0, idx.shape)
         wanted = torch.arange(len(x), device=x.device).view(idx.shape)[:, logits_at]
-        return self.predict(x[wanted.flatten()], batch.select(wanted.flatten())).unflatten(0, wanted.shape)
+        rows = wanted.flatten()
+        logits = self.predict(x[rows], batch.select(rows))
+        return logits.unflatten(0, wanted.shape)
 
     def transform(self, ids: Tensor, batch: Batch) -> Tensor:
         """(N,) token ids -> (N, n_embd), the residual stream after the last block."""
@@ -180,11 +183,11 @@ class Block(nn.Module):
         return x + self.post_norm_2(self.mlp(normed, batch), batch)
 
 
-def add_and_norm(x: Tensor, change: Tensor, norm: Layer, batch: Batch) -> tuple[Tensor, Tensor]:
+def add_and_norm(x: Tensor, delta: Tensor, norm: Layer, batch: Batch) -> tuple[Tensor, Tensor]:
     """Add to the stream. Return it, and the normalised copy that the next layer reads."""
-    if (fast := batch.kernels.add_norm(x, change, norm)) is not None:
+    if (fast := batch.kernels.add_norm(x, delta, norm)) is not None:
         return fast
-    x = x + change
+    x = x + delta
     return x, norm(x, batch)
 
 
@@ -283,25 +286,25 @@ def attention(
     """
     if (fast := batch.kernels.attention(q, k, v, batch, scale, window, softcap)) is not None:
         return fast
-    wide = torch.promote_types(q.dtype, torch.float32)  # scores can overflow half precision
+    dtype = torch.promote_types(q.dtype, torch.float32)  # scores can overflow half precision
     outputs = []
-    for sequence in batch.spans:
+    for sequence in batch.spans:  # each says which of the N tokens are its own, and where its keys are
         # The sequence has T new tokens, and L keys so far. A group's heads lie along an axis of their own.
-        queries = q[sequence.tokens].unflatten(1, (k.size(1), -1))  # (T, groups, heads a group, head_size)
-        keys, values = sequence.read(k), sequence.read(v)  # (groups, L, head_size)
+        queries = q[sequence.tokens].unflatten(1, (k.size(1), -1))  # (T, groups, heads per group, head_size)
+        keys, values = sequence.read(k), sequence.read(v)  # (groups, L, head_size); from a cache, k[row, :, :L]
 
-        scores = torch.einsum("tghd,gld->ghtl", queries.to(wide), keys.to(wide)) * scale
+        scores = torch.einsum("tghd,gld->ghtl", queries.to(dtype), keys.to(dtype)) * scale
         scores = soft_cap(scores, softcap)
 
         # A query may not see the keys that come after it, nor those that have left its window.
         query_pos = torch.tensor(sequence.positions, device=q.device)
         key_pos = torch.arange(keys.size(1), device=q.device)
         distance = query_pos[:, None] - key_pos  # (T, L)
-        hidden = (distance < 0) | (distance >= (window or math.inf))
-        scores = scores.masked_fill(hidden, -math.inf)
+        masked = (distance < 0) | (distance >= (window or math.inf))
+        scores = scores.masked_fill(masked, -math.inf)
 
         weights = scores.softmax(dim=-1)
-        outputs.append(torch.einsum("ghtl,gld->tghd", weights, values.to(wide)))
+        outputs.append(torch.einsum("ghtl,gld->tghd", weights, values.to(dtype)))
     return torch.cat(outputs).flatten(1, 2).to(q.dtype)
 
 
@@ -353,17 +356,17 @@ class MixtureOfExperts(nn.Module):
         self.experts = nn.ModuleList(MLP(gpt, config.expert_size) for _ in range(config.n_expert))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        confidence = self.router(x, batch).float().softmax(dim=-1)
-        weights, chosen = confidence.topk(self.config.n_expert_per_token)  # (N, n_expert_per_token) each
+        router_probs = self.router(x, batch).float().softmax(dim=-1)
+        weights, chosen = router_probs.topk(self.config.n_expert_per_token)  # (N, n_expert_per_token) each
         if self.config.renormalize_experts:
             weights = weights / weights.sum(dim=-1, keepdim=True)
         y = torch.zeros_like(x)
         # Which experts run depends on the tokens, so the host has to look, and a CUDA graph cannot hold this step.
         # In training idle ones run too, on no tokens, so that every process has a gradient for every weight.
         for expert in range(len(self.experts)) if self.training else chosen.unique().tolist():
-            tokens, rank = torch.where(chosen == expert)
+            tokens, slot = torch.where(chosen == expert)
             output = self.experts[expert](x[tokens], batch.select(tokens))
-            y.index_add_(0, tokens, (output * weights[tokens, rank, None]).to(y.dtype))
+            y.index_add_(0, tokens, (output * weights[tokens, slot, None]).to(y.dtype))
         return y
 
 
@@ -384,7 +387,7 @@ class Linear(nn.Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self.quantized is not None:
             return self.quantized(x, self.bias, batch.kernels)
-        if (fast := batch.kernels.matmul(x, self.weight, self.bias)) is not None:
+        if (fast := batch.kernels.matmul(x, self.weight, self.bias)) is not None:  # kernels/cpu/matmul.c, on a CPU
             return fast
         bias = None if self.bias is None else self.bias.to(x.dtype)
         return F.linear(x, self.weight.to(x.dtype), bias)
@@ -434,11 +437,15 @@ class Embedding(nn.Module):
 
 
 def rope_tables(gpt: GPT, input_pos: Tensor, length: Tensor) -> tuple[Rope, Rope]:
-    """cos and sin of each token's angles: for most layers, and for those with a window. `length` is its sequence's."""
+    """cos and sin of each token's angles: for most layers, and for those with a window.
+
+    `length` is (N,), the length of each token's sequence. Only LongRoPE uses it.
+    """
     config, dtype = gpt.config, gpt.dtype
-    usual, long, local = gpt.rope_bits.view(torch.float32)
+    inv_freq, inv_freq_long, inv_freq_local = gpt.rope_bits.view(torch.float32)
     if config.rope_scaling == "longrope":
-        usual = torch.where(length[:, None, None] > config.rope_original_block_size, long, usual)
+        is_long = length[:, None, None] > config.rope_original_block_size
+        inv_freq = torch.where(is_long, inv_freq_long, inv_freq)
 
     def table(frequency: Tensor, magnitude: float) -> Rope:
         angle = input_pos[:, None, None] * frequency  # (N, 1, pairs)
@@ -447,20 +454,21 @@ def rope_tables(gpt: GPT, input_pos: Tensor, length: Tensor) -> tuple[Rope, Rope
             cos, sin = cos * magnitude, sin * magnitude
         return cos.to(dtype), sin.to(dtype)
 
-    rope = table(usual, config.rope_magnitude)
-    return rope, table(local, 1.0) if config.rope_local_base else rope
+    rope = table(inv_freq, config.rope_magnitude)
+    local_rope = table(inv_freq_local, 1.0) if config.rope_local_base else rope
+    return rope, local_rope
 
 
 def rope_frequencies(config: Config) -> Tensor:
-    """Radians a position for each pair of channels: 1 for the first, falling towards 1 / rope_base.
+    """Radians per position for each pair of channels: 1 for the first, falling towards 1 / rope_base.
 
     Returns three rows: the usual frequencies, those of a long sequence, and those of a layer with a window.
     """
     pair = torch.arange(config.rope_size // 2, device="cpu")
-    bases = config.rope_base, config.rope_local_base or config.rope_base
-    frequency, local = (1.0 / base ** (2 * pair / config.rope_size) for base in bases)
-    usual, long = scale_frequencies(config, frequency)
-    return torch.stack([usual, long, local])
+    exponent = 2 * pair / config.rope_size
+    inv_freq, inv_freq_long = scale_frequencies(config, 1.0 / config.rope_base**exponent)
+    inv_freq_local = 1.0 / (config.rope_local_base or config.rope_base) ** exponent
+    return torch.stack([inv_freq, inv_freq_long, inv_freq_local])
 
 
 @dataclass(frozen=True)
@@ -500,7 +508,10 @@ class KVCache:
 
 @dataclass(frozen=True)
 class Batch:
-    """All that the layers need to know about one call, gathered once by `GPT.forward` and handed down."""
+    """All that the layers need to know about one call, made once by `GPT.forward` and handed down.
+
+    It holds no tokens. Other engines call this the attention metadata.
+    """
 
     input_pos: Tensor  # (N,)
     input_pos_maxp1: Tensor  # (S,)
@@ -575,5 +586,5 @@ class Batch:
         return self.kernels.uses("triton", self.input_pos.device)
 
     def select(self, tokens: Tensor) -> Batch:
-        """For a layer that works on each token alone, and is given only these."""
+        """For the head or an expert, which runs on only these tokens. Of all the fields it needs just `adapter_ids`."""
         return self if self.adapter_ids is None else replace(self, adapter_ids=self.adapter_ids[tokens])

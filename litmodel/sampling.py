@@ -4,7 +4,7 @@ The order is that of transformers: repetition penalty, temperature, top-k, top-p
 that a filter keeps are kept too, and greedy decoding takes the lowest id among equals.
 
 There is no random state. The draw is a hash of the seed and the token's position, so a request gets the same text
-whoever shares its batch, on either path, and a CUDA graph has nothing to advance.
+alone in generate.py or in a batch of the engine, and a CUDA graph needs no random number generator.
 """
 
 import math
@@ -29,6 +29,8 @@ BAD_LOGITS = (
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to choose each token, and when to stop.
+
+    `LLM` and the commands first take the model's own defaults, and most models are greedy until asked otherwise.
 
     Args:
         max_new_tokens: The most tokens to generate.
@@ -101,21 +103,21 @@ class SamplingMetadata:
         def column(values: list[float], dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.tensor(values, dtype=dtype, device=device)
 
-        def divisor(value: float) -> float:
+        def within_fp32(value: float) -> float:
             return float(min(max(value, 1e-30), 1e30))  # fp32 would round extremes to 0 or infinity
 
         seeds = [torch.randint(2**63 - 1, (), device="cpu") if p.seed is None else p.seed for p in params]
         return cls(
-            temperature=column([divisor(p.temperature) if p.temperature else 0 for p in params]),
+            temperature=column([within_fp32(p.temperature) if p.temperature else 0 for p in params]),
             top_k=column([min(p.top_k or 0, 2**31 - 1) for p in params], torch.int32),
             top_p=column([p.top_p for p in params]),
             min_p=column([p.min_p for p in params]),
-            repetition_penalty=column([divisor(p.repetition_penalty) for p in params]),
+            repetition_penalty=column([within_fp32(p.repetition_penalty) for p in params]),
             seed=column([_int64(int(seed)) for seed in seeds], torch.int64),
         )
 
 
-@replayed_as_python
+@replayed_as_python  # this matters only to a recorded step on a CPU
 def sample(
     logits: Tensor, settings: SamplingMetadata, positions: Tensor, seen: Tensor | None = None, *, kernels: str = "torch"
 ) -> tuple[Tensor, Tensor]:
@@ -130,6 +132,13 @@ def sample(
         logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
     tokens = choose(logits, settings, positions, Kernels.choose(kernels, logits.device))
     return tokens, logprobs.gather(-1, tokens.clamp(min=0)[:, None])[:, 0]
+
+
+def to_numbers(token: Tensor, logprob: Tensor) -> tuple[int, float]:
+    """What `sample` gave for one row, as Python numbers."""
+    if int(token) < 0:
+        raise LitModelError(BAD_LOGITS)
+    return int(token), float(logprob)
 
 
 def choose(logits: Tensor, settings: SamplingMetadata, positions: Tensor, kernels: Kernels) -> Tensor:
@@ -154,23 +163,27 @@ def filtered_weights(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: 
 
     rows = (top_k > 0) | (top_p < 1)
     if rows.any():
+        # Top-k: keep what is at least as likely as the k-th likeliest token.
         k = top_k.where(top_k > 0, V).clamp(max=V).long()[rows, None]
-        p, logits = top_p[rows, None], logits[rows]
-        ranked, ids = logits.topk(int(k.max()))  # likeliest first
-        kept = weights[rows] * (logits >= ranked.gather(-1, k - 1))
+        candidates = logits[rows]
+        ranked, ids = candidates.topk(int(k.max()))  # likeliest first
+        kept = weights[rows] * (candidates >= ranked.gather(-1, k - 1))
 
-        mass = kept.gather(-1, ids).cumsum(dim=-1)
-        last = (mass[:, :-1] < p * kept.sum(dim=-1, keepdim=True)).sum(dim=-1, keepdim=True)  # the rank that reaches p
-        weights[rows] = kept * ((logits >= ranked.gather(-1, last)) | (p == 1))
+        # Top-p: of those, keep the likeliest until their weights add up to a share p of the whole.
+        p = top_p[rows, None]
+        cumulative = kept.gather(-1, ids).cumsum(dim=-1)
+        goal = p * kept.sum(dim=-1, keepdim=True)
+        last = (cumulative[:, :-1] < goal).sum(dim=-1, keepdim=True)  # the rank at which the goal is reached
+        weights[rows] = kept * ((candidates >= ranked.gather(-1, last)) | (p == 1))
 
     return weights * (weights >= min_p[:, None])
 
 
 def draw(weights: Tensor, u: Tensor) -> Tensor:
-    """Lay each row's weights end to end in token order, and take the token that lies a fraction `u` of the way."""
+    """Inverse-CDF sampling: lay a row's weights end to end, and take the token at a fraction `u` of the way."""
     ends = weights.cumsum(dim=-1)
-    # Asking for the last kept token that starts in time, not the first that ends late, leaves rounding no way to
-    # land on a dropped token or to run off the end.
+    # Take the last kept token whose interval starts at or before that point. Asked this way, rounding can neither
+    # land on a dropped token nor run off the end.
     started = (weights > 0) & (ends - weights <= u[:, None] * ends[:, -1:])
     return (started * torch.arange(weights.size(-1), device=weights.device)).amax(dim=-1)
 

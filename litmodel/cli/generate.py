@@ -45,7 +45,8 @@ def run(args: Namespace) -> None:
         return
 
     prompt = options.with_system(_read_stdin() if args.prompt is None else args.prompt, args.sys_prompt)
-    frontend = frontend_of(options.load(args))
+    llm = options.load(args)
+    frontend = frontend_of(llm)  # what `llm.generate` uses too; it also gives the time of each token
     for sample in range(args.num_samples):
         own = options.for_sample(sampling, sample)
         request = frontend.make_request(prompt, own, raw=args.raw, adapter_name=args.adapter_name)

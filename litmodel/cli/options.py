@@ -21,7 +21,7 @@ class _Repeatable(Action):
 def add_loading(parser: Parser, *, many_adapters: bool = True) -> None:
     parser.add_model("A folder or a Hub id: a model, or an adapter, which names its base.")
     parser.add_function_arguments(LLM.load, skip={"source", "adapter", "adapters", "device", "devices"})
-    # A command does not hand its weights to a program that expects fp32 parameters.
+    # Unlike `LLM.load`, whose caller may read and write the weights, a command defaults to what saves memory.
     parser.set_defaults(weight_dtype="auto", quantize_head=True)
     parser.add_argument("--adapter", type=str, help="A folder or a Hub id: an adapter to put on MODEL.")
     if many_adapters:

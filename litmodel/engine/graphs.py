@@ -15,13 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from litmodel.errors import LitModelError
 from litmodel.kernels import source
 from litmodel.kernels.backends import SHORTCUTS
 from litmodel.kernels.cpu.replay import CpuGraph
 from litmodel.kernels.dispatch import Kernels, note_once, times_stepped_aside
 from litmodel.model import GPT, KVCache, unchanged
-from litmodel.sampling import BAD_LOGITS
+from litmodel.sampling import to_numbers
 
 Outputs = tuple[Tensor, ...]
 
@@ -208,6 +207,4 @@ class Pending:
     def read(self) -> tuple[int, float]:
         if self._arrival:
             self._arrival.synchronize()
-        if (token := int(self._token)) < 0:
-            raise LitModelError(BAD_LOGITS)
-        return token, float(self._logprob)
+        return to_numbers(self._token, self._logprob)

@@ -38,7 +38,7 @@ OPERATIONS = {
     "matmul": Operation(("model.Linear.forward",), {"native": "cpu.launchers.linear", "fallback": "fallback.linear"}),
     "quantized_matmul": Operation(
         ("quantize.Quantized.matmul", "quantize.Int8.dequantize", "quantize.Int4.dequantize"),
-        {"triton": "quantized_matmul.quantized_linear", "native": "cpu.launchers.quantized_linear"},
+        {"triton": "quantized_matmul.quantized_linear", "native": "cpu.launchers.linear_any_format"},
     ),
     "norm": Operation(("model.Norm.forward",), {"triton": "norm.rms_norm", "native": "cpu.launchers.rms_norm"}),
     "add_norm": Operation(

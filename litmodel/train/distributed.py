@@ -110,12 +110,12 @@ def launched(fabric: Fabric) -> Iterator[None]:
         raise LitModelError("Another process of this run has stopped. To go on, add --resume true.") from error
 
 
-def my_packs(fabric: Fabric, batch: list[Example], micro_batch_size: int | None) -> list[tuple[Pack, float]]:
-    """This process's micro-batches, each with a weight of 1. All must run equally many, so some add a filler at 0."""
+def my_micro_batches(fabric: Fabric, batch: list[Example], micro_batch_size: int | None) -> list[tuple[Pack, bool]]:
+    """This process's micro-batches, and whether each is real. All must run equally many, so some add a filler."""
     n = fabric.world_size
     shares = [micro_batches(batch[rank::n], micro_batch_size) for rank in range(n)]
     mine = [groups[fabric.global_rank] for groups in zip_longest(*shares)]
-    return [(Pack.of(group or [_FILLER], fabric.device), 1.0 if group else 0.0) for group in mine]
+    return [(Pack.of(group or [_FILLER], fabric.device), bool(group)) for group in mine]
 
 
 def syncing_gradients(fabric: Fabric, module: Any, now: bool) -> AbstractContextManager:

@@ -38,7 +38,7 @@ def say(text: str) -> None:
 
 
 class Log:
-    """Records each loss in `out` and the loggers. Inside `with`, a terminal has a live bar, and a file twenty lines."""
+    """Shows each loss, and logs it. Inside `with`, a terminal has a live bar, and a file gets twenty lines."""
 
     def __init__(self, trainer: "Trainer", schedule: Schedule, out: "OutDir", sample: Example) -> None:
         self._trainer, self._out, self._sample, self._steps = trainer, out, sample, schedule.steps
@@ -56,8 +56,6 @@ class Log:
         say(f"Training {n_trained:,} parameters: {schedule.steps} steps of {schedule.batch_size} rows")
         if out.losses:
             say(f"Resuming after step {len(out.losses)}")
-        else:
-            self._show_answer("before")
 
     def __enter__(self) -> None:
         self._task = self._bar.add_task("", total=self._steps, completed=len(self._out.losses))
@@ -78,7 +76,6 @@ class Log:
         self._seconds = time.perf_counter() - started
 
     def step(self, step: int, loss: float, lr: float, batch: list[Example]) -> None:
-        self._out.losses.append(loss)
         lengths = [len(ids) for ids, _ in batch]
         rate = sum(lengths) / self._seconds
         metrics = {"loss": loss, "lr": lr, "tokens_per_second": rate}
@@ -94,7 +91,6 @@ class Log:
             self._console.print(f"step {step}/{self._steps}  {figures}", soft_wrap=True)
 
     def validation(self, step: int, loss: float) -> None:
-        self._out.val_losses[step] = loss
         self._write(step, {"val_loss": loss})
         self._console.print(f"step {step}: validation loss {loss:.4f}", soft_wrap=True)
 
@@ -104,16 +100,15 @@ class Log:
 
     def summary(self) -> None:
         say(_loss_curve(self._out.losses))
-        if self._out.val_losses:
+        if len(self._out.val_losses) > 1:
             before, *_, after = self._out.val_losses.values()
             say(f"Validation loss: {before:.4f} before, {after:.4f} after")
-        self._show_answer("after")
 
     def _write(self, step: int, metrics: dict[str, float]) -> None:
         for logger in self._loggers:
             logger.log_metrics(metrics, step=step)
 
-    def _show_answer(self, when: str) -> None:
+    def show_answer(self, when: str) -> None:
         """Show what the model makes of the sample's prompt or, in plain text, of its first few tokens."""
         model, fabric, tokenizer = self._trainer.model, self._trainer.fabric, self._out.tokenizer
         ids, is_target = self._sample

@@ -19,7 +19,7 @@ _LOGITS_AT_ONCE = 2**23  # on a CPU: 32 MB. A GPU takes 16 times as many, to kee
 
 def sft(model: GPT, pack: Pack) -> Tensor:
     """Supervised finetuning, and pretraining too: the cross-entropy of each target, given the tokens before it."""
-    if _may_chunk(model):  # the same number in less memory. Edit the lines below, and this steps aside
+    if _may_chunk(model):  # the default: the same number as the lines below, in less memory.
         return chunked_loss(model, pack)
     logits = model(pack.idx, cu_seqlens=pack.cu_seqlens, logits_at=pack.logits_at)  # (1, targets, vocab_size)
     return F.cross_entropy(logits[0].float(), pack.targets, reduction="sum")
@@ -42,8 +42,8 @@ def chunked_loss(model: GPT, pack: Pack) -> Tensor:
 
 
 def _may_chunk(model: GPT) -> bool:
-    """Only while the lines that it skips are the stock ones: not hooked, overridden or edited."""
-    if source.is_hooked(model) or not source.is_stock(model, "model.GPT.forward"):
+    """Like any fast path, only while the lines that it skips are the stock ones: not hooked, overridden or edited."""
+    if model.kernels == "torch" or source.is_hooked(model) or not source.is_stock(model, "model.GPT.forward"):
         return False
     if edited := source.first_change("chunked loss", SHORTCUTS["chunked loss"]):
         note_once(f"The chunked loss steps aside: {source.describe_edit(edited)}. A pass holds all its logits.")

@@ -2,8 +2,8 @@
 
     for each step:  take a batch -> loss -> backward -> clip -> AdamW;  now and then, validate and save
 
-Lightning Fabric supplies mixed precision and, with several processes, adds up their gradients. With one process, you
-can skip every line that mentions `fabric` but for `fabric.backward`, which is `loss.backward()`.
+Lightning Fabric supplies mixed precision and, with several processes, adds up their gradients. With one process,
+`fabric.setup_*` and `distributed.total` give back what they are given, and `fabric.backward` is `loss.backward()`.
 """
 
 import math
@@ -34,7 +34,11 @@ class Diverged(LitModelError):
 
 
 class Trainer:
-    """Minimises `objective`, by changing those of the model's parameters that have `requires_grad`."""
+    """Changes those of the model's parameters that have `requires_grad`, so as to minimise `objective`.
+
+    `objective(model, micro_batch)` is the sum of the losses of the target tokens. The usual one is `sft`, in
+    objectives.py: the cross-entropy of each, given the tokens before it.
+    """
 
     def __init__(self, fabric: Fabric, model: GPT, objective: Objective, run: RunArgs) -> None:
         self.fabric, self.model, self.run = fabric, model, run
@@ -42,7 +46,7 @@ class Trainer:
             for block in model.blocks:
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
-        self.loss = fabric.setup_module(_ModelWithLoss(model, objective))
+        self.model_with_loss = fabric.setup_module(_ModelWithLoss(model, objective))
         self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         matrices = [parameter for parameter in self.trained.values() if parameter.ndim > 1]
         vectors = [parameter for parameter in self.trained.values() if parameter.ndim <= 1]  # norms and biases
@@ -54,10 +58,13 @@ class Trainer:
         """Train from the first step, or from the checkpoint that `out` resumes, and save the result there."""
         n_done = out.start(self)
         log = Log(self, schedule, out, sample=(val or train)[0])
+        if n_done == 0:
+            log.show_answer("before")
         try:
             with log, deferred_signals() as signals:
                 if val and n_done == 0:
-                    log.validation(0, self.validate(val))
+                    out.val_losses[0] = self.validate(val)
+                    log.validation(0, out.val_losses[0])
 
                 for step in range(n_done + 1, schedule.steps + 1):
                     batch = [train[index] for index in schedule.batch(step)]
@@ -65,13 +72,15 @@ class Trainer:
                     torch.manual_seed(hash((schedule.seed, step, self.fabric.global_rank)))  # for dropout
                     with log.timed():
                         loss = self.step(batch, lr)
+                    out.losses.append(loss)
                     log.step(step, loss, lr, batch)
 
                     is_last = step == schedule.steps
                     if val and (is_last or step % schedule.eval_interval == 0):
-                        log.validation(step, self.validate(val))
+                        out.val_losses[step] = self.validate(val)
+                        log.validation(step, out.val_losses[step])
                     elif is_last:
-                        self.validate(batch)  # no later step would notice if this one broke the weights
+                        self.validate(batch)  # only to raise Diverged, if the last step broke the weights
 
                     is_stopping = distributed.total(self.fabric, len(signals)) > 0  # Ctrl-C, in any process
                     if is_last or is_stopping or step % schedule.save_interval == 0:
@@ -83,19 +92,20 @@ class Trainer:
             raise Diverged(out.set_aside_diverged(error)) from None
         out.save_result(self)
         log.summary()
+        log.show_answer("after")
 
     def step(self, batch: list[Example], lr: float) -> float:
         """One optimiser step. Returns the mean loss of the batch's target tokens."""
-        self.loss.train()
+        self.model_with_loss.train()
         n_targets = count_targets(batch)
 
         # A batch is too large for one pass, so its micro-batches add up their gradients (gradient accumulation).
         # Each sum is divided by the whole batch's count, so a token weighs the same whichever micro-batch it is in.
-        packs = distributed.my_packs(self.fabric, batch, self.run.train.micro_batch_size)
+        micro_batches = distributed.my_micro_batches(self.fabric, batch, self.run.train.micro_batch_size)
         my_loss = torch.zeros((), device=self.fabric.device)
-        for number, (pack, weight) in enumerate(packs, start=1):
-            with distributed.syncing_gradients(self.fabric, self.loss, now=number == len(packs)):
-                loss = self.loss(pack) * (weight / n_targets)
+        for number, (micro_batch, is_real) in enumerate(micro_batches, start=1):  # only many processes need fillers
+            with distributed.syncing_gradients(self.fabric, self.model_with_loss, now=number == len(micro_batches)):
+                loss = self.model_with_loss(micro_batch) * (is_real / n_targets)
                 self.fabric.backward(loss * self.fabric.world_size)  # processes average, and we want their sum
             my_loss += loss.detach()
         mean_loss = distributed.total(self.fabric, my_loss)
@@ -118,12 +128,12 @@ class Trainer:
     @torch.no_grad()
     def validate(self, examples: list[Example]) -> float:
         """The mean loss of a target token."""
-        self.loss.eval()
-        packs = distributed.my_packs(self.fabric, examples, self.run.train.micro_batch_size)
-        my_loss = sum(self.loss(pack) * weight for pack, weight in packs)
+        self.model_with_loss.eval()
+        micro_batches = distributed.my_micro_batches(self.fabric, examples, self.run.train.micro_batch_size)
+        my_loss = sum(self.model_with_loss(micro_batch) * is_real for micro_batch, is_real in micro_batches)
         mean_loss = distributed.total(self.fabric, my_loss) / count_targets(examples)
         if distributed.is_sharded(self.fabric):
-            self.loss.reshard()  # FSDP keeps the head gathered for a backward pass, and none will come
+            self.model_with_loss.reshard()  # FSDP keeps the head gathered for a backward pass, and none will come
         if not math.isfinite(mean_loss):
             raise Diverged("The loss is not finite")
         return mean_loss
@@ -136,16 +146,21 @@ class _ModelWithLoss(nn.Module):
         super().__init__()
         self.model, self.objective = model, objective
 
-    def forward(self, pack: Pack) -> Tensor:
-        return self.objective(self.model, pack)
+    def forward(self, micro_batch: Pack) -> Tensor:
+        return self.objective(self.model, micro_batch)
 
 
 def load_for_training(
     load: Callable[[Placement], GPT], fabric: Fabric, run: RunArgs, also_trained: Collection[str] = ()
 ) -> GPT:
-    """Call `load`, start the adapter, and freeze the rest. `also_trained` names parameters that would be frozen."""
-    prepare = partial(_prepare, seed=run.seed, also_trained=also_trained)
-    if distributed.is_sharded(fabric):  # each block is prepared as it is loaded, and is then sharded
+    """Call `load`, give the adapter its first values, and freeze the base, but for the names in `also_trained`."""
+
+    def prepare(model: GPT, part: str) -> None:
+        _init_adapters(model, part, run.seed)
+        _freeze_base(model, part, also_trained)
+
+    # This goes part by part only for FSDP, which shards each block as soon as it is loaded and prepared.
+    if distributed.is_sharded(fabric):
         model = load(distributed.Sharded((fabric.device,), fabric, prepare))
     else:
         model = load(Placement((fabric.device,)))
@@ -154,19 +169,21 @@ def load_for_training(
     for name, _ in model.named_children():
         if name != "blocks":
             prepare(model, name)
-    prepare(model, "")
+    prepare(model, "")  # the root module's own parameters, if a subclass has any
     model.kernels = run.kernels
     return model
 
 
-def _prepare(model: GPT, part: str, seed: int, also_trained: Collection[str]) -> None:
-    """`part` names one of the model's modules. With "", it is only what the model holds outside all of them."""
-    module = model.get_submodule(part)
+def _init_adapters(model: GPT, part: str, seed: int) -> None:
+    """An adapter's parameters are not in the base's checkpoint, so loading gave them no values."""
     torch.manual_seed(hash((seed, zlib.crc32(part.encode()))))  # by name, so it does not matter when a part is loaded
-    for child in module.modules() if part else [model]:
-        if reset_adapter := getattr(child, "reset_adapter", None):  # loading gave what a subclass added no values
+    for module in model.get_submodule(part).modules() if part else [model]:
+        if reset_adapter := getattr(module, "reset_adapter", None):
             reset_adapter()
-    for name, parameter in module.named_parameters(prefix=part, recurse=bool(part)):
-        parameter.requires_grad = model.is_trainable(name) or name in also_trained  # here W is frozen
+
+
+def _freeze_base(model: GPT, part: str, also_trained: Collection[str]) -> None:
+    for name, parameter in model.get_submodule(part).named_parameters(prefix=part, recurse=bool(part)):
+        parameter.requires_grad = model.is_trainable(name) or name in also_trained
         if parameter.requires_grad:
             parameter.data = parameter.data.float()  # in half precision, a small update would round to nothing

@@ -41,10 +41,8 @@ def renew(references: References) -> None:
 def _chunked_loss_agrees() -> bool:
     """Does it still give what the lines of `sft` give, by way of `GPT.forward`?"""
     gpt = GPT(Config(vocab_size=50, block_size=16, n_layer=1, n_head=2, n_embd=16)).train()
-    gpt.kernels = "torch"
+    gpt.kernels = "torch"  # so that `sft` runs its own lines
     for parameter in gpt.parameters():
         torch.nn.init.normal_(parameter)  # with small weights, every loss would be near log(vocab_size)
     pack = Pack(torch.randint(50, (1, 12)), torch.tensor([0, 5, 12]), torch.arange(2, 12), torch.randint(50, (10,)))
-    chunked = chunked_loss(gpt, pack)
-    gpt.register_forward_hook(lambda *_: None)  # so that `sft` runs its own lines
-    return torch.equal(chunked, sft(gpt, pack))
+    return torch.equal(chunked_loss(gpt, pack), sft(gpt, pack))

@@ -110,6 +110,13 @@ def test_resuming_after_kill_9(cli, llama, flags, tmp_path):
     assert_same_weights(tmp_path / "out" / "final", tmp_path / "unbroken" / "final")
 
 
+def test_a_run_that_had_no_validation_resumes_with_some(cli, llama, flags, tmp_path):
+    cli("finetune_lora", llama, *flags, "--train.max_steps", 2, "--val_fraction", 0)
+    with_validation = ["--train.max_steps", 3, "--val_data", tmp_path / "rows.json", "--resume"]
+    status, _, shown = cli("finetune_lora", llama, *flags, *with_validation)
+    assert status == 0 and "step 3: validation loss" in shown and "Validation loss:" not in shown
+
+
 def test_resuming_another_run_is_refused(cli, llama, flags, tmp_path):
     command = ["finetune_lora", llama, *flags, "--train.max_steps", 2]
     cli(*command)

@@ -1,6 +1,7 @@
 """The kernels for a CPU, in C: `--kernels native`. They compute in fp32, and have no backward pass.
 
 matmul.c       a linear layer, straight from fp32, bf16, fp16, int8 or int4 weights
+prefill.c      attention for a prompt
 decode.c       attention for single queries, against a dense or paged cache
 norm.c         RMSNorm, with the residual add before it
 rope.c         RoPE, and the write to the cache

@@ -26,10 +26,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | No
         return None
     if x.size(0) > FEW_ROWS and x.dtype == weight.dtype:  # there is nothing to widen, so this is `F.linear`
         return None
-    return quantized_linear(x, weight, None, bias)
+    return linear_any_format(x, weight, None, bias)
 
 
-def quantized_linear(x: Tensor, codes: Tensor, scales: Tensor | None, bias: Tensor | None = None) -> Tensor | None:
+def linear_any_format(x: Tensor, codes: Tensor, scales: Tensor | None, bias: Tensor | None = None) -> Tensor | None:
     """The same from any format of W. `codes` and `scales` are contiguous, and laid out as in quantize.py."""
     if x.ndim != 2 or x.dtype not in _FORMATS or codes.dtype not in _FORMATS:
         return None
