@@ -20,7 +20,7 @@ from litmodel.kernels.backends import backends_for
 from litmodel.kernels.dispatch import Kernels
 from litmodel.model import GPT
 from litmodel.quantize import quantize_linear
-from litmodel.tokenizer import Tokenizer
+from litmodel.tokenizer import Tokenizer, open_chat_template
 
 AdapterNames = str | Sequence[str | None] | None
 
@@ -31,6 +31,9 @@ class LLM:
     A prompt is a string, a list of chat messages or a list of token ids. A string goes through the model's chat
     template, if it has one, unless `raw=True`. Options are the fields of `SamplingParams`; those left out come from
     the model's generation_config.json. `adapter_name` picks one of `adapters`, and None is the model itself.
+
+    Three more options go to the chat template: `tools`, a list of JSON schemas; `chat_template_kwargs`, such as
+    `{"enable_thinking": False}`; and `continue_final_message`, to go on with a last message that is the assistant's.
     """
 
     def __init__(self, model: GPT, tokenizer: Tokenizer | None = None) -> None:
@@ -52,6 +55,7 @@ class LLM:
         revision: str | None = None,
         weight_dtype: str | None = None,
         quantize_head: bool = False,
+        chat_template: str | None = None,
     ) -> "LLM":
         """Load a Hugging Face model, or an adapter with its base.
 
@@ -70,6 +74,7 @@ class LLM:
                 same results in half the memory. auto does so if there is a kernel that reads them, as on a CPU.
                 null, or None, gives weights in `precision`.
             quantize_head: With `quantize`, keep the head in int8 too. Every decode step reads all of it.
+            chat_template: A Jinja file, or chatml, to use in place of the model's own template.
         """
         check_not_swapped(source, quantize)
         placement = Placement.choose(device, devices)
@@ -87,6 +92,9 @@ class LLM:
             raise LitModelError(f"adapters must map names to folders or Hub ids, and {adapters!r} does not.")
         opened = adapter_files or checkpoint  # an adapter loads its base, and merges itself into it
         tokenizer, defaults = opened.tokenizer(), opened.generation_defaults()
+        template = None if chat_template is None else open_chat_template(chat_template)
+        if tokenizer and template:
+            tokenizer.chat_template = template
         with explain_out_of_memory():
             model = opened.load(placement, dtype, quantize=quantize, as_stored=as_stored)
             if quantize and quantize_head:  # always int8, as an error here goes straight into the logits
@@ -95,6 +103,7 @@ class LLM:
         llm.model.kernels = kernels
         llm.max_seq_length = max_seq_length or context
         llm._frontend.base = None if adapter_files else checkpoint
+        llm._frontend.chat_template = template
         llm._frontend.processors[None] = InputProcessor(tokenizer, defaults, llm.model.config.vocab_size)
         for name, folder in (adapters or {}).items():
             llm.add_adapter(name, folder)

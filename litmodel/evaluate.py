@@ -190,15 +190,8 @@ class EngineLM(TemplateLM):
         return states
 
     def _render(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> str:
-        if add_generation_prompt:
-            return self._tokenizer.render_chat(messages)
-        # The task has begun the reply, so the text must stop inside that turn. The space shows if the template trims.
-        mark, last = "END_OF_THE_REPLY_SO_FAR", messages[-1]
-        marked = [*messages[:-1], last | {"content": f"{last['content']}{mark} "}]
-        text, found, rest = self._tokenizer.render_chat(marked, add_generation_prompt=False).rpartition(mark)
-        if not found:
-            raise LitModelError("The chat template drops the start of the reply that this task gives (gen_prefix).")
-        return text if rest.startswith(" ") else text.rstrip()
+        """With no generation prompt, the task has begun the reply (gen_prefix), so the text stops inside that turn."""
+        return self._tokenizer.render_chat(messages, continue_final_message=not add_generation_prompt)
 
     def _spell(self, token: int) -> str:
         return self._tokenizer.decode([token], skip_special_tokens=False)

@@ -1,39 +1,65 @@
 """Reading and writing plain files, with errors that name the file and the way out."""
 
+import gzip
 import io
 import json
 import os
+import re
 import shutil
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from litmodel.errors import LitModelError
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_MAX_DEPTH = 100  # far more than any real file has, and far less than what overflows Python's stack
+
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """A text file as any editor saves it: UTF-8 or UTF-16, with or without a byte-order mark, with any line ending."""
+def open_text(path: Path, encoding: str | None = None, way_out: str = "Save the file as UTF-8") -> Iterator[TextIO]:
+    """A text file, which may be gzipped, with any line ending. By default, UTF-8 or UTF-16 as any editor saves it."""
     try:
-        with path.open("rb") as raw:
-            encoding = json.detect_encoding(raw.peek(4)[:4])  # it suits any text, not only JSON
-            yield io.TextIOWrapper(raw, encoding)
-    except OSError as error:
-        raise LitModelError(f"Cannot read {path}: {error.strerror}.") from error
+        with _open_bytes(path) as raw:
+            used = encoding or json.detect_encoding(raw.peek(4)[:4])  # it suits any text, not only JSON
+            yield io.TextIOWrapper(raw, used)
+    except (OSError, EOFError, zlib.error) as error:
+        raise LitModelError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from error
     except UnicodeError as error:
-        where = f"{path}, line {_first_bad_line(path, encoding)}" if path.is_file() else path
-        raise LitModelError(f"{where}: this is not UTF-8 or UTF-16. Save the file as UTF-8.") from error
+        where = f"{path}, line {_first_bad_line(path, used)}" if path.is_file() else path
+        raise LitModelError(f"{where}: this is not {encoding or 'UTF-8 or UTF-16'}. {way_out}.") from error
+
+
+def _open_bytes(path: Path) -> Any:
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
 def _first_bad_line(path: Path, encoding: str) -> int:
-    with path.open(encoding=encoding, errors="replace") as file:
+    with io.TextIOWrapper(_open_bytes(path), encoding, errors="replace") as file, suppress(UnicodeError):
         return next((number for number, line in enumerate(file, start=1) if "\ufffd" in line), 1)
+    return 1
 
 
 def read_text(path: Path) -> str:
     with open_text(path) as file:
         return file.read()
+
+
+def json_fault(value: Any, depth: int = 0) -> str | None:
+    """What JSON can spell but we could neither tokenise nor write out again, if this value has any."""
+    if isinstance(value, str):
+        found = None if value.isascii() else _SURROGATE.search(value)
+        return f"holds the lone surrogate {found[0]!a}, which is half of a character" if found else None
+    if not isinstance(value, dict | list | tuple):
+        return None
+    if depth == _MAX_DEPTH:
+        return "is nested too deeply"
+    for item in (*value, *value.values()) if isinstance(value, dict) else value:
+        if fault := json_fault(item, depth + 1):
+            return fault
+    return None
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
@@ -42,7 +68,7 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
         return {}
     try:
         content = json.loads(read_text(path))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise LitModelError(f"{path} is not valid JSON: {error}. Mend it or download it again.") from error
     if not isinstance(content, dict):
         raise LitModelError(f"{path} should hold a JSON object, not a {type(content).__name__}.")

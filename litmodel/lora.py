@@ -7,7 +7,7 @@
 ```
 
 B starts at zero, so the model starts out as its base. It takes two overrides of `GPT`: `make_linear` adds A and B,
-and `is_trainable` freezes everything else.
+and `is_trainable` freezes everything else. `Embedding` and `Head`, at the end, are only for `lora_tokens`.
 """
 
 import math
@@ -36,6 +36,8 @@ class Config(config.Config):
         lora_projection: Adapt attention's output projection.
         lora_mlp: Adapt the MLP.
         lora_head: Adapt the head, which makes the logits.
+        lora_tokens: Token ids whose own rows of the embedding and the head are trained too. By default, the markers
+            in the replies that the base has never learned, such as a base model's <|im_end|>. [] trains none.
     """
 
     lora_r: int = 8
@@ -48,6 +50,7 @@ class Config(config.Config):
     lora_projection: bool = True
     lora_mlp: bool = True
     lora_head: bool = False
+    lora_tokens: list[int] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,6 +61,11 @@ class Config(config.Config):
             raise LitModelError(f"lora_dropout must be at least 0 and below 1, not {self.lora_dropout}.")
         if not self.lora_parts:
             raise LitModelError("LoRA has nothing to adapt. Turn on at least one target, such as lora_query.")
+        if tokens := self.lora_tokens:
+            if len(set(tokens)) < len(tokens) or not all(0 <= token < self.vocab_size for token in tokens):
+                raise LitModelError(f"lora_tokens must be distinct ids below {self.vocab_size}, not {tokens}.")
+            if self.lora_head:
+                raise LitModelError("PEFT's format cannot hold both lora_head and lora_tokens. Choose one.")
 
     @property
     def lora_parts(self) -> set[str]:
@@ -72,9 +80,28 @@ class GPT(model.GPT):
     config: Config
 
     def make_linear(self, in_features: int, parts: dict[str, int], bias: bool) -> model.Linear:
+        if "head" in parts and self.config.lora_tokens:
+            return Head(in_features, parts, bias, self.config.lora_tokens)
         if self.config.lora_parts.isdisjoint(parts):
             return super().make_linear(in_features, parts, bias)
         return Linear(in_features, parts, bias, self.config)
+
+    def make_embedding(self) -> model.Embedding:
+        return Embedding(self.config) if self.config.lora_tokens else super().make_embedding()
+
+    def init_weights(self) -> None:
+        super().init_weights()
+        self.reset_adapter()
+
+    @torch.no_grad()
+    def reset_adapter(self) -> None:
+        """The rows of `lora_tokens` start as the base's, and are shared if the base's are."""
+        if isinstance(self.wte, Embedding) and isinstance(self.lm_head, Head):
+            for module in (self.wte, self.lm_head):
+                module.tokens = module.tokens.to(module.weight.device)
+                module.lora_rows.copy_(module.weight[module.tokens])
+            if self.config.tie_embeddings:
+                self.lm_head.lora_rows = self.wte.lora_rows
 
     def is_trainable(self, name: str) -> bool:
         """This is what freezes W. Training begins by setting `requires_grad = is_trainable(name)` on each parameter.
@@ -88,6 +115,8 @@ class GPT(model.GPT):
         for module in self.modules():
             if isinstance(module, Linear):
                 module.merge()
+            elif isinstance(module, Embedding | Head):
+                module.weight.data[module.tokens] = module.lora_rows.data.to(module.weight.dtype)
         self.config.tie_embeddings = self.lm_head.weight is self.wte.weight
 
 
@@ -153,3 +182,35 @@ class Linear(model.Linear):
 def merged_weight(W: Tensor, A: Tensor, B: Tensor, scale: float) -> Tensor:
     """W + scale * B A. It is in fp32, so that the caller rounds it only once."""
     return torch.addmm(W.float(), B.float(), A.float(), alpha=scale)
+
+
+# A base model has never been trained on its chat markers, so their rows are all alike. No change to the blocks can
+# then make <|im_end|> likelier than its twins, and the model cannot learn to stop. So those few rows are trained.
+
+
+class Embedding(model.Embedding):
+    tokens: Tensor
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config.vocab_size, config.n_embd)
+        self.register_buffer("tokens", torch.tensor(config.lora_tokens, device="cpu"), persistent=False)
+        self.lora_rows = nn.Parameter(torch.empty(len(self.tokens), config.n_embd))
+
+    def forward(self, ids: Tensor, batch: model.Batch | None = None) -> Tensor:
+        x = super().forward(ids, batch)
+        is_trained, row = (ids[:, None] == self.tokens).max(dim=1)
+        return torch.where(is_trained[:, None], F.embedding(row, self.lora_rows).to(x.dtype), x)
+
+
+class Head(model.Linear):
+    tokens: Tensor
+
+    def __init__(self, in_features: int, parts: dict[str, int], bias: bool, tokens: list[int]) -> None:
+        super().__init__(in_features, parts, bias)
+        self.register_buffer("tokens", torch.tensor(tokens, device="cpu"), persistent=False)
+        self.lora_rows = nn.Parameter(torch.empty(len(tokens), in_features))
+
+    def forward(self, x: Tensor, batch: model.Batch) -> Tensor:
+        logits = super().forward(x, batch)
+        bias = None if self.bias is None else self.bias[self.tokens].to(x.dtype)
+        return logits.index_copy(1, self.tokens, F.linear(x, self.lora_rows.to(x.dtype), bias))

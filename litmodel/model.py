@@ -39,7 +39,7 @@ class GPT(nn.Module):
         super().__init__()
         self.config = config
         self.kernels = "auto"  # the fast operations that suit the device. With "torch", only this file's lines run
-        self.wte = Embedding(config.vocab_size, config.n_embd)
+        self.wte = self.make_embedding()
         self.wpe = Embedding(config.block_size, config.n_embd) if config.positions == "learned" else None
         self.blocks = nn.ModuleList(Block(self, layer) for layer in range(config.n_layer))
         self.ln_f = self.make_norm(config.n_embd)
@@ -57,6 +57,10 @@ class GPT(nn.Module):
     def make_linear(self, in_features: int, parts: dict[str, int], bias: bool) -> Linear:
         """Every linear layer is built here, so a subclass can put its own in their place."""
         return Linear(in_features, parts, bias)
+
+    def make_embedding(self) -> Embedding:
+        """Likewise for the tokens' embedding."""
+        return Embedding(self.config.vocab_size, self.config.n_embd)
 
     def make_attention(self, layer: int) -> Attention:
         """Likewise for attention."""

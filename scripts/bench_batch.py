@@ -81,7 +81,7 @@ def with_random_adapters(model: GPT, rank: int) -> LLM:
             if isinstance(linear, Linear):
                 A = torch.randn(rank * len(linear.parts), linear.in_features)
                 B = torch.block_diag(*(torch.randn(rank, rows.stop - rows.start) for rows in linear.parts.values()))
-                factors[name] = (0.01 * A).to(linear.weight), (0.01 * B).to(linear.weight)
+                factors[name] = tuple((0.01 * each).to(model.device, model.dtype) for each in (A, B))
         frontend.processors[str(n)] = replace(frontend.processor(), adapter=frontend.loras.add(factors, {}))
     return llm
 

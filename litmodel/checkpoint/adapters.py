@@ -3,6 +3,7 @@
 import math
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -103,11 +104,11 @@ class Adapter:
         What rounding loses is added to `drift`, for the caller to report. Without one, a large loss is a warning.
         """
         if self.peft is None:
-            files = self._files()
             build = methods.builder(self.settings["method"], self.settings["settings"])
             vocab_size = self.settings["vocab_size"]
             model = self.base.load(device, dtype, build, quantize=quantize, as_stored=as_stored, vocab_size=vocab_size)
-            _read_own_tensors(model, files, self.base)
+            for name, tensor in self.own_tensors(model).items():
+                _set_trained(model, name, tensor)
             return model
 
         updates, vocab_size = self.updates()
@@ -146,7 +147,14 @@ class Adapter:
         if self.peft is None:
             method = self.settings["method"]
             raise LitModelError(f"{self.source} was trained with {method}, not LoRA. Run it alone and unmerged.")
-        return read_updates(self.peft, self._files(), self.base)
+        updates, vocab_size = read_updates(self.peft, self._files(), self.base)
+        self._check_tokenizer(vocab_size)
+        return updates, vocab_size
+
+    def own_tensors(self, model: GPT) -> dict[str, Tensor]:
+        """In our own format: what was trained, by parameter name, checked against the method's `model`."""
+        self._check_tokenizer(model.config.vocab_size)
+        return _read_own_tensors(model, self._files(), self.base)
 
     def for_a_shared_batch(self, model: GPT) -> SharedAdapter:
         alone = f"Run it alone: `litmodel generate {self.source}`, or LLM.load with adapter="
@@ -162,16 +170,30 @@ class Adapter:
 
     def tokenizer(self) -> Tokenizer | None:
         """The adapter's tokenizer and its chat template, each where it has one, and otherwise the base's."""
+        return self._tokenizer
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer | None:
         folder = next(filter(Tokenizer.exists, (self.folder, self.base.folder)), None)
         if folder is None:
             return None
-        tokenizer = Tokenizer(folder)
+        tokenizer = Tokenizer(folder, self.generation_defaults().eos_ids)
         tokenizer.chat_template = read_chat_template(self.folder) or read_chat_template(self.base.folder)
         return tokenizer
 
     def generation_defaults(self) -> GenerationDefaults:
         has_own = (self.folder / "generation_config.json").exists()
         return GenerationDefaults.read(self.folder if has_own else self.base.folder, self.base.settings)
+
+    def _check_tokenizer(self, vocab_size: int) -> None:
+        """Tokens are often added to an adapter's tokenizer while the rows that were trained for them are not saved."""
+        if (own := self._tokenizer) is None or own.vocab_size <= vocab_size:
+            return
+        if (of_base := self.base.tokenizer()) is None or of_base.vocab_size < own.vocab_size:
+            first = own.decode([vocab_size], skip_special_tokens=False)
+            sizes = f"{own.vocab_size:,} tokens, and its model has rows for {vocab_size:,}"
+            lost = f"Text with {first!r} or a later token will be refused"
+            warnings.warn(f"The tokenizer of {self.source} has {sizes}. {lost}.", stacklevel=2)
 
     def _files(self) -> WeightFiles:
         if locate(self.source, revision=self.revision) != self.folder:
@@ -286,8 +308,7 @@ def _check_own_format(settings: Settings, file: Path) -> None:
     methods.builder(settings["method"], settings["settings"])
 
 
-def _read_own_tensors(model: GPT, files: WeightFiles, base: Checkpoint) -> None:
-    """Give the method's model the tensors that were trained."""
+def _read_own_tensors(model: GPT, files: WeightFiles, base: Checkpoint) -> dict[str, Tensor]:
     parameters = dict(model.named_parameters())
     resized = model.config.vocab_size != base.config.vocab_size
     needed = [name for name in parameters if model.is_trainable(name) or (resized and name == "wte.weight")]
@@ -298,9 +319,12 @@ def _read_own_tensors(model: GPT, files: WeightFiles, base: Checkpoint) -> None:
                 f"The adapter does not fit {base.source}: {name} is {stored or 'absent'} in the adapter and "
                 f"{wanted or 'absent'} in the model. Give the base that it was trained on."
             )
-    for name in files.shapes:
-        path, _, kind = name.rpartition(".")
-        in_product = isinstance(model.get_submodule(path), Linear | Embedding) and kind in ("weight", "bias")
-        # The rest stay in fp32, as in training: half precision would round a scale of 1.001 back to 1.
-        target = parameters[name]
-        target.data = files.read(name).to(target.device, model.dtype if in_product else torch.float32, copy=True)
+    return {name: files.read(name) for name in files.shapes}
+
+
+def _set_trained(model: GPT, name: str, tensor: Tensor) -> None:
+    path, _, kind = name.rpartition(".")
+    in_product = isinstance(model.get_submodule(path), Linear | Embedding) and kind in ("weight", "bias")
+    # The rest stay in fp32, as in training: half precision would round a scale of 1.001 back to 1.
+    target = model.get_parameter(name)
+    target.data = tensor.to(target.device, model.dtype if in_product else torch.float32, copy=True)

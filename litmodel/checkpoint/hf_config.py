@@ -182,9 +182,9 @@ class GenerationDefaults:
             warnings.warn(f"{file.name} sets {', '.join(lacking)}, which litmodel does not apply.", stacklevel=2)
         return GenerationDefaults(settings)
 
-    def write(self, folder: Path, eos_id: int | None) -> None:
-        """`transformers` stops only on the ids in this file, so the tokenizer's `eos_id` joins them."""
-        ids = sorted(self.eos_ids if eos_id is None else self.eos_ids | {eos_id})
+    def write(self, folder: Path, stop_ids: set[int]) -> None:
+        """`transformers` stops only on the ids in this file, so the tokenizer's `stop_ids` join them."""
+        ids = sorted(self.eos_ids | stop_ids)
         settings = {key: value for key, value in self.settings.items() if key != "_from_model_config"}
         settings["eos_token_id"] = ids[0] if len(ids) == 1 else ids or None
         write_json(folder / "generation_config.json", settings)

@@ -1,5 +1,7 @@
 """Fill a model from a Hugging Face checkpoint, a tensor at a time, straight into its final place."""
 
+import hashlib
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -65,7 +67,7 @@ class Checkpoint:
         return str(self.folder.resolve()) if self.folder == Path(self.source).expanduser() else self.source
 
     def tokenizer(self) -> Tokenizer | None:
-        return Tokenizer(self.folder) if Tokenizer.exists(self.folder) else None
+        return Tokenizer(self.folder, self.generation_defaults().eos_ids) if Tokenizer.exists(self.folder) else None
 
     def generation_defaults(self) -> GenerationDefaults:
         return GenerationDefaults.read(self.folder, self.settings)
@@ -116,6 +118,23 @@ class Checkpoint:
         model.config.tie_embeddings = model.lm_head.weight is model.wte.weight
         loader.finish()
         return model.eval()
+
+    def digest(self) -> str:
+        """A hash of config.json and of the weights' files."""
+        files, _ = self._open_weights()
+        digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode())
+        for path in sorted({files.file(name) for name in files.shapes}):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
+
+    def head_weight(self) -> Tensor:
+        """(vocab_size, n_embd), as it is stored. Nothing else is read."""
+        files, stored = self._open_weights()
+        wte, head = (f"{self.family.names[name]}.weight" for name in _BY_TOKEN)
+        if head not in stored and wte not in stored:
+            raise LitModelError(f"The weights lack {head}. They are damaged, or do not match config.json.")
+        return files.read(stored[head if head in stored else wte])
 
     def _open_weights(self) -> tuple[WeightFiles, dict[str, str]]:
         """The files, and for each tensor's full name the name that they store it under."""

@@ -326,12 +326,11 @@ def write_peft(model: lora.GPT, base: "Checkpoint", whole: list[str], folder: Pa
     config = model.config
     tensors: dict[str, Tensor] = {}
     ranks: dict[str, int] = {}  # for each of their modules; 0 if it has no factors
-    saved = []
+    saved, with_rows = [], []
     for mapping in map_weights(base.family, model):
         module = model.get_submodule(mapping.ours)
-        name = (
-            "lm_head" if mapping.ours == "lm_head" else mapping.theirs
-        )  # as transformers has it, whatever the files say
+        # `transformers` calls the head lm_head, whatever the files say.
+        name = "lm_head" if mapping.ours == "lm_head" else mapping.theirs
         if isinstance(module, lora.Linear) and module.merged:
             raise LitModelError("This model's LoRA is merged, so it has no adapter left to save. Save before merging.")
         ranks[name] = 0
@@ -340,6 +339,9 @@ def write_peft(model: lora.GPT, base: "Checkpoint", whole: list[str], folder: Pa
             tensors |= {f"{name}.{kind}": tensor.float() for kind, tensor in tensors_of(module).items()}
             if isinstance(module, lora.Linear):  # PEFT cannot both store a module and adapt it
                 tensors[f"{name}.weight"] = lora.merged_weight(module.weight, *module.factors(), module.scale)
+        elif isinstance(module, lora.Embedding) or (isinstance(module, lora.Head) and not config.tie_embeddings):
+            with_rows.append(name.rpartition(".")[2])
+            tensors[f"{name}.token_adapter.trainable_tokens_delta"] = module.lora_rows.float()  # not a difference
         elif isinstance(module, lora.Linear):
             A, B = _factors(module, mapping, config.lora_r)
             if len(A):
@@ -352,7 +354,7 @@ def write_peft(model: lora.GPT, base: "Checkpoint", whole: list[str], folder: Pa
     # A layer that is fused in the checkpoint holds several of our rank-r changes; its alpha grows to keep the scale.
     fused = {name: rank for name, rank in targets.items() if rank != config.lora_r}
     growth = math.sqrt if config.lora_rslora else float
-    settings = {
+    settings: Settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.name,
@@ -369,6 +371,9 @@ def write_peft(model: lora.GPT, base: "Checkpoint", whole: list[str], folder: Pa
         "bias": "none",
         "modules_to_save": [name.rpartition(".")[2] for name in saved] or None,
     }
+    if with_rows:  # a plain list means the embedding, and with it a tied head
+        by_module = dict.fromkeys(with_rows, config.lora_tokens)
+        settings["trainable_token_indices"] = config.lora_tokens if config.tie_embeddings else by_module
     # PEFT ties by rebuilding the head from the embedding, which would lose a bias or a LoRA of the head's own.
     if saved and model.lm_head.weight is model.wte.weight and not (config.lora_head or config.lm_head_bias):
         settings["ensure_weight_tying"] = True

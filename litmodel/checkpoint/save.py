@@ -1,6 +1,7 @@
 """Write a model: LoRA in PEFT's format, other methods in ours, and a whole model in Hugging Face's."""
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -26,6 +27,8 @@ from litmodel.model import GPT
 from litmodel.tokenizer import Tokenizer
 
 _SHARD_BYTES = 2 * 10**9  # a shard is the most that is ever copied at once
+_MOST_DRIFT = 0.05
+_NAMES = {torch.bfloat16: "bf16-true", torch.float16: "16-true"}
 
 
 @torch.no_grad()
@@ -34,11 +37,12 @@ def save_result(model: GPT, base: Checkpoint, tokenizer: Tokenizer | None, folde
     folder = Path(folder)
     if type(model) is GPT:
         _save_weights(model, base, folder)
-        _save_settings(model, base, tokenizer, folder)
+        _save_settings(model, base, folder)
     elif type(model) is lora.GPT:
         write_peft(model, base, _changed_vocabulary(model, base), folder)
     else:
         write_own_format(model, base, _changed_vocabulary(model, base), folder)
+    base.generation_defaults().write(folder, tokenizer.stop_ids if tokenizer else set())
     if tokenizer is not None:
         tokenizer.save(folder)
 
@@ -93,7 +97,7 @@ def _shards(model: GPT, base: Checkpoint) -> Iterator[dict[str, Tensor]]:
     yield shard
 
 
-def _save_settings(model: GPT, base: Checkpoint, tokenizer: Tokenizer | None, folder: Path) -> None:
+def _save_settings(model: GPT, base: Checkpoint, folder: Path) -> None:
     dtype = str(model.wte.weight.dtype).removeprefix("torch.")
     changes = {
         "vocab_size": model.config.vocab_size,
@@ -102,11 +106,13 @@ def _save_settings(model: GPT, base: Checkpoint, tokenizer: Tokenizer | None, fo
         "torch_dtype": dtype,  # the older spelling
     }
     write_json(folder / "config.json", base.settings | (own_settings(model.config) if base.family is OWN else changes))
-    base.generation_defaults().write(folder, tokenizer.eos_id if tokenizer else None)
 
 
 def save_merged(adapter: Adapter, out_dir: Path, dtype: torch.dtype | None = None) -> Drift:
-    """Fold a LoRA adapter into its base, and write the two as one model. `dtype` is by default the base's own."""
+    """Fold a LoRA adapter into its base, and write the two as one model.
+
+    `dtype` is by default the base's own, or fp32 if rounding to that would lose much of what the adapter learned.
+    """
     if adapter.peft is None:
         method = adapter.settings["method"]
         raise LitModelError(
@@ -120,8 +126,15 @@ def save_merged(adapter: Adapter, out_dir: Path, dtype: torch.dtype | None = Non
         drift = Drift(dtype or _stored_dtype(adapter.base))
         with explain_out_of_memory("Merging holds one copy of the model; --precision bf16-true halves fp32."):
             model = adapter.load(torch.device("cpu"), drift.dtype, drift=drift)
+            if dtype is None and drift.share > _MOST_DRIFT:
+                kept = (
+                    f"So the result is in float32, twice the size. --precision {_NAMES[drift.dtype]} rounds it anyway"
+                )
+                warnings.warn(f"{drift} {kept}.", stacklevel=2)
+                del model
+                model = adapter.load(torch.device("cpu"), torch.float32, drift=(drift := Drift(torch.float32)))
         save_result(model, adapter.base, tokenizer, folder)
-        adapter.generation_defaults().write(folder, tokenizer.eos_id if tokenizer else None)
+        adapter.generation_defaults().write(folder, tokenizer.stop_ids if tokenizer else set())
     return drift
 
 

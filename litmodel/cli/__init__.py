@@ -52,16 +52,31 @@ def main(argv: list[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             warnings.filterwarnings("default", module="litmodel")
             _dispatch(name, arguments)
+            print(end="", flush=True)  # a write that fails must fail here, not at exit
     except LitModelError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print(file=sys.stderr)
         return 130
-    except BrokenPipeError:  # `| head` has seen enough; Python would complain again when it flushed stdout at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # `| head` has seen enough
+        _discard_stdout()
         return 141
+    except OSError as error:  # a full disk, say
+        try:
+            print(end="", flush=True)
+            where = f": {error.filename}" if error.filename else ""
+        except OSError:
+            _discard_stdout()
+            where = ", while writing to stdout"
+        print(f"error: {error.strerror or error}{where}.", file=sys.stderr)
+        return 1
     return 0
+
+
+def _discard_stdout() -> None:
+    """Or Python would complain again when it flushed stdout at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _dispatch(name: str, arguments: list[str]) -> None:

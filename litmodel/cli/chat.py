@@ -27,11 +27,11 @@ class Conversation:
         self._cached: list[int] = []  # the tokens whose keys and values are in the cache
         self._pieces: Generator[str, None, None] | None = None
 
-    def say(self, text: str, **options: Any) -> Generator[str, None, None]:
+    def say(self, text: str, *, role: str = "user", **options: Any) -> Generator[str, None, None]:
         """Yield the reply to `text`. If it is cut short, the part that was written stays in the conversation."""
         if self._pieces:  # a reply that was left open would write to the same cache
             self._pieces.close()
-        messages = [*self.messages, {"role": "user", "content": text}]
+        messages = [*self.messages, {"role": role, "content": text}]
         # A model with no chat template gets the turns as one running text.
         prompt = messages if self.llm.tokenizer.chat_template else "".join(m["content"] for m in messages)
         frontend = frontend_of(self.llm)
@@ -66,20 +66,25 @@ class Conversation:
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("--sys_prompt", type=str, help="A system message to open the conversation with.")
+    options.add_chat(parser)
     options.add_loading(parser, many_adapters=False)
     options.add_sampling(parser, beams=False)
 
 
 def run(args: Namespace) -> None:
-    sampling = options.sampling(args)
+    sampling = options.sampling(args) | options.chat(args)
     llm = options.load(args)
     if not llm.tokenizer.chat_template:
         print("note: This model has no chat template, so it will continue your text, not answer it.", file=sys.stderr)
     print("Ctrl-C stops a reply. /clear starts over. /exit or Ctrl-D leaves.", file=sys.stderr)
+    if args.tools:
+        print("When the model calls a tool, give it the result with /tool RESULT.", file=sys.stderr)
     conversation = Conversation(llm, args.sys_prompt)
     while (text := _read_turn()) not in (None, "/exit"):
         if text == "/clear":
             conversation = Conversation(llm, args.sys_prompt)
+        elif args.tools and text.startswith("/tool "):
+            _reply(conversation, text.removeprefix("/tool "), sampling | {"role": "tool"})
         elif text:
             _reply(conversation, text, sampling)
 

@@ -16,9 +16,11 @@ _SHAPE = {field.name for field in fields(Config)}  # a method's Config inherits 
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_model()
+    parser.add_model("A folder or a Hub id: a model, or an adapter to go on from.")
     parser.add_argument("--revision", type=str, help="A branch, tag or commit of a Hub model.")
     parser.add_class_arguments(DataArgs)
+    about = "Show a few rows as the model will see them, with what it learns marked, and stop. No weights are loaded."
+    parser.add_argument("--dry_run", type=bool, default=False, help=about)
     if (method := parser.command.removeprefix("finetune_")) != "full":
         parser.add_class_arguments(methods.module_of(method).Config, skip=set(_SHAPE))
         parser.add_argument("--quantize", type=str, help="int8 or int4, for the frozen base (with LoRA, QLoRA).")
@@ -45,10 +47,9 @@ def run(args: Namespace) -> None:
     from litmodel.train.finetune import finetune  # Lightning takes seconds to import, which --help need not wait for
 
     quantize = args.get("quantize")
-    final = finetune(
-        args.model, method=method, settings=settings, data=data, run=run, quantize=quantize, revision=args.revision
-    )
-    announce(final, f" --quantize {quantize}" if quantize else "")
+    options = {"quantize": quantize, "revision": args.revision, "dry_run": args.dry_run}
+    if final := finetune(args.model, method=method, settings=settings, data=data, run=run, **options):
+        announce(final, f" --quantize {quantize}" if quantize else "")
 
 
 def announce(final: Path, flags: str = "") -> None:

@@ -25,26 +25,32 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--raw", type=bool, default=False, help="Continue the text as it is, with no chat template.")
     parser.add_argument("--num_samples", type=int, default=1, help="How many completions. Seeds count up from --seed.")
     parser.add_argument("--json", type=bool, default=False, help="Print each completion as a line of JSON.")
-    parser.add_argument("--prompts", type=str, help="A file of prompts, as text or JSON Lines. Prints JSON Lines.")
+    parser.add_argument("--prompts", type=str, help="A text file of prompts, or rows of them. Prints JSON Lines.")
+    parser.add_argument("--encoding", type=str, help="That file's encoding, such as cp1252, if it is not Unicode.")
     parser.add_argument("--max_batch_size", type=int, default=64, help="How many of those run at once.")
     parser.add_argument("--adapter_name", type=str, help="Which of --adapters to use.")
+    parser.add_argument("--reply_start", type=str, help="Text that the reply starts with. The model goes on from it.")
+    options.add_chat(parser)
     options.add_loading(parser)
     options.add_sampling(parser)
 
 
 def run(args: Namespace) -> None:
-    sampling = options.sampling(args)
+    sampling = options.sampling(args) | options.chat(args)
     if args.num_samples < 1:
         raise LitModelError(f"num_samples must be 1 or more, not {args.num_samples}.")
-    if args.raw and args.sys_prompt is not None:
-        raise LitModelError("--sys_prompt needs the chat template, which --raw turns off. Give only one of them.")
+    for name in ("sys_prompt", "reply_start", "tools", "chat_template_kwargs", "chat_template"):
+        if args.raw and args[name] is not None:
+            raise LitModelError(f"--{name} needs the chat template, which --raw turns off. Give only one of them.")
+    if args.reply_start is not None:
+        sampling["continue_final_message"] = True
     if args.prompts is not None:
         if args.prompt is not None:
             raise LitModelError("Give --prompt or --prompts, not both.")
         prompts.run(args, sampling)
         return
 
-    prompt = options.with_system(_read_stdin() if args.prompt is None else args.prompt, args.sys_prompt)
+    prompt = options.framed(_read_stdin() if args.prompt is None else args.prompt, args.sys_prompt, args.reply_start)
     llm = options.load(args)
     frontend = frontend_of(llm)  # what `llm.generate` uses too; it also gives the time of each token
     for sample in range(args.num_samples):

@@ -18,7 +18,8 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("adapter", type=str, help="A LoRA adapter's folder or Hub id.")
     parser.add_argument("--out_dir", type=str, required=True, help="A new or empty folder for the merged model.")
     parser.add_argument("--base", type=str, help="The model to merge into. By default, the one that the adapter names.")
-    parser.add_argument("--precision", type=str, help="32-true, bf16-true or 16-true. By default, the base's own.")
+    about = "32-true, bf16-true or 16-true. By default the base's own, or 32-true if that would round the change away."
+    parser.add_argument("--precision", type=str, help=about)
     parser.add_argument("--revision", type=str, help="A branch, tag or commit of the adapter.")
 
 

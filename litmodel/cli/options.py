@@ -1,13 +1,18 @@
-"""The options that several commands share: loading a model, and sampling from it."""
+"""The options that several commands share: loading a model, its chat template, and sampling."""
 
+import json
 from argparse import Action
+from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
 
 from litmodel.api import LLM
 from litmodel.cli.parser import Parser, arguments_for
+from litmodel.errors import LitModelError
+from litmodel.files import read_text
 from litmodel.sampling import SamplingParams
+from litmodel.tokenizer.conversation import Conversation
 
 
 class _Repeatable(Action):
@@ -52,13 +57,31 @@ def sampling(args: Namespace) -> dict[str, Any]:
     return options
 
 
+def add_chat(parser: Parser) -> None:
+    parser.add_argument("--tools", type=str, help="A JSON file with a list of the functions that the model may call.")
+    about = """Variables for the chat template, such as '{"enable_thinking": false}'."""
+    parser.add_argument("--chat_template_kwargs", type=dict[str, Any], help=about)
+
+
+def chat(args: Namespace) -> dict[str, Any]:
+    """The options for the chat template that were given, checked now."""
+    try:
+        tools = None if args.tools is None else json.loads(read_text(Path(args.tools).expanduser()))
+    except (ValueError, RecursionError) as error:
+        raise LitModelError(f"{args.tools} is not valid JSON: {error}.") from error
+    Conversation.read([{"role": "user", "content": ""}], tools, args.chat_template_kwargs)
+    given = {"tools": tools, "chat_template_kwargs": args.chat_template_kwargs}
+    return {name: value for name, value in given.items() if value}
+
+
 def for_sample(sampling: dict[str, Any], sample: int) -> dict[str, Any]:
     """Several samples of one prompt get consecutive seeds."""
     return sampling | {"seed": sampling["seed"] + sample} if sample and type(sampling.get("seed")) is int else sampling
 
 
-def with_system(prompt: Any, sys_prompt: str | None) -> Any:
+def framed(prompt: Any, sys_prompt: str | None, reply_start: str | None) -> Any:
+    """A prompt with a system message before it and the start of the reply after it, each if there is one."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if sys_prompt is None or not isinstance(messages, list):
-        return prompt
-    return [{"role": "system", "content": sys_prompt}, *messages]
+    before = [] if sys_prompt is None else [{"role": "system", "content": sys_prompt}]
+    after = [] if reply_start is None else [{"role": "assistant", "content": reply_start}]
+    return [*before, *messages, *after] if (before or after) and isinstance(messages, list) else prompt

@@ -117,7 +117,8 @@ def _explain_wrong_types(action: Any, fail: Callable[[str], NoReturn]) -> None:
 
 
 def _is_known(flag: str, flags: list[str]) -> bool:
-    return flag.rstrip("+") in flags or flag.startswith(("--columns.", "--adapters."))  # one key of a mapping
+    """A flag may also set one key of a mapping."""
+    return flag.rstrip("+") in flags or flag.startswith(("--columns.", "--adapters.", "--chat_template_kwargs."))
 
 
 def arguments_for(function: Callable[..., Any], args: Namespace) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """From the files that users bring to tokens. Nothing in this package is public.
 
-records.py     what a file says: JSON, JSON Lines, CSV or Parquet
-rows.py        what a record means: a conversation, or plain text
+sources.py     what a name stands for: a file, a folder, a pattern or a data set
+reader.py      what a file says, as records (records.py). JSON and tables have a file each
+rows.py        what a record means: a conversation, or plain text. columns.py finds its parts
+replies.py     where the assistant speaks in a template's rendering of a conversation
 examples.py    what is learned: tokens, and which of them the loss falls on
 corpus.py      plain text for pretraining, tokenised into a cache
 """

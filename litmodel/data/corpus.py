@@ -17,13 +17,16 @@ import numpy as np
 from filelock import FileLock
 
 from litmodel.data.examples import Example, in_batches
-from litmodel.data.records import JsonValue, read_json_lines
+from litmodel.data.reader import read_records
+from litmodel.data.records import Record, open_data, plain_name
+from litmodel.data.sources import ROW_SUFFIXES, TEXT_SUFFIXES, DataSet, Source, find_sources, suffix_of
 from litmodel.errors import LitModelError
-from litmodel.files import new_folder, open_text
+from litmodel.files import new_folder
 from litmodel.tokenizer import Tokenizer
 
 _FORMAT_VERSION = 1
-_SUFFIXES = (".txt", ".md", ".jsonl")
+# In a folder that has any of these, files such as .json and .csv are taken to be about the text, and are skipped.
+_SUFFIXES = (*TEXT_SUFFIXES, ".jsonl", ".ndjson", ".parquet")
 _PIECE = 2**14  # characters that are tokenised as one text
 _BATCH = 2**19  # and at one time, on every core
 _ANCHOR = "\1"  # merges with nothing
@@ -37,16 +40,22 @@ class Corpus:
     digest: str  # of the tokens, so it holds when the files are moved or touched
 
     @staticmethod
-    def open(files: list[Path], tokenizer: Tokenizer, cache_dir: str | None, say: Callable[[str], None]) -> "Corpus":
+    def open(
+        files: list[Source],
+        tokenizer: Tokenizer,
+        cache_dir: str | None,
+        say: Callable[[str], None],
+        encoding: str | None = None,
+    ) -> "Corpus":
         """Tokenise the files, and `say` so, unless the cache has them already."""
         usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "litmodel", "tokens")
         try:
-            folder = Path(cache_dir or usual).expanduser() / _key(files, tokenizer)
+            folder = Path(cache_dir or usual).expanduser() / _key(files, tokenizer, encoding)
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_suffix(".lock")):  # one process works, and the others wait for it
                 if not folder.exists():
                     say(f"Tokenising {len(files):,} file{'s' * (len(files) > 1)} into {folder}")
-                    _write(files, tokenizer, folder)
+                    _write(files, tokenizer, encoding, folder)
         except OSError as error:
             raise LitModelError(f"Cannot tokenise into the cache (--cache_dir): {error}") from error
         try:
@@ -75,36 +84,25 @@ class Windows:
         return self._tokens[start : start + self._length + 1], self._is_target
 
 
-def find_files(names: list[str] | None) -> list[Path]:
-    """The named files, and the text files under the named folders. With no names, text that every machine has."""
+def find_files(names: list[str] | None) -> list[Source]:
+    """What the names stand for. With no names, text that every machine has."""
     if names is None:
         if not (files := sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))):
             raise LitModelError("This Python has no source files to use as an example. Give --data.")
-        return files
-    files = []
-    for name in names:
-        path = Path(name).expanduser()
-        if not (name and path.exists()):
-            raise LitModelError(f"There is no file or folder {name!r}.")
-        if path.is_dir():
-            inside = (file for file in path.rglob("*") if file.suffix.lower() in _SUFFIXES and file.is_file())
-            found = sorted(file for file in inside if not any(p.startswith(".") for p in file.relative_to(path).parts))
-            if not found:
-                raise LitModelError(f"{path} has no {', '.join(_SUFFIXES)} files.")
-            files += found
-        elif path.suffix.lower() in (".json", ".parquet", ".csv", ".tsv") or not path.is_file():
-            raise LitModelError(f'{path} is neither a text file nor a .jsonl file of {{"text": ...}} lines.')
-        else:
-            files.append(path)
-    if not files:
+        return [*files]
+    if not names:
         raise LitModelError("The list of files is empty.")
-    return files
+    others = [suffix for suffix in ROW_SUFFIXES if suffix not in _SUFFIXES]
+    return [source for name in names for source in find_sources(name, _SUFFIXES, or_else=others)]
 
 
-def _key(files: list[Path], tokenizer: Tokenizer) -> str:
-    key = hashlib.sha256()
-    for file in files:
-        key.update(ascii((str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns)).encode())
+def _key(sources: list[Source], tokenizer: Tokenizer, encoding: str | None) -> str:
+    key = hashlib.sha256((encoding or "").encode())
+    for source in sources:
+        if isinstance(source, DataSet):
+            key.update(source.name.encode())
+        for file in source.files if isinstance(source, DataSet) else [source]:
+            key.update(ascii((str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns)).encode())
     with TemporaryDirectory() as folder:
         tokenizer.save(folder)
         for file in sorted(Path(folder).iterdir()):
@@ -112,14 +110,14 @@ def _key(files: list[Path], tokenizer: Tokenizer) -> str:
     return f"v{_FORMAT_VERSION}-{key.hexdigest()[:24]}"
 
 
-def _write(files: list[Path], tokenizer: Tokenizer, target: Path) -> None:
+def _write(files: list[Source], tokenizer: Tokenizer, encoding: str | None, target: Path) -> None:
     for leftover in target.parent.glob(f".{target.name}.partial-*"):  # of a process that was killed
         shutil.rmtree(leftover)
     dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<u4"
     digest, count = hashlib.sha256(), 0
     with new_folder(target) as folder:
         with (folder / "tokens.bin").open("wb") as out:
-            for ids in _encode((piece for file in files for piece in _read(file)), tokenizer):
+            for ids in _encode((piece for file in files for piece in _read(file, encoding)), tokenizer):
                 out.write(data := np.array(ids, dtype).tobytes())
                 digest.update(data)
                 count += len(ids)
@@ -150,27 +148,25 @@ def _encode(pieces: Iterable[_Piece], tokenizer: Tokenizer) -> Iterator[list[int
     yield closing
 
 
-def _read(file: Path) -> Iterator[_Piece]:
-    """A text file is one document. A JSON Lines file has one on each line."""
-    with open_text(file) as stream:
-        if file.suffix.lower() == ".jsonl":
-            for found in read_json_lines(stream, file):
-                yield from _pieces(io.StringIO(_text_of(found, file), newline=None))
-            return
+def _read(source: Source, encoding: str | None) -> Iterator[_Piece]:
+    """A text file is one document. In a file of rows, the `text` of each is one."""
+    if isinstance(source, DataSet) or suffix_of(source) in ROW_SUFFIXES:
+        for record in read_records(source, lambda names: "text" in map(plain_name, names), encoding):
+            yield from _pieces(io.StringIO(_text_of(record), newline=None))
+        return
+    with open_data(source, encoding) as stream:
         for text, first in _pieces(stream):
             if "\0" in text:  # binary data
-                raise LitModelError(f"{file} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+                raise LitModelError(f"{source} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
             yield text, first
 
 
-def _text_of(found: JsonValue, file: Path) -> str:
-    try:
-        text = found.value["text"]
-        text.encode()  # JSON can spell half a character
-    except (UnicodeError, KeyError, TypeError, AttributeError) as error:
-        wanted = 'a JSON object whose "text" is a string of valid Unicode'
-        raise LitModelError(f"{file}, line {found.line}: this is not {wanted}.") from error
-    return text
+def _text_of(record: Record) -> str:
+    texts = [value for name, value in zip(record.names, record.values, strict=True) if plain_name(name) == "text"]
+    if len(texts) != 1 or not isinstance(texts[0], str):
+        listed = ", ".join(repr(name[:40]) for name in record.names[:20])
+        raise LitModelError(f'{record.place()}: a row needs one "text" that is a string. Its columns are {listed}.')
+    return texts[0]
 
 
 def _pieces(document: TextIO) -> Iterator[_Piece]:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from litmodel.api import LLM
 
 Prompt = str | Sequence[dict[str, Any]] | Sequence[int]
+CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message")  # the others are for sampling
 
 
 class Frontend:
@@ -36,6 +37,7 @@ class Frontend:
         self.model = model
         self.max_seq_length = model.config.block_size
         self.base: Checkpoint | None = None  # what named adapters are checked against, if the model can take them
+        self.chat_template: str | None = None  # the user's, for a named adapter that has none
         self.loras = LoRAManager(model)
         # By adapter name, with None for the model itself.
         self.processors: dict[str | None, InputProcessor] = {}
@@ -44,7 +46,7 @@ class Frontend:
     def make_request(
         self, prompt: Prompt, options: dict[str, Any], *, raw: bool = False, adapter_name: str | None = None
     ) -> RequestState:
-        """Check a prompt and its sampling options, and tokenise it. Nothing runs yet."""
+        """Check a prompt and its options, and tokenise it. Nothing runs yet."""
         return self.processor(adapter_name).make_request(prompt, options, raw, self.max_seq_length)
 
     def stream(
@@ -93,6 +95,8 @@ class Frontend:
             raise taken
         adapter = Adapter.open(source, base=self.base)
         tokenizer, defaults = adapter.tokenizer(), adapter.generation_defaults()
+        if tokenizer and not tokenizer.chat_template:
+            tokenizer.chat_template = self.chat_template
         with explain_out_of_memory():
             handle = self.loras.add(*adapter.for_a_shared_batch(self.model))
         processor = InputProcessor(tokenizer, defaults, handle.vocab_size, handle)
@@ -136,17 +140,23 @@ class InputProcessor:
         return self.tokenizer
 
     def make_request(self, prompt: Prompt, options: dict[str, Any], raw: bool, max_seq_length: int) -> RequestState:
-        params = self.defaults.params(options)
-        if isinstance(prompt, str) and not raw and self.require_tokenizer().chat_template:
+        params = self.defaults.params({name: value for name, value in options.items() if name not in CHAT_OPTIONS})
+        chat_options = {name: options[name] for name in CHAT_OPTIONS if options.get(name)}
+        if isinstance(prompt, str) and not raw and (self.require_tokenizer().chat_template or chat_options):
             prompt = [{"role": "user", "content": prompt}]
-        ids = self.check_ids(self._encode(prompt))
+        is_chat = isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], dict)
+        if chat_options and not is_chat:
+            raise LitModelError(f"{min(chat_options)} needs the chat template, which a raw prompt does not go through.")
+        ids = self.check_ids(self._encode_chat(prompt, chat_options) if is_chat else self._encode(prompt))
         if len(ids) >= max_seq_length:
             sizes = f"The prompt has {len(ids)} tokens, but the context holds {max_seq_length}"
             raise LitModelError(f"{sizes} (max_seq_length), the reply included. Shorten it.")
         params = replace(params, max_new_tokens=min(params.max_new_tokens, max_seq_length - len(ids)))
         eos_ids = self.defaults.eos_ids | (self.tokenizer.stop_ids if self.tokenizer else set())
+        if is_chat:  # a base model's settings may not list the token that its template ends a reply with
+            eos_ids |= self.require_tokenizer().chat_format.stop_ids
         # Text that continues other text is decoded after its end, or some tokenizers would drop the leading space.
-        context = ids[-4:] if isinstance(prompt, str) else []
+        context = ids[-4:] if isinstance(prompt, str) or "continue_final_message" in chat_options else []
         return RequestState(ids, params, self.tokenizer, eos_ids, text_context=context, adapter=self.adapter)
 
     def check_ids(self, tokens: Any) -> list[int]:
@@ -166,6 +176,15 @@ class InputProcessor:
         if isinstance(prompt, str):
             tokenizer = self.require_tokenizer()
             return tokenizer.encode(prompt) or ([] if tokenizer.bos_id is None else [tokenizer.bos_id])
-        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], dict):
-            return self.require_tokenizer().encode_chat(prompt)
         return prompt
+
+    def _encode_chat(self, messages: Any, options: dict[str, Any]) -> list[int]:
+        if options.get("continue_final_message", True) is not True:
+            raise LitModelError("continue_final_message must be true or false.")
+        if (
+            "continue_final_message" in options
+            and isinstance(last := messages[-1], dict)
+            and last.get("role") == "user"
+        ):
+            raise LitModelError("continue_final_message needs messages that end with the start of the assistant's.")
+        return self.require_tokenizer().encode_chat(messages, **options)

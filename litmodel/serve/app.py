@@ -21,6 +21,7 @@ from litmodel.serve.protocol import (
     GenerationRequest,
 )
 from litmodel.serve.reply import Queue, Reply
+from litmodel.tokenizer.conversation import BadChat
 
 
 def make_app(
@@ -153,7 +154,7 @@ async def _respond_to_error(request: Request, error: Exception) -> Response:
     elif not isinstance(error, LitModelError):
         error = ApiError(500, "The server failed. Its log says why.")
     elif not isinstance(error, ApiError):
-        error = ApiError(400, str(error))
+        error = ApiError(400, str(error), param=error.field if isinstance(error, BadChat) else None)
     headers |= {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status, {})
     # Escaped to ASCII, since a message may quote a client's text that UTF-8 cannot encode.
     return Response(json.dumps(error.body), error.status, headers, "application/json")

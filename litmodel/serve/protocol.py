@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from litmodel.errors import LitModelError
 from litmodel.sampling import SamplingParams
 from litmodel.serve.limits import MAX_STOP_LENGTH, MAX_STOPS, MAX_TOP_LOGPROBS
-from litmodel.tokenizer.chat_template import BadMessage, read_message
+from litmodel.tokenizer.conversation import REASONING_KEYS
 
 _SAMPLING = [field.name for field in fields(SamplingParams) if field.name != "max_new_tokens"]
 _HARMLESS = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"}
@@ -28,13 +28,16 @@ _IDLE: dict[str, list[Any]] = {
     "best_of": [1],
     "suffix": [""],
 }
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", "function_call", *REASONING_KEYS)
 # pydantic's kinds of error, and what the value must be instead.
 _MUST_BE = {
     "string_type": "a string",
     "bool_type": "true or false",
     "int_type": "an integer",
     "model_type": "an object",
+    "dict_type": "an object",
+    "list_type": "a list",
     "greater_than_equal": "{ge} or more",
     "less_than_equal": "at most {le}",
 }
@@ -117,6 +120,10 @@ class GenerationRequest(_Body):
         return {name: self.others[name] for name in _SAMPLING if name in self.others}
 
     @property
+    def chat_options(self) -> dict[str, Any]:
+        return {}
+
+    @property
     def n_sequences(self) -> int:
         return len(self.prompts) * self.n * self.sampling.get("num_beams", 1)
 
@@ -171,6 +178,18 @@ class ChatCompletionRequest(GenerationRequest):
     messages: list[dict[str, Any]] = Field(min_length=1, description="a list of one or more objects")
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    tools: list[dict[str, Any]] = []
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None  # clients of other servers turn it off to continue a message
+
+    @property
+    def chat_options(self) -> dict[str, Any]:
+        return {
+            "tools": None if self.others.get("tool_choice") == "none" else self.tools,
+            "chat_template_kwargs": self.chat_template_kwargs,
+            "continue_final_message": self.continue_final_message,
+        }
 
     @property
     def prompts(self) -> list[Any]:
@@ -186,22 +205,22 @@ class ChatCompletionRequest(GenerationRequest):
         return [_message(_without_nulls(message), f"messages[{index}]") for index, message in enumerate(messages)]
 
     @model_validator(mode="after")
-    def _check_logprobs(self) -> Self:
+    def _check_pairs(self) -> Self:
+        if self.add_generation_prompt == self.continue_final_message:
+            raise _wrong("add_generation_prompt", "the opposite of continue_final_message", self.add_generation_prompt)
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         return self
 
 
 def _message(given: dict[str, Any], where: str) -> dict[str, Any]:
-    used: dict[str, Any] = {name: given.pop(name) for name in ("role", "content", "name") if name in given}
+    """Only the fields and the role are checked here. `Conversation.read` checks the rest, as it does for everyone."""
     for name, value in given.items():
-        if value != []:
+        if name not in _MESSAGE_FIELDS and value != []:
             raise ApiError(400, f"{where}.{name} is not supported. Leave it out.", param=f"{where}.{name}")
-    try:
-        return read_message(used, _ROLES)
-    except BadMessage as error:
-        must_be = f"one of {', '.join(_ROLES)}" if error.field == "role" else "a string or a list of text parts"
-        raise _wrong(f"{where}.{error.field}", must_be, used.get(error.field)) from None
+    if not isinstance(role := given.get("role"), str) or role not in _ROLES:
+        raise _wrong(f"{where}.role", f"one of {', '.join(_ROLES)}", role)
+    return {name: given[name] for name in _MESSAGE_FIELDS if name in given} | {"role": _ROLES[role]}
 
 
 def _without_nulls(body: dict[str, Any]) -> dict[str, Any]:

@@ -118,7 +118,8 @@ def _make_states(
     states = []
     for prompt, sample in product(asked.prompts, range(asked.n)):
         own = {"seed": None if seed is None else seed + sample, "max_new_tokens": max_tokens or capacity}
-        state = server.frontend.make_request(prompt, asked.sampling | own, raw=True, adapter_name=adapter)
+        options = asked.sampling | asked.chat_options | own
+        state = server.frontend.make_request(prompt, options, raw=True, adapter_name=adapter)
         length = len(state.prompt)
         for flag, limit in (("--max_prompt_tokens", limits.max_prompt_tokens), ("--kv_cache_tokens", capacity)):
             if limit is not None and length > limit:

@@ -1,18 +1,27 @@
-"""Text and conversations <-> token ids, from the files in a Hugging Face folder."""
+"""Text and conversations <-> token ids, from the files in a Hugging Face folder.
+
+json_vocabulary.py   tokenizer.json; chatglm.py is for the one family that has none
+conversation.py      messages, tool calls and tools, checked and in one form
+chat_template.py     reading and running the Jinja program that renders them
+chat_format.py       what a template does: its turn markers, how it ends a reply, and what it leaves out
+stream.py            ids -> text, a token at a time
+"""
 
 import re
-from collections.abc import Iterable, Sequence
-from os.path import commonprefix
+from collections.abc import Iterable
+from datetime import datetime
 from pathlib import Path
-from typing import SupportsInt
+from typing import Any, SupportsInt
 
 from litmodel.errors import LitModelError
 from litmodel.tokenizer import chatglm, json_vocabulary
-from litmodel.tokenizer.chat_template import Messages, read_chat_template, render
+from litmodel.tokenizer.chat_format import ESCAPE, ChatFormat
+from litmodel.tokenizer.chat_template import open_chat_template, read_chat_template
 from litmodel.tokenizer.chatglm import ChatGLMVocabulary, chatglm_version
+from litmodel.tokenizer.conversation import Conversation, Messages
 from litmodel.tokenizer.json_vocabulary import JsonVocabulary
 
-__all__ = ["Tokenizer", "chatglm_version", "read_chat_template"]
+__all__ = ["Tokenizer", "chatglm_version", "open_chat_template", "read_chat_template"]
 
 # Byte-level vocabularies spell each byte as one character: itself if it prints, or else the next one from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -22,10 +31,13 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """A model's tokenizer. It gives the ids that `transformers.AutoTokenizer` gives for the same folder."""
+    """A model's tokenizer. `stop_ids` are the tokens, besides its EOS, that the model's settings end a reply on."""
 
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, stop_ids: Iterable[int] = ()) -> None:
         folder = Path(folder)
+        self.now: datetime | None = None  # the date for a template that prints one. By default, the clock's
+        self._stop_ids = set(stop_ids)
+        self._format: tuple[Any, ChatFormat] | None = None
         try:
             self._vocabulary = _read_vocabulary(folder)
             self.chat_template: str | None = read_chat_template(folder)
@@ -44,8 +56,30 @@ class Tokenizer:
 
     @property
     def stop_ids(self) -> set[int]:
-        """The ids that end a reply: EOS, and for ChatGLM3 those that start another speaker's turn."""
-        return self._vocabulary.turn_ends | (set() if self.eos_id is None else {self.eos_id})
+        """The ids that end a reply: EOS, the model's own, and for ChatGLM3 those that start another turn."""
+        return self._stop_ids | self._vocabulary.turn_ends | (set() if self.eos_id is None else {self.eos_id})
+
+    @property
+    def has_qwen_rules(self) -> bool:
+        """Whether it splits a text into words as Qwen's does."""
+        return isinstance(self._vocabulary, JsonVocabulary) and self._vocabulary.has_qwen_rules()
+
+    def stop_on(self, token: int, *, as_eos: bool = False) -> None:
+        """Make a token end a reply. `as_eos` also makes it the EOS, which is all that some tools look at."""
+        self._stop_ids = self.stop_ids | {token}
+        if as_eos:
+            self.eos_id = token
+            self._vocabulary.named_tokens["eos_token"] = self._vocabulary.piece(token)
+
+    @property
+    def chat_format(self) -> ChatFormat:
+        if not self.chat_template:
+            way_out = "Give it plain text, choose an instruct model, or name one with --chat_template"
+            raise LitModelError(f"This model has no chat template. {way_out}.")
+        depends_on = self.chat_template, self.now, self.stop_ids, self.eos_id
+        if self._format is None or self._format[0] != depends_on:
+            self._format = depends_on, ChatFormat(self.chat_template, self._vocabulary, self.stop_ids, self.now)
+        return self._format[1]
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids of a text, after a BOS if the model expects one and `add_special_tokens` is set."""
@@ -81,24 +115,39 @@ class Tokenizer:
             text = self.decode([token, token])[len(text) :]
         return text.encode()
 
-    def render_chat(self, messages: Messages, *, add_generation_prompt: bool = True) -> str:
-        """A conversation as the text that the model was trained on, ending where the assistant's reply starts."""
-        if not self.chat_template:
-            raise LitModelError("This model has no chat template. Give it plain text, or choose an instruct model.")
-        named = self._vocabulary.named_tokens
-        return render(self.chat_template, messages, add_generation_prompt=add_generation_prompt, **named)
+    def render_chat(self, messages: Messages, **options: Any) -> str:
+        """A conversation as the text that the model was trained on. The options are those of `encode_chat`."""
+        return self._render(messages, **options).replace(ESCAPE, "")
 
-    def encode_chat(self, messages: Messages, *, add_generation_prompt: bool = True) -> list[int]:
-        """The ids of a conversation."""
-        text = self.render_chat(messages, add_generation_prompt=add_generation_prompt)
-        return self.encode(text, add_special_tokens=False)  # a template writes its own BOS, if it wants one
+    def encode_chat(self, messages: Messages, **options: Any) -> list[int]:
+        """The ids of a conversation, up to where the assistant's reply starts.
+
+        Text in a message that spells a turn marker, BOS or EOS stays text. The options are `tools`,
+        `chat_template_kwargs`, `continue_final_message` and `add_generation_prompt`.
+        """
+        return self.chat_format.encode([self._render(messages, **options)])[0]
+
+    def _render(
+        self,
+        messages: Messages,
+        *,
+        tools: Any = None,
+        chat_template_kwargs: Any = None,
+        continue_final_message: bool = False,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        chat = self.chat_format
+        conversation = chat.prepare(Conversation.read(messages, tools, chat_template_kwargs))
+        if continue_final_message:
+            return chat.render_unfinished(conversation)
+        return chat.render(conversation, add_generation_prompt=add_generation_prompt)
 
     def add_tokens(self, tokens: list[str]) -> None:
         """Make each text a single token. Those that are new get the next ids, and `vocab_size` grows."""
         if isinstance(tokens, str) or not all(isinstance(token, str) and token for token in tokens):
             raise LitModelError(f"Tokens to add must be a list of texts, none of them empty, not {tokens!r}.")
         self._vocabulary.add(tokens)
-        self.vocab_size = len(self._vocabulary)
+        self.vocab_size, self._format = len(self._vocabulary), None
 
     def save(self, folder: str | Path) -> None:
         """Write the files that make this tokenizer again, as it now is: in `transformers` too, but for ChatGLM."""
@@ -109,30 +158,6 @@ class Tokenizer:
     def encode_batch(self, texts: list[str], *, add_special_tokens: bool = True) -> list[list[int]]:
         """`encode` for many valid texts, on every core."""
         return self._vocabulary.encode(texts, add_special_tokens)
-
-    def encode_turns(self, chats: Sequence[Messages]) -> list[tuple[list[int], list[int]]]:
-        """For chats that end with a reply: the ids that generation is fed before it, and the ids that follow them."""
-        prompts = [self.render_chat(chat[:-1]) for chat in chats]
-        wholes = [self.render_chat(chat, add_generation_prompt=False) for chat in chats]
-        ids = self.encode_batch(prompts + wholes, add_special_tokens=False)
-        turns = []
-        for i, (chat, prompt, whole) in enumerate(zip(chats, prompts, wholes, strict=True)):
-            prompt_ids, whole_ids, reply = ids[i], ids[len(chats) + i], chat[-1]["content"]
-            if not whole.startswith(prompt) or reply.strip() not in whole[len(prompt) :]:
-                # The template rewrites a finished turn, say without its reasoning. Take the reply as it was written,
-                # less an opening such as <think> that the prompt has already.
-                opening = prompt[len(commonprefix([prompt, whole])) :]
-                turns.append((prompt_ids, self._encode_continuation(reply.removeprefix(opening))))
-            elif whole_ids[: len(prompt_ids)] != prompt_ids:  # a token spans the seam, which generation cannot do
-                turns.append((prompt_ids, self._encode_continuation(whole[len(prompt) :])))
-            else:
-                turns.append((prompt_ids, whole_ids[len(prompt_ids) :]))
-        return turns
-
-    def _encode_continuation(self, text: str) -> list[int]:
-        """SentencePiece starts a text with a space. A first character that merges with nothing takes that space."""
-        start, ids = (self.encode(each, add_special_tokens=False) for each in ("\1", "\1" + text))
-        return ids[len(start) :] if ids[: len(start)] == start else self.encode(text, add_special_tokens=False)
 
 
 def _read_vocabulary(folder: Path) -> JsonVocabulary | ChatGLMVocabulary:

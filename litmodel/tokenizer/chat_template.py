@@ -1,9 +1,8 @@
 """Chat templates: the Jinja programs that turn a conversation into the text that a model was trained on."""
 
 import json
-from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -12,11 +11,9 @@ from litmodel.files import read_json, read_text
 from litmodel.tokenizer import chatglm
 
 if TYPE_CHECKING:
-    from jinja2 import Template
+    from jinja2 import Environment, Template
 
-Messages = Sequence[Mapping[str, Any]]
-
-_EXAMPLE = '{"role": "user", "content": "Hello"}'
+_CHATML = Path(__file__).with_name("chatml.jinja")
 
 
 def read_chat_template(folder: Path) -> str | None:
@@ -24,62 +21,67 @@ def read_chat_template(folder: Path) -> str | None:
     if (path := folder / "chat_template.jinja").exists():
         template: Any = read_text(path)
     else:
-        template = read_json(folder / "tokenizer_config.json", optional=True).get("chat_template")
-    if isinstance(template, list):  # the others are for tool use and the like
-        template = {entry["name"]: entry["template"] for entry in template}
-    if isinstance(template, dict):
-        template = template.get("default")
+        template = _template_in(read_json(folder / "tokenizer_config.json", optional=True))
     return chatglm.prompt_format(folder, template) if chatglm.is_in(folder) else template
 
 
-class BadMessage(LitModelError):
-    """`field` is the one at fault, "role" or "content". Each caller says so in its own terms."""
-
-    def __init__(self, field: str) -> None:
-        super().__init__(f"The message's {field} is not valid.")
-        self.field = field
-
-
-def read_message(message: Any, roles: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """One message, from Python, a file or a client, as templates take it: its role and its content are strings.
-
-    `roles` maps the names that are allowed to the template's own. Without it, any role is passed on.
-    """
-    role = message.get("role") if isinstance(message, Mapping) else None
-    if not isinstance(role, str) or (roles and role not in roles):
-        raise BadMessage("role")
-    content = message.get("content")
-    if isinstance(content, list) and all(map(_is_text_part, content)):  # OpenAI's content parts
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise BadMessage("content")
-    return {**message, "role": roles[role] if roles else role, "content": content}
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
-
-
-def render(template: str, messages: Messages, **variables: Any) -> str:
-    if not isinstance(messages, list | tuple) or not messages:
-        raise LitModelError(f"A conversation is a list of one or more messages, such as [{_EXAMPLE}].")
-    checked = []
-    for number, message in enumerate(messages, start=1):
-        try:
-            checked.append(read_message(message))
-        except BadMessage:
-            needs = f"needs a role and a content that are strings, as in {_EXAMPLE}"
-            raise LitModelError(f"Message {number} {needs}.") from None
+def open_chat_template(name: str | Path) -> str:
+    """What `--chat_template` names: a Jinja file, a tokenizer_config.json, or our own "chatml"."""
+    path = _CHATML if name == "chatml" else Path(name).expanduser()
+    template = _template_in(read_json(path)) if path.suffix == ".json" else read_text(path)
     try:
-        return _compile(template).render(variables, messages=checked, tools=None, documents=None)
+        if not isinstance(template, str) or "messages" not in variables_of(template):
+            raise LitModelError("It has no Jinja template that uses `messages`.")
+    except LitModelError as error:
+        raise LitModelError(f"{path} is not a chat template. {error}") from error
+    return template
+
+
+def _template_in(settings: dict[str, Any]) -> str | None:
+    """Some models have a list of named templates, with a second one for conversations that have tools."""
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}
+    if not isinstance(template, dict):
+        return template
+    if not {"default", "tool_use"} <= template.keys():
+        return template.get("default")
+    with_tools, without = (template[name].removesuffix("\n") for name in ("tool_use", "default"))  # as Jinja would
+    return "{% if tools %}\n" + with_tools + "{% else %}\n" + without + "{% endif %}"
+
+
+def render(template: str, variables: dict[str, Any], now: datetime | None) -> str:
+    """`now` is for a template that prints the date."""
+    try:
+        return _compile(template).render(variables, strftime_now=(now or datetime.now()).strftime)
     except LitModelError:
         raise
     except Exception as error:  # a template is a program, and can fail in any way
-        raise LitModelError(f"The model's chat template failed: {type(error).__name__}: {error}") from error
+        raise _failure(error) from error
 
 
 @lru_cache(maxsize=8)
-def _compile(source: str) -> "Template":
+def variables_of(template: str) -> set[str]:
+    """The names that a template reads."""
+    from jinja2 import TemplateError, nodes
+
+    try:
+        return {name.name for name in _sandbox().parse(template).find_all(nodes.Name)}
+    except TemplateError as error:
+        raise _failure(error) from error
+
+
+def _failure(error: Exception) -> LitModelError:
+    return LitModelError(f"The model's chat template failed: {type(error).__name__}: {error}")
+
+
+@lru_cache(maxsize=8)
+def _compile(template: str) -> "Template":
+    return _sandbox().from_string(template)
+
+
+@cache
+def _sandbox() -> "Environment":
     """A template is a stranger's code, so it runs in a sandbox, with the helpers that `transformers` gives it."""
     from jinja2.ext import Extension, loopcontrols
     from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -101,5 +103,5 @@ def _compile(source: str) -> "Template":
 
     sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols])
     sandbox.filters["tojson"] = tojson
-    sandbox.globals.update(raise_exception=raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
-    return sandbox.from_string(source)
+    sandbox.globals.update(raise_exception=raise_exception)
+    return sandbox

@@ -117,7 +117,7 @@ class ChatGLMVocabulary:
     def __len__(self) -> int:
         return len(self._pieces)
 
-    def encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+    def encode(self, texts: list[str], add_special_tokens: bool, escape: str = "") -> list[list[int]]:
         # ChatGLM3 encodes the newline after a role apart from the content. Templates write "\n " for that seam, with
         # the space that SentencePiece is about to put before the content.
         longest_first = "|".join(map(re.escape, sorted(self._whole, key=len, reverse=True)))
@@ -130,9 +130,15 @@ class ChatGLMVocabulary:
                 if part in self._whole:
                     ids.append(self._whole[part])
                 else:
-                    ids += self._model.encode("\n" if i % 2 else part)
+                    ids += self._model.encode("\n" if i % 2 else part.replace(escape, ""))
             rows.append(ids)
         return rows
+
+    def encode_escaped(self, texts: list[str], escape: str) -> list[list[int]]:
+        return self.encode(texts, False, escape)
+
+    def added_tokens(self) -> dict[str, int]:
+        return self._whole
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         if min(ids, default=0) < 0:

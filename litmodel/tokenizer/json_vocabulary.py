@@ -1,4 +1,8 @@
-"""The vocabulary in a tokenizer.json, or a vocab.json and merges.txt, set up as `transformers` sets it up."""
+"""The vocabulary in a tokenizer.json, or in a vocab.json and merges.txt.
+
+A tokenizer.json is used as it is written: its rules are those that the model was trained with. `transformers` 5
+puts those of a tokenizer class in their place, so its ids differ for a few models, such as SmolLM2.
+"""
 
 import json
 from pathlib import Path
@@ -45,6 +49,7 @@ class JsonVocabulary:
         _configure(self._backend, folder, self._settings)
         self.named_tokens = {name: _content(token) for name, token in _named_tokens(self._settings).items()}
         self.turn_ends: set[int] = set()  # generation_config.json lists these models' own
+        self._unescaping: tokenizers.Tokenizer | None = None
 
     def __len__(self) -> int:
         return self._backend.get_vocab_size()
@@ -53,6 +58,24 @@ class JsonVocabulary:
         if len(texts) == 1:  # a batch starts threads, which one prompt has no use for
             return [self._backend.encode(texts[0], add_special_tokens=add_special_tokens).ids]
         return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+
+    def encode_escaped(self, texts: list[str], escape: str) -> list[list[int]]:
+        """For texts in which `escape` stands inside the name of a token, so that the name is read as plain text."""
+        if self._unescaping is None:
+            # The library first finds the added tokens, and then normalises what is between them.
+            backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+            steps = [backend.normalizer] if backend.normalizer else []
+            backend.normalizer = normalizers.Sequence([normalizers.Replace(escape, ""), *steps])
+            # A token that is `normalized` would be looked for again once the escape has gone.
+            added = [token.__getstate__() for token in backend.get_added_tokens_decoder().values()]
+            backend.add_tokens([_added_token(token, normalized=False) for token in added])
+            backend.encode_special_tokens = self._backend.encode_special_tokens
+            self._unescaping = backend
+        return [self._unescaping.encode(text, add_special_tokens=False).ids for text in texts]
+
+    def added_tokens(self) -> dict[str, int]:
+        """Those that are found by their text, wherever it stands."""
+        return {token.content: id_ for id_, token in self._backend.get_added_tokens_decoder().items()}
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         return self._backend.decode(ids, skip_special_tokens=skip_special_tokens)
@@ -66,6 +89,10 @@ class JsonVocabulary:
     def add(self, tokens: list[str]) -> None:
         known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
         self._backend.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in known])
+        self._unescaping = None
+
+    def has_qwen_rules(self) -> bool:
+        return json.dumps(_QWEN_WORD) in json.dumps(json.loads(self._backend.to_str())["pre_tokenizer"])
 
     def save(self, folder: Path) -> None:
         # tokenizer.json gets every rule and added token, so no class or setting is left to override it.
@@ -103,7 +130,7 @@ def _read_settings(folder: Path, backend: tokenizers.Tokenizer) -> dict[str, Any
     if family == "qwen2":  # whatever class it names
         name = "Qwen2Tokenizer"
     elif borrowed and (folder / "tokenizer.json").is_file():
-        name = ""  # these borrow a class's name, and their tokenizer.json has the last word
+        name = ""  # these borrow a class's name, but not its special tokens
     return _DEFAULTS.get(name, {}) | settings | {"tokenizer_class": name}
 
 
@@ -114,41 +141,27 @@ def _configure(backend: tokenizers.Tokenizer, folder: Path, settings: dict[str, 
             f"{folder} has no tokenizer.json, and vocab.json is enough only for GPT-2's, GPT-NeoX's and Qwen's "
             "tokenizers. Write one with transformers' AutoTokenizer.save_pretrained."
         )
-    _apply_class(backend, settings)
     _add_tokens(backend, folder, settings)
-    if not whole:  # a tokenizer.json says itself what it adds, whatever add_bos_token says
+    if not whole:  # a tokenizer.json says these things itself, whatever add_prefix_space and add_bos_token say
+        _set_rules(backend, settings)
         _add_bos_and_eos(backend, settings)
     backend.no_truncation()  # a training script may have saved its own settings along with the tokenizer
     backend.no_padding()
     backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
 
 
-def _apply_class(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
-    """Split text as the named class of `transformers` does, which overrides the rules in tokenizer.json."""
-    name, prefix_space = settings["tokenizer_class"], settings.get("add_prefix_space")
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if name in ("GPT2Tokenizer", "GPTNeoXTokenizer"):
-        backend.normalizer = normalizers.NFC() if name == "GPTNeoXTokenizer" else None
-        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space))
-        backend.decoder = decoders.ByteLevel()
-        if name == "GPTNeoXTokenizer":
-            backend.post_processor = None
-    elif name == "Qwen2Tokenizer":
-        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORD), behavior="isolated")
-        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(prefix_space), use_regex=False)
+def _set_rules(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+    """A vocab.json does not say how to split a text into words, so that follows from the name of the class."""
+    name, prefix_space = settings["tokenizer_class"], bool(settings.get("add_prefix_space"))
+    backend.decoder = decoders.ByteLevel()
+    if name != "GPT2Tokenizer":
         backend.normalizer = normalizers.NFC()
+    if name == "Qwen2Tokenizer":
+        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORD), behavior="isolated")
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
-        backend.decoder = decoders.ByteLevel()
-    elif name == "GemmaTokenizer":
-        backend.normalizer = normalizers.Replace(" ", "▁")
-        backend.pre_tokenizer = None
-        backend.decoder = decoders.Sequence(steps)
-    elif name == "LlamaTokenizer":
-        # A text starts with a space. With `legacy`, so does whatever follows a special token.
-        scheme = "never" if prefix_space is False else "always" if settings.get("legacy") else "first"
-        backend.normalizer = None
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-        backend.decoder = decoders.Sequence(steps if scheme == "never" else [*steps, decoders.Strip(" ", left=1)])
+    else:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
 
 
 def _add_tokens(backend: tokenizers.Tokenizer, folder: Path, settings: dict[str, Any]) -> None:

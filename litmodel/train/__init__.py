@@ -4,7 +4,10 @@ finetune.py, pretrain.py    the commands: read the data, load the model, and han
 trainer.py                  the loop and the optimiser step; start here
 objectives.py               the loss
 batches.py                  which examples and which learning rate each step gets
-state.py                    the run's folder: checkpoints, resuming and the result
+out_dir.py, state.py        the run's folder, and what a checkpoint holds so that the run can resume
+stopping.py                 making sure that the result ends its replies
+from_adapter.py             going on from an adapter
+preview.py                  --dry_run
 distributed.py              devices and processes: DDP and FSDP
 logging.py                  what a run shows and logs
 settings.py                 the options

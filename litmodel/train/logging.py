@@ -26,7 +26,7 @@ from litmodel.train.batches import Schedule
 from litmodel.train.distributed import is_first_process, is_sharded
 
 if TYPE_CHECKING:
-    from litmodel.train.state import OutDir
+    from litmodel.train.out_dir import OutDir
     from litmodel.train.trainer import Trainer
 
 _peak_flops = cache(get_available_flops)

@@ -26,8 +26,8 @@ from litmodel.train.batches import Schedule
 from litmodel.train.distributed import launched, make_fabric
 from litmodel.train.logging import say
 from litmodel.train.objectives import sft
+from litmodel.train.out_dir import OutDir, absolute, state_to_resume
 from litmodel.train.settings import RunArgs, TextArgs, n_held_out
-from litmodel.train.state import OutDir, absolute
 from litmodel.train.trainer import Trainer, load_for_training
 
 _USUAL_VAL_TOKENS, _MOST_VAL_TOKENS = 2**16, 2**22
@@ -52,10 +52,15 @@ def pretrain(
     with TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         given = Checkpoint.open(source, revision) if source is not None else None
-        chosen = Tokenizer(given.folder) if given and tokenizer is None else _open_tokenizer(str(tokenizer), scratch)
+        if resumed := state_to_resume(run):  # it keeps the tokenizer that it began with
+            chosen = Tokenizer(resumed.folder)
+        elif given and tokenizer is None:
+            chosen = Tokenizer(given.folder)
+        else:
+            chosen = _open_tokenizer(str(tokenizer), scratch)
         chosen.chat_template = None  # plain text teaches none
         base = given or _new_model(shape, chosen, scratch)
-        if tokenizer is not None and not _keeps_its_ids(chosen, base.settings, scratch):
+        if tokenizer is not None and not _keeps_its_ids(chosen, base.settings):
             raise LitModelError(f"{source} works only with a tokenizer of its own family. Leave out --tokenizer.")
         length = run.train.max_seq_length or min(2048, base.config.block_size)
         if length > base.config.block_size:
@@ -64,25 +69,28 @@ def pretrain(
         lr = min(3e-3, 0.6 / base.config.n_embd)  # wider models need smaller steps
         schedule = Schedule(run, len(train), lr / 10 if given else lr)
 
-        identity: dict[str, Any] = {"method": "pretrain", "model": absolute(source)}
-        identity |= {} if given else {f"shape.{name}": value for name, value in asdict(base.config).items()}
+        named = tokenizer if tokenizer == "bytes" else absolute(tokenizer)
+        identity: dict[str, Any] = {"method": "pretrain", "model": absolute(source), "tokenizer": named}
+        shape_by_flag = {f"shape.{name}": value for name, value in asdict(base.config).items()}
+        identity |= {"weights": base.digest()} if given else shape_by_flag
         identity |= {"data": digest, "train.max_seq_length": length, "rows": len(train)}
         options: dict[str, Any] = {"model": absolute(source)} if given else {"shape": shape}
-        options |= {"tokenizer": tokenizer if tokenizer == "bytes" else absolute(tokenizer), "revision": revision}
+        options |= {"tokenizer": named, "revision": revision}
         options |= asdict(replace(data, cache_dir=absolute(data.cache_dir)))
         options |= {key: [absolute(name) for name in listed] for key, listed in data.names().items() if listed}
-        out = OutDir(run, schedule, base, chosen, identity=identity, settings=options)
-        if out.is_finished:
-            return out.final
 
         def load(placement: Placement) -> GPT:
             if given is None:
                 return _random_model(base.config, run.seed, placement)
             return base.load(placement, torch.float32, vocab_size=max(base.config.vocab_size, chosen.vocab_size))
 
-        with launched(fabric):
-            model = load_for_training(load, fabric, run)
-            Trainer(fabric, model, sft, run).fit(train, val, schedule, out)
+        with OutDir(run, schedule, base, chosen, resumed, identity=identity, settings=options) as out:
+            if out.is_finished:
+                say("That run has already finished.")
+                return out.final
+            with launched(fabric):
+                model = load_for_training(load, fabric, run)
+                Trainer(fabric, model, sft, run).fit(train, val, schedule, out)
         return out.final
 
 
@@ -105,7 +113,7 @@ def _new_model(shape: dict[str, Any], tokenizer: Tokenizer, scratch: Path) -> Ch
         say(f"vocab_size grows from {shape['vocab_size']:,} to the tokenizer's {tokenizer.vocab_size:,}")
     shape = shape | {"vocab_size": max(shape.get("vocab_size", 0), tokenizer.vocab_size)}
     config = Config(**shape)
-    settings = next(each for each in to_hf_configs(config) if _keeps_its_ids(tokenizer, each, scratch))
+    settings = next(each for each in to_hf_configs(config) if _keeps_its_ids(tokenizer, each))
     write_json(scratch / "config.json", settings | {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id})
     base = Checkpoint.open(scratch)
     if base.family is OWN:
@@ -113,14 +121,9 @@ def _new_model(shape: dict[str, Any], tokenizer: Tokenizer, scratch: Path) -> Ch
     return base
 
 
-def _keeps_its_ids(tokenizer: Tokenizer, settings: Settings, scratch: Path) -> bool:
-    """Whether it loads the same from beside this config.json. Qwen2's imposes its own rules on any tokenizer."""
-    with TemporaryDirectory(dir=scratch) as folder:
-        tokenizer.save(folder)
-        write_json(Path(folder, "config.json"), settings)
-        again = Tokenizer(folder)
-    sample = "It's 12345 (or 6.78), ISN'T it?\n\n    def f(x_1):\n\t\treturn  é + 世界\n"
-    return (again.encode(sample), again.vocab_size) == (tokenizer.encode(sample), tokenizer.vocab_size)
+def _keeps_its_ids(tokenizer: Tokenizer, settings: Settings) -> bool:
+    """Beside a config.json of the type qwen2, `transformers` imposes the rules of Qwen's tokenizer on any other."""
+    return settings.get("model_type") != "qwen2" or tokenizer.has_qwen_rules
 
 
 def _random_model(config: Config, seed: int, placement: Placement) -> GPT:
@@ -144,7 +147,7 @@ def _rows(data: TextArgs, tokenizer: Tokenizer, length: int) -> tuple[Windows, l
     """The training rows, the validation rows, and the digest of the training text."""
 
     def read(key: str) -> tuple[Corpus, Windows]:
-        corpus = Corpus.open(find_files(data.names()[key]), tokenizer, data.cache_dir, say)
+        corpus = Corpus.open(find_files(data.names()[key]), tokenizer, data.cache_dir, say, data.encoding)
         windows, count = Windows(corpus.tokens, length), len(corpus.tokens)
         if not windows:
             way_out = "Give more text, or a lower --train.max_seq_length"

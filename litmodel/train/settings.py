@@ -96,12 +96,15 @@ class DataArgs:
     """What to train on.
 
     Args:
-        data: A JSON, JSON Lines, CSV, TSV or Parquet file. By default, a small example set.
-        val_data: A file to validate on.
+        data: A JSON, JSON Lines, CSV, TSV, Excel or Parquet file; a folder or a pattern of them; or a Hub data set,
+            as owner/name, owner/name:SPLIT or owner/name:SUBSET:SPLIT. By default, a small example set.
+        val_data: The same, to validate on.
         val_fraction: Or, the share of data to hold out for that. By default a tenth, up to 200 rows.
         columns: Your names for the columns, such as '{"prompt": "Q", "completion": "A"}'.
         add_tokens: Texts that each become one new token, such as '["<tool>", "</tool>"]'. The embedding and the
             head are then trained too, and saved whole.
+        encoding: That of the files, such as cp1252 or gbk, if it is not UTF-8 or UTF-16.
+        chat_template: A Jinja file, or chatml, to use in place of the model's own template. The result keeps it.
     """
 
     data: str | None = None
@@ -109,6 +112,8 @@ class DataArgs:
     val_fraction: float | None = None
     columns: dict[str, str] | None = None
     add_tokens: list[str] | None = None
+    encoding: str | None = None
+    chat_template: str | None = None
 
     def __post_init__(self) -> None:
         _check_split(self)
@@ -119,17 +124,19 @@ class TextArgs:
     """What to train on.
 
     Args:
-        data: A text file, a JSON Lines file with a text field, a folder of .txt, .md and .jsonl files, or a list of
-            them, such as '[a.txt, books]'. By default, the source of Python's standard library.
+        data: A text file; rows with a text column, in a file or a Hub data set; a folder or a pattern of files; or a
+            list of any of these, such as '[a.txt, books]'. By default, the source of Python's standard library.
         val_data: The same, to validate on. At most 4 million tokens of it are used.
         val_fraction: Or, the share of data to hold out for that. By default a tenth, up to 65,536 tokens.
         cache_dir: Where the tokenised text is kept for later runs. By default ~/.cache/litmodel/tokens.
+        encoding: That of the files, such as cp1252 or gbk, if it is not UTF-8 or UTF-16.
     """
 
     data: list[str] | str | None = None
     val_data: list[str] | str | None = None
     val_fraction: float | None = None
     cache_dir: str | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         _check_split(self)

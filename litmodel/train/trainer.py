@@ -25,8 +25,8 @@ from litmodel.train import distributed
 from litmodel.train.batches import Dataset, Pack, Schedule, count_targets
 from litmodel.train.logging import Log
 from litmodel.train.objectives import Objective
+from litmodel.train.out_dir import OutDir, deferred_signals
 from litmodel.train.settings import RunArgs
-from litmodel.train.state import OutDir, deferred_signals
 
 
 class Diverged(LitModelError):

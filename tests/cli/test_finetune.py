@@ -36,7 +36,7 @@ def assert_same_weights(a, b):
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.iterdir() if path.name != ".litmodel.lock")
 
 
 @pytest.mark.parametrize("method", ["lora", "adapter", "adapter_v2", "full"])

@@ -27,9 +27,13 @@ def test_transformers_loads_the_merge_of_a_tied_base_trained_apart(model_type, t
 
 @pytest.mark.parametrize(
     ("flags", "merged", "drift"),
-    [([], torch.tensor(1.0).bfloat16(), "100.0%"), (["--precision", "32-true"], torch.tensor(1.001), " 0.0%")],
+    [
+        ([], torch.tensor(1.001), "100.0% of the adapter's change. So the result is in float32"),
+        (["--precision", "bf16-true"], torch.tensor(1.0).bfloat16(), "100.0%"),
+        (["--precision", "32-true"], torch.tensor(1.001), " 0.0%"),
+    ],
 )
-def test_a_change_that_rounding_loses_is_reported(flags, merged, drift, tmp_path, cli):
+def test_a_change_that_rounding_loses_is_kept_unless_asked_and_then_reported(flags, merged, drift, tmp_path, cli):
     base, name = save_model("llama", tmp_path / "base"), "model.layers.0.mlp.up_proj"
     weights = {key: torch.ones_like(value).bfloat16() for key, value in load_file(base / "model.safetensors").items()}
     save_file(weights, base / "model.safetensors")
@@ -41,10 +45,10 @@ def test_a_change_that_rounding_loses_is_reported(flags, merged, drift, tmp_path
 
     status, _, report = cli("merge_lora", adapter, "--base", base, "--out_dir", tmp_path / "out", *flags)
     assert status == 0 and drift in report
-    assert report.count("\n") == 1
+    assert report.count("\n") == (1 if flags else 2)
     precision = flags or ["--precision", "bf16-true"]
     report = cli("generate", base, "--adapter", adapter, "--prompt", "Hi", "--max_new_tokens", 1, *precision)[2]
-    assert [part in report for part in ("100.0%", "--precision 32-true", "--adapters")] == [not flags] * 3
+    assert [part in report for part in ("100.0%", "--precision 32-true", "--adapters")] == ["32-true" not in flags] * 3
     weight = load_file(tmp_path / "out" / "model.safetensors")[f"{name}.weight"]
     torch.testing.assert_close(weight, merged.expand(100, 72), atol=0, rtol=0)
     assert f"torch.{json.loads((tmp_path / 'out' / 'config.json').read_text())['dtype']}" == str(merged.dtype)

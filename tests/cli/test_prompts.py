@@ -40,9 +40,33 @@ def test_json_lines_have_their_own_settings_and_keep_their_order(cli, llama, tmp
 
 
 @pytest.mark.parametrize(
-    "line", ['{"prompt": ', '{"question": "x"}', '{"prompt": null}', '{"prompt": "x", "top_p": 7}']
+    "line",
+    [
+        '{"prompt": ',
+        '{"question": "x"}',
+        '{"prompt": null}',
+        '{"prompt": "x", "top_p": 7}',
+        '{"prompt": "x", "id": "\\ud800"}',
+    ],
 )
 def test_a_bad_line_is_named_before_anything_runs(line, cli, llama, tmp_path):
     (tmp_path / "p.jsonl").write_text('{"prompt": "fine"}\n\n' + line)
     status, out, error = cli("generate", llama, "--prompts", tmp_path / "p.jsonl")
     assert (status, out) == (1, "") and "line 3" in error
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.jsonl", '{"prompt": "Hé", "system": "Be brief.", "max_tokens": 3, "adapter": "a", "temprature": 1}'),
+        ("p.csv", "Prompt,System,max_tokens,adapter,temprature,seed\nHé,Be brief.,3,a,1,"),
+    ],
+)
+def test_other_tools_names_for_a_field_are_applied_or_named(name, content, cli, llama, tmp_path):
+    (tmp_path / name).write_text(content, encoding="cp1252")
+    status, out, shown = cli("generate", llama, "--prompts", tmp_path / name, "--encoding", "cp1252", *FLAGS)
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hé"}]
+    assert status == 0 and json.loads(out)["tokens"] == load(llama).generate(messages, max_new_tokens=3).tokens
+    assert (
+        "'adapter' is only copied to the output. Did you mean adapter_name?" in shown and "mean temperature?" in shown
+    )

@@ -1,3 +1,4 @@
+import gzip
 import json
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +17,9 @@ TEXT = "The café opens at nine.\n\n  It serves 世界 tea,  and cake.\n" * 20
 
 @pytest.fixture
 def read(llama, tmp_path):
-    def read(*paths, tokenizer=None):
+    def read(*paths, tokenizer=None, encoding=None):
         files = find_files([str(path) for path in paths])
-        return Corpus.open(files, tokenizer or Tokenizer(llama), str(tmp_path / "cache"), print).tokens
+        return Corpus.open(files, tokenizer or Tokenizer(llama), str(tmp_path / "cache"), print, encoding).tokens
 
     return read
 
@@ -35,6 +36,29 @@ def test_a_folder_is_its_documents_with_eos_after_each(read, llama, tmp_path):
         write(tmp_path / "texts" / name, text)
     text = Tokenizer(llama).decode(read(tmp_path / "texts"), skip_special_tokens=False)
     assert text == "one<|end|>two<|end|>three<|end|>four<|end|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.ndjson", '{"text": "one"}\n{"text": "two"}'),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "one"}\n{"text": "two"}')),
+        ("a.json.gz", gzip.compress(b'[{"text": "one"}, {"text": "two"}]')),
+        ("a.csv", "id,Text\n1,one\n2,two"),
+    ],
+    ids=lambda value: value if str(value).startswith("a.") else "",
+)
+def test_rows_give_their_text_alone_and_beside_a_readme(read, llama, tmp_path, name, content):
+    expected = Tokenizer(llama).encode("one<|end|>two<|end|>")
+    assert read(write(tmp_path / "texts" / name, content)).tolist() == expected
+    write(tmp_path / "texts" / "README.md", "About")
+    with pytest.warns(UserWarning, match="Skipped in .*texts: README.md"):
+        assert read(tmp_path / "texts").tolist() == expected
+
+
+def test_the_encoding_is_part_of_what_is_cached(read, llama, tmp_path):
+    file = write(tmp_path / "a.txt", b"caf\xe9")
+    assert [Tokenizer(llama).decode(read(file, encoding=name)) for name in ("cp1252", "cp1251")] == ["café", "cafй"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
@@ -98,7 +122,7 @@ def test_a_damaged_cache_is_named(read, tmp_path):
         ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "line 2"),
         ("a.jsonl", '{"text": 1}', "line 1"),
         ("a.jsonl", '{"text": "\\ud800"}', "line 1"),
-        ("a.json", "[]", "neither"),
+        ("a.json", "[]", "no text"),
     ],
 )
 def test_bad_text_is_refused_and_leaves_no_cache(read, tmp_path, name, content, message):

@@ -1,10 +1,12 @@
 """Every format, shape and way of saving a file gives the same rows, and a mistake is named with its line."""
 
 import csv
+import gzip
 import io
 import json
 import sys
 
+import openpyxl
 import pytest
 
 from litmodel import LitModelError
@@ -37,9 +39,13 @@ def read(tmp_path):
     def run(suffix, text, columns=None):
         path = tmp_path / f"data.{suffix}"
         path.write_bytes(text if isinstance(text, bytes) else text.encode())
-        return Rows(path, columns)
+        return messages_of(Rows(path, columns))
 
     return run
+
+
+def messages_of(rows):
+    return [row if isinstance(row, str) else row.messages for row in rows]
 
 
 FILES = {
@@ -59,7 +65,15 @@ FILES = {
     "blank rows": ("csv", "\n" + table([HEADER, [], CELLS[0], ["", " ", ""], *CELLS[1:], []])),
     "title": ("csv", 'My "data, final\n\n' + table(delimiter=";")),
     "extra columns": ("csv", table([["", *HEADER, "text"], *(["0", *cells, "x"] for cells in CELLS)])),
+    "title with a comma": ("csv", "Exported, by me, today\n" + table()),
     "joined": ("csv", table([HEADER, CELLS[0], HEADER, *CELLS[1:]])),
+    "joined with marks": ("csv", table([HEADER, CELLS[0]]) + "\ufeff" + table([HEADER, *CELLS[1:]], quoting=1)),
+    "joined in another order": (
+        "csv",
+        table([HEADER, CELLS[0], *(r[::-1] for r in (["INSTRUCTION", " Input", "Output"], *CELLS[1:]))]),
+    ),
+    "wrapped with a text": ("json", json.dumps({"text": "My data set", "data": RECORDS})),
+    "objects over several lines": ("jsonl", "\n".join(json.dumps(record, indent=1) for record in RECORDS)),
 }
 
 
@@ -79,7 +93,7 @@ def test_parquet(tmp_path, read):
     path = tmp_path / "rows.parquet"
     for records in (RECORDS, [{"messages": messages} for messages in CLEAN]):
         parquet.write_table(pyarrow.Table.from_pylist(records), path)
-        assert Rows(path) == CLEAN
+        assert messages_of(Rows(path)) == CLEAN
     parquet.write_table(pyarrow.table({"prompt": ["a", "b"], "completion": [1.0, float("nan")]}), path)
     with pytest.raises(LitModelError, match="row 2: 'completion' is null"):
         Rows(path)
@@ -93,6 +107,7 @@ def test_a_missing_pyarrow_names_the_extra(read, monkeypatch):
         read("parquet", "")
 
 
+IGNORED_Q = {"role": "user", "content": "Q", "weight": 0}
 SHARE_GPT = [{"from": "system", "value": "S"}, {"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
 
 
@@ -106,6 +121,12 @@ SHARE_GPT = [{"from": "system", "value": "S"}, {"from": "human", "value": "Q"}, 
         ({"messages": json.dumps(chat("Q", "A")), "system": "S"}, None, chat("Q", "A", "S")),
         ({"messages": chat([{"type": "text", "text": "Q"}], "A")}, None, chat("Q", "A")),
         ({"conversations": SHARE_GPT}, None, chat("Q", "A", "S")),
+        ({"prompt": chat("Q", None), "completion": chat(None, "A")}, None, [IGNORED_Q, *chat(None, "A")]),
+        ({"prompt": json.dumps(chat("Q", None)), "completion": "A"}, None, [IGNORED_Q, *chat(None, "A")]),
+        ({"instruction": "R", "output": "B", "history": [["Q", "A"]]}, None, chat("Q", "A") + chat("R", "B")),
+        ({"instruction": "R", "output": "B", "history": '[["Q", 1]]'}, None, chat("Q", "1") + chat("R", "B")),
+        ({"instruction": "", "input": "Q", "output": "A", "history": [], "tools": ""}, None, chat("Q", "A")),
+        ({"instruction": "Q", "text": "T", "output": "A"}, {"input": "text"}, chat("Q\n\nT", "A")),
         ({"text": " T\n"}, None, " T\n"),
         ({"q": "Q", "a": "A", "answer": "no"}, {"prompt": "Q", "completion": "A"}, chat("Q", "A")),
         ({"input": "Q", "output": "A"}, {"prompt": "input"}, chat("Q", "A")),
@@ -148,7 +169,7 @@ def test_a_null_output_on_line_41_says_line_41(read, suffix, text):
         ("csv", "prompt,answer,output\na,b,c\n", None, "could be in 'answer' or in 'output'"),
         ("csv", "prompt,output\na,b\nc,d, e\n", None, "line 3: the row has 3 cells"),
         ("csv", 'prompt,output\na,b\n"c,d\ne,f\n', None, "line 3: a quoted cell"),
-        ("csv", "prompt,output\na,b\nc,café\n".encode("cp1252"), None, "line 3: this is not UTF-8"),
+        ("csv", "prompt,output\na,b\nc,café\n".encode("cp1252"), None, "line 3: this is not UTF-8.*--encoding"),
         ("csv", "prompt,output\n", None, "has no rows"),
         ("csv", "", None, "has no rows"),
         ("json", "[]", None, "has no rows"),
@@ -160,15 +181,174 @@ def test_a_null_output_on_line_41_says_line_41(read, suffix, text):
         ("jsonl", '{"prompt": "a", "output": ["b"]}', None, "'output' is not text"),
         ("jsonl", lines([{"messages": chat("Q", None)}]), None, "line 1: 'messages' has no reply"),
         ("jsonl", lines([{"messages": [{"role": "Bob", "content": "a"}]}]), None, "the role 'Bob' in message 1"),
-        ("xlsx", "", None, "ends in one of"),
+        ("xlsx", "", None, "as an Excel workbook"),
+        ("docx", "", None, "ends in one of"),
+        ("jsonl.gz", gzip.compress(lines().encode(), mtime=0)[:-9], None, "Cannot read .*data.jsonl.gz"),
+        ("csv", "Q,A\nWhat is plain writing called?,text\nc,d\n", None, "the columns are 'Q', 'A'.*--columns"),
+        ("csv", "Q,A\na,b\nquestion,answer\nc,d\n", None, "the columns are 'Q', 'A'.*--columns"),
+        ("csv", 'Q,A\n"a\ntext\nb",c\n', None, "the columns are 'Q', 'A'.*--columns"),
+        (
+            "tsv",
+            'prompt\toutput\nQuote\t"To be\na\tb\nHeight\t6 feet 2"\n',
+            None,
+            "line 2: .* on line 4 .*separate rows",
+        ),
+        ("tsv", 'prompt\toutput\n"To be\tHamlet\nHeight\t6 feet 2"\n', None, "line 2: .* on line 3 .*separate rows"),
+        ("jsonl", '{"text": "a"}\n' * 700 + '{"text": "a", "id": ["\\udc00"]}', None, "line 701: 'id' holds the lone"),
+        ("jsonl", '{"text": "a"}\n{"text": "a", "x": ' + "[" * 5000 + "]" * 5000 + "}", None, "line 2: .*too deeply"),
+        ("jsonl", '{"text": "a"}\n{"text": "a", "x": ' + "[" * 500 + "]" * 500 + "}", None, "line 2: .*too deeply"),
+        ("jsonl", '{"text": 1' + "0" * 5000 + "}", None, "line 1: .*too long"),
+        ("jsonl", lines([RECORDS[0] | {"images": ["a.png"]}]), None, "line 1: 'images' cannot be used"),
+        ("jsonl", lines([RECORDS[0] | {"label": True}, RECORDS[0] | {"label": False}]), None, "line 2: 'label'.*bad"),
+        ("jsonl", lines([RECORDS[0] | {"weight": 0.5}]), None, "'weight' cannot be used"),
+        ("jsonl", lines([RECORDS[0] | {"history": ["a"]}]), None, "'history' must be a list of pairs"),
+        ("jsonl", lines([RECORDS[0] | {"tools": "[1"}]), None, "'tools' is not valid JSON"),
+        ("jsonl", lines([{"messages": [IGNORED_Q | {"weight": 0.5}]}]), None, "the weight 0.5 in message 1"),
+        ("jsonl", lines([{"messages": [IGNORED_Q | {"train_detail": [1]}]}]), None, "'train_detail' in message 1"),
+        ("jsonl", lines([{"messages": chat([{"type": "image"}], "A")}]), None, r"content\[0\] .* of type 'image'"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_a_mistake_is_named(read, suffix, text, columns, message):
     with pytest.raises(LitModelError, match=message):
         read(suffix, text, columns)
 
 
+ADD = {"name": "add", "parameters": {"type": "object", "properties": {"a": {"maximum": 2.5}}}}
+CALL = {"name": "add", "arguments": {"a": 1}}
+AS_SENT = CALL | {"arguments": '{"a": 1}'}
+
+
+@pytest.mark.parametrize(
+    ("call", "result", "tools"),
+    [
+        (
+            {"role": "assistant", "content": None, "tool_calls": [{"type": "function", "function": AS_SENT}]},
+            {"role": "tool", "content": '{"sum": 1}'},
+            {"tools": [{"type": "function", "function": ADD}]},
+        ),
+        (
+            {"role": "assistant", "function_call": AS_SENT},
+            {"role": "function", "content": {"sum": 1}},
+            {"functions": [ADD]},
+        ),
+        (
+            {"from": "function_call", "value": json.dumps(CALL)},
+            {"from": "observation", "value": '{"sum": 1}'},
+            {"tools": json.dumps([ADD])},
+        ),
+    ],
+    ids=["OpenAI", "OpenAI's older form", "LLaMA-Factory"],
+)
+@pytest.mark.filterwarnings("error")
+def test_tool_use_reads_the_same_in_every_shape(tmp_path, call, result, tools):
+    variables = {"chat_template_kwargs": {"enable_thinking": False}}
+    (file := tmp_path / "a.jsonl").write_text(
+        lines([{"messages": [*chat("Q", None), call, result]} | tools | variables])
+    )
+    (row,) = Rows(file)
+    assert row.messages[1:] == [
+        {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": CALL}]},
+        {"role": "tool", "content": '{"sum": 1}'},
+    ]
+    assert (row.tools, row.variables) == ([{"type": "function", "function": ADD}], {"enable_thinking": False})
+
+
+def test_parquet_does_not_give_one_call_the_arguments_of_another(tmp_path):
+    import pyarrow.parquet
+
+    calls = [CALL, {"name": "add", "arguments": {"b": 2}}]
+    records = [{"messages": [*chat("Q", None), {"role": "assistant", "tool_calls": [call]}]} for call in calls]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), file := tmp_path / "a.parquet")
+    assert [row.messages[1]["tool_calls"][0]["function"] for row in Rows(file)] == calls
+
+
+@pytest.mark.parametrize("key", ["weight", "train", "training", "loss"])
+@pytest.mark.parametrize("no", [0, False, 0.0])
+def test_each_trainers_way_to_skip_a_reply(read, key, no):
+    messages = [*chat("Q", "A"), *chat("R", "B")]
+    given = [messages[0], messages[1] | {key: no}, messages[2], messages[3] | {key: 1}]
+    assert [each.get("weight") for each in read("jsonl", lines([{"messages": given}]))[0]] == [None, 0, None, None]
+
+
+def test_columns_that_are_not_used_are_listed_once(read):
+    rows = [{"instruction": "Sum up.", "text": "An article.", "output": "A", "empty": ""}] * 2
+    with pytest.warns(UserWarning) as notes:
+        read("jsonl", lines([*rows, rows[0] | {"late": 1}]))
+    assert len(notes) == 1 and """not used: 'text', 'late'. If""" in str(notes[0].message)
+    assert """--columns '{"input": "text"}'""" in str(notes[0].message)
+
+
+def test_a_row_that_holds_a_list_of_texts_is_no_wrapper(read):
+    row = {"text": "T", "spans": [{"text": "no"}]}
+    assert read("jsonl", lines([row, row])) == ["T", "T"]
+    assert read("json", json.dumps({"prompt": "Q", "completion": "A", "sources": [{"text": "no"}]})) == [chat("Q", "A")]
+
+
+def test_a_named_encoding(tmp_path):
+    (file := tmp_path / "a.csv").write_bytes("prompt,output\nÿþ?,café\n".encode("cp1252"))
+    assert messages_of(Rows(file, encoding="cp1252")) == [chat("ÿþ?", "café")]
+    for wrong, message in [("ascii", "line 2: this is not ascii"), ("nope", "not an encoding"), ("zip", "not an enc")]:
+        with pytest.raises(LitModelError, match=message):
+            Rows(file, encoding=wrong)
+
+
+def test_a_workbook(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["About these rows"])
+    for name, rows in {"one": [["Title"], [], HEADER, [*CELLS[0][:2], 3]], "two": [HEADER, *CELLS[1:]]}.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(file := tmp_path / "a.xlsx")
+    with pytest.warns(UserWarning) as notes:
+        assert messages_of(Rows(file)) == CLEAN
+    assert "sheet 'Sheet'" in str(notes[0].message) and "'Title'" in str(notes[1].message)
+    book["one"].append(["Q"])
+    book.save(file)
+    with pytest.raises(LitModelError, match="sheet 'one', row 5: 'output' is empty"):
+        Rows(file)
+
+
+def test_a_folder_or_a_pattern_of_shards(tmp_path):
+    (tmp_path / "a-0.jsonl.gz").write_bytes(gzip.compress(lines(RECORDS[:1]).encode()))
+    (tmp_path / "a-1.csv.gz").write_bytes(gzip.compress(table([HEADER, *CELLS[1:]]).encode("utf-16")))
+    (tmp_path / "README.md").write_text("About")
+    (tmp_path / "dataset_info.json").write_text("{}")
+    with pytest.warns(UserWarning, match="Skipped in .*: README.md, dataset_info.json"):
+        assert messages_of(rows := Rows(tmp_path)) == CLEAN
+    assert rows.place(2) == f"{tmp_path / 'a-1.csv.gz'}, line 3"
+    (tmp_path / "test-0.jsonl").write_text(lines())
+    assert messages_of(Rows(tmp_path / "a-*")) == CLEAN
+    with pytest.raises(LitModelError, match="test-0.jsonl beside its other files"):
+        Rows(tmp_path)
+    with pytest.raises(LitModelError, match="no file matches"):
+        Rows(tmp_path / "b-*")
+
+
+def test_a_data_set(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (folder := tmp_path / "owner" / "name").mkdir(parents=True)
+    (folder / "train.jsonl").write_text(lines(), encoding="utf-8")
+    (folder / "test.jsonl").write_text(lines(RECORDS[2:]), encoding="utf-8")
+    for suffix, expected in {":train": CLEAN, ":test": CLEAN[2:], ":default:train[:2]": CLEAN[:2]}.items():
+        assert messages_of(Rows(f"{folder}{suffix}")) == expected
+    with pytest.raises(LitModelError, match="Unknown split.*owner/name:SPLIT"):
+        Rows(f"{folder}:dev")
+
+    datasets.load_dataset(str(folder)).save_to_disk(saved := tmp_path / "saved")
+    assert [messages_of(Rows(name)) for name in (saved, f"{saved}:test", saved / "test")] == [CLEAN, *[CLEAN[2:]] * 2]
+
+    load_dataset = datasets.load_dataset  # a Hub id takes the same call; here it is led to the folder
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, *a, **k: load_dataset(str(tmp_path / name), *a, **k))
+    assert messages_of(rows := Rows("owner/name")) == CLEAN and rows.place(1) == "owner/name, row 2"
+    with pytest.raises(LitModelError, match="no file or folder owner/rows.jsonl"):
+        Rows("owner/rows.jsonl")
+
+
 def test_the_example_file_has_distinct_questions_in_one_style():
-    rows = Rows(EXAMPLE_FILE)
+    rows = messages_of(Rows(EXAMPLE_FILE))
     assert len({row[0]["content"] for row in rows}) == 120
     assert all(row[1]["content"].startswith("Ahoy! ") for row in rows)

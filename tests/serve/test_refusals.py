@@ -32,7 +32,7 @@ def refusal(response, status):
         ("top_logprobs", 21),
         ("stream", "yes"),
         ("messages", []),
-        ("messages", [{"role": "tool", "content": "4"}]),
+        ("messages", [{"role": "narrator", "content": "4"}]),
         ("messages", [{"role": "assistant", "content": "", "tool_calls": [{}]}]),
         ("messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
     ],

@@ -182,8 +182,8 @@ def test_the_loss_falls_on_replies_and_their_ends(make, tmp_path, version):
 
 def test_a_plain_text_finetune_keeps_the_prefix(make, tmp_path):
     tokenizer = Tokenizer(make(3))
-    tokenizer.chat_template = choose_template(Rows(write_rows(tmp_path, {"text": "a"})), tokenizer)
-    assert tokenizer.encode_chat(chat("the cat")) == tokenizer.encode("the cat")
+    ids, _ = encode_rows(Rows(write_rows(tmp_path, {"text": "the cat"})), tokenizer, 128)[0]
+    assert ids.tolist() == [*tokenizer.encode("the cat"), tokenizer.eos_id] and ids[:2].tolist() == [301, 303]
 
 
 @pytest.mark.parametrize("version", [2, 3])

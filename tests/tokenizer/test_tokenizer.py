@@ -75,7 +75,12 @@ def write(folder, backend=None, model_type="llama", **settings):
 
 
 def assert_equals_transformers(folder):
+    """The rules of a tokenizer.json are taken from the file. `transformers` would put those of its class there."""
     ours, theirs = Tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+    if (file := folder / "tokenizer.json").exists():
+        as_written = tokenizers.Tokenizer.from_file(str(file))
+        for rule in ("normalizer", "pre_tokenizer", "decoder", "post_processor"):
+            setattr(theirs.backend_tokenizer, rule, getattr(as_written, rule))
     assert (ours.bos_id, ours.eos_id, ours.vocab_size) == (theirs.bos_token_id, theirs.eos_token_id, len(theirs))
     for flag in (True, False):
         for text in TEXTS:
@@ -94,6 +99,15 @@ def assert_equals_transformers(folder):
 )
 def test_real_tokenizers(repo):
     assert_equals_transformers(locate(repo, weights=False))
+
+
+@pytest.mark.real
+def test_smollm2_gets_the_ids_of_its_tokenizer_json_and_a_result_gives_them_in_transformers(tmp_path):
+    folder, text = locate("HuggingFaceTB/SmolLM2-135M-Instruct"), "Steps:\n\n1. Boil the water.\n\n2. Add the pasta."
+    expected = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    Tokenizer(folder).save(tmp_path)
+    shutil.copy(folder / "config.json", tmp_path)
+    assert Tokenizer(folder).encode(text) == AutoTokenizer.from_pretrained(tmp_path).encode(text) == expected
 
 
 @pytest.mark.parametrize(
@@ -182,8 +196,8 @@ def test_where_the_template_comes_from(tmp_path):
         (WRITES_BOS, [], "one or more messages"),
         (WRITES_BOS, "hello", "one or more messages"),
         (WRITES_BOS, CHAT[0], "one or more messages"),
-        (WRITES_BOS, ["hello"], "Message 1"),
-        (WRITES_BOS, [CHAT[0], {"role": "user", "content": None}], "Message 2"),
+        (WRITES_BOS, ["hello"], r"messages\[0\] must have"),
+        (WRITES_BOS, [CHAT[0], {"role": "user", "content": None}], r"messages\[1\].content"),
         (WRITES_BOS, [{"role": "user", "content": "a\udc80"}], "lone surrogate"),
     ],
 )
@@ -243,8 +257,9 @@ def digits_apart():
 @pytest.mark.parametrize(
     "model_type", ["mistral", "qwen2", "qwen3", "phi", "phi3", "olmo2", "smollm3", "gpt_bigcode", "starcoder2", "glm"]
 )
-def test_which_families_heed_the_class(tmp_path, model_type, name):
+def test_no_family_or_class_changes_the_rules(tmp_path, model_type, name):
     assert_equals_transformers(write(tmp_path, digits_apart(), model_type, tokenizer_class=name))
+    assert Tokenizer(tmp_path).encode("the 23") == digits_apart().encode("the 23").ids
 
 
 @pytest.mark.parametrize("name", [None, "GemmaTokenizer"])

@@ -1,0 +1,62 @@
+"""The one reader of the rows that users bring, for finetuning, pretraining and `generate --prompts`."""
+
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from litmodel.data.json_files import read_json_records
+from litmodel.data.records import IsHeader, Record, fixed_place, is_blank, open_data
+from litmodel.data.sources import ROW_SUFFIXES, DataSet, Source, suffix_of
+from litmodel.data.tables import read_csv, read_workbook
+from litmodel.errors import LitModelError
+
+
+def read_records(source: Source, is_header: IsHeader, encoding: str | None = None) -> Iterator[Record]:
+    """All but blank records. `is_header` tells the names of a row from a title or a wrapper around the rows."""
+    if isinstance(source, DataSet):
+        records = _data_set(source)
+    elif (suffix := suffix_of(source)) in (".json", ".jsonl", ".ndjson"):
+        records = read_json_records(open_data(source, encoding), source, is_header)
+    elif suffix in (".csv", ".tsv"):
+        records = read_csv(source, is_header, encoding)
+    elif suffix == ".xlsx":
+        records = read_workbook(source, is_header)
+    elif suffix == ".parquet":
+        records = _parquet(source)
+    else:
+        raise LitModelError(f"{source} is not a data file. Give one that ends in one of {', '.join(ROW_SUFFIXES)}.")
+    return (record for record in records if not all(map(is_blank, record.values)))
+
+
+def _parquet(path: Path) -> Iterator[Record]:
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError as error:
+        raise LitModelError(f'Reading {path} needs pyarrow: pip install "litmodel[parquet]"') from error
+    try:
+        with parquet.ParquetFile(path) as file:
+            yield from _arrow_rows(path, (row for batch in file.iter_batches(1024) for row in batch.to_pylist()))
+    except (OSError, pyarrow.ArrowException) as error:
+        raise LitModelError(f"Cannot read {path} as Parquet: {error}") from error
+
+
+def _data_set(source: DataSet) -> Iterator[Record]:
+    try:
+        yield from _arrow_rows(source, source.rows)
+    except ImportError as error:  # a column of images or sounds needs a library to decode it
+        raise LitModelError(f"Cannot read {source}: {error}") from error
+
+
+def _arrow_rows(source: Source, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
+    for number, row in enumerate(rows, start=1):
+        values = [_without_filler(value) for value in row.values()]
+        yield Record(list(row), values, partial(fixed_place, f"{source}, row {number}"))
+
+
+def _without_filler(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all of them, with null for those that it lacked."""
+    if isinstance(value, dict):
+        return {key: _without_filler(item) for key, item in value.items() if item is not None}
+    return [_without_filler(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,204 @@
+"""What a chat template does with a conversation: its turn markers, how it ends a reply, and what it leaves out.
+
+A template is a program that states none of this, so we render small conversations with it, and look at the text.
+"""
+
+import json
+import re
+import secrets
+import warnings
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+from typing import Any, Literal
+
+from litmodel.errors import LitModelError
+from litmodel.tokenizer.chat_template import render, variables_of
+from litmodel.tokenizer.chatglm import ChatGLMVocabulary
+from litmodel.tokenizer.conversation import BadChat, Conversation, Message
+from litmodel.tokenizer.json_vocabulary import JsonVocabulary
+
+# Texts that no message holds, and that come through any template unchanged.
+ESCAPE = f"E{secrets.token_hex(12)}E"  # put inside a marker's name, it makes that plain text. Encoding removes it
+MARK = f"M{secrets.token_hex(12)}M"  # shows where in the rendering something went
+
+_WAY_OUT = "Choose a model whose template has tools, or give one that has, such as --chat_template chatml"
+_QUESTION, _ANSWER = {"role": "user", "content": MARK}, {"role": "assistant", "content": MARK}
+_FUNCTION = {"name": "f", "arguments": {"x": MARK}}
+_CALL = {"role": "assistant", "content": "", "tool_calls": [{"id": "123456789", "function": _FUNCTION}]}
+_RESULT = {"role": "tool", "content": MARK, "name": "f", "tool_call_id": "123456789"}
+
+
+class ChatFormat:
+    """One template with one vocabulary. Get it from `Tokenizer.chat_format`."""
+
+    def __init__(
+        self, template: str, vocabulary: JsonVocabulary | ChatGLMVocabulary, stop_ids: set[int], now: datetime | None
+    ) -> None:
+        self.template, self._vocabulary, self._stop_ids, self._now = template, vocabulary, stop_ids, now
+        self.added_tokens = vocabulary.added_tokens()
+
+    def prepare(self, conversation: Conversation) -> Conversation:
+        """Escape the turn markers in a conversation, and refuse it if the template would leave out its tool use."""
+        for name in conversation.variables.keys() - variables_of(self.template) if conversation.variables else ():
+            warnings.warn(f"The chat template does not use {name[:40]!r} of chat_template_kwargs.", stacklevel=2)
+        parts = conversation.messages, conversation.tools, conversation.variables
+        escaped = Conversation(*map(self._escape, parts))
+        try:
+            self._require_tool_use(escaped)
+        except LitModelError:
+            with suppress(LitModelError):
+                self._require_tool_use(as_sent := _in_openai_form(escaped))
+                return as_sent
+            raise
+        return escaped
+
+    def render(self, conversation: Conversation, *, add_generation_prompt: bool) -> str:
+        variables = {"documents": None} | self._vocabulary.named_tokens | conversation.variables
+        variables |= {"messages": conversation.messages, "tools": conversation.tools}
+        return render(self.template, variables | {"add_generation_prompt": add_generation_prompt}, self._now)
+
+    def render_unfinished(self, conversation: Conversation) -> str:
+        """The text up to the end of the last message's content, for the model to go on from."""
+        *earlier, last = conversation.messages
+        if last.get("tool_calls"):
+            raise BadChat("continue_final_message", "cannot continue a message that has tool calls")
+        marked = last | {"content": f"{last['content']}{MARK} "}  # the space shows whether the template trims
+        text = self.render(conversation.with_messages([*earlier, marked]), add_generation_prompt=False)
+        text, found, rest = text.rpartition(MARK)
+        if not found:
+            raise BadChat("continue_final_message", "cannot be used, as the chat template leaves out the last message")
+        return text if rest.startswith(" ") or not last["content"] else text.rstrip()
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        """The ids of renderings. Nothing is added to them, as a template writes its own BOS if it wants one."""
+        if any(ESCAPE in text for text in texts):
+            return self._vocabulary.encode_escaped(texts, ESCAPE)
+        return self._vocabulary.encode(texts, False)
+
+    @cached_property
+    def end_of_turn(self) -> int | None:
+        """The token that the template ends a reply with, if it writes one. The model need not stop on it."""
+        between_turns = self._tokens_in(self._between(_QUESTION, _ANSWER, _QUESTION))
+        any_marker = self.tokens_pattern(set(self._tokens_in(self.closing_text)))
+        until_next_turn = re.split(rf"(?:{any_marker})(?=\w)", self.closing_text)[0]  # a marker before a role's name
+        closing = self._tokens_in(until_next_turn)
+        always = [token for token in closing if token in between_turns] or closing
+        return next((token for token in always if token in self._stop_ids), always[-1] if always else None)
+
+    @cached_property
+    def stop_ids(self) -> set[int]:
+        """The tokens that end a reply in this format."""
+        return self._stop_ids | (set() if self.end_of_turn is None else {self.end_of_turn})
+
+    @cached_property
+    def closing_text(self) -> str:
+        """What the template writes after the last reply."""
+        return self._probe(_QUESTION, _ANSWER)[-1]
+
+    @cached_property
+    def closing_ids(self) -> dict[bool, int | None]:
+        """The token to end a reply with where the template writes none, by whether the reply calls a tool.
+
+        GLM's models, for one, end a reply by opening the next speaker's turn.
+        """
+        gaps = {False: self._between(_QUESTION, _ANSWER, _QUESTION), True: self._between(_QUESTION, _CALL, _RESULT)}
+        found = {calls: [t for t in self._tokens_in(gap) if t in self.stop_ids] for calls, gap in gaps.items()}
+        return {calls: next(iter(tokens or found[False]), self.end_of_turn) for calls, tokens in found.items()}
+
+    @cached_property
+    def inline_reasoning(self) -> Literal["kept", "cut", "doubled"]:
+        """What becomes of a <think> block in the content of the last reply."""
+        reply = {"role": "assistant", "content": f"<think>\nHmm.\n</think>\n\n{MARK}"}
+        before_answer = self._between(_QUESTION, reply)
+        if before_answer.count("<think>") > 1 or before_answer.count("</think>") > 1:
+            return "doubled"
+        if "Hmm." in before_answer or not before_answer:
+            return "kept"
+        return "doubled" if "</think>" in before_answer else "cut"
+
+    def tokens_pattern(self, ids: set[int]) -> str:
+        """A regular expression for those of these tokens that a text can spell."""
+        names = sorted((name for name, id_ in self.added_tokens.items() if id_ in ids), key=len, reverse=True)
+        return "|".join(map(re.escape, names)) or "(?!)"
+
+    @cached_property
+    def _turn_markers(self) -> re.Pattern[str]:
+        """Matches the first character of BOS, of a stop token, or of a token that the template puts between turns."""
+        ids = set(self._tokens_in(" ".join(self._probe(_QUESTION, _ANSWER, _QUESTION)[1:])))
+        # A default system message may mention other tokens, and a tool's result is often wrapped in some that people
+        # write themselves, such as <tool_response>. In these places, only a special token is a turn marker.
+        around_system = self._probe({"role": "system", "content": MARK}, _QUESTION)
+        others = [*around_system, self._probe(_QUESTION)[0], self._between(_QUESTION, _ANSWER, _RESULT)]
+        ids |= {token for token in self._tokens_in(" ".join(others)) if not self._vocabulary.decode([token], True)}
+        ids -= {id_ for name, id_ in self.added_tokens.items() if "think" in name.lower()}
+        ids |= self.stop_ids | set(self._tokens_in(self._vocabulary.named_tokens.get("bos_token", "")))
+        return re.compile(f"(?={self.tokens_pattern(ids)}).", re.DOTALL)
+
+    def _escape(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._turn_markers.sub(rf"\g<0>{ESCAPE}", value)
+        if isinstance(value, dict):
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
+        return [self._escape(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def _require_tool_use(self, conversation: Conversation) -> None:
+        """Give each tool, call and result a mark, and look for all of them in the rendering."""
+        kind_of: dict[str, str] = {}
+
+        def mark(kind: str) -> str:
+            kind_of[text := f"{MARK}{len(kind_of)}_"] = kind
+            return text
+
+        def renamed(item: dict[str, Any], kind: str) -> dict[str, Any]:
+            return item | {"function": {**item["function"], "name": item["function"]["name"] + mark(kind)}}
+
+        def marked(message: Message) -> Message:
+            if "tool_calls" in message:
+                return message | {
+                    "tool_calls": [renamed(call, "one of their tool calls") for call in message["tool_calls"]]
+                }
+            return message | {"content": mark("one of their tool results")} if message["role"] == "tool" else message
+
+        tools = [renamed(tool, "the tools") for tool in conversation.tools] if conversation.tools else None
+        messages = [marked(message) for message in conversation.messages]
+        if kind_of:
+            text = self.render(Conversation(messages, tools, conversation.variables), add_generation_prompt=False)
+            shown = set(re.findall(rf"{MARK}\d+_", text))
+            if left_out := [kind for text, kind in kind_of.items() if text not in shown]:
+                field = "tools" if left_out[0] == "the tools" else "messages"
+                raise BadChat(field, f"cannot be used, as the chat template leaves out {left_out[0]}. {_WAY_OUT}")
+
+    def _probe(self, *messages: Message) -> list[str]:
+        """What the template writes before, between and after the contents. Nothing, if it refuses them."""
+        try:
+            parts = self.render(Conversation(list(messages)), add_generation_prompt=False).split(MARK)
+        except LitModelError:
+            return [""]
+        return parts if len(parts) > len(messages) else [""]
+
+    def _between(self, *messages: Message) -> str:
+        """What it writes between the last two."""
+        parts = self._probe(*messages)
+        return parts[-2] if len(parts) > 1 else ""
+
+    def _tokens_in(self, text: str) -> list[int]:
+        """The added tokens, but for runs of spaces, which some vocabularies have among them."""
+        added = set(self.added_tokens.values())
+        ids = [token for token in self.encode([text])[0] if token in added]
+        return [token for token in ids if self._vocabulary.decode([token], False).strip()]
+
+
+def _in_openai_form(conversation: Conversation) -> Conversation:
+    """DeepSeek's templates take a call's arguments only as a string, and its empty content only as None."""
+
+    def convert(message: Message) -> Message:
+        if "tool_calls" not in message:
+            return message
+        calls = []
+        for call in message["tool_calls"]:
+            arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+            calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+        return message | {"content": message["content"] or None, "tool_calls": calls}
+
+    return conversation.with_messages([convert(message) for message in conversation.messages])

@@ -1,0 +1,296 @@
+"""A run's folder. One run uses it at a time, and whatever else the user keeps there is left alone.
+
+```
+settings.yaml     what --config takes to repeat or resume the run
+step-000100/      a checkpoint: a result that runs as it is, plus training_state.pt
+final/            the result
+logs/             losses
+previous-1/       an earlier run that was started in the same folder
+```
+"""
+
+import copy
+import glob
+import itertools
+import re
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+import torch
+import yaml
+from filelock import FileLock, Timeout
+from torch import Tensor, nn
+
+from litmodel.checkpoint import save
+from litmodel.checkpoint.load import Checkpoint
+from litmodel.errors import LitModelError
+from litmodel.files import new_folder, read_json
+from litmodel.model import GPT
+from litmodel.tokenizer import Tokenizer
+from litmodel.train.batches import Schedule
+from litmodel.train.distributed import is_first_process, total
+from litmodel.train.logging import say
+from litmodel.train.settings import RunArgs
+from litmodel.train.state import FORMAT_VERSION, STATE_FILE, SavedState, gather, load_state, state_of
+
+if TYPE_CHECKING:
+    from litmodel.train.trainer import Trainer
+
+# The names of what we write.
+_PARTIAL = re.compile(r"\.(final|step-\d{6,})\.partial-(\d+|old)")
+_IN_A_RESULT = re.compile(
+    r"(adapter_|generation_|tokenizer_)?config\.json|(adapter_model|model(-\d+-of-\d+)?)\.safetensors(\.index\.json)?"
+    r"|tokenizer\.(json|model)|chat_template\.jinja|training_state\.pt"
+)
+_LOGS = ("csv/version_*", "tensorboard/events.out.tfevents.*", "wandb/*run-*", "wandb/debug*.log", "wandb/latest-run")
+
+
+def state_to_resume(run: RunArgs) -> SavedState | None:
+    """That of the newest checkpoint, if the run is to resume."""
+    path = Path(str(run.out_dir)).expanduser()
+    if not run.resume:
+        return None
+    if not (checkpoints := checkpoints_in(path)):
+        say(f"There is no checkpoint in {path} yet, so the run starts from the beginning.")
+        return None
+    return SavedState.read(checkpoints[-1])
+
+
+class OutDir:
+    """Every process has one, and only the first writes. Use it in a `with` block, which holds the folder's lock.
+
+    Args:
+        base: The model that is trained from.
+        resumed: From `state_to_resume`.
+        identity: What must be the same for a checkpoint to be one of this run.
+        settings: The command's options besides `run`, for settings.yaml.
+    """
+
+    def __init__(
+        self,
+        run: RunArgs,
+        schedule: Schedule,
+        base: Checkpoint,
+        tokenizer: Tokenizer,
+        resumed: SavedState | None,
+        *,
+        identity: dict[str, Any],
+        settings: dict[str, Any],
+    ) -> None:
+        self.path = Path(str(run.out_dir)).expanduser()
+        self.final, self.logs, self.settings = self.path / "final", self.path / "logs", _settings_file(self.path)
+        self.base, self.tokenizer, self._resumed = base, tokenizer, resumed
+        self._identity = identity | {"seed": run.seed, "train.global_batch_size": schedule.batch_size}
+        self._options = settings | asdict(replace(run, resume=False))
+        self._keep, self._steps = run.train.keep_checkpoints, schedule.steps
+        self._lock = FileLock(self.path / ".litmodel.lock")  # the system releases it if the process is killed
+        self.losses: list[float] = resumed.content["losses"] if resumed else []  # one for each step taken
+        self.val_losses: dict[int, float] = resumed.content["val_losses"] if resumed else {}  # by step
+
+    def __enter__(self) -> Self:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            if is_first_process():
+                self._lock.acquire(blocking=False)
+        except Timeout:
+            raise LitModelError(f"Another run is using {self.path}. Wait for it, or choose another out_dir.") from None
+        except OSError as error:
+            raise LitModelError(f"Cannot use {self.path} as out_dir: {error.strerror}.") from error
+        try:
+            self._check()
+        except BaseException:
+            self._lock.release()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+    def _check(self) -> None:
+        checkpoints = checkpoints_in(self.path)
+        for path in (self.final, *self.path.glob("step-" + "[0-9]" * 6)):
+            if path.exists() and not _is_our_result(path) and (path.is_file() or any(path.iterdir())):
+                in_the_way = f"{path} was not written by litmodel, and this run needs such names"
+                raise LitModelError(f"{in_the_way}. Move it, or choose another out_dir.")
+        # Starting a run moves the earlier one aside, which would leave the new one without what it started from.
+        for start in (self.base.folder, Path(self._options.get("model") or self.base.folder)):
+            if any(start.resolve().is_relative_to(path.resolve()) for path in (self.final, *checkpoints)):
+                raise LitModelError(f"The model {start} is a result in {self.path}. Choose another out_dir.")
+        if self._resumed:
+            way_out = f"Use --config {self.settings} --resume true"
+            self._resumed.check(self._identity, self._options, self._steps, way_out)
+
+    @property
+    def is_finished(self) -> bool:
+        return len(self.losses) == self._steps and _is_our_result(self.final)
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"step-{step:06d}"
+
+    def start(self, trainer: "Trainer") -> int:
+        """Make way for the run, and restore the trainer if it resumes. Returns how many steps are done."""
+        fabric, n_done = trainer.fabric, len(self.losses)
+        if total(fabric, n_done != fabric.broadcast(n_done)):  # this also makes everyone wait before anything moves
+            raise LitModelError(f"The machines see different checkpoints in {self.path}. They must share that folder.")
+        self._writes = fabric.is_global_zero
+        if self._writes:
+            text = yaml.safe_dump(self._options, sort_keys=False, allow_unicode=True).encode()
+            self._move_earlier_run_aside(text)
+            _replace_file(self.settings, text)
+        if self._resumed:
+            load_state(trainer, self._resumed.content)
+        return n_done
+
+    def save_checkpoint(self, trainer: "Trainer", step: int) -> None:
+        state = {"format_version": FORMAT_VERSION, **state_of(trainer)}
+        state |= {"losses": self.losses, "val_losses": self.val_losses}
+        state |= {"identity": self._identity, "settings": self._options}
+        state["started"] = (self.tokenizer.now or datetime.now()).isoformat()
+        if self._writes:
+            with new_folder(self.checkpoint(step)) as folder:
+                self._write_result(trainer.model, state["weights"], folder)
+                _write_state(state, folder / STATE_FILE)
+            for old in checkpoints_in(self.path)[: -self._keep] if self._keep else []:
+                if all(_IN_A_RESULT.fullmatch(file.name) for file in old.iterdir()):  # the user has added nothing
+                    # Renamed first, so that half a checkpoint is never left under a checkpoint's name.
+                    shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial-old")))
+        trainer.fabric.barrier()
+
+    def save_result(self, trainer: "Trainer") -> None:
+        weights = gather(trainer, trainer.trained)
+        if self._writes:
+            with new_folder(self.final) as folder:
+                self._write_result(trainer.model, weights, folder)
+
+    def stop(self, step: int, signals: list[int]) -> NoReturn:
+        """Exit as a program that a signal ended does. The first process alone reports a failure."""
+        say(f"Saved {self.checkpoint(step)}. To go on, run the same command with --resume true.")
+        number = signals[0] if signals else signal.SIGTERM
+        raise SystemExit(128 + number if self._writes else 0)
+
+    def set_aside_diverged(self, cause: Exception) -> str:
+        """Keep `--resume` away from weights that gave no finite loss, and return what to tell the user."""
+        if not self._writes:
+            raise SystemExit(0) from None  # the first process says why, and fails
+        step = len(self.losses)
+        if (path := self.checkpoint(step)).exists():
+            names = (self.path / f"diverged-{path.name}{'-again' * n}" for n in itertools.count())
+            path.rename(next(name for name in names if not name.exists()))
+        good = checkpoints_in(self.path)
+        kept = f"The last good checkpoint is {good[-1]}" if good else "None was saved"
+        return f"{cause} after step {step}. {kept}. Try a lower --train.lr, or --precision 32-true."
+
+    def _write_result(self, model: GPT, weights: dict[str, Tensor], folder: Path) -> None:
+        """Save through a bare copy that holds only what was trained, as the real model may be wrapped or sharded."""
+        with torch.device("meta"):
+            bare = type(model)(copy.copy(model.config)).requires_grad_(False)
+        for name, weight in weights.items():
+            path, _, kind = name.rpartition(".")
+            setattr(bare.get_submodule(path), kind, nn.Parameter(weight))
+        if model.config.tie_embeddings:
+            bare.lm_head.weight = bare.wte.weight
+        save.save_result(bare, self.base, self.tokenizer, folder)
+
+    def _move_earlier_run_aside(self, new_settings: bytes) -> None:
+        """So that nothing here is stale, and nothing is lost."""
+        for path in self.path.iterdir():
+            if _PARTIAL.fullmatch(path.name):  # of a run that was killed while it saved
+                shutil.rmtree(path)
+        results = [self.final]
+        if not self._resumed:
+            results += [*checkpoints_in(self.path), *self.path.glob("diverged-step-*")]
+        earlier = list(filter(_is_our_result, results))
+        if not self._resumed and self.settings.exists():
+            logs = [path for pattern in _LOGS for path in self.logs.glob(pattern)]
+            if earlier or logs or self.settings.read_bytes() != new_settings:
+                earlier += [*dict.fromkeys(logs), self.settings]  # last, as it shows that the others are ours
+        if earlier:
+            aside = next(path for n in itertools.count(1) if not (path := self.path / f"previous-{n}").exists())
+            for path in earlier:
+                (target := aside / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
+                path.rename(target)
+            print(f"Moved the earlier results to {aside}", file=sys.stderr)
+
+
+def checkpoints_in(out_dir: Path) -> list[Path]:
+    """Oldest first. One appears under its name only when it is whole."""
+    found = [path for path in out_dir.glob("step-*") if re.fullmatch(r"step-\d{6,}", path.name)]
+    return sorted(filter(_is_our_result, found), key=lambda path: int(path.name.removeprefix("step-")))
+
+
+def _is_our_result(folder: Path) -> bool:
+    """It has our training state; or it is beside our settings, and has a tokenizer as we save one."""
+    if (folder / STATE_FILE).is_file() and (folder / "tokenizer_config.json").is_file():
+        return True
+    with suppress(LitModelError):
+        kind = read_json(folder / "tokenizer_config.json").get("tokenizer_class")
+        return kind in ("PreTrainedTokenizerFast", "ChatGLMTokenizer") and _settings_file(folder.parent).exists()
+    return False
+
+
+def _settings_file(out_dir: Path) -> Path:
+    """settings.yaml, unless the user has a file of that name. Ours lists every option of a run."""
+    usual = out_dir / "settings.yaml"
+    if not usual.exists():
+        return usual
+    with suppress(OSError, yaml.YAMLError, AttributeError):
+        if {"out_dir", "resume", "strategy", "logger_name", "train", "eval"} <= yaml.safe_load(
+            usual.read_bytes()
+        ).keys():
+            return usual
+    return out_dir / "litmodel-settings.yaml"
+
+
+def _replace_file(path: Path, content: bytes) -> None:
+    """Whole or not at all."""
+    partial = path.with_name(".litmodel-settings.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise LitModelError(f"Cannot write {path}: {error.strerror}. Free some space, or change out_dir.") from error
+
+
+def _write_state(state: dict[str, Any], path: Path) -> None:
+    with path.open("wb") as file:
+        try:
+            torch.save(state, file)
+        except RuntimeError as error:  # torch raises its own error while it cleans up after the system's
+            raise OSError(str(error.__context__ or error).partition("\n")[0]) from error
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Note Ctrl-C and SIGTERM in a list, so that the step can be finished and saved. A second Ctrl-C acts at once."""
+    received: list[int] = []
+
+    def note(number: int, frame: Any) -> None:
+        if received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def absolute(name: str | None) -> str | None:
+    """A path or a pattern that holds from any folder. A Hub id stays as it is."""
+    if not name:
+        return name
+    path = Path(name).expanduser()
+    is_local = path.exists() or Path(str(path).partition(":")[0]).is_dir() or glob.glob(str(path), recursive=True)  # noqa: PTH207
+    return str(path.resolve()) if is_local else name
