@@ -10,10 +10,26 @@ if TYPE_CHECKING:
     from litmodel.api import LLM
     from litmodel.engine.request import Completion
     from litmodel.engine.server import ModelServer, Request
+    from litmodel.logprobs import MicroBatch
     from litmodel.model import GPT, KVCache
     from litmodel.sampling import SamplingParams
+    from litmodel.tracing import Trace
+    from litmodel.train.api import finetune
 
-__all__ = ["GPT", "LLM", "Completion", "Config", "KVCache", "LitModelError", "ModelServer", "Request", "SamplingParams"]
+__all__ = [
+    "GPT",
+    "LLM",
+    "Completion",
+    "Config",
+    "KVCache",
+    "LitModelError",
+    "MicroBatch",
+    "ModelServer",
+    "Request",
+    "SamplingParams",
+    "Trace",
+    "finetune",
+]
 
 # These need torch, which takes a second to import, so `litmodel --help` must not touch them.
 _HOMES = {
@@ -24,6 +40,9 @@ _HOMES = {
     "SamplingParams": "sampling",
     "ModelServer": "engine.server",
     "Request": "engine.server",
+    "MicroBatch": "logprobs",
+    "Trace": "tracing",
+    "finetune": "train.api",
 }
 
 

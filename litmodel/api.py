@@ -3,24 +3,35 @@
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import AbstractContextManager
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from litmodel import lora
+from litmodel.attach import add_lora, lora_disabled
 from litmodel.checkpoint.adapters import open_model
 from litmodel.checkpoint.hub import check_not_swapped
+from litmodel.checkpoint.load import Checkpoint
+from litmodel.checkpoint.save import save_model
+from litmodel.checkpoint.unmerged import load_unmerged
+from litmodel.config import Config
 from litmodel.devices import Devices, Placement, explain_out_of_memory, pick_dtype
-from litmodel.engine.frontend import Frontend, InputProcessor, Prompt
+from litmodel.engine.frontend import CHAT_OPTIONS, Frontend, InputProcessor, Prompt
 from litmodel.engine.request import Completion
 from litmodel.errors import LitModelError
 from litmodel.kernels.backends import backends_for
 from litmodel.kernels.dispatch import Kernels
+from litmodel.logprobs import pack
 from litmodel.model import GPT
 from litmodel.quantize import quantize_linear
+from litmodel.sampling import for_sample
 from litmodel.tokenizer import Tokenizer, open_chat_template
+from litmodel.tracing import Trace, trace
 
 AdapterNames = str | Sequence[str | None] | None
 
@@ -38,6 +49,8 @@ class LLM:
 
     def __init__(self, model: GPT, tokenizer: Tokenizer | None = None) -> None:
         self._frontend = Frontend(model, tokenizer)
+        self._checkpoint: Checkpoint | None = None  # where its base came from
+        self._has_adapter = type(model.config) is not Config
 
     @classmethod
     def load(
@@ -56,6 +69,7 @@ class LLM:
         weight_dtype: str | None = None,
         quantize_head: bool = False,
         chat_template: str | None = None,
+        trainable: bool = False,
     ) -> "LLM":
         """Load a Hugging Face model, or an adapter with its base.
 
@@ -75,6 +89,7 @@ class LLM:
                 null, or None, gives weights in `precision`.
             quantize_head: With `quantize`, keep the head in int8 too. Every decode step reads all of it.
             chat_template: A Jinja file, or chatml, to use in place of the model's own template.
+            trainable: Leave an adapter unmerged, with gradients on for its parameters. For a model, on for all.
         """
         check_not_swapped(source, quantize)
         placement = Placement.choose(device, devices)
@@ -95,11 +110,18 @@ class LLM:
         template = None if chat_template is None else open_chat_template(chat_template)
         if tokenizer and template:
             tokenizer.chat_template = template
+        if trainable and not adapter_files and quantize:
+            raise LitModelError("Quantised weights cannot be trained. Leave out trainable, and call add_lora.")
         with explain_out_of_memory():
-            model = opened.load(placement, dtype, quantize=quantize, as_stored=as_stored)
-            if quantize and quantize_head:  # always int8, as an error here goes straight into the logits
+            if trainable and adapter_files:
+                model = load_unmerged(adapter_files, placement, dtype, quantize=quantize, as_stored=as_stored)
+            else:
+                model = opened.load(placement, dtype, quantize=quantize, as_stored=as_stored and not trainable)
+                model.requires_grad_(trainable)
+            if quantize and quantize_head and not trainable:  # always int8, as its errors go straight into the logits
                 quantize_linear(model.lm_head, "int8")
-        llm = cls(model.requires_grad_(False))
+        llm = cls(model)
+        llm._checkpoint, llm._has_adapter = checkpoint, adapter_files is not None
         llm.model.kernels = kernels
         llm.max_seq_length = max_seq_length or context
         llm._frontend.base = None if adapter_files else checkpoint
@@ -164,17 +186,27 @@ class LLM:
         adapter_name: AdapterNames = None,
         raw: bool = False,
         max_batch_size: int = 64,
+        num_samples: int = 1,
         **options: Any,
     ) -> list[Completion]:
-        """Complete many prompts at once, each as `generate` would. `adapter_name` is one name, or one a prompt."""
+        """Complete many prompts at once, each as `generate` would. `adapter_name` is one name, or one a prompt.
+
+        With `num_samples`, the list has that many for each prompt in turn. Their seeds count up from `seed`.
+        """
+        if type(num_samples) is not int or num_samples < 1:
+            raise LitModelError(f"num_samples must be a whole number above 0, not {num_samples!r}.")
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise LitModelError("generate_batch takes a list of prompts. For one prompt, use generate.")
         prompts, requests = list(prompts), []
         for number, (prompt, name) in enumerate(zip(prompts, _one_each(adapter_name, len(prompts)), strict=True)):
             try:
-                requests.append(self._frontend.make_request(prompt, options, raw=raw, adapter_name=name))
+                for sample in range(num_samples):
+                    own = for_sample(options, sample)
+                    requests.append(self._frontend.make_request(prompt, own, raw=raw, adapter_name=name))
             except LitModelError as error:
                 raise LitModelError(f"prompts[{number}]: {error}") from error
+        if num_samples > 1 and requests and requests[0].params.temperature == 0:
+            warnings.warn("Decoding is greedy, so the samples will be alike. Set temperature above 0.", stacklevel=2)
         for request in self._frontend.run_batch(requests, max_batch_size):
             if request.error:
                 raise request.error
@@ -187,13 +219,9 @@ class LLM:
         """The logits of ragged rows of token ids, as (B, T, vocab). Padding holds -inf, and is never computed."""
         if padding_side not in ("left", "right"):
             raise LitModelError(f"padding_side must be left or right, not {padding_side!r}.")
-        if not isinstance(rows, Iterable) or not (rows := list(rows)):
-            raise LitModelError("logits needs a list of at least one row.")
-        processors = [self._frontend.processor(name) for name in _one_each(adapter_name, len(rows))]
-        rows = [processor.check_ids(row) for processor, row in zip(processors, rows, strict=True)]
+        rows, processors = self._check_rows(rows, adapter_name)
         lengths = [len(row) for row in rows]
-        if (T := max(lengths)) > self.max_seq_length:
-            raise LitModelError(f"A row has {T} tokens, but the context holds {self.max_seq_length}.")
+        T = max(lengths)
 
         adapter_ids: list[int] = []
         for processor, length in zip(processors, lengths, strict=True):
@@ -212,6 +240,57 @@ class LLM:
             start = T - len(row) if padding_side == "left" else 0
             target[start : start + len(row), : row.size(1)] = row
         return padded
+
+    def logprobs(self, rows: Iterable[Sequence[int]], *, temperature: float = 1.0) -> list[Tensor]:
+        """For each row of token ids, the log-probability of every token but the first, with gradients."""
+        if not 0 < temperature < math.inf:
+            raise LitModelError(f"temperature must be a finite number above 0, not {temperature!r}.")
+        rows, _ = self._check_rows(rows, None)
+        if all(len(row) == 1 for row in rows):
+            return [torch.zeros(0, device=self.model.device) for _ in rows]
+        packed = pack([(np.array(row), np.ones(len(row), bool)) for row in rows], self.model.device)
+        with explain_out_of_memory("Give fewer rows at a time."):
+            return list(packed.logprobs(self.model, temperature=temperature).split(packed.n_targets))
+
+    def trace(self, prompt: Prompt, *, raw: bool = False, **chat_options: Any) -> Trace:
+        """Look inside: the hidden states, the attention weights and the logit lens of every layer, for one prompt."""
+        if unknown := chat_options.keys() - set(CHAT_OPTIONS):
+            raise LitModelError(f"trace takes only the chat template's options, and {min(unknown)} is not one.")
+        tokens = self._frontend.make_request(prompt, chat_options, raw=raw).prompt
+        with explain_out_of_memory("Give a shorter prompt."):
+            return trace(self.model, tokens)
+
+    def add_lora(self, **settings: Any) -> None:
+        """Freeze the model, and give it a new LoRA adapter to train. The settings are the fields of `lora.Config`."""
+        if self._has_adapter or self._frontend.loras.version:
+            way_out = "To go on training one, load it with trainable=True. For a new one, load its base alone"
+            raise LitModelError(f"This model already has an adapter. {way_out}.")
+        add_lora(self.model, settings)
+        self._has_adapter, self._frontend.base = True, None
+
+    def adapter_disabled(self) -> AbstractContextManager[None]:
+        """Within this `with` block, the model is its base: for a reference pass, or to compare."""
+        if isinstance(self.model, lora.GPT) and self.model.wte.weight.requires_grad:
+            raise LitModelError("This adapter trains the whole embedding, so the base's is gone. Load the base too.")
+        return lora_disabled(self.model)
+
+    def save(self, folder: str | Path) -> None:
+        """Write to a new or empty folder, as finetuning does: the adapter if there is one, or else the whole model."""
+        if self._checkpoint is None:
+            raise LitModelError("Only a model from LLM.load can be saved, as the files take their form from its.")
+        processor = self._frontend.processor()
+        save_model(self.model, self._checkpoint, processor.tokenizer, processor.defaults, Path(folder))
+
+    def _check_rows(self, rows: Any, adapter_name: AdapterNames) -> tuple[list[list[int]], list[InputProcessor]]:
+        if not isinstance(rows, Iterable) or not (rows := list(rows)):
+            raise LitModelError("Give a list of at least one row of token ids.")
+        if any(isinstance(row, str | int) for row in rows):
+            raise LitModelError("Each row must be a list of token ids, as llm.tokenizer.encode gives.")
+        processors = [self._frontend.processor(name) for name in _one_each(adapter_name, len(rows))]
+        rows = [processor.check_ids(row) for processor, row in zip(processors, rows, strict=True)]
+        if (longest := max(map(len, rows))) > self.max_seq_length:
+            raise LitModelError(f"A row has {longest} tokens, but the context holds {self.max_seq_length}.")
+        return rows, processors
 
 
 def _keeps_stored_dtype(weight_dtype: str | None, kernels: str, device: torch.device) -> bool:

@@ -6,6 +6,8 @@ from typing import Literal, get_args, get_origin, get_type_hints
 
 from litmodel.errors import LitModelError
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # what the commands run if no model is named
+
 
 @dataclass(kw_only=True)
 class Config:

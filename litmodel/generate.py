@@ -67,12 +67,15 @@ def prefill(model: GPT, cache: KVCache, prompt: list[int], n_cached: int = 0) ->
     if model.config.rope_scaling == "longrope":  # every chunk must rotate as the whole prompt does
         long_rope["rope_length"] = torch.tensor(len(prompt), device=model.device)
 
-    for start in range(n_cached, len(prompt), PREFILL_CHUNK):
-        end = min(start + PREFILL_CHUNK, len(prompt))
+    start = n_cached
+    while start < len(prompt):
+        room = max(1, cache.row_length - start)  # in a full cache that evicts, tokens go in one by one
+        end = min(start + PREFILL_CHUNK, start + room, len(prompt))
         input_pos = torch.arange(start, end, device=model.device)
         input_pos_maxp1 = input_pos[-1] + 1
         wanted = slice(-1, None) if end == len(prompt) else slice(0, 0)  # only the last token's logits are of use
         logits = model(idx[:, start:end], input_pos, input_pos_maxp1, kv_cache=cache, logits_at=wanted, **long_rope)
+        start = end
     return logits[:, 0]
 
 

@@ -123,6 +123,8 @@ class GPT(model.GPT):
 class Linear(model.Linear):
     """Each adapted part of a fused layer has its own A and B, just as if the layer were not fused."""
 
+    disabled = False  # inside `LLM.adapter_disabled`
+
     def __init__(self, in_features: int, parts: dict[str, int], bias: bool, config: Config) -> None:
         super().__init__(in_features, parts, bias)
         r = config.lora_r
@@ -159,7 +161,7 @@ class Linear(model.Linear):
 
     def forward(self, x: Tensor, batch: model.Batch) -> Tensor:
         y = super().forward(x, batch)  # x Wᵀ
-        if self.merged:
+        if self.merged or self.disabled:
             return y
         A, B = self.factors()
         A, B = A.to(y.dtype), B.to(y.dtype)  # they are trained in fp32, whatever W is
@@ -190,6 +192,7 @@ def merged_weight(W: Tensor, A: Tensor, B: Tensor, scale: float) -> Tensor:
 
 class Embedding(model.Embedding):
     tokens: Tensor
+    disabled = False
 
     def __init__(self, config: Config) -> None:
         super().__init__(config.vocab_size, config.n_embd)
@@ -198,12 +201,15 @@ class Embedding(model.Embedding):
 
     def forward(self, ids: Tensor, batch: model.Batch | None = None) -> Tensor:
         x = super().forward(ids, batch)
+        if self.disabled:
+            return x
         is_trained, row = (ids[:, None] == self.tokens).max(dim=1)
         return torch.where(is_trained[:, None], F.embedding(row, self.lora_rows).to(x.dtype), x)
 
 
 class Head(model.Linear):
     tokens: Tensor
+    disabled = False
 
     def __init__(self, in_features: int, parts: dict[str, int], bias: bool, tokens: list[int]) -> None:
         super().__init__(in_features, parts, bias)
@@ -212,5 +218,7 @@ class Head(model.Linear):
 
     def forward(self, x: Tensor, batch: model.Batch) -> Tensor:
         logits = super().forward(x, batch)
+        if self.disabled:
+            return logits
         bias = None if self.bias is None else self.bias[self.tokens].to(x.dtype)
         return logits.index_copy(1, self.tokens, F.linear(x, self.lora_rows.to(x.dtype), bias))

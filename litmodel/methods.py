@@ -32,7 +32,7 @@ def module_of(method: str) -> ModuleType:
 def builder(method: str, settings: dict[str, Any]) -> Callable[[Config], "GPT"]:
     """What turns a base model's Config into the method's model, for `Checkpoint.load`."""
     module = module_of(method)
-    known = _own_fields(module.Config)
+    known = own_fields(module.Config)
     if unknown := [name for name in settings if name not in known]:
         raise LitModelError(f"{method} has no setting {unknown[0]!r}. Its settings are: {', '.join(known)}.")
     return lambda config: module.GPT(module.Config(**asdict(config) | settings))
@@ -40,7 +40,7 @@ def builder(method: str, settings: dict[str, Any]) -> Callable[[Config], "GPT"]:
 
 def settings_of(config: Config) -> dict[str, Any]:
     """The fields that a method's Config adds to the base model's."""
-    return {name: getattr(config, name) for name in _own_fields(type(config))}
+    return {name: getattr(config, name) for name in own_fields(type(config))}
 
 
 def method_of(model: "GPT") -> str:
@@ -52,6 +52,6 @@ def method_of(model: "GPT") -> str:
     raise LitModelError(f"Cannot save a {name}. List its module in litmodel/methods.py.")
 
 
-def _own_fields(config_class: type[Config]) -> list[str]:
+def own_fields(config_class: type[Config]) -> list[str]:
     inherited = {field.name for field in fields(Config)}
     return [field.name for field in fields(config_class) if field.name not in inherited]

@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -105,7 +105,7 @@ class GPT(nn.Module):
 
     def forward(
         self,
-        idx: Tensor,
+        idx: Tensor | None = None,
         input_pos: Tensor | None = None,
         input_pos_maxp1: Tensor | None = None,
         *,
@@ -115,6 +115,7 @@ class GPT(nn.Module):
         adapter_ids: Tensor | None = None,
         logits_at: Tensor | slice | None = None,
         rope_length: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
     ) -> Tensor:
         """Return logits of shape (B, T, vocab_size).
 
@@ -129,10 +130,15 @@ class GPT(nn.Module):
             logits_at: Which of the T columns need logits. Prefill needs only the last, and the head is costly.
             rope_length: The length by which LongRoPE picks its angles, as a chunk of a prompt needs the whole
                 prompt's. A scalar or (S,). Default: `input_pos_maxp1`.
+            inputs_embeds: (B, T, n_embd), in place of `idx`: vectors to use where `self.wte(idx)` would be.
         """
+        if idx is None or inputs_embeds is not None:
+            idx = _stand_in_ids(idx, inputs_embeds, self.config)
         batch = Batch.gather(
             self, idx, input_pos, input_pos_maxp1, kv_cache, cu_seqlens, page_table, adapter_ids, rope_length
         )
+        if inputs_embeds is not None:
+            batch = replace(batch, inputs_embeds=inputs_embeds.flatten(0, 1))
         x = self.transform(idx.flatten(), batch)
         if logits_at is None:
             return self.predict(x, batch).unflatten(0, idx.shape)
@@ -143,7 +149,8 @@ class GPT(nn.Module):
 
     def transform(self, ids: Tensor, batch: Batch) -> Tensor:
         """(N,) token ids -> (N, n_embd), the residual stream after the last block."""
-        x = self.wte(ids, batch).to(self.dtype)
+        x = self.wte(ids, batch) if batch.inputs_embeds is None else batch.inputs_embeds
+        x = x.to(self.dtype)
         if self.config.embedding_scale != 1:
             x = x * self.config.embedding_scale
         if self.wpe is not None:
@@ -301,9 +308,7 @@ def attention(
         scores = soft_cap(scores, softcap)
 
         # A query may not see the keys that come after it, nor those that have left its window.
-        query_pos = torch.tensor(sequence.positions, device=q.device)
-        key_pos = torch.arange(keys.size(1), device=q.device)
-        distance = query_pos[:, None] - key_pos  # (T, L)
+        distance = sequence.query_pos[:, None] - sequence.key_pos  # (T, L)
         masked = (distance < 0) | (distance >= (window or math.inf))
         scores = scores.masked_fill(masked, -math.inf)
 
@@ -367,7 +372,8 @@ class MixtureOfExperts(nn.Module):
         y = torch.zeros_like(x)
         # Which experts run depends on the tokens, so the host has to look, and a CUDA graph cannot hold this step.
         # In training idle ones run too, on no tokens, so that every process has a gradient for every weight.
-        for expert in range(len(self.experts)) if self.training else chosen.unique().tolist():
+        run_all = self.training or torch.compiler.is_compiling()
+        for expert in range(len(self.experts)) if run_all else chosen.unique().tolist():
             tokens, slot = torch.where(chosen == expert)
             output = self.experts[expert](x[tokens], batch.select(tokens))
             y.index_add_(0, tokens, (output * weights[tokens, slot, None]).to(y.dtype))
@@ -481,6 +487,8 @@ class KVCache:
 
     `k[layer]` and `v[layer]` are (rows, n_query_groups, row_length, head_size). A row is a sequence or, with a page
     table, one page of a sequence. Slots that were never written hold garbage, and are never read.
+
+    A token's slot is its position. To evict tokens, override `room`, `slots` and `key_positions`.
     """
 
     k: list[Tensor]
@@ -502,6 +510,10 @@ class KVCache:
             return sequence, input_pos
         return page_table[sequence, input_pos // self.row_length], input_pos % self.row_length
 
+    def key_positions(self, sequence: int, length: int) -> Tensor:
+        """The position of the token in each filled slot, once the sequence has `length` tokens. Slots fill from 0."""
+        return torch.arange(length)
+
     def write(self, layer: int, slots: tuple[Tensor, ...], k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Store N tokens' k and v at their (row, offset) slots, and return the layer's whole buffers."""
         rows, offsets = slots
@@ -514,7 +526,7 @@ class KVCache:
 class Batch:
     """All that the layers need to know about one call, made once by `GPT.forward` and handed down.
 
-    It holds no tokens. Other engines call this the attention metadata.
+    It holds no token ids. Other engines call this the attention metadata.
     """
 
     input_pos: Tensor  # (N,)
@@ -529,6 +541,8 @@ class Batch:
     adapter_ids: Tensor | None  # (N,)
     decoding: bool  # every sequence adds one token to a cache
     kernels: Kernels  # the fast operations
+    tokens_each: int | None = None  # T, unless the batch is ragged
+    inputs_embeds: Tensor | None = None  # (N, n_embd)
 
     @staticmethod
     def gather(
@@ -547,6 +561,7 @@ class Batch:
             raise LitModelError(f"idx must have the shape (B, T) and hold a token, not {tuple(idx.shape)}.")
         (B, T), device = idx.shape, idx.device
         decoding = kv_cache is not None and cu_seqlens is None and T == 1
+        tokens_each = T if cu_seqlens is None else None
         if cu_seqlens is None:
             cu_seqlens = torch.arange(0, B * T + 1, T, device=device)
         S = cu_seqlens.size(0) - 1
@@ -577,9 +592,10 @@ class Batch:
             adapter_ids=None if adapter_ids is None else adapter_ids.expand(B, T).contiguous().view(-1),
             decoding=decoding,
             kernels=Kernels.choose(gpt.kernels, device),
+            tokens_each=tokens_each,
         )
 
-    @cached_property
+    @property
     def spans(self) -> list[spans.Span]:
         """Its sequences one by one: which tokens are theirs, and how to read their keys and values."""
         return spans.split(self)
@@ -592,3 +608,10 @@ class Batch:
     def select(self, tokens: Tensor) -> Batch:
         """For the head or an expert, which runs on only these tokens. Of all the fields it needs just `adapter_ids`."""
         return self if self.adapter_ids is None else replace(self, adapter_ids=self.adapter_ids[tokens])
+
+
+def _stand_in_ids(idx: Tensor | None, inputs_embeds: Tensor | None, config: Config) -> Tensor:
+    """Ids that only give the batch its shape."""
+    if idx is not None or inputs_embeds is None or inputs_embeds.shape[2:] != (config.n_embd,):
+        raise LitModelError(f"Give either idx, or inputs_embeds of the shape (B, T, {config.n_embd}).")
+    return inputs_embeds.new_zeros(inputs_embeds.shape[:2], dtype=torch.long)

@@ -85,6 +85,12 @@ class SamplingParams:
             raise LitModelError(f"{name} must be {allowed}, not {value!r}.")
 
 
+def for_sample(options: dict[str, Any], sample: int) -> dict[str, Any]:
+    """Several samples of one prompt get consecutive seeds."""
+    seed = options.get("seed")
+    return options | {"seed": seed + sample} if sample and isinstance(seed, Integral) else options
+
+
 @dataclass(frozen=True)
 class SamplingMetadata:
     """Each row's own settings as (B,) tensors, so that one call, and one CUDA graph, serves any mix of requests."""

@@ -21,11 +21,11 @@ from bench_common import describe, make_parser, now, output_of, report, take_tur
 from bench_models import load_ours, load_theirs, read_shape
 
 from litmodel.checkpoint.load import Checkpoint
-from litmodel.data.examples import Example, choose_template, encode_rows
+from litmodel.data.examples import choose_template, encode_rows
 from litmodel.data.rows import EXAMPLE_FILE, Rows
 from litmodel.devices import peak_memory, pick_device
+from litmodel.logprobs import Example
 from litmodel.tokenizer import Tokenizer
-from litmodel.train.batches import count_targets
 
 LR = 5e-4
 Step = Callable[[list[Example]], float]
@@ -35,7 +35,7 @@ def ours(args: argparse.Namespace) -> Step:
 
     from litmodel.methods import builder
     from litmodel.train.distributed import make_fabric
-    from litmodel.train.objectives import sft
+    from litmodel.train.objectives import SFT
     from litmodel.train.settings import RunArgs, TrainArgs
     from litmodel.train.trainer import Trainer, load_for_training
 
@@ -44,7 +44,8 @@ def ours(args: argparse.Namespace) -> Step:
     fabric, _ = make_fabric(run)
     build = builder("lora", {"lora_r": args.rank, "lora_alpha": 2 * args.rank})
     model = load_for_training(lambda _: load_ours(args, build), fabric, run)
-    return partial(Trainer(fabric, model, sft, run).step, lr=LR)
+    trainer = Trainer(fabric, model, SFT(), run)
+    return lambda rows: trainer.step(rows, LR)["loss"]
 
 
 def theirs(args: argparse.Namespace) -> Step:
@@ -68,7 +69,7 @@ def theirs(args: argparse.Namespace) -> Step:
         return loss.detach()
 
     def step(rows: list[Example]) -> float:
-        size, n_targets = args.micro_batch_size, count_targets(rows)
+        size, n_targets = args.micro_batch_size, sum(int(is_target.sum()) for _, is_target in rows)
         loss = sum(learn(rows[start : start + size], n_targets) for start in range(0, len(rows), size))
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()

@@ -21,8 +21,7 @@ import litmodel
 from litmodel import GPT, KVCache, LitModelError, SamplingParams, model
 from litmodel.generate import generate, prefill
 from litmodel.kernels import backends, dispatch, source
-from litmodel.train.batches import Pack
-from litmodel.train.objectives import sft
+from litmodel.logprobs import cross_entropy, pack
 from litmodel.workbench import renew
 
 PROMPT = [3, 14, 15, 9, 26]
@@ -75,7 +74,7 @@ def written(gpt, choice, cache=None):
 def trained(gpt, choice):
     """A loss, and its gradients."""
     gpt.kernels, ids = choice, np.arange(3, 12)
-    loss = sft(gpt.requires_grad_(), Pack.of([(ids, ids > 5), (ids[:4], ids[:4] > 0)], DEVICE)) / 7
+    loss = cross_entropy(gpt.requires_grad_(), pack([(ids, ids > 5), (ids[:4], ids[:4] > 0)], DEVICE), "sum") / 7
     return loss, torch.autograd.grad(loss, list(gpt.parameters()), materialize_grads=True)
 
 
@@ -218,7 +217,7 @@ def test_finetuning_runs_an_overridden_forward(backend):
             return super().forward(*arguments, **options) / 3
 
     gpt, ids = randomise(Tempered(tiny_config(n_layer=1))).to(DEVICE), np.arange(3, 12)
-    loss = sft(gpt, Pack.of([(ids, ids > 5)], DEVICE))
+    loss = cross_entropy(gpt, pack([(ids, ids > 5)], DEVICE), "sum")
     idx = torch.tensor(ids, device=DEVICE)
     expected = F.cross_entropy(gpt(idx[None, :-1])[0, 2:], idx[3:], reduction="sum")
     assert_close(loss, expected)

@@ -6,6 +6,7 @@ families.py    one record for each family
 weights.py     the tensor files, and which tensor is which of ours
 load.py        from a folder to a model
 peft.py        PEFT's format for LoRA
+unmerged.py    an adapter as a model to go on training
 adapters.py    an adapter with its base
 save.py        from a model to a folder
 """

@@ -14,7 +14,7 @@ from torch import Tensor
 from litmodel import lora
 from litmodel.checkpoint.adapters import Adapter, Drift, write_own_format
 from litmodel.checkpoint.families import FAMILIES, OWN, Family, own_settings, read_config
-from litmodel.checkpoint.hf_config import Settings, to_hf_keys
+from litmodel.checkpoint.hf_config import GenerationDefaults, Settings, to_hf_keys
 from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.peft import write_peft
@@ -47,6 +47,28 @@ def save_result(model: GPT, base: Checkpoint, tokenizer: Tokenizer | None, folde
         tokenizer.save(folder)
 
 
+def save_model(
+    model: GPT, base: Checkpoint, tokenizer: Tokenizer | None, defaults: GenerationDefaults, folder: Path
+) -> None:
+    """`save_result` for a model that the user has had in hand, and so may have changed in ways that cannot be saved."""
+    if type(model) is GPT and any(getattr(module, "quantized", None) for module in model.modules()):
+        raise LitModelError("Quantised weights cannot be saved. An adapter that is trained beside them can.")
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and not (model.is_trainable(name) or name.startswith(("wte.", "lm_head."))):
+            way_out = "Freeze it again, or train all of a model: load it with trainable=True, and add no LoRA"
+            raise LitModelError(f"{name} is being trained, but an adapter has no place for it. {way_out}.")
+    with new_folder(_absent_or_empty(folder)) as partial:
+        save_result(model, base, tokenizer, partial)
+        defaults.write(partial, tokenizer.stop_ids if tokenizer else set())
+
+
+def _absent_or_empty(folder: Path) -> Path:
+    folder = folder.expanduser().resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise LitModelError(f"{folder} already exists and is not an empty folder. Choose another.")
+    return folder
+
+
 def _changed_vocabulary(model: GPT, base: Checkpoint) -> list[str]:
     """Which of the embedding and the head are no longer the base's, so that an adapter must hold them whole."""
     resized = model.config.vocab_size != base.config.vocab_size
@@ -76,19 +98,19 @@ def _save_weights(model: GPT, base: Checkpoint, folder: Path) -> None:
         file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
         (folder / f"shard-{number}").rename(folder / file)
         shard_of |= dict.fromkeys(names, file)
-    size = sum(parameter.numel() for parameter in model.parameters()) * model.wte.weight.itemsize
+    size = sum(parameter.numel() for parameter in model.parameters()) * _widest_dtype(model).itemsize
     write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": shard_of})
 
 
 def _shards(model: GPT, base: Checkpoint) -> Iterator[dict[str, Tensor]]:
     """The model's tensors under their names and in their layout, a file's worth at a time."""
     shard: dict[str, Tensor] = {}
-    size = 0
+    size, dtype = 0, _widest_dtype(model)
     for mapping in map_weights(base.family, model):
         for kind, parameter in tensors_of(model.get_submodule(mapping.ours), mapping.kinds).items():
             if mapping.ours == "lm_head" and parameter is model.wte.weight:
                 continue
-            tensor = mapping.orient(parameter[mapping.rows] if parameter.ndim else parameter).to(model.wte.weight.dtype)
+            tensor = mapping.orient(parameter[mapping.rows] if parameter.ndim else parameter).to(dtype)
             if shard and size + tensor.nbytes > _SHARD_BYTES:
                 yield shard
                 shard, size = {}, 0
@@ -97,8 +119,13 @@ def _shards(model: GPT, base: Checkpoint) -> Iterator[dict[str, Tensor]]:
     yield shard
 
 
+def _widest_dtype(model: GPT) -> torch.dtype:
+    """Weights that were kept as stored are narrower than those that an adapter was merged into."""
+    return max((parameter.dtype for parameter in model.parameters() if parameter.ndim == 2), key=lambda d: d.itemsize)
+
+
 def _save_settings(model: GPT, base: Checkpoint, folder: Path) -> None:
-    dtype = str(model.wte.weight.dtype).removeprefix("torch.")
+    dtype = str(_widest_dtype(model)).removeprefix("torch.")
     changes = {
         "vocab_size": model.config.vocab_size,
         "tie_word_embeddings": model.lm_head.weight is model.wte.weight,
@@ -118,10 +145,7 @@ def save_merged(adapter: Adapter, out_dir: Path, dtype: torch.dtype | None = Non
         raise LitModelError(
             f"Only LoRA can be merged, and {adapter.source} was trained with {method}. Run it as it is."
         )
-    out_dir = out_dir.expanduser().resolve()
-    if out_dir.exists() and (not out_dir.is_dir() or any(out_dir.iterdir())):
-        raise LitModelError(f"{out_dir} already exists and is not an empty folder. Give another --out_dir.")
-    with new_folder(out_dir) as folder:
+    with new_folder(_absent_or_empty(out_dir)) as folder:
         tokenizer = adapter.tokenizer()
         drift = Drift(dtype or _stored_dtype(adapter.base))
         with explain_out_of_memory("Merging holds one copy of the model; --precision bf16-true halves fp32."):

@@ -10,7 +10,7 @@ from jsonargparse import Namespace
 from litmodel import methods
 from litmodel.cli.parser import Parser, arguments_for
 from litmodel.config import Config
-from litmodel.train.settings import DataArgs, EvalArgs, RunArgs, TrainArgs
+from litmodel.train.settings import DataArgs, EvalArgs, ObjectiveArgs, RunArgs, TrainArgs
 
 _SHAPE = {field.name for field in fields(Config)}  # a method's Config inherits these, and the checkpoint gives them
 
@@ -19,6 +19,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_model("A folder or a Hub id: a model, or an adapter to go on from.")
     parser.add_argument("--revision", type=str, help="A branch, tag or commit of a Hub model.")
     parser.add_class_arguments(DataArgs)
+    parser.add_class_arguments(ObjectiveArgs)
     about = "Show a few rows as the model will see them, with what it learns marked, and stop. No weights are loaded."
     parser.add_argument("--dry_run", type=bool, default=False, help=about)
     if (method := parser.command.removeprefix("finetune_")) != "full":
@@ -42,13 +43,16 @@ def run(args: Namespace) -> None:
     method = args.command.removeprefix("finetune_")
     settings = {} if method == "full" else arguments_for(methods.module_of(method).Config, args)
     data = DataArgs(**arguments_for(DataArgs, args))
+    objective = ObjectiveArgs(**arguments_for(ObjectiveArgs, args))
     run = read_run(args)
 
     from litmodel.train.finetune import finetune  # Lightning takes seconds to import, which --help need not wait for
 
     quantize = args.get("quantize")
     options = {"quantize": quantize, "revision": args.revision, "dry_run": args.dry_run}
-    if final := finetune(args.model, method=method, settings=settings, data=data, run=run, **options):
+    if final := finetune(
+        args.model, method=method, settings=settings, data=data, objective=objective, run=run, **options
+    ):
         announce(final, f" --quantize {quantize}" if quantize else "")
 
 

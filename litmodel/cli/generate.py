@@ -15,6 +15,7 @@ from litmodel.engine.frontend import Frontend, frontend_of
 from litmodel.engine.request import RequestState
 from litmodel.errors import LitModelError
 from litmodel.kernels.compiling import seconds_compiling
+from litmodel.sampling import for_sample
 
 _EXAMPLE = "Why is the sky blue? Answer briefly."
 
@@ -54,7 +55,7 @@ def run(args: Namespace) -> None:
     llm = options.load(args)
     frontend = frontend_of(llm)  # what `llm.generate` uses too; it also gives the time of each token
     for sample in range(args.num_samples):
-        own = options.for_sample(sampling, sample)
+        own = for_sample(sampling, sample)
         request = frontend.make_request(prompt, own, raw=args.raw, adapter_name=args.adapter_name)
         if sample == 0 and args.num_samples > 1 and request.params.temperature == 0:
             warnings.warn("Decoding is greedy, so the samples will be alike. Set --temperature above 0.", stacklevel=1)

@@ -25,7 +25,7 @@ class _Repeatable(Action):
 
 def add_loading(parser: Parser, *, many_adapters: bool = True) -> None:
     parser.add_model("A folder or a Hub id: a model, or an adapter, which names its base.")
-    parser.add_function_arguments(LLM.load, skip={"source", "adapter", "adapters", "device", "devices"})
+    parser.add_function_arguments(LLM.load, skip={"source", "adapter", "adapters", "device", "devices", "trainable"})
     # Unlike `LLM.load`, whose caller may read and write the weights, a command defaults to what saves memory.
     parser.set_defaults(weight_dtype="auto", quantize_head=True)
     parser.add_argument("--adapter", type=str, help="A folder or a Hub id: an adapter to put on MODEL.")
@@ -72,11 +72,6 @@ def chat(args: Namespace) -> dict[str, Any]:
     Conversation.read([{"role": "user", "content": ""}], tools, args.chat_template_kwargs)
     given = {"tools": tools, "chat_template_kwargs": args.chat_template_kwargs}
     return {name: value for name, value in given.items() if value}
-
-
-def for_sample(sampling: dict[str, Any], sample: int) -> dict[str, Any]:
-    """Several samples of one prompt get consecutive seeds."""
-    return sampling | {"seed": sampling["seed"] + sample} if sample and type(sampling.get("seed")) is int else sampling
 
 
 def framed(prompt: Any, sys_prompt: str | None, reply_start: str | None) -> Any:

@@ -13,10 +13,10 @@ from typing import Any, NoReturn, Union, get_args, get_origin
 
 from jsonargparse import ArgumentParser, DefaultHelpFormatter, Namespace
 
+from litmodel.config import DEFAULT_MODEL
 from litmodel.errors import LitModelError
 from litmodel.files import read_text
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FLAG = re.compile(r"-h|--\w\S*")
 _KINDS = {
     int: "a whole number",

@@ -6,8 +6,8 @@ from typing import Any, get_type_hints
 from jsonargparse import ActionParser, ArgumentParser, Namespace
 
 from litmodel.cli.finetune import add_run, announce, read_run
-from litmodel.cli.parser import DEFAULT_MODEL, Parser, arguments_for
-from litmodel.config import Config
+from litmodel.cli.parser import Parser, arguments_for
+from litmodel.config import DEFAULT_MODEL, Config
 from litmodel.train.settings import TextArgs
 
 

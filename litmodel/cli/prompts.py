@@ -23,7 +23,7 @@ from litmodel.data.sources import ROW_SUFFIXES, TEXT_SUFFIXES, DataSet, Source, 
 from litmodel.engine.frontend import CHAT_OPTIONS, Frontend, frontend_of
 from litmodel.engine.request import RequestState
 from litmodel.errors import LitModelError
-from litmodel.sampling import SamplingParams
+from litmodel.sampling import SamplingParams, for_sample
 
 _OPTIONS = [*(field.name for field in fields(SamplingParams)), *CHAT_OPTIONS]
 _TEXTS = ("prompt", "sys_prompt", "reply_start", "adapter_name")
@@ -135,7 +135,7 @@ def _request(
         prompt = options.framed(prompt, row.get("sys_prompt") or args.sys_prompt, reply_start)
         own |= {} if reply_start is None else {"continue_final_message": True}
     adapter_name = row.get("adapter_name", args.adapter_name)
-    return frontend.make_request(prompt, options.for_sample(own, sample), raw=raw, adapter_name=adapter_name)
+    return frontend.make_request(prompt, for_sample(own, sample), raw=raw, adapter_name=adapter_name)
 
 
 def _echo(record: Record) -> dict[str, Any]:

@@ -18,14 +18,22 @@ _NAMES = {
     "chat_template_kwargs": ("chat_template_kwargs",),
     "messages": ("messages", "conversations", "conversation"),
     "text": ("text",),
+    "chosen": ("chosen",),
+    "rejected": ("rejected",),
 }
 _PART_OF = {name: part for part, names in _NAMES.items() for name in names}
-_SHAPES = ({"prompt", "response"}, {"messages"}, {"text"})
-_OPTIONAL = {
-    "messages": ("system", "tools", "chat_template_kwargs"),
-    "prompt": ("system", "tools", "chat_template_kwargs", "input", "history", "reasoning"),
-    "text": (),
+# For each objective, the sets of parts that make a row. The first that fits is taken.
+_SHAPES = {
+    "sft": ({"prompt", "response"}, {"messages"}, {"text"}),
+    "dpo": ({"prompt", "chosen", "rejected"}, {"messages", "chosen", "rejected"}, {"chosen", "rejected"}),
+    "grpo": ({"prompt"}, {"messages"}),
 }
+_NEEDS = {
+    "sft": "instruction and output, prompt and completion, messages, conversations or text",
+    "dpo": "chosen and rejected",
+    "grpo": "prompt, instruction, question or messages",
+}
+_OPTIONAL = ("system", "tools", "chat_template_kwargs", "input", "history", "reasoning")
 _EXAMPLE = """--columns '{"prompt": "Q", "completion": "A"}'"""
 
 NO, YES = ("0", "0.0", "false"), ("1", "1.0", "true")
@@ -41,7 +49,8 @@ REFUSED = dict.fromkeys(_MEDIA, "litmodel reads only text") | dict.fromkeys(
 class Columns:
     """Finds the parts of a row by their usual names, or by the user's {our name: the file's name}."""
 
-    def __init__(self, mapping: dict[str, str]) -> None:
+    def __init__(self, mapping: dict[str, str], objective: str = "sft") -> None:
+        self._objective = objective
         self._mapped: dict[str, str] = {}
         for ours, theirs in mapping.items():
             part = _PART_OF.get(plain_name(ours))
@@ -63,12 +72,12 @@ class Columns:
                 raise LitModelError(f"columns asks for {name!r}, but the columns are {listed}.")
         shapes = self._shapes(found)
         if not shapes:
-            raise LitModelError(
-                f"the columns are {listed}, but a row needs instruction and output, prompt and completion, messages, "
-                f"conversations or text. If yours have other names, map them, as in {_EXAMPLE}."
-            )
+            needs = f"the columns are {listed}, but a row needs {_NEEDS[self._objective]}"
+            if {"chosen", "rejected"} <= found.keys():
+                raise LitModelError(f"{needs}. To learn from chosen and rejected replies, add --objective dpo.")
+            raise LitModelError(f"{needs}. If yours have other names, map them, as in {_EXAMPLE}.")
         shape = shapes[0]  # text comes last, since next to other columns it is their rendering for some other model
-        if {"messages"} in shapes[1:]:
+        if "response" in shape and {"messages"} in shapes:
             raise _ambiguous(found["response"] + found["messages"], "response")
         for part in sorted(shape):
             if len(found[part]) > 1:
@@ -76,7 +85,7 @@ class Columns:
 
         parts = {part: found[part] for part in sorted(shape)}
         # A first row may leave out an optional column that later ones have.
-        for part in _OPTIONAL[min(shape)]:
+        for part in _optional_parts(shape):
             usual = [name for name in _NAMES[part] if name not in self._mapped.values()]
             parts[part] = [self._mapped[part]] if part in self._mapped else usual
         if unused := sorted(self._mapped.keys() - parts.keys()):
@@ -94,8 +103,16 @@ class Columns:
         return found
 
     def _shapes(self, found: dict[str, list[str]]) -> list[set[str]]:
-        asked = self._mapped.keys() - set(_OPTIONAL["prompt"])
-        return [shape for shape in _SHAPES if asked <= shape <= found.keys()]
+        asked = self._mapped.keys() - set(_OPTIONAL)
+        return [shape for shape in _SHAPES[self._objective] if asked <= shape <= found.keys()]
+
+
+def _optional_parts(shape: set[str]) -> list[str]:
+    if "text" in shape:
+        return []
+    of_a_prompt = [] if "messages" in shape else ["input", "history"]
+    of_a_response = ["reasoning"] if "response" in shape else []
+    return ["system", "tools", "chat_template_kwargs", *of_a_prompt, *of_a_response]
 
 
 def _ambiguous(names: list[str], part: str) -> LitModelError:
@@ -117,7 +134,7 @@ def find_parts(parts: dict[str, list[str]], record: Record) -> dict[str, int]:
             raise LitModelError(f"the {part} could be in {either}. Remove one, or choose with --columns.")
         if indices:
             found[part] = indices[0]
-        elif part not in _OPTIONAL["prompt"]:
+        elif part not in _OPTIONAL:
             raise LitModelError(f"the row has no {wanted[0]!r}, which the first row has.")
     return found
 
@@ -132,6 +149,13 @@ def unused_columns(record: Record, found: dict[str, int]) -> Iterator[str]:
         yield name
 
 
+def refuse_media(record: Record) -> None:
+    """For rows whose other columns all go to a reward function."""
+    for index, (name, value) in enumerate(zip(record.names, record.values, strict=True)):
+        if plain_name(name) in _MEDIA and not is_empty(value):
+            raise LitModelError(f"{record.place(index)}: {name!r} cannot be used, as litmodel reads only text.")
+
+
 def _why_refused(name: str, value: Any) -> str | None:
     if name == "weight" and str(value).lower() not in YES:
         return 'rows have no weights, though a reply may have "weight": 0'
@@ -141,4 +165,4 @@ def _why_refused(name: str, value: Any) -> str | None:
 
 
 def is_empty(value: Any) -> bool:
-    return is_blank(value) or value in ([], {})
+    return is_blank(value) or (isinstance(value, list | dict) and not value)

@@ -16,12 +16,13 @@ from typing import TextIO
 import numpy as np
 from filelock import FileLock
 
-from litmodel.data.examples import Example, in_batches
+from litmodel.data.examples import in_batches
 from litmodel.data.reader import read_records
 from litmodel.data.records import Record, open_data, plain_name
 from litmodel.data.sources import ROW_SUFFIXES, TEXT_SUFFIXES, DataSet, Source, find_sources, suffix_of
 from litmodel.errors import LitModelError
 from litmodel.files import new_folder
+from litmodel.logprobs import Example
 from litmodel.tokenizer import Tokenizer
 
 _FORMAT_VERSION = 1

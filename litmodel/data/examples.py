@@ -6,19 +6,19 @@ import warnings
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from os.path import commonprefix
+from typing import Any, NamedTuple
 
 import numpy as np
 from rich.console import Console
 from rich.progress import track
 
 from litmodel.data.replies import ConversationEncoder, Encoded
-from litmodel.data.rows import Rows
+from litmodel.data.rows import Preference, Question, Rows
 from litmodel.errors import LitModelError
+from litmodel.logprobs import Example
 from litmodel.tokenizer import Tokenizer
-from litmodel.tokenizer.conversation import REASONING_KEYS, Conversation
-
-Example = tuple[np.ndarray, np.ndarray]  # token ids, and whether each is to be predicted from those before it
+from litmodel.tokenizer.conversation import REASONING_KEYS
 
 _BATCH = 100_000  # characters of plain text that are tokenised at once, on every core
 _ROWS_WORTH_A_BAR = 5_000
@@ -67,6 +67,42 @@ class Examples:
         return digest.hexdigest()
 
 
+@dataclass(frozen=True)
+class Pairs:
+    """For DPO: each row gave two examples, the chosen and then the rejected."""
+
+    examples: Examples
+
+    def __len__(self) -> int:
+        return len(self.examples) // 2
+
+    def __getitem__(self, index: int) -> tuple[Example, Example]:
+        return self.examples[2 * index], self.examples[2 * index + 1]
+
+
+class PromptRow(NamedTuple):
+    number: int  # among the rows of its source
+    ids: list[int]
+    prompt: Any  # this and the columns are for the reward function
+    columns: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """For GRPO: each row gave one example, which has no targets."""
+
+    examples: Examples
+    rows: Rows
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def __getitem__(self, index: int) -> PromptRow:
+        row_index = int(self.examples.row_indices[index])
+        row: Any = self.rows[row_index]
+        return PromptRow(row_index, self.examples[index][0].tolist(), row.prompt, row.columns)
+
+
 def encode_rows(rows: Rows, tokenizer: Tokenizer, max_seq_length: int) -> Examples:
     """Tokenise rows with the tokenizer's chat template, and cut them to `max_seq_length`."""
     ids, is_target = array("i"), bytearray()
@@ -79,8 +115,13 @@ def encode_rows(rows: Rows, tokenizer: Tokenizer, max_seq_length: int) -> Exampl
     bar = track(encoded, "Tokenising", len(rows), console=console, transient=True, disable=quiet)
     for index, examples in enumerate(bar):
         n_before = len(row_indices)
-        for tokens, targets in examples:
-            length = targets.rfind(1, 0, max_seq_length) + 1  # what follows the last target teaches nothing
+        # What follows the last target teaches nothing.
+        lengths = [targets.rfind(1, 0, max_seq_length) + 1 for _, targets in examples]
+        if isinstance(rows[index], Preference) and not all(lengths):
+            lengths = [0, 0]
+        elif isinstance(rows[index], Question):  # it must leave room for a reply
+            lengths = [len(tokens) if len(tokens) < max_seq_length else 0 for tokens, _ in examples]
+        for (tokens, targets), length in zip(examples, lengths, strict=True):
             if length:
                 ids.extend(tokens[:length])
                 is_target += targets[:length]
@@ -103,18 +144,36 @@ def _encode(rows: Rows, tokenizer: Tokenizer, max_length: int) -> Iterator[list[
     """The examples of each row."""
     if (eos := tokenizer.eos_id) is None:
         raise LitModelError("The tokenizer has no eos_token to end a row with. Set one in tokenizer_config.json.")
-    encoder = None
+    encoder = ConversationEncoder(tokenizer.chat_format, eos, max_length) if rows.conversations else None
+
+    def ended(ids: list[int]) -> list[int]:
+        return ids if ids[-1:] == [eos] else [*ids, eos]
+
+    def learned_from(first: int, ids: list[int]) -> Encoded:
+        return ids, bytes(first) + b"\1" * (len(ids) - first)
+
+    def encode(row: Any) -> list[Encoded]:
+        if isinstance(row, Question):
+            chat = tokenizer.chat_format
+            ids = chat.encode([chat.render(chat.prepare(row.conversation), add_generation_prompt=True)])[0]
+            return [learned_from(len(ids), ids)]
+        if isinstance(row, Preference) and isinstance(row.chosen, str):  # the prompt is what the two texts share
+            both = [ended(ids) for ids in tokenizer.encode_batch([str(text) for text in row])]
+            n_shared = len(commonprefix([ids[:-1] for ids in both]))
+            return [learned_from(max(1, n_shared), ids) for ids in both]
+        assert encoder
+        if not isinstance(row, Preference):
+            return encoder.encode(row)
+        sides = [encode(side) for side in row]
+        if any(len(side) != 1 for side in sides):
+            raise LitModelError("chosen and rejected must each be one reply, which the chat template shows whole.")
+        return [example for (example,) in sides]
+
     for batch in in_batches(enumerate(rows), lambda pair: len(pair[1]) if isinstance(pair[1], str) else 1000, _BATCH):
         texts = iter(tokenizer.encode_batch([row for _, row in batch if isinstance(row, str)]))
         for index, row in batch:
-            if isinstance(row, str):
-                ids = next(texts)
-                ids = ids if ids[-1:] == [eos] else [*ids, eos]
-                yield [(ids, b"\0" + b"\1" * (len(ids) - 1))]
-                continue
-            encoder = encoder or ConversationEncoder(tokenizer.chat_format, eos, max_length)
             try:
-                examples = encoder.encode(row)
+                examples = [learned_from(1, ended(next(texts)))] if isinstance(row, str) else encode(row)
             except LitModelError as error:
                 raise LitModelError(f"{rows.place(index)}: {error}") from error
             yield examples
@@ -166,9 +225,11 @@ _SYSTEM_INTO_USER = r"""
 def choose_template(rows: Rows, tokenizer: Tokenizer) -> str:
     """The model's own template. If it has none, an instruction format, or for plain text no format at all."""
     bos = "{{ bos_token }}" if tokenizer.encode("")[:1] == [tokenizer.bos_id] else ""
-    conversations = [row for row in rows if isinstance(row, Conversation)]
+    conversations = rows.conversations
     if not tokenizer.chat_template:
-        return bos + (_INSTRUCTIONS if conversations else _PLAIN_TEXT)
+        # Lone prompts for GRPO stay as they are written, since the model must already know what to make of them.
+        has_turns = any(len(conversation.messages) > 1 for conversation in conversations)
+        return bos + (_INSTRUCTIONS if has_turns else _PLAIN_TEXT)
     if any(row.messages[0]["role"] == "system" for row in conversations) and not _takes_system_message(tokenizer):
         return _SYSTEM_INTO_USER + tokenizer.chat_template
     return tokenizer.chat_template
@@ -176,7 +237,7 @@ def choose_template(rows: Rows, tokenizer: Tokenizer) -> str:
 
 def note_unused_fields(rows: Rows, template: str) -> None:
     """A message's other fields go to the template. Name those that it has no use for."""
-    fields = {name for row in rows if isinstance(row, Conversation) for message in row.messages for name in message}
+    fields = {name for row in rows.conversations for message in row.messages for name in message}
     fields -= {"role", "content", "weight", "tool_calls", "tool_call_id", *REASONING_KEYS}
     if unused := sorted(name for name in fields if not re.search(rf"""[.'"]{re.escape(name)}\b""", template)):
         listed = ", ".join(repr(name[:40]) for name in unused[:20])

@@ -10,6 +10,7 @@ from litmodel.data.records import IsHeader, Record, fixed_place, is_blank, open_
 from litmodel.data.sources import ROW_SUFFIXES, DataSet, Source, suffix_of
 from litmodel.data.tables import read_csv, read_workbook
 from litmodel.errors import LitModelError
+from litmodel.files import json_fault
 
 
 def read_records(source: Source, is_header: IsHeader, encoding: str | None = None) -> Iterator[Record]:
@@ -44,9 +45,16 @@ def _parquet(path: Path) -> Iterator[Record]:
 
 def _data_set(source: DataSet) -> Iterator[Record]:
     try:
-        yield from _arrow_rows(source, source.rows)
+        yield from (_python_rows if isinstance(source.rows, list) else _arrow_rows)(source, source.rows)
     except ImportError as error:  # a column of images or sounds needs a library to decode it
         raise LitModelError(f"Cannot read {source}: {error}") from error
+
+
+def _python_rows(source: Source, rows: Iterable[Any]) -> Iterator[Record]:
+    for number, row in enumerate(rows, start=1):
+        if fault := json_fault(row) if isinstance(row, dict) else 'must be a dictionary, such as {"prompt": ...}':
+            raise LitModelError(f"{source}, row {number}: it {fault}.")
+        yield Record(list(map(str, row)), list(row.values()), partial(fixed_place, f"{source}, row {number}"))
 
 
 def _arrow_rows(source: Source, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:

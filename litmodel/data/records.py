@@ -39,7 +39,7 @@ def plain_name(name: str) -> str:
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
-    return value is None or value != value  # pandas writes NaN for a missing value
+    return value is None or (isinstance(value, float) and value != value)  # pandas writes NaN for a missing value
 
 
 def fixed_place(place: str, index: int | None = None) -> str:

@@ -1,24 +1,42 @@
 """What a record means: a conversation, in any of the shapes that people keep them in, or plain text."""
 
+import hashlib
 import json
 import re
 import warnings
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from litmodel.data.columns import NO, REFUSED, YES, Columns, find_parts, is_empty, unused_columns
+from litmodel.data.columns import NO, REFUSED, YES, Columns, find_parts, is_empty, refuse_media, unused_columns
 from litmodel.data.reader import read_records
 from litmodel.data.records import Record, is_blank, plain_name
-from litmodel.data.sources import ROW_SUFFIXES, Source, find_sources
+from litmodel.data.sources import ROW_SUFFIXES, Source, find_sources, in_memory
 from litmodel.errors import LitModelError
 from litmodel.files import json_fault
 from litmodel.tokenizer.conversation import BadChat, Conversation, Message
 
-Row = str | Conversation  # in a conversation, a reply with "weight": 0 is only context
+
+class Preference(NamedTuple):
+    """For DPO: the same prompt with each of two replies."""
+
+    chosen: str | Conversation
+    rejected: str | Conversation
+
+
+class Question(NamedTuple):
+    """For GRPO: a prompt with no reply."""
+
+    conversation: Conversation
+    prompt: Any  # for the reward function: text if the row has text, and otherwise messages
+    columns: dict[str, Any]  # the row's others, which go to the reward function too
+
+
+Row = str | Conversation | Preference | Question  # in a conversation, a reply with "weight": 0 is only context
 
 EXAMPLE_FILE = Path(__file__).with_name("example.jsonl")  # model-written answers in the voice of a ship's captain
+EXAMPLE_PAIRS = EXAMPLE_FILE.with_name("example_pairs.jsonl")  # short ones, chosen over the default model's own
 
 _ROLES = {"system": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _ROLES |= {"developer": "system", "human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
@@ -29,11 +47,17 @@ _WEIGHTS = ("weight", "train", "training", "loss")  # each trainer's name for wh
 class Rows(list[Row]):
     """The rows of a source. Each file's first row sets its shape. `columns` is {our name: the file's name}."""
 
-    def __init__(self, name: str | Path, columns: dict[str, str] | None = None, encoding: str | None = None) -> None:
-        self.name = str(name)
-        self.sources = find_sources(name, ROW_SUFFIXES)
-        _refuse_mixed_splits(self.sources, name)
-        self._columns, self._encoding = Columns(columns or {}), encoding
+    def __init__(
+        self, data: Any, columns: dict[str, str] | None = None, encoding: str | None = None, objective: str = "sft"
+    ) -> None:
+        if isinstance(data, str | Path):
+            self.name, self.sources = str(data), find_sources(data, ROW_SUFFIXES)
+            _refuse_mixed_splits(self.sources, data)
+        else:
+            self.sources = [in_memory(data)]
+            self.name = str(self.sources[0])
+        self.objective, name = objective, self.name
+        self._columns, self._encoding = Columns(columns or {}, objective), encoding
         unused: dict[str, None] = {}
         for source in self.sources:
             parts: dict[str, list[str]] = {}
@@ -43,14 +67,32 @@ class Rows(list[Row]):
                     found = find_parts(parts, record)
                 except LitModelError as error:
                     raise LitModelError(f"{record.place()}: {error}") from None
-                self.append(_read(record, found))
-                unused |= dict.fromkeys(unused_columns(record, found))
+                self.append(_read(record, found, objective))
+                if objective == "grpo":
+                    refuse_media(record)
+                else:
+                    unused |= dict.fromkeys(unused_columns(record, found))
         if not self:
             raise LitModelError(f"{name} has no rows.")
         if unused:
             listed = ", ".join(repr(name[:40]) for name in islice(unused, 20)) + ", ..." * (len(unused) > 20)
             way_out = f"""If one belongs in the prompt, name it: --columns '{{"input": "{next(iter(unused))}"}}'"""
             warnings.warn(f"Columns of {name} that are not used: {listed}. {way_out}.", stacklevel=2)
+
+    @property
+    def conversations(self) -> list[Conversation]:
+        parts = (part for row in self for part in (row if isinstance(row, tuple) else [row]))
+        return [part for part in parts if isinstance(part, Conversation)]
+
+    @property
+    def reward_columns(self) -> list[str]:
+        return list(dict.fromkeys(name for row in self if isinstance(row, Question) for name in row.columns))
+
+    def fingerprint_of_columns(self) -> str:
+        """A hash of what the reward function gets beside the prompts, if it gets anything."""
+        columns = [row.columns for row in self if isinstance(row, Question)]
+        text = json.dumps(columns, default=lambda value: type(value).__name__)
+        return hashlib.sha256(text.encode()).hexdigest() if columns else ""
 
     def place(self, index: int) -> str:
         """Where a row is, for an error."""
@@ -82,29 +124,77 @@ class _BadValue(Exception):
     """Its arguments are the part of the row that is at fault, and the cause."""
 
 
-def _read(record: Record, found: dict[str, int]) -> Row:
+def _read(record: Record, found: dict[str, int], objective: str) -> Row:
+    values = {part: record.values[index] for part, index in found.items()}
+    given = {part: value for part, value in values.items() if not is_empty(value)}
     try:
-        return _row({part: record.values[index] for part, index in found.items()})
+        if objective == "grpo":
+            columns = dict(zip(record.names, record.values, strict=True))
+            return _question(values, given, {name: value for name, value in columns.items() if name != "prompt"})
+        return _preference(values, given) if objective == "dpo" else _demonstration(values, given)
     except _BadValue as error:
         part, cause = error.args
+        part = part if part in found else "chosen"
         raise LitModelError(f"{record.place(found[part])}: {record.names[found[part]]!r} {cause}.") from None
     except BadChat as error:
         raise LitModelError(f"{record.place()}: {error}") from None
 
 
-def _row(values: dict[str, Any]) -> Row:
+def _demonstration(values: dict[str, Any], given: dict[str, Any]) -> Row:
     if "text" in values:
         return _text(values["text"], "text")
-    given = {part: value for part, value in values.items() if not is_empty(value)}
-    messages = _messages(values["messages"], "messages") if "messages" in values else _exchange(values, given)
+    messages = _context(values, given) + ([] if "messages" in values else _response(values, given))
     if not any(message["role"] == "assistant" for message in messages[1:]):
         part = "messages" if "messages" in values else "response"
         raise _BadValue(part, "has no reply from the assistant, so there is nothing to learn")
+    return _conversation(messages, values, given)
 
+
+def _preference(values: dict[str, Any], given: dict[str, Any]) -> Preference:
+    """`chosen` and `rejected` are the replies to a prompt, or else each has the prompt in it."""
+    has_prompt = not {"prompt", "messages"}.isdisjoint(values) or "input" in given
+    if not has_prompt and not _holds_messages(values["chosen"]):
+        if beside := sorted(given.keys() - {"chosen", "rejected"}):
+            raise _BadValue(beside[0], "needs a prompt beside it, or replies that are lists of messages")
+        return Preference(_text(values["chosen"], "chosen"), _text(values["rejected"], "rejected"))
+
+    context = _context(values, given) if has_prompt else []
+    chosen, rejected = _reply(values["chosen"], "chosen"), _reply(values["rejected"], "rejected")
+    if any(side[0]["role"] != "assistant" for side in (chosen, rejected)):
+        n_shared = 0
+        while n_shared < min(len(chosen), len(rejected)) - 1 and chosen[n_shared] == rejected[n_shared]:
+            n_shared += 1
+        shared, chosen, rejected = chosen[:n_shared], chosen[n_shared:], rejected[n_shared:]
+        said = [message["content"] for message in shared]
+        if any(message["content"] not in said for message in context if message["role"] == "user"):
+            raise _BadValue("chosen", "is a whole conversation, and that is not about the row's prompt")
+        context = shared
+    for part, reply in (("chosen", chosen), ("rejected", rejected)):
+        if not context or reply[0]["role"] != "assistant" or reply[-1]["role"] != "assistant":
+            raise _BadValue(part, "must be the assistant's reply to a prompt that chosen and rejected share")
+    context = [message | {"weight": 0} for message in context]
+    return Preference(*(_conversation(context + reply, values, given) for reply in (chosen, rejected)))
+
+
+def _question(values: dict[str, Any], given: dict[str, Any], columns: dict[str, Any]) -> Question:
+    """A reply that ends a conversation is no part of the prompt. The reward function finds it in its column."""
+    messages = _context(values, given)
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages:
+        raise _BadValue("messages" if "messages" in values else "prompt", "has no message to reply to")
+    conversation = _conversation(messages, values, given)
+    is_text = "prompt" in values and not _holds_messages(values["prompt"])
+    plain = [{key: value for key, value in message.items() if key != "weight"} for message in conversation.messages]
+    return Question(conversation, messages[-1]["content"] if is_text else plain, columns)
+
+
+def _conversation(messages: list[Message], values: dict[str, Any], given: dict[str, Any]) -> Conversation:
+    """The messages, with the row's system message, tools and template variables."""
     if "system" in given:
         system = {"role": "system", "content": _text(given["system"], "system")}
         if messages[0]["role"] != "system":
-            messages.insert(0, system)
+            messages = [system, *messages]
         elif messages[0]["content"] != system["content"]:
             raise _BadValue("system", "differs from the system message in the conversation. Keep one")
     tools, variables = (_parsed(given.get(part), part) for part in ("tools", "chat_template_kwargs"))
@@ -116,24 +206,39 @@ def _row(values: dict[str, Any]) -> Row:
     return conversation
 
 
-def _exchange(values: dict[str, Any], given: dict[str, Any]) -> list[Message]:
-    """Alpaca's columns, or TRL's, whose prompt and completion may be lists of messages."""
-    prompt, response = values["prompt"], values["response"]
-    if _holds_messages(prompt):
+def _context(values: dict[str, Any], given: dict[str, Any]) -> list[Message]:
+    """A conversation; or Alpaca's columns up to the response; or TRL's prompt, which may be a list of messages."""
+    if "messages" in values:
+        return _messages(values["messages"], "messages")
+    if _holds_messages(values.get("prompt")):
         if "input" in given:
             raise _BadValue("input", "cannot follow a prompt that is a list of messages. Put it in one of them")
-        questions = [message | {"weight": 0} for message in _messages(prompt, "prompt")]
+        questions = [message | {"weight": 0} for message in _messages(values["prompt"], "prompt")]
     else:
         parts = [part for part in ("prompt", "input") if part in given] or ["prompt"]
         texts = [_text(values[part], part) for part in parts]
         questions = [{"role": "user", "content": "\n\n".join(texts)}]
-    if _holds_messages(response) and (_holds_messages(prompt) or isinstance(response, list)):
+    return [*_history(given.get("history", [])), *questions]
+
+
+def _response(values: dict[str, Any], given: dict[str, Any]) -> list[Message]:
+    response = values["response"]
+    if _holds_messages(response) and (_holds_messages(values["prompt"]) or isinstance(response, list)):
         replies = _messages(response, "response")
     else:
         replies = [{"role": "assistant", "content": _text(response, "response")}]
     if "reasoning" in given and replies:
         replies[-1]["reasoning"] = _text(given["reasoning"], "reasoning")
-    return [*_history(given.get("history", [])), *questions, *replies]
+    return replies
+
+
+def _reply(value: Any, part: str) -> list[Message]:
+    """A text, a message, or a list of messages."""
+    if isinstance(value, dict):
+        value = [value]
+    if _holds_messages(value) and (messages := _messages(value, part)):
+        return messages
+    return [{"role": "assistant", "content": _text(value, part)}]
 
 
 def _history(value: Any) -> list[Message]:

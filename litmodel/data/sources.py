@@ -3,7 +3,7 @@
 import glob
 import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from litmodel.errors import LitModelError
 
 ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".parquet")
 TEXT_SUFFIXES = (".txt", ".md")
+IN_MEMORY = "<rows from Python>"
 
 # NAME, NAME:SPLIT or NAME:SUBSET:SPLIT, where a split may be a slice such as train[:100]
 _DATA_SET = re.compile(r"(?P<name>.+?)(?:(?::(?P<subset>[\w.-]+))?:(?P<split>[\w.]+(?:\[[^]]*])?))?")
@@ -20,7 +21,7 @@ _ABOUT_THE_DATA = re.compile(r"readme\b.*|licen[cs]e\b.*|dataset_infos?\.json", 
 
 @dataclass(frozen=True)
 class DataSet:
-    """One split, as the `datasets` library opened it."""
+    """One split, as the `datasets` library opened it; or a list of rows."""
 
     name: str
     rows: Any
@@ -40,6 +41,15 @@ Source = Path | DataSet
 def suffix_of(path: Path) -> str:
     """That of a gzipped file's content."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def in_memory(rows: Any) -> DataSet:
+    """A list of rows, or a `datasets.Dataset`."""
+    if isinstance(rows, Mapping) or not isinstance(rows, Iterable) or hasattr(rows, "to_records"):
+        kinds = 'a path, a list of rows, or one split of a data set, such as dataset["train"]'
+        table = ' A DataFrame gives its rows with to_dict("records").' if hasattr(rows, "to_records") else ""
+        raise LitModelError(f"The data must be {kinds}, not a {type(rows).__name__}.{table}")
+    return DataSet(IN_MEMORY, rows if hasattr(rows, "cache_files") else list(rows))
 
 
 def find_sources(name: str | Path, suffixes: Collection[str], or_else: Collection[str] = ()) -> list[Source]:

@@ -30,7 +30,7 @@ class Operation(NamedTuple):
 
 
 _ATTENTION = Operation(
-    ("model.attention", "model.soft_cap"),
+    ("model.attention", "model.soft_cap", "model.KVCache.key_positions"),
     {"triton": "attention.with_triton", "native": "attention.with_native", "fallback": "attention.with_sdpa"},
 )
 
@@ -57,7 +57,7 @@ OPERATIONS = {
     ),
     "cross_entropy": Operation(
         ("model.GPT.predict", "model.Linear.forward", "model.soft_cap"),
-        {"triton": "cross_entropy.linear_cross_entropy"},
+        {"triton": "cross_entropy.linear_cross_entropy", "fallback": "fallback.linear_cross_entropy"},
     ),
     "multi_lora": Operation(("engine/lora_manager.StackedLoRA.forward",), {"triton": "multi_lora.add_lora"}),
     "sampler": Operation(
@@ -68,7 +68,7 @@ OPERATIONS = {
 
 # These skip Python too, though they are no kernels. A replayed step skips all of its own, so it has whole files.
 SHORTCUTS = {
-    "chunked loss": ("model.GPT.forward", "train/objectives.sft"),
+    "chunked loss": ("model.GPT.forward", "logprobs.cross_entropy", "logprobs.MicroBatch.logits"),
     "replay": (
         "model",
         "sampling",

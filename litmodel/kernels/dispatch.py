@@ -12,6 +12,7 @@ The last two give a note, or an error if those kernels were asked for by name.
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -44,7 +45,7 @@ class Kernels:
     def choose(choice: str, device: torch.device) -> "Kernels":
         """From the value of `GPT.kernels`."""
         if _is_being_transformed():
-            return Kernels()
+            return _NoKernels()
         backends = backends_for(choice, device)
         if device.type == "cpu" and torch.is_autocast_enabled("cpu"):  # the CPU kernels would ignore it
             backends = tuple(backend for backend in backends if backend != "native")
@@ -96,6 +97,12 @@ class Kernels:
         cache, paged = batch.kv_cache, batch.kv_cache is not None and batch.page_table is not None
         if paged and not source.is_stock(cache, "model.KVCache.slots"):
             return None
+        if cache is not None and not source.is_stock(cache, "model.KVCache.key_positions"):
+            # The kernels take a slot's number for its position. That does no harm if a query sees every filled slot.
+            if paged or window or not batch.decoding:
+                return None
+            n_filled = batch.input_pos_maxp1.clamp(max=cache.row_length)
+            batch = replace(batch, input_pos=n_filled - 1, input_pos_maxp1=n_filled)
         if isinstance(scale, Tensor) or isinstance(softcap, Tensor) or q.size(-1) != v.size(-1):
             return None
         shapes = _heads(q, k), k.dtype, cache is not None, k.size(2) if paged else None, scale, window, softcap
@@ -105,16 +112,26 @@ class Kernels:
     def activation(self, gate_up: Tensor, name: str, function: Callable[[Tensor], Tensor]) -> Tensor | None:
         return self._run("activation", (gate_up.size(-1), name, function), gate_up, name)
 
-    def cross_entropy(self, gpt: "GPT", x: Tensor, batch: "Batch", targets: Tensor, chunk_size: int) -> Tensor | None:
-        """The summed loss of `gpt.predict(x, batch)`."""
+    def cross_entropy(
+        self, gpt: "GPT", x: Tensor, batch: "Batch", targets: Tensor, chunk: int, reduction: str, temperature: float
+    ) -> Tensor | None:
+        """The loss of `gpt.predict(x, batch) / temperature`."""
         head, softcap = gpt.lm_head, gpt.config.logit_softcap
         if not (source.is_stock(gpt, "model.GPT.predict") and source.is_stock(head, "model.Linear.forward")):
             return None
         if source.is_hooked(head) or head.quantized is not None:
             return None
-        shapes = head.out_features, head.bias is not None, softcap
+        is_half = x.dtype != torch.float32 or torch.is_autocast_enabled("cpu")
+        if is_half and "triton" not in self.backends:  # the fallback would widen the head for every chunk
+            return None
+        shapes = head.out_features, head.bias is not None, softcap, reduction
         for kernel in self._candidates("cross_entropy", shapes, [x, head.weight]):
-            return kernel(gpt.ln_f(x, batch), head.weight, head.bias, targets, softcap, chunk_size)
+            x = gpt.ln_f(x, batch)
+            bias: Tensor | None = head.bias
+            if temperature != 1:  # to divide all of these is to divide the logits
+                x, softcap = x / temperature, softcap and softcap / temperature
+                bias = None if bias is None else bias / temperature
+            return kernel(x, head.weight, bias, targets, softcap, chunk, reduction)
         return None
 
     def multi_lora(self, y: Tensor, x: Tensor, stack: "StackedLoRA", adapter_ids: Tensor) -> Tensor | None:
@@ -168,6 +185,16 @@ class Kernels:
             fault = find_fault(name, backend, *probe)
             _faults[name, backend, probe] = fault and f"The {TITLES[backend]} {name} kernel steps aside: {fault}."
         return _faults.get((name, backend, probe))
+
+
+class _NoKernels(Kernels):
+    """Declines every operation without a look at its arguments, whose sizes torch.compile may not know."""
+
+    def _decline(self, *arguments: Any) -> None:
+        return None
+
+    matmul = quantized_matmul = norm = add_norm = rope = attention = _decline  # type: ignore[assignment]
+    activation = cross_entropy = multi_lora = sampler = _decline  # type: ignore[assignment]
 
 
 class Declined(Exception):

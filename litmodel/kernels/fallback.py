@@ -1,11 +1,13 @@
 """PyTorch's own fast operations, for where no kernel runs: training on a CPU, Apple's GPUs, or with no compiler."""
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from litmodel.kernels.head_loss import LIFT, head_loss
 from litmodel.kernels.spans import Span
 
 _FEW_ROWS = 64  # from about here the arithmetic outweighs reading the weights, and F.linear is as good
@@ -48,3 +50,19 @@ def attend(q: Tensor, k: Tensor, v: Tensor, span: Span, scale: float, window: in
     # A group's heads all read the same k and v, so stack them as more queries, and k and v are never copied.
     y = F.scaled_dot_product_attention(q.reshape(1, n_groups, -1, head_size), k, v, mask, scale=scale)
     return y.reshape(n_head, T, head_size).transpose(0, 1)
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, losses: Tensor, softcap: float | None, gradient: bool) -> None:
+    """What the kernel in cross_entropy.py does."""
+    z = logits if softcap is None else torch.tanh(logits / softcap) * softcap
+    logprobs, rows = z.log_softmax(dim=-1, dtype=torch.float32), torch.arange(len(z), device=z.device)
+    losses.copy_(-logprobs[rows, targets])
+    if gradient:
+        g = logprobs.exp_()
+        g[rows, targets] -= 1
+        if softcap is not None:
+            g *= 1 - (z / softcap) ** 2
+        torch.mul(g, LIFT, out=logits)
+
+
+linear_cross_entropy = partial(head_loss, _cross_entropy)

@@ -211,14 +211,15 @@ def _activation(random: Random, size: int, name: str, function: Callable[[Tensor
     return [3 * random.normal(3, size)], lambda kernels, x: model.gated_activation(x, name, batch_with(kernels))
 
 
-def _cross_entropy(random: Random, vocab_size: int, bias: bool, softcap: float | None) -> Probe:
+def _cross_entropy(random: Random, vocab_size: int, bias: bool, softcap: float | None, reduction: str) -> Probe:
     targets = random.ints([0, vocab_size // 2, vocab_size - 1])
 
     def run(kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if kernels.backends:
-            return OPERATIONS["cross_entropy"].function("triton")(x, weight, bias, targets, softcap, 2)
+            kernel = OPERATIONS["cross_entropy"].function(kernels.backends[0])
+            return kernel(x, weight, bias, targets, softcap, 2, reduction)
         logits = model.soft_cap(linear_with(weight, bias)(x, batch_with(kernels)), softcap)
-        return F.cross_entropy(logits, targets, reduction="sum")
+        return F.cross_entropy(logits, targets, reduction=reduction)
 
     return [random.normal(3, 16) / 4, random.normal(vocab_size, 16)] + [random.normal(vocab_size)] * bias, run
 

@@ -1,6 +1,6 @@
 """A batch's lengths as Python numbers, for the paths that slice by them. The kernels read them on the device."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,9 +17,15 @@ class Span(NamedTuple):
     """One sequence of a batch."""
 
     tokens: slice  # its place among the batch's N tokens
-    positions: list[int]  # where each of those tokens stands among its keys
-    length: int  # how many keys it has
+    positions: list[int]  # of those tokens. Without a cache they count from 0, as only their order matters
+    query_pos: Tensor  # the same, on the device
+    key_pos: Tensor  # the position of each of its keys
     where: int | Tensor | None  # the keys are in this row of the cache, in these slots of it, or in the batch itself
+
+    @property
+    def length(self) -> int:
+        """How many keys it has."""
+        return self.key_pos.size(0)
 
     def read(self, kv: Tensor) -> Tensor:
         """Its keys or values, (n_query_groups, length, head_size)."""
@@ -31,35 +37,75 @@ class Span(NamedTuple):
 
 
 def split(batch: "Batch") -> list[Span]:
-    """The sequences that have tokens. This copies the lengths to the host, so `Batch.spans` does it only once."""
+    """The sequences that have tokens."""
+    if torch.compiler.is_compiling():
+        return _split_while_compiling(batch)
+    if "_spans" not in vars(batch):  # this copies the lengths to the host, so the layers of one call share it
+        vars(batch)["_spans"] = _split_on_the_host(batch)
+    return vars(batch)["_spans"]
+
+
+def _split_on_the_host(batch: "Batch") -> list[Span]:
     positions, bounds, spans = batch.input_pos.tolist(), batch.cu_seqlens.tolist(), []
     for sequence, limit in enumerate(batch.input_pos_maxp1.tolist()):
         start, end = bounds[sequence : sequence + 2]
-        if start == end:
-            continue
-        if batch.kv_cache is None:
-            spans.append(Span(slice(start, end), list(range(end - start)), end - start, None))
-        else:
-            length = min(limit, max(positions[start:end]) + 1)
-            spans.append(Span(slice(start, end), positions[start:end], length, _locate(batch, sequence, length)))
+        if start < end:
+            own = list(range(end - start)) if batch.kv_cache is None else positions[start:end]
+            spans.append(_span(batch, sequence, slice(start, end), own, length=min(limit, max(own) + 1)))
     return spans
 
 
-def _locate(batch: "Batch", sequence: int, length: int) -> int | Tensor:
-    """A sequence's row. With pages, the (n_query_groups, length) slots of its keys, counted through the whole cache."""
-    cache, page_table = batch.kv_cache, batch.page_table
-    if cache is None or page_table is None:
-        return sequence
-    positions = torch.arange(length, device=page_table.device)
-    rows, offsets = cache.slots(torch.full_like(positions, sequence), positions, page_table)
-    groups = torch.arange(cache.k[0].size(1), device=page_table.device)
+def _split_while_compiling(batch: "Batch") -> list[Span]:
+    """torch.compile needs shapes that depend on no tensor's values, so here masks do what slicing does elsewhere."""
+    cache, device, T = batch.kv_cache, batch.input_pos.device, batch.tokens_each
+    sequences = range(len(batch.input_pos_maxp1))
+    if cache is None and T is not None:
+        return [_span(batch, s, slice(T * s, T * (s + 1)), [], T) for s in sequences]
+
+    if cache is None:
+        query_pos = key_pos = torch.arange(len(batch.input_pos), device=device)
+        owner, where = batch.sequence_ids, None
+    else:
+        if sum("key_positions" in kind.__dict__ for kind in type(cache).__mro__) > 1:
+            raise LitModelError("torch.compile cannot follow a KVCache that evicts.")
+        capacity = cache.row_length * (1 if batch.page_table is None else batch.page_table.size(1))
+        query_pos, slots = batch.input_pos, torch.arange(capacity, device=device)
+        # An empty slot may hold NaN, so the last filled one is read in its place. Its position then masks it.
+        wheres = [_slots(batch, s, slots.minimum(batch.input_pos_maxp1[s] - 1)) for s in sequences]
+        if T is not None:
+            return [
+                Span(slice(T * s, T * (s + 1)), [], query_pos[T * s : T * (s + 1)], slots, wheres[s]) for s in sequences
+            ]
+        key_pos, where = slots.repeat(len(sequences)), torch.cat(wheres, dim=1)
+        owner = torch.arange(len(key_pos), device=device) // capacity
+
+    # A ragged batch is one span, in which the keys of other sequences seem to come after every query.
+    is_own = batch.sequence_ids[:, None] == owner
+    return [Span(slice(None), [], query_pos, torch.where(is_own, key_pos, 2**40), where)]
+
+
+def _span(batch: "Batch", sequence: int, tokens: slice, positions: list[int], length: int) -> Span:
+    query_pos = batch.input_pos[tokens]
+    if batch.kv_cache is None:
+        in_order = torch.arange(query_pos.size(0), device=query_pos.device)
+        return Span(tokens, positions, in_order, in_order, None)
+    key_pos = batch.kv_cache.key_positions(sequence, length).to(query_pos.device)
+    where = sequence if batch.page_table is None else _slots(batch, sequence, key_pos)
+    return Span(tokens, positions, query_pos, key_pos, where)
+
+
+def _slots(batch: "Batch", sequence: int, positions: Tensor) -> Tensor:
+    """The (n_query_groups, length) slots of a sequence's keys, counted through the whole cache."""
+    cache: Any = batch.kv_cache
+    rows, offsets = cache.slots(torch.full_like(positions, sequence), positions, batch.page_table)
+    groups = torch.arange(cache.k[0].size(1), device=positions.device)
     return (rows * len(groups) + groups[:, None]) * cache.row_length + offsets
 
 
 @replayed_as_python
 def check_positions(input_pos: Tensor, capacity: float) -> None:
     """Refuse positions outside the context or the cache. Only on a CPU: to look at them on a GPU would be a sync."""
-    if input_pos.is_cpu:
+    if input_pos.is_cpu and not torch.compiler.is_compiling():
         first, last = map(int, input_pos.aminmax())
         if first < 0 or last >= capacity:
             raise LitModelError(f"Positions run from {first} to {last}, but there is room for only {capacity} tokens.")

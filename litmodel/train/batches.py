@@ -1,16 +1,13 @@
-"""Which examples and which learning rate each step gets, and how the examples are packed into tensors."""
+"""Which examples and which learning rate each step gets, and how they divide into micro-batches."""
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from litmodel.data.examples import Example
 from litmodel.train.settings import RunArgs
 
 _FEWEST_STEPS = 60  # by default a small file is repeated until the run has about this many
@@ -19,7 +16,7 @@ _PACK_TOKENS = 2048  # the size of a micro-batch where none is given in rows
 
 class Dataset(Protocol):
     def __len__(self) -> int: ...
-    def __getitem__(self, index: int, /) -> Example: ...
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
 class Schedule:
@@ -65,39 +62,16 @@ def shuffled(n: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed % 2**64, epoch]).permutation(n)
 
 
-class Pack(NamedTuple):
-    """One micro-batch: examples end to end, with no padding."""
-
-    idx: Tensor  # (1, N) token ids
-    cu_seqlens: Tensor  # (examples + 1,) where each example starts: attention never crosses these
-    logits_at: Tensor  # (targets,) the tokens after which a target comes
-    targets: Tensor  # (targets,)
-
-    @staticmethod
-    def of(examples: list[Example], device: torch.device) -> "Pack":
-        # Token t predicts token t + 1, so an example's last token is no input and its first is no target.
-        inputs = np.concatenate([ids[:-1] for ids, _ in examples])
-        following = np.concatenate([ids[1:] for ids, _ in examples])
-        logits_at = np.flatnonzero(np.concatenate([is_target[1:] for _, is_target in examples]))
-        cu_seqlens = np.cumsum([0, *(len(ids) - 1 for ids, _ in examples)])
-        arrays = inputs[None], cu_seqlens, logits_at, following[logits_at]
-        return Pack(*(torch.from_numpy(array.astype(np.int64)).to(device, non_blocking=True) for array in arrays))
-
-
-def micro_batches(examples: Iterable[Example], size: int | None) -> Iterator[list[Example]]:
-    """`size` examples at a time or, without one, as many as fit a budget of tokens."""
-    group: list[Example] = []
+def micro_batches(items: Iterable[Any], size: int | None, n_tokens_in: Callable[[Any], int]) -> Iterator[list[Any]]:
+    """`size` items at a time or, without one, as many as fit a budget of tokens."""
+    group: list[Any] = []
     n_tokens = 0
-    for ids, is_target in examples:
-        is_full = len(group) == size if size else n_tokens + len(ids) > _PACK_TOKENS
+    for item in items:
+        is_full = len(group) == size if size else n_tokens + n_tokens_in(item) > _PACK_TOKENS
         if group and is_full:
             yield group
             group, n_tokens = [], 0
-        group.append((ids, is_target))
-        n_tokens += len(ids)
+        group.append(item)
+        n_tokens += n_tokens_in(item)
     if group:
         yield group
-
-
-def count_targets(examples: Iterable[Example]) -> int:
-    return sum(int(is_target.sum()) for _, is_target in examples)

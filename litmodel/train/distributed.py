@@ -13,7 +13,6 @@ from importlib.util import find_spec
 from itertools import zip_longest
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.fabric import Fabric
 from lightning.fabric.strategies import DDPStrategy, ModelParallelStrategy
@@ -21,16 +20,14 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from litmodel.data.examples import Example
 from litmodel.devices import Placement, explain_out_of_memory, pick_device, pick_dtype
 from litmodel.errors import LitModelError
 from litmodel.kernels.backends import backends_for
 from litmodel.model import GPT
-from litmodel.train.batches import Pack, micro_batches
+from litmodel.train.batches import micro_batches
 from litmodel.train.settings import RunArgs
 
 _MIXED: dict[torch.dtype, Any] = {torch.float32: "32-true", torch.bfloat16: "bf16-mixed", torch.float16: "16-mixed"}
-_FILLER: Example = np.array([0, 0]), np.array([False, True])
 _USE_LESS = (
     "These use less: --train.activation_checkpointing true, a lower --train.micro_batch_size or "
     "--train.max_seq_length, --precision bf16-true, --quantize int4, --strategy fsdp."
@@ -110,17 +107,41 @@ def launched(fabric: Fabric) -> Iterator[None]:
         raise LitModelError("Another process of this run has stopped. To go on, add --resume true.") from error
 
 
-def my_micro_batches(fabric: Fabric, batch: list[Example], micro_batch_size: int | None) -> list[tuple[Pack, bool]]:
+def my_micro_batches(
+    fabric: Fabric, batch: list[Any], size: int | None, n_tokens_in: Callable[[Any], int]
+) -> list[tuple[list[Any], bool]]:
     """This process's micro-batches, and whether each is real. All must run equally many, so some add a filler."""
     n = fabric.world_size
-    shares = [micro_batches(batch[rank::n], micro_batch_size) for rank in range(n)]
+    shares = [micro_batches(batch[rank::n], size, n_tokens_in) for rank in range(n)]
     mine = [groups[fabric.global_rank] for groups in zip_longest(*shares)]
-    return [(Pack.of(group or [_FILLER], fabric.device), bool(group)) for group in mine]
+    return [(group or batch[:1], bool(group)) for group in mine]
+
+
+def share_out(fabric: Fabric, items: list[Any], work: Callable[[list[Any]], list[Any]]) -> list[Any]:
+    """`work(items)`, with each process doing its share. All get all of the results, or the error that one met."""
+    if (n := fabric.world_size) == 1:
+        return work(items)
+    share = items[fabric.global_rank :: n]
+    try:
+        mine: Any = work(share) if share else []
+    except LitModelError as error:
+        mine = error
+    shares: list[Any] = [None] * n
+    torch.distributed.all_gather_object(shares, mine)
+    if errors := [each for each in shares if isinstance(each, LitModelError)]:
+        raise errors[0]
+    return [shares[index % n][index // n] for index in range(len(items))]
 
 
 def syncing_gradients(fabric: Fabric, module: Any, now: bool) -> AbstractContextManager:
     """DDP need exchange gradients only after the last micro-batch. FSDP, if it waited, would hold them unsharded."""
     return fabric.no_backward_sync(module, enabled=not (now or is_sharded(fabric)))
+
+
+def totals(fabric: Fabric, values: dict[str, Tensor]) -> dict[str, float]:
+    """The sum of each over all the processes."""
+    summed: Any = fabric.all_reduce(torch.stack(list(values.values())), reduce_op="sum")
+    return dict(zip(values, summed.tolist(), strict=True))
 
 
 def total(fabric: Fabric, value: Tensor | float) -> float:

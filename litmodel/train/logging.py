@@ -16,14 +16,15 @@ from lightning.fabric.utilities.throughput import get_available_flops
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from litmodel.data.examples import Example
 from litmodel.engine.request import RequestState
 from litmodel.errors import LitModelError
 from litmodel.generate import generate
+from litmodel.logprobs import Example
 from litmodel.model import GPT, Linear
 from litmodel.sampling import SamplingParams
 from litmodel.train.batches import Schedule
 from litmodel.train.distributed import is_first_process, is_sharded
+from litmodel.train.objectives import SFT
 
 if TYPE_CHECKING:
     from litmodel.train.out_dir import OutDir
@@ -40,8 +41,9 @@ def say(text: str) -> None:
 class Log:
     """Shows each loss, and logs it. Inside `with`, a terminal has a live bar, and a file gets twenty lines."""
 
-    def __init__(self, trainer: "Trainer", schedule: Schedule, out: "OutDir", sample: Example) -> None:
-        self._trainer, self._out, self._sample, self._steps = trainer, out, sample, schedule.steps
+    def __init__(self, trainer: "Trainer", schedule: Schedule, out: "OutDir", prompt: list[int]) -> None:
+        self._trainer, self._out, self._prompt, self._steps = trainer, out, prompt, schedule.steps
+        self._watched = trainer.objective.watched
         self._loggers = _make_loggers(trainer.run.logger_name, out.logs) if trainer.fabric.is_global_zero else []
         self._console = Console(stderr=True, highlight=False, markup=False, emoji=False, quiet=not is_first_process())
         self._bar = Progress(
@@ -75,45 +77,50 @@ class Log:
         yield
         self._seconds = time.perf_counter() - started
 
-    def step(self, step: int, loss: float, lr: float, batch: list[Example]) -> None:
+    def step(self, step: int, figures: dict[str, Any], lr: float, batch: list[Example]) -> None:
         lengths = [len(ids) for ids, _ in batch]
         rate = sum(lengths) / self._seconds
-        metrics = {"loss": loss, "lr": lr, "tokens_per_second": rate}
-        figures = f"loss {loss:.3f}  {rate:,.0f} tok/s"
+        numbers = {name: value for name, value in figures.items() if name != "sample"}
+        metrics = numbers | {"lr": lr, "tokens_per_second": rate}
+        shown = "".join(f"{name} {value:.3f}  " for name, value in numbers.items() if "/" not in name)
+        shown += f"{rate:,.0f} tok/s"
         if mfu := _utilisation(self._trainer, lengths, self._seconds):
             metrics["mfu"] = mfu
-            figures += f"  MFU {mfu:.0%}"
+            shown += f"  MFU {mfu:.0%}"
         self._write(step, metrics)
-        self._bar.update(self._task, completed=step, description=figures)
-        if not self._console.is_terminal and step % math.ceil(self._steps / 20) == 0:
+        self._bar.update(self._task, completed=step, description=shown)
+        if step % math.ceil(self._steps / 20):
+            return
+        if not self._console.is_terminal:
             if left := self._bar.tasks[0].time_remaining:
-                figures += f"  {left // 60:.0f}:{left % 60:02.0f} left"
-            self._console.print(f"step {step}/{self._steps}  {figures}", soft_wrap=True)
+                shown += f"  {left // 60:.0f}:{left % 60:02.0f} left"
+            self._console.print(f"step {step}/{self._steps}  {shown}", soft_wrap=True)
+        if "sample" in figures:
+            text = figures["sample"]
+            self._console.print(f"  sample: {text[:200]!r}{' ...' * (len(text) > 200)}", soft_wrap=True)
 
-    def validation(self, step: int, loss: float) -> None:
-        self._write(step, {"val_loss": loss})
-        self._console.print(f"step {step}: validation loss {loss:.4f}", soft_wrap=True)
+    def validation(self, step: int, value: float) -> None:
+        self._write(step, {f"val_{self._watched}": value})
+        self._console.print(f"step {step}: validation {self._watched} {value:.4f}", soft_wrap=True)
 
     def flush(self) -> None:
         for logger in self._loggers:
             logger.save()
 
     def summary(self) -> None:
-        say(_loss_curve(self._out.losses))
+        say(_curve(f"Training {self._watched}", self._out.losses))
         if len(self._out.val_losses) > 1:
             before, *_, after = self._out.val_losses.values()
-            say(f"Validation loss: {before:.4f} before, {after:.4f} after")
+            say(f"Validation {self._watched}: {before:.4f} before, {after:.4f} after")
 
     def _write(self, step: int, metrics: dict[str, float]) -> None:
         for logger in self._loggers:
             logger.log_metrics(metrics, step=step)
 
     def show_answer(self, when: str) -> None:
-        """Show what the model makes of the sample's prompt or, in plain text, of its first few tokens."""
+        """Show what the model makes of one row's prompt."""
         model, fabric, tokenizer = self._trainer.model, self._trainer.fabric, self._out.tokenizer
-        ids, is_target = self._sample
-        first_target = int(is_target.argmax())
-        prompt = ids[: first_target if first_target > 1 else min(8, len(ids) - 1)].tolist()
+        prompt = self._prompt
         length = min(self._trainer.run.eval.max_new_tokens, model.config.block_size - len(prompt))
         if length == 0 or not fabric.is_global_zero or is_sharded(fabric):
             return
@@ -141,12 +148,12 @@ def _make_loggers(name: str, folder: Path) -> list[Any]:
     return loggers
 
 
-def _loss_curve(losses: list[float], width: int = 64, height: int = 8) -> str:
-    """The training loss as a bar chart. Each column is the mean of its share of the steps."""
+def _curve(title: str, losses: list[float], width: int = 64, height: int = 8) -> str:
+    """A bar chart. Each column is the mean of its share of the steps."""
     columns = np.array([chunk.mean() for chunk in np.array_split(np.array(losses), min(width, len(losses)))])
     low, high = columns.min(), columns.max()
     eighths = 1 + np.round((columns - low) / (high - low or 1) * (8 * height - 1)).astype(int)
-    lines = ["Training loss"]
+    lines = [title]
     for row in reversed(range(height)):
         label = f"{high:.3f}" if row == height - 1 else f"{low:.3f}" if row == 0 else ""
         lines.append(f"{label:>8} │" + "".join(" ▁▂▃▄▅▆▇█"[n] for n in np.clip(eighths - 8 * row, 0, 8)).rstrip())
@@ -156,10 +163,10 @@ def _loss_curve(losses: list[float], width: int = 64, height: int = 8) -> str:
 def _utilisation(trainer: "Trainer", lengths: list[int], seconds: float) -> float | None:
     """Model FLOP utilisation (MFU): the arithmetic that a step needs, as a share of what the GPUs could do at best.
 
-    It is None off a GPU, on one whose peak is not known, or when the base is frozen, which changes the count.
+    It is None off a GPU, on one whose peak is not known, or where a frozen base or another objective changes the count.
     """
     fabric = trainer.fabric
-    if fabric.device.type != "cuda" or type(trainer.model) is not GPT:
+    if fabric.device.type != "cuda" or type(trainer.model) is not GPT or type(trainer.objective) is not SFT:
         return None
     dtype = torch.float32 if fabric.strategy.precision.precision == "32-true" else torch.bfloat16
     peak = _peak_flops(fabric.device, dtype)

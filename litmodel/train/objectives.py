@@ -1,50 +1,61 @@
-"""What training minimises. An objective takes the model and one micro-batch, and sums its tokens' losses."""
+"""What training minimises. `SFT` is the usual objective; dpo.py and grpo.py override parts of it."""
 
 from collections.abc import Callable
+from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from litmodel.kernels import source
-from litmodel.kernels.backends import SHORTCUTS
-from litmodel.kernels.dispatch import note_once
-from litmodel.model import GPT, Batch
-from litmodel.train.batches import Pack
+from litmodel.errors import LitModelError
+from litmodel.logprobs import Example, MicroBatch, cross_entropy
+from litmodel.model import GPT
 
-Objective = Callable[[GPT, Pack], Tensor]
-
-_LOGITS_AT_ONCE = 2**23  # on a CPU: 32 MB. A GPU takes 16 times as many, to keep its matmuls large
+Sums = dict[str, Tensor]  # "loss", and any other figures to show. The trainer divides each by the batch's `count`
 
 
-def sft(model: GPT, pack: Pack) -> Tensor:
+class SFT:
     """Supervised finetuning, and pretraining too: the cross-entropy of each target, given the tokens before it."""
-    if _may_chunk(model):  # the default: the same number as the lines below, in less memory.
-        return chunked_loss(model, pack)
-    logits = model(pack.idx, cu_seqlens=pack.cu_seqlens, logits_at=pack.logits_at)  # (1, targets, vocab_size)
-    return F.cross_entropy(logits[0].float(), pack.targets, reduction="sum")
+
+    watched = "loss"  # the figure that is validated and plotted
+    n_updates = 1  # optimiser steps on each batch
+
+    def loss(self, model: GPT, micro_batch: MicroBatch, items: list[Any]) -> Sums:
+        """`micro_batch` holds the examples of these items."""
+        return {"loss": cross_entropy(model, micro_batch, reduction="sum")}
+
+    def count(self, items: list[Any]) -> int:
+        """What the loss is a mean over: here, the target tokens."""
+        return sum(int(is_target.sum()) for _, is_target in self.examples(items))
+
+    def make_batch(self, rows: list[Any], step: int) -> list[Any]:
+        """The items that a step learns from. An item is never split between micro-batches."""
+        return rows
+
+    def examples(self, items: list[Any]) -> list[Example]:
+        """Their tokens. Here, each item is one example."""
+        return items
+
+    def describe(self, batch: list[Any]) -> dict[str, Any]:
+        """Figures to show that need no pass of the model."""
+        return {}
+
+    def prompt_of(self, row: Any) -> list[int]:
+        """For the answer that is shown before and after. In plain text, it is the first few tokens."""
+        ids, is_target = self.examples([row])[0]
+        first_target = int(is_target.argmax())
+        return ids[: first_target if first_target > 1 else min(8, len(ids) - 1)].tolist()
 
 
-def chunked_loss(model: GPT, pack: Pack) -> Tensor:
-    """Logits are the largest tensor in training, so this runs the two halves of `GPT.forward`, the head in chunks."""
-    batch = Batch.gather(model, pack.idx, cu_seqlens=pack.cu_seqlens)
-    x = model.transform(pack.idx.flatten(), batch)[pack.logits_at]
-    size = max(1, _LOGITS_AT_ONCE * (1 if x.is_cpu else 16) // model.config.vocab_size)
-    if (fast := batch.kernels.cross_entropy(model, x, batch, pack.targets, size)) is not None:
-        return fast
+class UserLoss(SFT):
+    """`loss_fn(model, micro_batch)` gives a loss for each target, or their mean."""
 
-    def loss(x: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(model.predict(x, batch).float(), targets, reduction="sum")
+    def __init__(self, loss_fn: Callable[[GPT, MicroBatch], Tensor]) -> None:
+        self.loss_fn = loss_fn
 
-    # `checkpoint` drops a chunk's logits at once, and computes them again in the backward pass.
-    *chunks, last = zip(x.split(size), pack.targets.split(size), strict=True)
-    return sum(checkpoint(loss, *chunk, use_reentrant=False) for chunk in chunks) + loss(*last)
-
-
-def _may_chunk(model: GPT) -> bool:
-    """Like any fast path, only while the lines that it skips are the stock ones: not hooked, overridden or edited."""
-    if model.kernels == "torch" or source.is_hooked(model) or not source.is_stock(model, "model.GPT.forward"):
-        return False
-    if edited := source.first_change("chunked loss", SHORTCUTS["chunked loss"]):
-        note_once(f"The chunked loss steps aside: {source.describe_edit(edited)}. A pass holds all its logits.")
-    return not edited
+    def loss(self, model: GPT, micro_batch: MicroBatch, items: list[Any]) -> Sums:
+        losses, n_targets = self.loss_fn(model, micro_batch), len(micro_batch.targets)
+        if not isinstance(losses, Tensor) or losses.shape not in ((), (n_targets,)):
+            given = f"the shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else f"a {type(losses).__name__}"
+            raise LitModelError(f"loss_fn must return a tensor of {n_targets} losses, or their mean. It gave {given}.")
+        if model.training and not losses.requires_grad:
+            raise LitModelError("What loss_fn returned has no gradient. Compute it from the model that it is given.")
+        return {"loss": losses.float().expand(n_targets).sum()}

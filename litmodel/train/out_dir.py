@@ -31,6 +31,7 @@ from torch import Tensor, nn
 
 from litmodel.checkpoint import save
 from litmodel.checkpoint.load import Checkpoint
+from litmodel.data.sources import IN_MEMORY
 from litmodel.errors import LitModelError
 from litmodel.files import new_folder, read_json
 from litmodel.model import GPT
@@ -174,7 +175,19 @@ class OutDir:
         """Exit as a program that a signal ended does. The first process alone reports a failure."""
         say(f"Saved {self.checkpoint(step)}. To go on, run the same command with --resume true.")
         number = signals[0] if signals else signal.SIGTERM
+        if number == signal.SIGINT and self._writes:
+            raise KeyboardInterrupt  # which also leaves a notebook's kernel running
         raise SystemExit(128 + number if self._writes else 0)
+
+    def save_after_failure(self, trainer: "Trainer", cause: Exception) -> str:
+        """Keep the steps that were taken, and return what to tell the user."""
+        step = len(self.losses)
+        if step and not trainer.fabric.broadcast(self.checkpoint(step).exists()):
+            self.save_checkpoint(trainer, step)
+        if not self._writes:
+            raise SystemExit(0) from None  # the first process says why, and fails
+        kept = f" The run is saved in {self.checkpoint(step)}: mend that, and add --resume true." if step else ""
+        return f"{cause}.{kept}"
 
     def set_aside_diverged(self, cause: Exception) -> str:
         """Keep `--resume` away from weights that gave no finite loss, and return what to tell the user."""
@@ -287,10 +300,12 @@ def deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def absolute(name: str | None) -> str | None:
+def absolute(name: Any) -> Any:
     """A path or a pattern that holds from any folder. A Hub id stays as it is."""
-    if not name:
+    if name is None or name == "":
         return name
+    if not isinstance(name, str):
+        return IN_MEMORY
     path = Path(name).expanduser()
     is_local = path.exists() or Path(str(path).partition(":")[0]).is_dir() or glob.glob(str(path), recursive=True)  # noqa: PTH207
     return str(path.resolve()) if is_local else name

@@ -16,16 +16,16 @@ from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.save import to_hf_configs
 from litmodel.config import Config
 from litmodel.data.corpus import Corpus, Windows, find_files
-from litmodel.data.examples import Example
 from litmodel.devices import Placement
 from litmodel.errors import LitModelError
 from litmodel.files import write_json
+from litmodel.logprobs import Example
 from litmodel.model import GPT
 from litmodel.tokenizer import Tokenizer
 from litmodel.train.batches import Schedule
 from litmodel.train.distributed import launched, make_fabric
 from litmodel.train.logging import say
-from litmodel.train.objectives import sft
+from litmodel.train.objectives import SFT
 from litmodel.train.out_dir import OutDir, absolute, state_to_resume
 from litmodel.train.settings import RunArgs, TextArgs, n_held_out
 from litmodel.train.trainer import Trainer, load_for_training
@@ -90,7 +90,7 @@ def pretrain(
                 return out.final
             with launched(fabric):
                 model = load_for_training(load, fabric, run)
-                Trainer(fabric, model, sft, run).fit(train, val, schedule, out)
+                Trainer(fabric, model, SFT(), run).fit(train, val, schedule, out)
         return out.final
 
 

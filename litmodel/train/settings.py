@@ -1,8 +1,9 @@
 """The settings of a training run. Their docstrings are the help of the commands."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from litmodel.errors import LitModelError
 
@@ -120,6 +121,57 @@ class DataArgs:
 
 
 @dataclass(kw_only=True)
+class ObjectiveArgs:
+    """What to minimise.
+
+    Args:
+        objective: sft learns the replies in the rows; dpo learns to prefer a row's chosen reply to its rejected one;
+            grpo samples replies to the rows' prompts, and learns from their rewards.
+        loss_fn: FILE.py:NAME, a function of your own to use in place of sft's loss.
+        beta: How closely to stay with the model as training found it. By default 0.1 for dpo, and 0 for grpo.
+        reward: For grpo: FILE.py:NAME, a function that scores replies; or a list of them, which are summed.
+        num_samples: For grpo: replies to each prompt.
+        max_new_tokens: For grpo: the most tokens in a reply.
+        temperature: For grpo: that of the sampling.
+        num_iterations: For grpo: optimiser steps on each batch of replies. Clipping acts from the second on.
+        epsilon: For grpo: how far a token's probability may move in those steps, as a share of it.
+        epsilon_high: For grpo: the same upwards. By default, epsilon.
+    """
+
+    objective: Literal["sft", "dpo", "grpo"] = "sft"
+    loss_fn: str | None = None
+    beta: float | None = None
+    reward: list[str] | str | None = None
+    num_samples: int = 8
+    max_new_tokens: int = 256
+    temperature: float = 1.0
+    num_iterations: int = 1
+    epsilon: float = 0.2
+    epsilon_high: float | None = None
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            if each.name not in self.in_use() and getattr(self, each.name) != each.default:
+                raise LitModelError(f"{each.name} has no effect with the objective {self.objective}. Leave it out.")
+        if self.objective == "grpo" and not self.reward:
+            raise LitModelError("The objective grpo needs a reward: --reward FILE.py:NAME.")
+        if self.num_samples < 2:
+            raise LitModelError(f"grpo compares a prompt's replies, so num_samples cannot be {self.num_samples}.")
+        if self.beta is None and self.objective != "sft":
+            self.beta = 0.1 if self.objective == "dpo" else 0.0
+        _check_ranges(self, "", may_be_zero=("beta",) if self.objective == "grpo" else ())
+
+    def in_use(self) -> list[str]:
+        """The names of the settings that this objective reads."""
+        of_grpo = [each.name for each in fields(self) if each.name != "loss_fn"]
+        return {"sft": ["objective", "loss_fn"], "dpo": ["objective", "beta"], "grpo": of_grpo}[self.objective]
+
+    @property
+    def rewards(self) -> list[Any]:
+        return list(self.reward) if isinstance(self.reward, list | tuple) else [self.reward] * bool(self.reward)
+
+
+@dataclass(kw_only=True)
 class TextArgs:
     """What to train on.
 
@@ -164,8 +216,29 @@ def _check_split(args: DataArgs | TextArgs) -> None:
 
 def _check_ranges(settings: Any, prefix: str, may_be_zero: tuple[str, ...]) -> None:
     for name, value in vars(settings).items():
-        if value is None or isinstance(value, bool):
+        if not isinstance(value, int | float) or isinstance(value, bool):
             continue
         if 0 < value < math.inf or (value == 0 and name in may_be_zero):
             continue
         raise LitModelError(f"{prefix}{name} must be {'0 or more' if name in may_be_zero else 'above 0'}, not {value}.")
+
+
+def check_types(kind: type, given: dict[str, Any], prefix: str) -> None:
+    """For settings from Python. Those from the command line have been through its parser."""
+    hints = get_type_hints(kind)
+    for name, value in given.items():
+        if not _is_a(value, hint := hints[name]):
+            wanted = " or ".join(get_args(hint)) if get_origin(hint) is Literal else getattr(hint, "__name__", hint)
+            raise LitModelError(f"{prefix}{name} must be {wanted}, not {value!r}.")
+
+
+def _is_a(value: Any, hint: Any) -> bool:
+    origin, inner = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType):
+        return any(_is_a(value, each) for each in inner)
+    if origin is Literal:
+        return value in inner
+    if origin in (list, dict):
+        items = value.values() if isinstance(value, dict) else value
+        return isinstance(value, origin) and all(_is_a(item, inner[-1]) for item in items)
+    return type(value) in ((int, float) if hint is float else (hint,))  # exactly, as these are written as YAML

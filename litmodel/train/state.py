@@ -53,7 +53,7 @@ class SavedState:
 
     def check(self, identity: dict[str, Any], settings: dict[str, Any], steps: int, way_out: str) -> None:
         """Refuse to go on with a run that is not the one that was saved, and name the setting that differs."""
-        before = self.content["identity"]
+        before = {"objective": "sft", "loss_fn": None} | self.content["identity"]  # the first release had no other
         changed = [name for name, now in identity.items() if before.get(name, now) != now]
         if other := [name for name in changed if name not in ("data", "rows")]:
             cause = _HASHES.get(other[0]) or f"{other[0]} was {before[other[0]]}, and is now {identity[other[0]]}"

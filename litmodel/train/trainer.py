@@ -6,26 +6,30 @@ Lightning Fabric supplies mixed precision and, with several processes, adds up t
 `fabric.setup_*` and `distributed.total` give back what they are given, and `fabric.backward` is `loss.backward()`.
 """
 
+import copy
 import math
 import zlib
-from collections.abc import Callable, Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from lightning.fabric import Fabric
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from litmodel.data.examples import Example
 from litmodel.devices import Placement
 from litmodel.errors import LitModelError
+from litmodel.logprobs import pack
 from litmodel.model import GPT
 from litmodel.train import distributed
-from litmodel.train.batches import Dataset, Pack, Schedule, count_targets
+from litmodel.train.batches import Dataset, Schedule
 from litmodel.train.logging import Log
-from litmodel.train.objectives import Objective
+from litmodel.train.objectives import SFT, Sums
 from litmodel.train.out_dir import OutDir, deferred_signals
+from litmodel.train.rewards import RewardFailed
 from litmodel.train.settings import RunArgs
 
 
@@ -36,17 +40,12 @@ class Diverged(LitModelError):
 class Trainer:
     """Changes those of the model's parameters that have `requires_grad`, so as to minimise `objective`.
 
-    `objective(model, micro_batch)` is the sum of the losses of the target tokens. The usual one is `sft`, in
-    objectives.py: the cross-entropy of each, given the tokens before it.
+    The usual objective is `SFT`, in objectives.py: the cross-entropy of each target token, given those before it.
     """
 
-    def __init__(self, fabric: Fabric, model: GPT, objective: Objective, run: RunArgs) -> None:
-        self.fabric, self.model, self.run = fabric, model, run
-        if run.train.activation_checkpointing:
-            for block in model.blocks:
-                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-
-        self.model_with_loss = fabric.setup_module(_ModelWithLoss(model, objective))
+    def __init__(self, fabric: Fabric, model: GPT, objective: SFT, run: RunArgs) -> None:
+        self.fabric, self.model, self.objective, self.run = fabric, model, objective, run
+        self.model_with_loss = fabric.setup_module(_ModelWithLoss(model))
         self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         matrices = [parameter for parameter in self.trained.values() if parameter.ndim > 1]
         vectors = [parameter for parameter in self.trained.values() if parameter.ndim <= 1]  # norms and biases
@@ -54,10 +53,10 @@ class Trainer:
         self.optimizer: Any = fabric.setup_optimizers(torch.optim.AdamW(groups, fused=True))
         self.scaler = getattr(fabric.strategy.precision, "scaler", None)  # only fp16 needs its loss scaled
 
-    def fit(self, train: Dataset, val: list[Example], schedule: Schedule, out: OutDir) -> None:
+    def fit(self, train: Dataset, val: list[Any], schedule: Schedule, out: OutDir) -> None:
         """Train from the first step, or from the checkpoint that `out` resumes, and save the result there."""
-        n_done = out.start(self)
-        log = Log(self, schedule, out, sample=(val or train)[0])
+        objective, n_done = self.objective, out.start(self)
+        log = Log(self, schedule, out, prompt=objective.prompt_of((val or train)[0]))
         if n_done == 0:
             log.show_answer("before")
         try:
@@ -67,20 +66,23 @@ class Trainer:
                     log.validation(0, out.val_losses[0])
 
                 for step in range(n_done + 1, schedule.steps + 1):
-                    batch = [train[index] for index in schedule.batch(step)]
+                    rows = [train[index] for index in schedule.batch(step)]
                     lr = schedule.lr(step)
                     torch.manual_seed(hash((schedule.seed, step, self.fabric.global_rank)))  # for dropout
                     with log.timed():
-                        loss = self.step(batch, lr)
-                    out.losses.append(loss)
-                    log.step(step, loss, lr, batch)
+                        batch = objective.make_batch(rows, step)  # the rows themselves, unless the objective samples
+                        for _ in range(objective.n_updates):
+                            figures = self.step(batch, lr)
+                    figures = objective.describe(batch) | figures
+                    out.losses.append(figures[objective.watched])
+                    log.step(step, figures, lr, objective.examples(batch))
 
                     is_last = step == schedule.steps
                     if val and (is_last or step % schedule.eval_interval == 0):
                         out.val_losses[step] = self.validate(val)
                         log.validation(step, out.val_losses[step])
                     elif is_last:
-                        self.validate(batch)  # only to raise Diverged, if the last step broke the weights
+                        self.mean_loss(batch)  # only to raise Diverged, if the last step broke the weights
 
                     is_stopping = distributed.total(self.fabric, len(signals)) > 0  # Ctrl-C, in any process
                     if is_last or is_stopping or step % schedule.save_interval == 0:
@@ -90,30 +92,34 @@ class Trainer:
                         out.stop(step, signals)
         except Diverged as error:
             raise Diverged(out.set_aside_diverged(error)) from None
+        except RewardFailed as error:
+            raise RewardFailed(out.save_after_failure(self, error)) from error.__cause__
         out.save_result(self)
         log.summary()
         log.show_answer("after")
 
-    def step(self, batch: list[Example], lr: float) -> float:
-        """One optimiser step. Returns the mean loss of the batch's target tokens."""
+    def step(self, batch: list[Any], lr: float) -> dict[str, float]:
+        """One optimiser step. Returns the batch's mean "loss", and the objective's other figures."""
         self.model_with_loss.train()
-        n_targets = count_targets(batch)
+        count = self.objective.count(batch)  # usually, of its target tokens
 
         # A batch is too large for one pass, so its micro-batches add up their gradients (gradient accumulation).
         # Each sum is divided by the whole batch's count, so a token weighs the same whichever micro-batch it is in.
-        micro_batches = distributed.my_micro_batches(self.fabric, batch, self.run.train.micro_batch_size)
-        my_loss = torch.zeros((), device=self.fabric.device)
-        for number, (micro_batch, is_real) in enumerate(micro_batches, start=1):  # only many processes need fillers
+        micro_batches, mine = self._my_micro_batches(batch), defaultdict[str, Any](float)
+        for number, (items, is_real) in enumerate(micro_batches, start=1):  # only many processes need fillers
             with distributed.syncing_gradients(self.fabric, self.model_with_loss, now=number == len(micro_batches)):
-                loss = self.model_with_loss(micro_batch) * (is_real / n_targets)
+                with _recomputing_blocks(self.model, self.run.train.activation_checkpointing):
+                    sums = self._run(items)
+                loss = sums["loss"] * (is_real / count)
                 self.fabric.backward(loss * self.fabric.world_size)  # processes average, and we want their sum
-            my_loss += loss.detach()
-        mean_loss = distributed.total(self.fabric, my_loss)
+            for name, value in sums.items():
+                mine[name] += value.detach() * (is_real / count)
+        figures = distributed.totals(self.fabric, mine)
 
         if self.scaler:  # Fabric's own clipping refuses to unscale for a fused optimiser
             self.scaler.unscale_(self.optimizer.optimizer)
         norm = nn.utils.clip_grad_norm_(self.trained.values(), self.run.train.max_norm)
-        if not math.isfinite(mean_loss):
+        if not math.isfinite(figures["loss"]):
             raise Diverged("The loss is not finite")
         # In fp16 a gradient overflows now and then by design, and the scaler skips that step.
         if not self.scaler and not math.isfinite(distributed.unshard(norm)):
@@ -123,31 +129,64 @@ class Trainer:
             group["lr"] = lr
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return mean_loss
+        return figures
+
+    def validate(self, rows: list[Any]) -> float:
+        """The mean loss or, for an objective that samples, the mean reward."""
+        batch = self.objective.make_batch(rows, step=0)
+        watched = self.objective.watched
+        return self.mean_loss(batch) if watched == "loss" else self.objective.describe(batch)[watched]
 
     @torch.no_grad()
-    def validate(self, examples: list[Example]) -> float:
-        """The mean loss of a target token."""
+    def mean_loss(self, batch: list[Any]) -> float:
         self.model_with_loss.eval()
-        micro_batches = distributed.my_micro_batches(self.fabric, examples, self.run.train.micro_batch_size)
-        my_loss = sum(self.model_with_loss(micro_batch) * is_real for micro_batch, is_real in micro_batches)
-        mean_loss = distributed.total(self.fabric, my_loss) / count_targets(examples)
+        my_loss = sum(self._run(items)["loss"] * is_real for items, is_real in self._my_micro_batches(batch))
+        mean_loss = distributed.total(self.fabric, my_loss) / self.objective.count(batch)
         if distributed.is_sharded(self.fabric):
             self.model_with_loss.reshard()  # FSDP keeps the head gathered for a backward pass, and none will come
         if not math.isfinite(mean_loss):
             raise Diverged("The loss is not finite")
         return mean_loss
 
+    def _my_micro_batches(self, batch: list[Any]) -> list[tuple[list[Any], bool]]:
+        def n_tokens_in(item: Any) -> int:
+            return sum(len(ids) for ids, _ in self.objective.examples([item]))
+
+        return distributed.my_micro_batches(self.fabric, batch, self.run.train.micro_batch_size, n_tokens_in)
+
+    def _run(self, items: list[Any]) -> Sums:
+        micro_batch = pack(self.objective.examples(items), self.fabric.device)
+        return self.model_with_loss(partial(self.objective.loss, self.model, micro_batch, items))
+
 
 class _ModelWithLoss(nn.Module):
-    """DDP and FSDP do their work around one module's `forward`, so the objective has to run inside one."""
+    """DDP, FSDP and autocast do their work around one module's `forward`, so the objective has to run inside one."""
 
-    def __init__(self, model: GPT, objective: Objective) -> None:
+    def __init__(self, model: GPT) -> None:
         super().__init__()
-        self.model, self.objective = model, objective
+        self.model = model
 
-    def forward(self, micro_batch: Pack) -> Tensor:
-        return self.objective(self.model, micro_batch)
+    def forward(self, loss: Callable[[], Sums]) -> Sums:
+        return loss()
+
+
+@contextmanager
+def _recomputing_blocks(model: GPT, wanted: bool) -> Iterator[None]:
+    """Activation checkpointing: a block keeps only its input, and runs again in the backward pass."""
+    blocks = list(model.blocks) if wanted else []
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for block in blocks:
+            del block.forward
+
+
+def as_it_is_now(model: GPT) -> GPT:
+    """A reference model, which training will not change. It shares all that is frozen, and copies only the rest."""
+    frozen = [tensor for tensor in (*model.parameters(), *model.buffers()) if not tensor.requires_grad]
+    return copy.deepcopy(model, memo={id(tensor): tensor for tensor in frozen}).requires_grad_(False).eval()
 
 
 def load_for_training(

@@ -6,9 +6,8 @@ from litmodel.config import Config
 from litmodel.errors import LitModelError
 from litmodel.kernels import source
 from litmodel.kernels.backends import OPERATIONS, SHORTCUTS
+from litmodel.logprobs import MicroBatch, chunked_cross_entropy, cross_entropy
 from litmodel.model import GPT
-from litmodel.train.batches import Pack
-from litmodel.train.objectives import chunked_loss, sft
 
 References = dict[str, tuple[str, ...]]  # by fast path, the names that it stands in for
 
@@ -39,10 +38,11 @@ def renew(references: References) -> None:
 
 
 def _chunked_loss_agrees() -> bool:
-    """Does it still give what the lines of `sft` give, by way of `GPT.forward`?"""
+    """Does it still give what the lines of `cross_entropy` give, by way of `GPT.forward`?"""
     gpt = GPT(Config(vocab_size=50, block_size=16, n_layer=1, n_head=2, n_embd=16)).train()
-    gpt.kernels = "torch"  # so that `sft` runs its own lines
+    gpt.kernels = "torch"  # so that `cross_entropy` runs its own lines
     for parameter in gpt.parameters():
         torch.nn.init.normal_(parameter)  # with small weights, every loss would be near log(vocab_size)
-    pack = Pack(torch.randint(50, (1, 12)), torch.tensor([0, 5, 12]), torch.arange(2, 12), torch.randint(50, (10,)))
-    return torch.equal(chunked_loss(gpt, pack), sft(gpt, pack))
+    idx, targets = torch.randint(50, (1, 12)), torch.randint(50, (10,))
+    rows = MicroBatch(idx, torch.tensor([0, 5, 12]), torch.arange(2, 12), targets, [3, 7])
+    return torch.equal(chunked_cross_entropy(gpt, rows, "none", 0.7), cross_entropy(gpt, rows, "none", 0.7))

@@ -5,14 +5,13 @@ import pytest
 import torch
 from tiny import DEVICE, assert_close, randomise, tiny_config, tiny_gpt
 
-from litmodel.train.objectives import sft
+from litmodel.logprobs import cross_entropy, pack
 
 pytest.importorskip("triton")
 
 
 from litmodel import kernels, lora
 from litmodel.kernels.compile_only import compile_for
-from litmodel.train.batches import Pack
 
 
 def test_a_slot_outside_the_cache_writes_nothing():
@@ -40,7 +39,7 @@ def test_cross_entropy_keeps_the_gradient_of_unlikely_tokens_in_fp16():
 
 def loss_and_gradients(model, path):
     model.kernels, ids = path, np.arange(3, 12)
-    loss = sft(model, Pack.of([(ids, ids > 5), (ids[:4], ids[:4] > 0)], DEVICE))
+    loss = cross_entropy(model, pack([(ids, ids > 5), (ids[:4], ids[:4] > 0)], DEVICE), "sum")
     return loss, torch.autograd.grad(loss / 7, list(model.parameters()))
 
 
@@ -48,7 +47,7 @@ def test_a_model_trains_alike_on_both_paths_and_under_autocast(monkeypatch):
     changes = {"qk_norm": "head", "tie_embeddings": True, "logit_softcap": 3.0, "lm_head_bias": True}
     model = tiny_gpt(n_layer=1, **changes).requires_grad_()
     expected = loss_and_gradients(model, "torch")
-    monkeypatch.setattr("litmodel.train.objectives.F", None)  # so it is the kernel that makes the loss
+    monkeypatch.setattr("litmodel.logprobs.F", None)  # so it is the kernel that makes the loss
     assert_close(loss_and_gradients(model, "triton"), expected)
 
     model.activation = model.activation.half()  # the weights stay fp32

@@ -13,11 +13,12 @@ from tiny import DEVICE, VOCAB, assert_close, oracle
 from litmodel import GPT
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.save import save_result
+from litmodel.logprobs import cross_entropy, pack
 from litmodel.methods import builder
 from litmodel.tokenizer import Tokenizer
-from litmodel.train.batches import Pack, Schedule
+from litmodel.train.batches import Schedule
 from litmodel.train.distributed import make_fabric
-from litmodel.train.objectives import sft
+from litmodel.train.objectives import SFT
 from litmodel.train.settings import RunArgs, TrainArgs
 from litmodel.train.state import load_state, state_of
 from litmodel.train.trainer import Trainer, load_for_training
@@ -27,12 +28,12 @@ def row(length, n_targets):
     return torch.randint(VOCAB, (length,)).numpy(), np.arange(length) >= length - n_targets
 
 
-def trainer_for(folder, method="lora", precision="32-true", settings=None, objective=sft, **args):
+def trainer_for(folder, method="lora", precision="32-true", settings=None, objective=None, **args):
     run = RunArgs(precision=precision, device=DEVICE, seed=0, train=TrainArgs(**args))
     fabric, dtype = make_fabric(run)
     build = GPT if method == "full" else builder(method, settings or {})
     model = load_for_training(lambda where: Checkpoint.open(folder).load(where, dtype, build), fabric, run)
-    return Trainer(fabric, model, objective, run)
+    return Trainer(fabric, model, objective or SFT(), run)
 
 
 def padded(rows):
@@ -59,14 +60,14 @@ def test_our_losses_follow_pefts_for_20_steps(llama, tmp_path):
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(trainer.step(rows, 3e-3))
+        losses.append(trainer.step(rows, 3e-3)["loss"])
         assert losses[-1] == pytest.approx(loss.item(), abs=1e-4)
     assert losses[-4] < losses[0] - 1
 
 
 @pytest.mark.parametrize("args", [{"micro_batch_size": 1}, {}, {"activation_checkpointing": True}])
 def test_rows_with_1_and_9_targets_give_the_gradient_of_one_big_batch(args, llama, monkeypatch):
-    monkeypatch.setattr("litmodel.train.objectives._LOGITS_AT_ONCE", VOCAB // 4)
+    monkeypatch.setattr("litmodel.logprobs._LOGITS_AT_ONCE", VOCAB // 4)
     trainer, reference, rows = trainer_for(llama, "full", max_norm=1e9, **args), oracle(llama), [row(6, 1), row(14, 9)]
     monkeypatch.setattr(trainer.optimizer, "zero_grad", lambda: None)
     trainer.step(rows, 0.0)
@@ -76,33 +77,22 @@ def test_rows_with_1_and_9_targets_give_the_gradient_of_one_big_batch(args, llam
 
 
 def test_the_loss_keeps_one_chunk_of_logits_and_skips_masked_positions(llama, monkeypatch):
-    monkeypatch.setattr("litmodel.train.objectives._LOGITS_AT_ONCE", 4 * VOCAB)
+    monkeypatch.setattr("litmodel.logprobs._LOGITS_AT_ONCE", 4 * VOCAB)
     model, rows, head_rows, kept = trainer_for(llama, "full").model.cpu(), [row(40, 11), row(30, 8)], [], []
     model.lm_head.register_forward_hook(lambda module, inputs, output: head_rows.append(len(output)))
     with torch.autograd.graph.saved_tensors_hooks(lambda t: (kept.append(t.shape), t)[1], lambda t: t):
-        sft(model, Pack.of(rows, "cpu"))
+        cross_entropy(model, pack(rows, "cpu"), "sum")
     assert head_rows == [4, 4, 4, 4, 3]
     assert {shape[0] for shape in kept if shape[1:] == (VOCAB,)} - {model.config.n_embd} == {3}
 
 
-def test_the_trainer_minimises_the_objective_that_it_is_given(llama):
-    def towards_token_7(model, pack):
-        logits = model(pack.idx, cu_seqlens=pack.cu_seqlens, logits_at=pack.logits_at)[0]
-        return F.cross_entropy(logits, torch.full_like(pack.targets, 7), reduction="sum")
-
-    trainer, rows = trainer_for(llama, "full", objective=towards_token_7), [row(12, 5)]
-    for _ in range(30):
-        trainer.step(rows, 1e-2)
-    assert trainer.model(Pack.of(rows, DEVICE).idx)[0, -5:].argmax(-1).tolist() == [7] * 5
-
-
 def test_changing_the_first_packed_row_leaves_the_second_alone(llama):
     model, second = trainer_for(llama).model, row(9, 4)
-    packs = [Pack.of([row(7, 2), second], DEVICE) for _ in range(2)]
-    a, b = (model(pack.idx, cu_seqlens=pack.cu_seqlens)[0, 6:] for pack in packs)
+    packs = [pack([row(7, 2), second], DEVICE) for _ in range(2)]
+    a, b = (model(each.idx, cu_seqlens=each.cu_seqlens)[0, 6:] for each in packs)
     assert torch.equal(a, b)
     alone = F.cross_entropy(a[-4:], packs[0].targets[-4:], reduction="sum")
-    assert_close(sft(model, Pack.of([second], DEVICE)), alone)
+    assert_close(cross_entropy(model, pack([second], DEVICE), "sum"), alone)
 
 
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
@@ -127,9 +117,9 @@ def test_fp16_with_a_gradient_scaler_follows_fp32(llama):
     fabric = Fabric(accelerator="cpu", plugins=MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**10)))
     run, rows = RunArgs(seed=0), [row(12, 5), row(9, 3)]
     load = partial(Checkpoint.open(llama).load, dtype=torch.float16, build=builder("lora", {}))
-    half, full = Trainer(fabric, load_for_training(load, fabric, run), sft, run), trainer_for(llama)
+    half, full = Trainer(fabric, load_for_training(load, fabric, run), SFT(), run), trainer_for(llama)
     load_state(full, state_of(half))
-    losses = [[trainer.step(rows, 3e-3) for _ in range(4)] for trainer in (half, full)]
+    losses = [[trainer.step(rows, 3e-3)["loss"] for _ in range(4)] for trainer in (half, full)]
     assert losses[0] == pytest.approx(losses[1], abs=0.02) and losses[0][-1] < losses[0][0] - 0.5
     assert state_of(half)["scaler"]["scale"] == 2.0**10
 

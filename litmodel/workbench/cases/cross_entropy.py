@@ -22,6 +22,7 @@ def _loss(
     bias: bool = False,
     frozen: bool = False,
     fp32_weight: bool = False,
+    reduction: str = "sum",
 ) -> Problem:
     # On this coarse grid, small logits are exact in every dtype, so any error is the kernel's own.
     shapes = [(n, n_embd), (vocab_size, n_embd), (vocab_size,)][: 2 + bias]
@@ -30,11 +31,11 @@ def _loss(
     targets = draw.ints(torch.randint(vocab_size, (n,)))
 
     def kernel(x: Tensor, weight: Tensor = head[0], bias: Tensor | None = None) -> Tensor:
-        return kernels.linear_cross_entropy(x, weight, bias, targets, softcap, chunk_size)
+        return kernels.linear_cross_entropy(x, weight, bias, targets, softcap, chunk_size, reduction)
 
     def reference(x: Tensor, weight: Tensor = head[0], bias: Tensor | None = None) -> Tensor:
         logits = soft_cap(linear_with(weight, bias)(x, batch_with(Kernels())), softcap)
-        return F.cross_entropy(logits.float(), targets, reduction="sum")
+        return F.cross_entropy(logits.float(), targets, reduction=reduction)
 
     work = Work(flops=(2 if frozen else 3) * 2 * n * vocab_size * n_embd)
     return Problem((x,) if frozen else (x, *head), kernel, reference, {"both": work}, {"eager": reference})
@@ -45,6 +46,8 @@ CASES = Cases(
         Case("7 x 61, bias, fp32 head", _loss, n=7, vocab_size=61, chunk_size=3, bias=True, fp32_weight=True),
         Case("7 x 61, frozen head", _loss, n=7, vocab_size=61, chunk_size=3, frozen=True),
         Case("4 x 8300, bias, cap", _loss, n=4, vocab_size=8300, chunk_size=3, softcap=2.0, bias=True, sliced=True),
+        Case("7 x 61, each token", _loss, n=7, vocab_size=61, chunk_size=3, bias=True, softcap=2.0, reduction="none"),
+        Case("7 x 61, each token, frozen head", _loss, n=7, vocab_size=61, chunk_size=3, frozen=True, reduction="none"),
         Case("no tokens", _loss, n=0, vocab_size=61),
     ],
     real=[

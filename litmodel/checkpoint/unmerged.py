@@ -1,6 +1,7 @@
 """Going on from an adapter, ours or PEFT's: the settings and first values that make a new model equal it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
@@ -9,12 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litmodel import methods
+from litmodel.attach import train_only_the_adapter
 from litmodel.checkpoint.adapters import Adapter
 from litmodel.checkpoint.peft import ModuleUpdate, PeftSettings
 from litmodel.checkpoint.weights import WeightMapping, map_weights
+from litmodel.devices import Placement
 from litmodel.errors import LitModelError
 from litmodel.model import GPT, Linear
-from litmodel.train.distributed import shard_like
 
 _Factors = tuple[Tensor, Tensor]  # A of (r, in), and B of (out, r) with the scale in it
 _TARGETS = {"gate": "mlp", "up": "mlp", "down": "mlp"} | {
@@ -32,15 +34,39 @@ class Start:
     updates: dict[str, ModuleUpdate] = field(default_factory=dict)  # merged into those two as they load
     values: dict[str, Tensor] = field(default_factory=dict)  # by parameter name
 
+    @property
+    def also_trained(self) -> tuple[str, ...]:
+        """The parameters of the base that are not frozen."""
+        return ("wte.weight", "lm_head.weight", "lm_head.bias") if self.trains_vocabulary else ()
+
     @torch.no_grad()
-    def fill(self, model: GPT) -> None:
+    def fill(self, model: GPT, share_of: Callable[[Tensor, Tensor], Tensor] = lambda _, value: value) -> None:
+        """`share_of(parameter, value)` gives the part of a value that a sharded parameter holds."""
         for name, value in self.values.items():
             parameter = model.get_parameter(name)
-            parameter.copy_(shard_like(parameter, value))
+            parameter.copy_(share_of(parameter, value))
+
+
+def load_unmerged(adapter: Adapter, placement: Placement, dtype: torch.dtype, **options: Any) -> GPT:
+    """A model that computes what the adapter does, with only the adapter's parameters left to train."""
+    method = method_of(adapter)
+    start = start_from(adapter, method, {}, trains_vocabulary=False)
+    build = methods.builder(method, start.settings)
+    model = adapter.base.load(placement, dtype, build, vocab_size=start.vocab_size, updates=start.updates, **options)
+    for module in model.modules():
+        if reset_adapter := getattr(module, "reset_adapter", None):
+            reset_adapter()
+    train_only_the_adapter(model, start.also_trained)
+    start.fill(model)
+    return model
+
+
+def method_of(adapter: Adapter) -> str:
+    return "lora" if adapter.peft else adapter.settings["method"]
 
 
 def check_method(adapter: Adapter, method: str) -> None:
-    if method != (its := "lora" if adapter.peft else adapter.settings["method"]):
+    if method != (its := method_of(adapter)):
         merge = ", or first make a model of it with `litmodel merge_lora`" if adapter.peft else ""
         raise LitModelError(f"{adapter.source} is an adapter. Go on with it by `litmodel finetune_{its}`{merge}.")
 

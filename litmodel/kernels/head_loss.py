@@ -1,0 +1,121 @@
+"""The head and its cross-entropy together, a chunk of rows at a time, so that the logits of all the rows never exist.
+
+A row's gradient is known in the forward pass, but for a factor. So PyTorch makes a chunk's logits, a back end
+overwrites them with their gradient g, and PyTorch multiplies g out:
+
+    dx = g W        dW = gᵀ x        db = Σ_rows g
+
+No matmul is done twice, with one exception. dW and db add the rows up, so if each row has a factor of its own
+(reduction="none") and the head is being trained, the backward pass makes g again.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+# Most of g is near 1 / vocab_size, which fp16 barely holds, and a loss scale arrives only with the backward pass.
+# As |g| <= 1, it is stored this many times larger.
+LIFT = 2.0**15
+
+# (logits, targets, losses, softcap, gradient): fills `losses` and, if `gradient`, puts LIFT * g in place of the logits
+ChunkKernel = Callable[[Tensor, Tensor, Tensor, float | None, bool], None]
+
+
+def head_loss(
+    kernel: ChunkKernel,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    softcap: float | None,
+    chunk_size: int,
+    reduction: str = "sum",
+) -> Tensor:
+    """The loss in fp32: summed over the rows or, with the reduction "none", that of each.
+
+    Args:
+        x: (N, n_embd). The matmuls run in its dtype, or in autocast's.
+        weight: (vocab_size, n_embd).
+        bias: (vocab_size,).
+        targets: (N,).
+        chunk_size: How many rows have logits at once.
+    """
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    targets = targets.contiguous()
+
+    def chunks(x: Tensor, weight: Tensor, bias: Tensor | None, losses: Tensor, gradient: bool) -> Iterator[Any]:
+        for first in range(0, len(x), chunk_size):
+            rows = slice(first, first + chunk_size)
+            g = F.linear(x[rows], weight, bias)
+            kernel(g, targets[rows], losses[rows], softcap, gradient)
+            yield rows, g
+            del g  # or two chunks of logits would exist at once
+
+    return _Loss.apply(x, weight, bias, chunks, reduction == "sum", torch.is_grad_enabled())
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, chunks: Any, summed: bool, grad_enabled: bool
+    ) -> Tensor:
+        wants_x, *wants_head = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
+        ctx.chunks, ctx.head_comes_later = chunks, any(wants_head) and not summed
+        dx = x.new_zeros(x.shape, dtype=torch.float32) if wants_x else None
+        d_weight, d_bias = _zeros_for_head(weight, wants_head) if summed else (None, None)
+
+        losses = x.new_empty(len(x), dtype=torch.float32)
+        cast_weight, cast_bias = _cast(weight, bias, x.dtype)
+        for rows, g in chunks(x, cast_weight, cast_bias, losses, wants_x or any(wants_head)):
+            if dx is not None:
+                _add_matmul(dx[rows], g, cast_weight)
+            _add_to_head(d_weight, d_bias, g, x[rows])
+            del g
+        ctx.save_for_backward(dx, *((x, weight, bias) if ctx.head_comes_later else (d_weight, d_bias)))
+        return losses.sum() if summed else losses
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_loss: Tensor) -> tuple[Tensor | None, ...]:
+        factor = d_loss[..., None] / LIFT  # (1,), or (N, 1) if each row has its own
+        dx, *saved = ctx.saved_tensors
+        dx = None if dx is None else dx * factor
+        if not ctx.head_comes_later:
+            return dx, *(None if grad is None else grad * factor for grad in saved), None, None, None
+
+        x, weight, bias = saved
+        d_weight, d_bias = _zeros_for_head(weight, ctx.needs_input_grad[1:3])
+        for rows, g in ctx.chunks(x, *_cast(weight, bias, x.dtype), torch.empty_like(d_loss), True):
+            _add_to_head(d_weight, d_bias, g * factor[rows], x[rows].float())
+            del g
+        return dx, d_weight, d_bias, None, None, None
+
+
+def _cast(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    return weight.to(dtype), None if bias is None else bias.to(dtype)
+
+
+def _zeros_for_head(weight: Tensor, wanted: Any) -> tuple[Tensor | None, Tensor | None]:
+    d_weight = weight.new_zeros(weight.shape, dtype=torch.float32) if wanted[0] else None
+    d_bias = weight.new_zeros(len(weight), dtype=torch.float32) if wanted[1] else None
+    return d_weight, d_bias
+
+
+def _add_to_head(d_weight: Tensor | None, d_bias: Tensor | None, g: Tensor, x: Tensor) -> None:
+    if d_weight is not None:
+        _add_matmul(d_weight, g.T, x)
+    if d_bias is not None:
+        d_bias += g.sum(0, dtype=torch.float32)
+
+
+def _add_matmul(acc: Tensor, a: Tensor, b: Tensor) -> None:
+    """acc += a b, never rounded to half precision on the way."""
+    if a.is_cuda and a.dtype != torch.float32:
+        torch.addmm(acc, a, b, out_dtype=torch.float32, out=acc)
+    else:
+        acc.addmm_(a.float(), b.float())

@@ -1,0 +1,131 @@
+"""Group Relative Policy Optimization (Shao et al., 2024): sample a group of replies, and move towards its better ones.
+
+    A = (reward - the group's mean) / the group's standard deviation          a reply's advantage
+    ρ = π(token) / π_old(token)                                               π_old is the model that sampled it
+
+    loss = -min( ρ A, clip(ρ, 1 - ε, 1 + ε) A ) + β ρ KL(π ‖ π_ref)
+
+As in DAPO (Yu et al., 2025), the loss is a mean over all the tokens of a step, and the clip's top may be set apart.
+The engine samples from the very weights that are being trained, so there is no second model to keep in step.
+"""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.fabric import Fabric
+from torch import Tensor
+
+from litmodel.data.examples import PromptRow
+from litmodel.engine.frontend import Frontend
+from litmodel.engine.request import Completion, RequestState
+from litmodel.logprobs import Example, MicroBatch
+from litmodel.model import GPT
+from litmodel.sampling import SamplingParams
+from litmodel.train import distributed
+from litmodel.train.objectives import SFT, Sums
+from litmodel.train.rewards import Rewards
+from litmodel.train.settings import ObjectiveArgs
+
+_ROLLOUTS_AT_ONCE = 256
+
+
+@dataclass
+class Rollout:
+    """One sampled reply."""
+
+    prompt: list[int]
+    completion: Completion
+    rewards: dict[str, float] = field(default_factory=dict)  # their sum is under "reward"
+    advantage: float = 0.0
+    old_logprobs: Tensor | None = None  # log π_old of its tokens
+
+
+@dataclass
+class GRPO(SFT):
+    fabric: Fabric
+    frontend: Frontend  # runs the engine on the model that is being trained
+    reference: GPT | None  # only the KL term needs it
+    rewards: Rewards
+    args: ObjectiveArgs
+    seed: int
+
+    def __post_init__(self) -> None:
+        self.watched, self.n_updates = "reward", self.args.num_iterations
+
+    def make_batch(self, rows: list[PromptRow], step: int) -> list[Rollout]:
+        """Each process samples and scores its share of the prompts. Step 0 is validation, which needs no groups."""
+        group_size = self.args.num_samples if step else 1
+
+        def sample_and_score(share: list[PromptRow]) -> list[list[Rollout]]:
+            groups = self._sample(share, group_size, step)
+            self.rewards.score(share, groups, step)
+            return groups
+
+        groups = distributed.share_out(self.fabric, rows, sample_and_score)
+        for group in groups if step else ():
+            rewards = np.array([rollout.rewards["reward"] for rollout in group])
+            advantages = (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)
+            for rollout, advantage in zip(group, advantages, strict=True):
+                rollout.advantage = float(advantage)
+        return [rollout for group in groups for rollout in group]
+
+    def loss(self, model: GPT, micro_batch: MicroBatch, items: list[Rollout]) -> Sums:
+        args, n_tokens = self.args, micro_batch.n_targets
+        logprobs = micro_batch.logprobs(model, temperature=args.temperature)
+
+        # In a batch's first update the model is still the one that sampled it, so ρ is 1, and nothing is clipped.
+        for rollout, own in zip(items, logprobs.detach().split(n_tokens), strict=True):
+            if rollout.old_logprobs is None:
+                rollout.old_logprobs = own
+        ratio = torch.exp(logprobs - torch.cat([rollout.old_logprobs for rollout in items]))  # type: ignore[misc]
+        clipped = ratio.clamp(1 - args.epsilon, 1 + (args.epsilon_high or args.epsilon))
+
+        advantages = logprobs.new_tensor(np.repeat([rollout.advantage for rollout in items], n_tokens))
+        sums = {"loss": -torch.minimum(ratio * advantages, clipped * advantages).sum()}
+        if self.n_updates > 1:
+            sums["clipped"] = (clipped * advantages < ratio * advantages).sum()
+
+        if args.beta and self.reference is not None:
+            with torch.no_grad():
+                reference = micro_batch.logprobs(self.reference, temperature=args.temperature)
+            # Schulman's estimate of the KL divergence from one sampled token: r - log r - 1, with r = π_ref / π.
+            log_r = reference - logprobs
+            sums["kl"] = (ratio * (log_r.exp() - log_r - 1)).sum()
+            sums["loss"] = sums["loss"] + args.beta * sums["kl"]
+        return sums
+
+    def _sample(self, rows: list[PromptRow], group_size: int, step: int) -> list[list[Rollout]]:
+        """A group's requests start alike, so prefix caching gives them the same pages of the KV cache."""
+        tokenizer = self.frontend.processor().require_tokenizer()
+
+        def request(row: PromptRow, sample: int) -> RequestState:
+            params = SamplingParams(
+                max_new_tokens=min(self.args.max_new_tokens, self.frontend.max_seq_length - len(row.ids)),
+                temperature=self.args.temperature,
+                seed=hash((self.seed, step, row.number, sample)),  # so a resumed run, on any devices, samples the same
+            )
+            context = [] if tokenizer.chat_format.closing_text else row.ids[-4:]  # with no format, it continues a text
+            return RequestState(row.ids, params, tokenizer, tokenizer.stop_ids, text_context=context)
+
+        self.frontend.model.eval()
+        groups = [[request(row, sample) for sample in range(group_size)] for row in rows]
+        for finished in self.frontend.run_batch([each for group in groups for each in group], _ROLLOUTS_AT_ONCE):
+            if finished.error:
+                raise finished.error
+        return [[Rollout(each.prompt, each.completion) for each in group] for group in groups]
+
+    def examples(self, items: list[Rollout]) -> list[Example]:
+        rows = [np.array(rollout.prompt + rollout.completion.tokens) for rollout in items]
+        return [(ids, np.arange(len(ids)) >= len(rollout.prompt)) for ids, rollout in zip(rows, items, strict=True)]
+
+    def describe(self, batch: list[Rollout]) -> dict[str, Any]:
+        names = dict.fromkeys(name for rollout in batch for name in rollout.rewards)
+        figures = {name: fmean(each.rewards[name] for each in batch if name in each.rewards) for name in names}
+        length = fmean(len(rollout.completion.tokens) for rollout in batch)
+        return figures | {"length": length, "sample": batch[0].completion.text}
+
+    def prompt_of(self, row: PromptRow) -> list[int]:
+        return row.ids

@@ -1,0 +1,112 @@
+"""Calling the user's reward functions, with the arguments that TRL gives them, and checking what they return."""
+
+import asyncio
+import inspect
+import math
+import traceback
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from litmodel.data.examples import PromptRow
+from litmodel.errors import LitModelError
+from litmodel.train.user_code import name_of
+
+if TYPE_CHECKING:
+    from litmodel.train.grpo import Rollout
+
+_OURS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+
+class RewardFailed(LitModelError):
+    """The weights are as good as they were, so the trainer saves them before it stops."""
+
+
+class Rewards:
+    """A rollout's reward is the sum of what the functions give it. A function gives None where it does not apply."""
+
+    def __init__(self, functions: list[Callable[..., Any]], columns: list[str], n_steps: int) -> None:
+        self._columns, self._n_steps = columns, n_steps
+        self._functions: dict[str, Callable[..., Any]] = {}
+        seen = Counter[str]()
+        for function in functions:
+            seen[name := name_of(function)] += 1
+            self._functions[name if seen[name] == 1 else f"{name}_{seen[name]}"] = function
+            _check_arguments(function, [*_OURS, *columns])
+        if taken := [name for name in columns if name in _OURS]:
+            raise LitModelError(f"The column {taken[0]!r} has the name of a reward's own argument. Rename it.")
+
+    def score(self, rows: list[PromptRow], groups: list[list["Rollout"]], step: int) -> None:
+        """Set the `rewards` of each rollout. Each row has a group of them."""
+        row_of = [row for row, group in zip(rows, groups, strict=True) for _ in group]
+        rollouts = [rollout for group in groups for rollout in group]
+        logged: dict[str, float] = {}
+        arguments = {name: [row.columns.get(name) for row in row_of] for name in self._columns} | {
+            "prompts": [row.prompt for row in row_of],
+            "completions": [
+                _like(row.prompt, each.completion.text) for row, each in zip(row_of, rollouts, strict=True)
+            ],
+            "completion_ids": [rollout.completion.tokens for rollout in rollouts],
+            "trainer_state": SimpleNamespace(global_step=max(0, step - 1), max_steps=self._n_steps),
+            "log_metric": lambda name, value: logged.update({f"metric/{name}": float(value)}),
+            "log_extra": lambda column, values: None,  # TRL adds these to a table of completions, and we keep none
+        }
+        scores = {name: _call(name, function, arguments, rollouts) for name, function in self._functions.items()}
+
+        for index, rollout in enumerate(rollouts):
+            own = {f"reward/{name}": values[index] for name, values in scores.items() if values[index] is not None}
+            if not own:
+                raise RewardFailed(f"The reward {', '.join(scores)} gave None for {_quoted(rollout)}")
+            rollout.rewards = {"reward": sum(own.values())} | (own if len(scores) > 1 else {}) | logged
+
+
+def _like(prompt: Any, text: str) -> Any:
+    """A prompt that is a list of messages gets its reply as one too."""
+    return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+
+
+def _check_arguments(function: Callable[..., Any], offered: list[str]) -> None:
+    """Now, and not after the model has loaded and sampled."""
+    try:
+        inspect.signature(function).bind(**_taken_by(function, dict.fromkeys(offered)))
+    except TypeError as error:
+        raise LitModelError(
+            f"The reward {name_of(function)} cannot be called: {error}. Its arguments may be {', '.join(offered)}."
+        ) from error
+
+
+def _taken_by(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in arguments.items() if takes_all or name in parameters}
+
+
+def _call(name: str, function: Callable[..., Any], arguments: dict[str, Any], rollouts: list["Rollout"]) -> list[Any]:
+    try:
+        values = function(**deepcopy(_taken_by(function, arguments)))  # a copy, so that it cannot change the data
+        if inspect.iscoroutine(values):
+            with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread already has an event loop
+                values = thread.submit(asyncio.run, values).result()
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        file = getattr(getattr(function, "__code__", None), "co_filename", None)
+        frame = next((frame for frame in reversed(frames) if frame.filename == file), frames[-1])
+        raise RewardFailed(f"The reward {name} raised {error!r} at {frame.filename}, line {frame.lineno}") from error
+
+    try:
+        numbers = [None if value is None else float(value) for value in values]
+    except (TypeError, ValueError) as error:
+        raise RewardFailed(f"The reward {name} must return a list of numbers, and gave {values!r:.80}") from error
+    if len(numbers) != len(rollouts):
+        raise RewardFailed(f"The reward {name} gave {len(numbers)} values for {len(rollouts)} completions")
+    for number, rollout in zip(numbers, rollouts, strict=True):
+        if number is not None and not math.isfinite(number):
+            raise RewardFailed(f"The reward {name} gave {number} for {_quoted(rollout)}")
+    return numbers
+
+
+def _quoted(rollout: "Rollout") -> str:
+    return f"the completion {rollout.completion.text[:80]!r}"
