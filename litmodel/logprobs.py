@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from litmodel.kernels import source
+from litmodel.kernels import shared_prefixes, source
 from litmodel.kernels.backends import SHORTCUTS
 from litmodel.kernels.dispatch import note_once
-from litmodel.model import GPT, Batch
+from litmodel.model import GPT, Batch, attention
 
 Example = tuple[np.ndarray, np.ndarray]  # token ids, and whether each is to be predicted from those before it
 
@@ -30,6 +30,7 @@ class MicroBatch:
     logits_at: Tensor  # (targets,) the tokens after which a target comes
     targets: Tensor  # (targets,)
     n_targets: list[int]  # in each row
+    _sharing: shared_prefixes.Sharing | None = None
 
     def logits(self, model: GPT) -> Tensor:
         """(targets, vocab_size): what the model predicts at each target."""
@@ -42,18 +43,18 @@ class MicroBatch:
 
 def pack(examples: list[Example], device: torch.device | str) -> MicroBatch:
     # Token t predicts token t + 1, so an example's last token is no input and its first is no target.
-    inputs = np.concatenate([ids[:-1] for ids, _ in examples])
+    rows = [ids[:-1] for ids, _ in examples]
     following = np.concatenate([ids[1:] for ids, _ in examples])
     logits_at = np.flatnonzero(np.concatenate([is_target[1:] for _, is_target in examples]))
-    cu_seqlens = np.cumsum([0, *(len(ids) - 1 for ids, _ in examples)])
+    cu_seqlens = np.cumsum([0, *map(len, rows)])
 
     def tensor(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array.astype(np.int64)).to(device, non_blocking=True)
 
     n_targets = [int(is_target[1:].sum()) for _, is_target in examples]
-    return MicroBatch(
-        tensor(inputs[None]), tensor(cu_seqlens), tensor(logits_at), tensor(following[logits_at]), n_targets
-    )
+    arrays = np.concatenate(rows)[None], cu_seqlens, logits_at, following[logits_at]
+    idx, starts, before_targets, targets = map(tensor, arrays)
+    return MicroBatch(idx, starts, before_targets, targets, n_targets, shared_prefixes.find_sharing(rows, device))
 
 
 def cross_entropy(model: GPT, rows: MicroBatch, reduction: str, temperature: float = 1.0) -> Tensor:
@@ -67,7 +68,10 @@ def cross_entropy(model: GPT, rows: MicroBatch, reduction: str, temperature: flo
 def chunked_cross_entropy(model: GPT, rows: MicroBatch, reduction: str, temperature: float) -> Tensor:
     """Logits are the largest tensor in training, so this runs the two halves of `GPT.forward`, the head in chunks."""
     batch = Batch.gather(model, rows.idx, cu_seqlens=rows.cu_seqlens)
-    x = model.transform(rows.idx.flatten(), batch)[rows.logits_at]
+    if rows._sharing and shared_prefixes.may_share(model):
+        x = shared_prefixes.transform(model, rows.idx.flatten(), batch, rows._sharing, attention)[rows.logits_at]
+    else:
+        x = model.transform(rows.idx.flatten(), batch)[rows.logits_at]
     size = max(1, _LOGITS_AT_ONCE * (1 if x.is_cpu else 16) // model.config.vocab_size)
     if (fast := batch.kernels.cross_entropy(model, x, batch, rows.targets, size, reduction, temperature)) is not None:
         return fast

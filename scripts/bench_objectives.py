@@ -2,8 +2,8 @@
 
     scripts/run python scripts/bench_objectives.py
 
-Each side runs its own trainer on the same rows, in fp32, with LoRA of rank 8 on all projections and fused AdamW. Neither
-checkpoints activations, and TRL neither pads further than it must nor logs. A GRPO step includes its sampling, at
+Each side runs its own trainer on the same rows, in fp32, with LoRA of rank 8 on all projections and fused AdamW.
+Neither checkpoints activations, and TRL pads no further than it must. A GRPO step includes its sampling, at
 temperature 1 and with no KL term, which are the defaults of both. The two draw different replies, so the table also
 gives their mean length. Each round of each side is a process of its own. Loading and the first step are not timed.
 """

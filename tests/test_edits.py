@@ -387,7 +387,13 @@ def test_renewing_brings_back_a_kernel_that_agrees_and_no_other(copy, llama):
 
 
 def test_the_chunked_loss_is_not_renewed_for_a_forward_that_does_more(monkeypatch):
-    assert set(renew.sound_shortcuts()) == {"chunked loss", "replay"}
+    assert set(renew.sound_shortcuts()) == {"chunked loss", "shared prefixes", "replay"}
     forward = GPT.forward
     monkeypatch.setattr(GPT, "forward", lambda *arguments, **options: forward(*arguments, **options) / 3)
-    assert set(renew.sound_shortcuts()) == {"replay"}
+    assert set(renew.sound_shortcuts()) == {"shared prefixes", "replay"}
+
+
+def test_shared_prefixes_are_not_renewed_for_a_layer_that_mixes_tokens(monkeypatch):
+    forward = model.MLP.forward
+    monkeypatch.setattr(model.MLP, "forward", lambda mlp, x, batch: forward(mlp, x + x.roll(1, dims=0), batch))
+    assert "shared prefixes" not in renew.sound_shortcuts()

@@ -55,6 +55,8 @@ def test_no_package_uses_the_private_names_of_another():
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.FunctionDef):
                 defined.setdefault(node.name, set()).add(top)
+            elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):  # a field of a dataclass
+                defined.setdefault(node.target.id, set()).add(top)
             elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
                 defined.setdefault(node.attr, set()).add(top)
             elif isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__"):

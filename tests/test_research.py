@@ -39,6 +39,28 @@ def test_logprobs_and_their_gradients_equal_those_of_transformers(family, kernel
     assert_close(llm.model.lm_head.weight.grad, reference.lm_head.weight.grad)
 
 
+@pytest.mark.parametrize("changes", [{}, {"sliding_window": 2, "n_expert": 3}, {"positions": "learned"}])
+def test_rows_that_start_alike_are_computed_once_and_give_the_same(changes, kernels, monkeypatch):
+    rows = [[1, 2, 3, 4, 5], [9, 9], [1, 2, 6, 7], [1, 2, 3, 8, 9, 1], [1, 2], [1, 2, 3, 4, 5]]
+    llm, sizes, linear = LLM(tiny_gpt(kernels, **changes).requires_grad_()), [], torch.nn.functional.linear
+    alone = [llm.logprobs([row])[0] for row in rows]
+    with monkeypatch.context() as patch:
+        patch.setattr("torch.nn.functional.linear", lambda x, *rest: (sizes.append(len(x)), linear(x, *rest))[1])
+        together = llm.logprobs(rows)
+    assert sizes[0] == (18 if kernels == "torch" else 8)
+    assert_close(together, alone)
+    weights = torch.randn(18, device=DEVICE)
+    assert_close(*(torch.autograd.grad(torch.cat(each) @ weights, llm.model.wte.weight) for each in (together, alone)))
+
+
+def test_a_hook_that_moves_information_between_tokens_sees_whole_rows():
+    rows, llm = [[1, 2, 3, 4, 5], [1, 2, 3, 6, 7]], LLM(tiny_gpt("auto"))
+    llm.model.blocks[0].mlp.register_forward_hook(lambda module, inputs, output: output.roll(1, dims=0))
+    fast = llm.logprobs(rows)
+    llm.model.kernels = "torch"
+    assert_close(fast, llm.logprobs(rows))
+
+
 @pytest.mark.parametrize("settings", [{}, {"lora_head": True}])
 def test_logprobs_never_keep_all_the_logits(settings, llama, monkeypatch):
     monkeypatch.setattr("litmodel.logprobs._LOGITS_AT_ONCE", 4 * VOCAB)

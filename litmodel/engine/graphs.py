@@ -12,14 +12,14 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from litmodel.kernels import source
 from litmodel.kernels.backends import SHORTCUTS
 from litmodel.kernels.cpu.replay import CpuGraph
 from litmodel.kernels.dispatch import Kernels, note_once, times_stepped_aside
-from litmodel.model import GPT, KVCache, unchanged
+from litmodel.model import GPT, KVCache
 from litmodel.sampling import to_numbers
 
 Outputs = tuple[Tensor, ...]
@@ -147,21 +147,14 @@ def can_replay(model: GPT, cache: KVCache, step_name: str) -> bool:
     if model.config.n_expert or any(parameter.device != device for parameter in model.parameters()):
         return False  # the host must look at a router's choices, and a graph is for one device
 
-    modules = [module for module in model.modules() if type(module) not in (nn.ModuleList, nn.ParameterDict)]
-    classes = {kind for each in (*modules, cache) for kind in type(each).__mro__} - {nn.Module, object}
-    files = {kind.__module__.removeprefix("litmodel.").replace(".", "/") for kind in classes}
-    if not files <= set(SHORTCUTS["replay"]) or any(map(_is_altered, modules)):
+    files = source.files_behind(model, cache)
+    if files is None or not files <= set(SHORTCUTS["replay"]):
         if device.type == "cuda":  # where it costs the most
             note_once("The model has a hook, or a class or method of your own, so no CUDA graph replays its steps.")
         return False
     if edited := source.first_change("replay", sorted({"model", "sampling", step_name, *files})):
         note_once(f"Decode steps are not replayed: {source.describe_edit(edited)}.")
     return not edited
-
-
-def _is_altered(module: nn.Module) -> bool:
-    """Whether it has a hook, or a function of its own where its class's would run."""
-    return source.is_hooked(module) or any(callable(each) and each is not unchanged for each in vars(module).values())
 
 
 class FastDecode:

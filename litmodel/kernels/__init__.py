@@ -7,6 +7,7 @@
     cpu/           the kernels for a CPU, in C
     fallback.py    PyTorch's own fused operations, for where there is no kernel
     head_loss.py   the matmuls and gradients around the cross-entropy, for every back end
+    shared_prefixes.py   in training, compute the start that rows have in common only once
 
 The Triton kernels are here, one operation a file. Each is imported on first use, so litmodel starts quickly and runs
 where Triton is not installed.

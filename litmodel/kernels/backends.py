@@ -62,13 +62,14 @@ OPERATIONS = {
     "multi_lora": Operation(("engine/lora_manager.StackedLoRA.forward",), {"triton": "multi_lora.add_lora"}),
     "sampler": Operation(
         ("sampling.choose", "sampling.filtered_weights", "sampling.draw", "sampling.uniform", "sampling._mix"),
-        {"triton": "sampler.sample"},
+        {"triton": "sampler.sample", "native": "cpu.launchers.sample"},
     ),
 }
 
 # These skip Python too, though they are no kernels. A replayed step skips all of its own, so it has whole files.
 SHORTCUTS = {
     "chunked loss": ("model.GPT.forward", "logprobs.cross_entropy", "logprobs.MicroBatch.logits"),
+    "shared prefixes": ("model", "quantize", *SUMMARIES),
     "replay": (
         "model",
         "sampling",

@@ -19,6 +19,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 FINGERPRINTS = Path(__file__).with_name("fingerprints.json")
 
@@ -36,6 +37,26 @@ def is_stock(owner: object, name: str) -> bool:
     module, path = _split(name)
     method = getattr(owner, path.rpartition(".")[2], None)
     return getattr(method, "__self__", None) is owner and _is_written_as(_code(method), module, path)
+
+
+def files_behind(model: nn.Module, *others: object) -> set[str] | None:
+    """The files that define the classes of a model's modules, and of `others`. None if a module has been altered."""
+    modules = [module for module in model.modules() if type(module) not in (nn.ModuleList, nn.ParameterDict)]
+    if any(map(_is_altered, modules)):
+        return None
+    classes = {kind for each in {type(each) for each in (*modules, *others)} for kind in each.__mro__}
+    return {kind.__module__.removeprefix("litmodel.").replace(".", "/") for kind in classes - {nn.Module, object}}
+
+
+def _is_altered(module: nn.Module) -> bool:
+    """Whether it has a hook, or a function of its own where its class's would run."""
+
+    def is_harmless(function: Any) -> bool:
+        if getattr(function, "func", None) is checkpoint:  # the trainer's activation checkpointing
+            return getattr(function.args[0], "__func__", None) is type(module).forward
+        return _is_written_as(_code(function), sys.modules["litmodel.model"], "unchanged")
+
+    return is_hooked(module) or any(callable(each) and not is_harmless(each) for each in vars(module).values())
 
 
 def first_change(key: str, names: Iterable[str]) -> str | None:

@@ -125,7 +125,7 @@ def test_without_the_kernels_there_is_one_note_and_the_same_text(trouble, cli, l
 
 def test_many_rows_go_through_the_blas_a_slab_at_a_time(monkeypatch):
     monkeypatch.setattr(launchers, "_SLAB", 7 * 40)
-    x, weight, bias = torch.randn(300, 40), torch.randn(31, 40).bfloat16(), torch.randn(31)
+    x, weight, bias = torch.randn(600, 40), torch.randn(31, 40).bfloat16(), torch.randn(31)
     torch.testing.assert_close(launchers.linear(x, weight, bias), F.linear(x, weight.float(), bias))
 
 

@@ -15,7 +15,8 @@ Pair = tuple[Tensor, Tensor]
 _FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, torch.uint8: 4}
 _ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3}
 
-FEW_ROWS = 128  # with more, the BLAS is faster than our register tiles
+DOT_ROWS = 12  # with more, matmul.c transposes x
+FEW_ROWS = 512  # with more, the BLAS is as fast as our register tiles
 _SLAB = 2**22  # how many weights are widened for it at a time
 _WIDEST_HEAD = 512  # prefill.c keeps a tile of queries on its thread's stack
 
@@ -39,8 +40,23 @@ def linear_any_format(x: Tensor, codes: Tensor, scales: Tensor | None, bias: Ten
     inputs, y = _fp32(x), x.new_empty(M, N, dtype=torch.float32)
     bias = None if bias is None else _fp32(bias)
     if M <= FEW_ROWS:
-        scratch = y.new_empty(torch.get_num_threads(), 4 * K + 512)
-        call("matmul", inputs, codes, scales, bias, y, scratch, scratch.size(1), _FORMATS[codes.dtype], M, N, K)
+        scratch = y.new_empty(torch.get_num_threads(), 12 * K + 512)
+        transposed = y.new_empty(M + -M % 32, K) if M > DOT_ROWS else None
+        call(
+            "matmul",
+            inputs,
+            codes,
+            scales,
+            bias,
+            y,
+            scratch,
+            scratch.size(1),
+            transposed,
+            _FORMATS[codes.dtype],
+            M,
+            N,
+            K,
+        )
     else:
         _multiply_by_slabs(inputs, codes, scales, y)
         y = y if bias is None else y.add_(bias)
@@ -162,6 +178,19 @@ def prefill_attention(
     options = float(scale), window, float(softcap or 0)
     call("prefill_attention", _fp32(q), *keys, *values, y, _int64(input_pos), *sizes, *options)
     return y
+
+
+def sample(
+    logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, seed: Tensor, positions: Tensor
+) -> Tensor | None:
+    """A token for each row of logits, (B, V). The others are (B,)."""
+    by_row = _fp32(temperature), _int64(top_k), _fp32(top_p), _fp32(min_p), _int64(seed), _int64(positions)
+    if logits.dtype not in _FORMATS or logits.ndim != 2 or any(x.shape != logits.shape[:1] for x in by_row):
+        return None
+    logits = _fp32(logits)
+    tokens = logits.new_empty(len(logits), dtype=torch.int64)
+    call("sample", logits, logits.new_empty(logits.shape), *by_row, tokens, *logits.shape)
+    return tokens
 
 
 def _are_fp32(*tensors: Tensor) -> bool:

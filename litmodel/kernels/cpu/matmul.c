@@ -5,7 +5,8 @@
 // requests in flight, so each thread reads its share as several streams, far apart and each in address order.
 //
 //     up to 3 rows of x    a dot product for each output, widening in registers
-//     more                 widen a few rows of W into the cache, and multiply them out in register tiles
+//     up to 12             widen a few rows of W into the cache, and make a tile of dot products at a time
+//     more                 gemm.h
 #include "simd.h"
 
 enum { FP32, BF16, FP16, INT8, INT4 };
@@ -181,7 +182,7 @@ INLINE void tile_step(floats sums[TILE_M][TILE_N], const float *x[], const float
   }
 }
 
-// Outputs start to end, for many rows of x. A tile that hangs over an edge repeats the last row.
+// Outputs start to end, for several rows of x. A tile that hangs over an edge repeats the last row.
 static void tile_rows(Weights w, i64 start, i64 end, const float *x, i64 M, float *panel, float *y) {
   i64 K = w.K;
   for (i64 n = start; n < end; n += TILE_N) {
@@ -203,15 +204,25 @@ static void tile_rows(Weights w, i64 start, i64 end, const float *x, i64 M, floa
   }
 }
 
-// x is (M, K) and y is (M, N). `scratch` has `scratch_size` floats for each thread: at least 4 K + 512.
+#include "gemm.h"
+
+// x is (M, K) and y is (M, N). `scratch` has `scratch_size` floats for each thread: at least 12 K + 512.
+// `transposed` has room for x, with M rounded up to a multiple of 32. It is NULL if M is 12 or less.
 void matmul(const float *x, const char *codes, const void *scales, const float *bias, float *y, float *scratch,
-            i64 scratch_size, i64 format, i64 M, i64 N, i64 K, i64 threads) {
+            i64 scratch_size, float *transposed, i64 format, i64 M, i64 N, i64 K, i64 threads) {
   Weights w = {codes, scales, format, N, K};
+  if (transposed) {
+#pragma omp parallel for num_threads(threads)
+    for (i64 b = 0; b < (M + GEMM_M - 1) / GEMM_M; b++) transpose_block(x, M, K, b, transposed);
+  }
 #pragma omp parallel for num_threads(threads)
   for (i64 thread = 0; thread < threads; thread++) {
     i64 start = N * thread / threads, end = N * (thread + 1) / threads;
     float *own = scratch + thread * scratch_size;
-    if (M > 3) {
+    if (transposed) {
+      for (i64 m = 0; m < M; m += 256)  // so that this part of x stays in the cache
+        gemm_rows(w, start, end, transposed + m * K, MIN(256, M - m), own, y + m * N);
+    } else if (M > 3) {
       tile_rows(w, start, end, x, M, own, y);
     } else {
       RoundedBlock *rounded = (RoundedBlock *)own;

@@ -43,6 +43,7 @@ def _linear(draw: Draw, mode: str, shape: tuple[int, int, int], bias: bool = Fal
 
 
 _EDGE_SHAPES = [(0, 9, 40), (1, 261, 100), (1, 5, 4131), (1, 3, 7), (3, 100, 261), (17, 64, 96), (131, 133, 72)]
+_EDGE_SHAPES += [(7, 9, 70), (515, 5, 40)]
 _REAL = {
     "8B up, 1 row": (1, 2 * LLAMA_8B.intermediate_size, LLAMA_8B.n_embd),
     "8B down, 1 row": (1, LLAMA_8B.n_embd, LLAMA_8B.intermediate_size),

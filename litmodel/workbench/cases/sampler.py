@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from litmodel import kernels
-from litmodel.sampling import SamplingMetadata, SamplingParams, sample
+from litmodel.sampling import SamplingMetadata, SamplingParams, choose, sample
 from litmodel.workbench.case import Case, Cases, Draw, Problem, Work
-from litmodel.workbench.cases._models import LLAMA_8B, QWEN_06B
+from litmodel.workbench.cases._models import LLAMA_8B, QWEN_06B, SMOL_135M
 
 
 def _sample(draw: Draw, vocab_size: int, rows: list[dict[str, Any]], first_seed: int = 0) -> Problem:
@@ -18,7 +17,7 @@ def _sample(draw: Draw, vocab_size: int, rows: list[dict[str, Any]], first_seed:
     positions = draw.ints(range(0, 1000 * len(rows), 1000))
 
     def kernel(logits: Tensor) -> Tensor:
-        return kernels.sample(logits, s.temperature, s.top_k, s.top_p, s.min_p, s.seed, positions)
+        return choose(logits, s, positions, draw.kernels)
 
     def reference(logits: Tensor) -> Tensor:
         return sample(logits, s, positions)[0]
@@ -67,4 +66,5 @@ CASES = Cases(
         Case("8B, k + p, batch 64", _sample, vocab_size=LLAMA_8B.vocab_size, rows=[_USUAL] * 64),
         Case("0.6B, p, batch 256", _sample, vocab_size=QWEN_06B.vocab_size, rows=[{"top_p": 0.9}] * 256),
     ],
+    laptop=[Case("135M, k + p, batch 32", _sample, vocab_size=SMOL_135M.vocab_size, rows=[_USUAL] * 32)],
 )
