@@ -21,15 +21,15 @@ from litmodel.checkpoint.save import save_model
 from litmodel.checkpoint.unmerged import load_unmerged
 from litmodel.config import Config
 from litmodel.devices import Devices, Placement, explain_out_of_memory, pick_dtype
-from litmodel.engine.frontend import CHAT_OPTIONS, Frontend, InputProcessor, Prompt
-from litmodel.engine.request import Completion
+from litmodel.engine.frontend import Frontend
+from litmodel.engine.inputs import CHAT_OPTIONS, InputProcessor, Prompt
+from litmodel.engine.request import Completion, RequestState
 from litmodel.errors import LitModelError
 from litmodel.kernels.backends import backends_for
 from litmodel.kernels.dispatch import Kernels
 from litmodel.logprobs import pack
 from litmodel.model import GPT
 from litmodel.quantize import quantize_linear
-from litmodel.sampling import for_sample
 from litmodel.tokenizer import Tokenizer, open_chat_template
 from litmodel.tracing import Trace, trace
 
@@ -43,8 +43,9 @@ class LLM:
     template, if it has one, unless `raw=True`. Options are the fields of `SamplingParams`; those left out come from
     the model's generation_config.json. `adapter_name` picks one of `adapters`, and None is the model itself.
 
-    Three more options go to the chat template: `tools`, a list of JSON schemas; `chat_template_kwargs`, such as
-    `{"enable_thinking": False}`; and `continue_final_message`, to go on with a last message that is the assistant's.
+    More options go to the chat template: `sys_prompt`; `chat_template_kwargs`, such as `{"enable_thinking": False}`;
+    `continue_final_message`, to go on with a last message that is the assistant's; and `tools`, a list of JSON schemas,
+    with `tool_choice` (auto, none, required or a function's name) and `parallel_tool_calls`.
     """
 
     def __init__(self, model: GPT, tokenizer: Tokenizer | None = None) -> None:
@@ -179,6 +180,14 @@ class LLM:
         request = self._frontend.make_request(prompt, options, raw=raw, adapter_name=adapter_name)
         return (piece for piece in self._frontend.stream(request) if piece)
 
+    def stream_message(
+        self, prompt: Prompt, *, adapter_name: str | None = None, **options: Any
+    ) -> Iterator[dict[str, Any]]:
+        """The reply in parts, each with some of `reasoning_content`, `content` and `tool_calls`. A call comes whole."""
+        request = self._frontend.make_request(prompt, options, adapter_name=adapter_name)
+        deltas = (request.deltas[number] for number, _ in enumerate(self._frontend.stream(request)))
+        return (delta for delta in deltas if delta)
+
     def generate_batch(
         self,
         prompts: Iterable[Prompt],
@@ -197,12 +206,11 @@ class LLM:
             raise LitModelError(f"num_samples must be a whole number above 0, not {num_samples!r}.")
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise LitModelError("generate_batch takes a list of prompts. For one prompt, use generate.")
-        prompts, requests = list(prompts), []
+        prompts = list(prompts)
+        requests: list[RequestState] = []
         for number, (prompt, name) in enumerate(zip(prompts, _one_each(adapter_name, len(prompts)), strict=True)):
             try:
-                for sample in range(num_samples):
-                    own = for_sample(options, sample)
-                    requests.append(self._frontend.make_request(prompt, own, raw=raw, adapter_name=name))
+                requests += self._frontend.make_requests(prompt, options, num_samples, raw=raw, adapter_name=name)
             except LitModelError as error:
                 raise LitModelError(f"prompts[{number}]: {error}") from error
         if num_samples > 1 and requests and requests[0].params.temperature == 0:

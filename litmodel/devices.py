@@ -84,6 +84,20 @@ def explain_out_of_memory(advice: str = _USE_LESS) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def for_inference(model: GPT) -> Iterator[None]:
+    """No dropout and no autocast, whatever the training loop around the call has turned on."""
+    in_training = [module for module in model.modules() if module.training] if model.training else []
+    for module in in_training:
+        module.training = False
+    try:
+        with torch.autocast(model.device.type, enabled=False):
+            yield
+    finally:
+        for module in in_training:
+            module.training = True
+
+
 @dataclass(frozen=True)
 class Placement:
     """Where the loader puts each weight: consecutive blocks on each device, with a hook that moves a block's inputs.

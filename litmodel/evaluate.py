@@ -100,14 +100,31 @@ class EngineLM(TemplateLM):
             warnings.warn("The chat template refuses system messages, so the task's is left out.", stacklevel=1)
             return text
 
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """If the answer merges into the question's last token, lm-eval leaves it none. That token is then scored."""
+        before, answer = super()._encode_pair(context, continuation)
+        if not answer and continuation:
+            *before, last = self.tok_encode(context + continuation)
+            answer = [last]
+        return before or [self.prefix_token_id], answer
+
     def _loglikelihood_tokens(self, requests: list[Any], *_: Any, **__: Any) -> list[tuple[float, bool]]:
-        pairs = [(context, continuation) for _, context, continuation in requests]
-        states = [self._scoring_request(*pair) for pair in pairs]
-        if n_cut := sum(len(context) + len(continuation) > self.max_length + 1 for context, continuation in pairs):
+        """An answer that is longer than the context is scored a part at a time. An empty one has no parts."""
+        size = self.max_length
+        pairs = [(context, answer) for _, context, answer in requests]
+        parts = [
+            [self._scoring_request(context + answer[:at], answer[at : at + size]) for at in range(0, len(answer), size)]
+            for context, answer in pairs
+        ]
+        if n_cut := sum(len(context) + len(answer) > size + 1 for context, answer in pairs):
             self._warn_of_cut(n_cut)
+        self._run([state for own in parts for state in own], "Scoring")
         return [
-            (sum(state.prompt_logprobs), list(map(_greedy, state.top_logprobs)) == continuation)
-            for state, (_, continuation) in zip(self._run(states, "Scoring"), pairs, strict=True)
+            (
+                sum((logprob for state in own for logprob in state.prompt_logprobs), 0.0),
+                [_greedy(top) for state in own for top in state.top_logprobs] == answer,
+            )
+            for own, (_, answer) in zip(parts, pairs, strict=True)
         ]
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
@@ -133,11 +150,6 @@ class EngineLM(TemplateLM):
         ]
 
     def _scoring_request(self, context: list[int], continuation: list[int]) -> RequestState:
-        if not 1 <= len(continuation) <= self.max_length:
-            raise LitModelError(
-                f"An answer to score must have from 1 to {self.max_length} tokens (max_seq_length), but the one after "
-                f"{self._tokenizer.decode(context[-16:])!r} has {len(continuation)}."
-            )
         # The last token is never run, so one more than the context holds can be scored.
         *prompt, last = self._processor.check_ids((context + continuation)[-self.max_length - 1 :])
         return RequestState(
@@ -156,12 +168,7 @@ class EngineLM(TemplateLM):
                 f"The task's max_gen_toks of {options['max_new_tokens']} leaves no room for a prompt in a context of "
                 f"{self.max_length} (max_seq_length)."
             )
-        state = self._frontend.make_request(prompt[-capacity:], options, raw=True, adapter_name=self._adapter_name)
-        # A special token has no text for a stop string to match, so one that a task names must stop by its id.
-        stops = [self._tokenizer.encode(text, add_special_tokens=False) for text in options["stop"]]
-        special = [ids[0] for ids in stops if len(ids) == 1 and not self._tokenizer.token_bytes(ids[0])]
-        state.eos_ids = {*state.eos_ids, *special}
-        return state
+        return self._frontend.make_request(prompt[-capacity:], options, raw=True, adapter_name=self._adapter_name)
 
     def _options(self, settings: dict[str, Any]) -> dict[str, Any]:
         """A task's generation_kwargs as our sampling options."""

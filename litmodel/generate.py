@@ -9,6 +9,7 @@ from torch import Tensor
 from litmodel.engine.graphs import FastDecode
 from litmodel.model import GPT, KVCache
 from litmodel.sampling import SamplingMetadata, SamplingParams, sample, to_numbers
+from litmodel.steering import Steering
 
 PREFILL_CHUNK = 2048  # tokens per model call, which bounds the memory that a long prompt's activations take
 
@@ -22,15 +23,18 @@ def generate(
     eos_ids: Collection[int] = (),
     cache: KVCache | None = None,
     n_cached: int = 0,
+    steer: Steering | None = None,
 ) -> Iterator[tuple[int, float]]:
     """Yield each new token with its log-probability, until one of `eos_ids` or `max_new_tokens`.
 
     A `cache` from an earlier call may already hold the first `n_cached` tokens of the prompt, but never all of them.
     This loop knows only tokens. Text, and so `params.stop`, is for its caller (engine/request.py).
+    So is a grammar, which comes in as part of `steer`.
     """
     max_length = len(prompt) + params.max_new_tokens
     cache = cache or model.make_kv_cache(1, max_length)
     settings = SamplingMetadata.of([params], model.device)
+    steer = steer or Steering.of(params, len(prompt))  # None, unless the request changes its logits in Python
     seen = None  # which tokens the repetition penalty falls on
     if params.repetition_penalty != 1:
         seen = torch.zeros(1, model.config.vocab_size, dtype=torch.bool, device=model.device)
@@ -39,18 +43,22 @@ def generate(
     # graph, on a GPU), which runs no Python. To stop at a breakpoint in every step, use `--kernels torch`.
     fast_decode = FastDecode(partial(decode, model, cache, settings, seen), model, cache, end=max_length - 1)
 
+    def choose(logits: Tensor, tokens: list[int]) -> tuple[int, float]:
+        if seen is not None:
+            seen[0, tokens] = True
+        steered = steer(tokens, logits[0])[None] if steer else None
+        positions = torch.tensor([len(tokens)], device=model.device)
+        return to_numbers(*sample(logits, settings, positions, seen, steered=steered, kernels=model.kernels))
+
     tokens = list(prompt)
     for position in range(len(prompt), max_length):
         is_first = position == len(prompt)
         # LongRoPE changes its angles at one length, and every key in the cache is then stale.
         is_stale = model.config.rotates_as_long(position) != model.config.rotates_as_long(position - 1)
         if is_first or is_stale:
-            logits = prefill(model, cache, tokens, n_cached if is_first else 0)
-            if seen is not None:
-                seen[0, tokens] = True
-            positions = torch.tensor([position], device=model.device)
-            sampled = sample(logits, settings, positions, seen, kernels=model.kernels)
-            token, logprob = to_numbers(*sampled)
+            token, logprob = choose(prefill(model, cache, tokens, n_cached if is_first else 0), tokens)
+        elif steer:
+            token, logprob = choose(fast_decode.logits(tokens[-1], position - 1), tokens)
         else:
             token, logprob = fast_decode(tokens[-1], position - 1)
 
@@ -81,10 +89,10 @@ def prefill(model: GPT, cache: KVCache, prompt: list[int], n_cached: int = 0) ->
 
 def decode(
     model: GPT, cache: KVCache, settings: SamplingMetadata, seen: Tensor | None, token: Tensor, input_pos: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Run the newest token, and sample the next. `token` and `input_pos` are (1,) tensors, as are the results."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Run the newest token, a (1,) tensor, and sample the next. Returns that, its log-probability, and the logits."""
     input_pos_maxp1 = input_pos + 1
-    logits = model(token[None], input_pos, input_pos_maxp1, kv_cache=cache)
+    logits = model(token[None], input_pos, input_pos_maxp1, kv_cache=cache)[:, 0]
     if seen is not None:
         seen.scatter_(1, token[None], True)
-    return sample(logits[:, 0], settings, input_pos + 1, seen, kernels=model.kernels)
+    return *sample(logits, settings, input_pos + 1, seen, kernels=model.kernels), logits

@@ -1,14 +1,16 @@
 """From logits to the next token: the options, and the sampler in plain PyTorch.
 
-The order is that of transformers: repetition penalty, temperature, top-k, top-p, min-p. Tokens tied with the last one
-that a filter keeps are kept too, and greedy decoding takes the lowest id among equals.
+After any steering (steering.py), the order is that of transformers: repetition penalty, temperature, top-k, top-p,
+min-p. Tokens tied with the last one that a filter keeps are kept too, and greedy decoding takes the lowest id among
+equals.
 
 There is no random state. The draw is a hash of the seed and the token's position, so a request gets the same text
 alone in generate.py or in a batch of the engine, and a CUDA graph needs no random number generator.
 """
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, Self
@@ -44,6 +46,13 @@ class SamplingParams:
         ignore_eos: Go on past the model's end-of-sequence token.
         num_beams: Above 1, search this many beams for the likeliest output. Nothing is then sampled.
         length_penalty: A finished beam's log-probability is divided by its length to this power.
+        presence_penalty: Subtracted from the logit of each token that is already in the output.
+        frequency_penalty: The same, once for each time that it is there.
+        logit_bias: Added to the logits of these token ids, such as {"13": -100}.
+        stop_token_ids: Tokens that end the output, as the end-of-sequence token does.
+        json_schema: The output is JSON that fits this schema.
+        regex: The output matches this regular expression.
+        logits_processor: `function(tokens so far, logits)` returns the logits to choose from.
     """
 
     max_new_tokens: int = 256
@@ -57,6 +66,13 @@ class SamplingParams:
     ignore_eos: bool = False
     num_beams: int = 1
     length_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[Any, float] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    json_schema: Any = None
+    regex: str | None = None
+    logits_processor: Callable[[list[int], Tensor], Tensor] | None = None
 
     def __post_init__(self) -> None:
         # NaN fails every comparison, so these ranges refuse it too.
@@ -77,18 +93,36 @@ class SamplingParams:
         if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
             raise LitModelError(f"stop must be a non-empty string or a list of them, not {self.stop!r}.")
         object.__setattr__(self, "stop", tuple(stop))
+        self._check_steering()
 
-    def _require(self, name: str, kind: type, allowed: str, in_range: Callable[[Any], bool] = lambda _: True) -> None:
+    def _check_steering(self) -> None:
+        def is_id(token: Any) -> bool:
+            return isinstance(token, Integral | str) and re.fullmatch("[0-9]{1,9}", str(token)) is not None
+
+        def is_bias(value: Any) -> bool:
+            return isinstance(value, Real) and -100 <= float(value) <= 100
+
+        for name in ("presence_penalty", "frequency_penalty"):
+            self._require(name, Real, "a number from -2 to 2", lambda penalty: -2 <= penalty <= 2)
+        if self.logit_bias is not None:
+            allowed = "a mapping from token ids to numbers from -100 to 100"
+            self._require(
+                "logit_bias", Mapping, allowed, lambda b: all(map(is_id, b)) and all(map(is_bias, b.values()))
+            )
+            object.__setattr__(self, "logit_bias", {int(token): bias for token, bias in self.logit_bias.items()})
+        if self.stop_token_ids is not None:
+            self._require("stop_token_ids", list | tuple, "a list of token ids", lambda ids: all(map(is_id, ids)))
+            object.__setattr__(self, "stop_token_ids", tuple(map(int, self.stop_token_ids)))
+        self._require("regex", str | None, "a string")
+        self._require("logits_processor", object, "a function", lambda given: given is None or callable(given))
+        if self.json_schema is not None and self.regex is not None:
+            raise LitModelError("Give json_schema or regex, not both.")
+
+    def _require(self, name: str, kind: Any, allowed: str, in_range: Callable[[Any], bool] = lambda _: True) -> None:
         value = getattr(self, name)
         right_kind = kind is bool if isinstance(value, bool) else isinstance(value, kind)  # Python calls True an int
         if not (right_kind and in_range(value)):
-            raise LitModelError(f"{name} must be {allowed}, not {value!r}.")
-
-
-def for_sample(options: dict[str, Any], sample: int) -> dict[str, Any]:
-    """Several samples of one prompt get consecutive seeds."""
-    seed = options.get("seed")
-    return options | {"seed": seed + sample} if sample and isinstance(seed, Integral) else options
+            raise LitModelError(f"{name} must be {allowed}, not {value!r:.80}.")
 
 
 @dataclass(frozen=True)
@@ -125,14 +159,22 @@ class SamplingMetadata:
 
 @replayed_as_python  # this matters only to a recorded step on a CPU
 def sample(
-    logits: Tensor, settings: SamplingMetadata, positions: Tensor, seen: Tensor | None = None, *, kernels: str = "torch"
+    logits: Tensor,
+    settings: SamplingMetadata,
+    positions: Tensor,
+    seen: Tensor | None = None,
+    *,
+    steered: Tensor | None = None,
+    kernels: str = "torch",
 ) -> tuple[Tensor, Tensor]:
     """Choose a token for each row of `logits` (B, V). A row with NaN or +inf, or with only -inf, gets token -1.
 
     `positions` (B,) says where the new tokens will stand, and `seen` (B, V) marks the tokens to penalise.
+    `steered`, if given, has the logits to choose from.
     Returns the tokens (B,) and their log-probabilities (B,) under the model itself, before any setting applies.
     """
     logprobs = logits.log_softmax(dim=-1, dtype=torch.float32)
+    logits = logits if steered is None else steered
     if seen is not None:
         penalty = settings.repetition_penalty[:, None]
         logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)

@@ -27,6 +27,7 @@ class StandInHub:
         self.requests = []  # the path of every request
         self.fetched = []  # the name of every file whose content was sent
         self.down = False  # when set, it hangs up on every request
+        self.busy = []  # statuses to answer with, one a request, before it works again
         self._commits = {}  # (repo, branch or commit) -> (commit, files)
         self._gated = set()
         self._patch = pytest.MonkeyPatch()
@@ -68,6 +69,8 @@ class StandInHub:
 
     def _answer(self, method, path, authorization):
         """The status, headers and body of the reply."""
+        if self.busy:
+            return self.busy.pop(0), {}, b""
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/(?:revision|tree)/(.+))?", path)
         match = listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         if not match:

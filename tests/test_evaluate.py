@@ -178,12 +178,21 @@ def test_requests_that_do_not_fit_are_cut_aloud_or_refused(llama):
     ours = EngineLM(load(llama))
     with pytest.warns(UserWarning, match="1 inputs lost their start"):
         ours.loglikelihood(requests((LONG[: CONTEXT + 1], "x"), (LONG[:CONTEXT], "x")))
-    with pytest.raises(LitModelError, match="from 1 to 128 tokens"):
-        ours.loglikelihood(requests(("a", LONG)))
+        first, rest = LONG[:CONTEXT], LONG[CONTEXT : CONTEXT + 9]
+        whole, *parts = ours.loglikelihood(requests(("a", first + rest), ("a", first), ("a" + first, rest)))
+    assert whole[0] == pytest.approx(parts[0][0] + parts[1][0], rel=1e-5)
     with pytest.raises(LitModelError, match="no room"):
         ours.generate_until(requests(("a", {"max_gen_toks": CONTEXT})))
     with pytest.raises(LitModelError, match="typical_p"):
         ours.generate_until(requests(("a", {"typical_p": 0.5})))
+
+
+def test_an_answer_that_merges_into_the_questions_last_token_is_scored(llama):
+    llm = load(llama)
+    llm.tokenizer.add_tokens(["ab"])
+    merged, empty = EngineLM(llm).loglikelihood(requests(("xa", "b"), ("xa", "")))
+    assert merged[0] == pytest.approx(llm.logprobs([llm.tokenizer.encode("xab")])[0].item(), abs=1e-4)
+    assert empty == (0, True)
 
 
 @pytest.mark.parametrize("chat", [False, True])

@@ -10,7 +10,7 @@ LAYERS = [  # from the bottom up. A module may import from its own line and from
     "errors files config methods rope_scaling",
     "kernels",
     "model",
-    "lora adapter adapter_v2 quantize sampling devices logprobs tracing attach",
+    "lora adapter adapter_v2 quantize sampling devices logprobs tracing attach steering",
     "tokenizer",
     "checkpoint data engine generate",
     "api",

@@ -7,7 +7,9 @@ counts as complete only if the repository's list of files is cached too, and all
 import errno
 import os
 import re
+import time
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
 from litmodel.checkpoint.weights import read_index, weight_file_names
@@ -23,11 +25,12 @@ _EXTRAS = (
     "chat_template.jinja",
 )
 _TIMEOUT_SECONDS = 10
+_RETRY_SECONDS = (0.5, 2, 5)  # the waits before each further try, if the Hub is busy
 _QUANTISATION = re.compile(r"int[2-8]|i?q[2-8](_\w+)?|nf4|fp[48]|[48]-?bit|gptq|awq|gguf|bnb\.[\w.-]+", re.IGNORECASE)
 
 
 def locate(source: str | Path, *, revision: str | None = None, weights: bool = True, refresh: bool = False) -> Path:
-    """The folder that holds a model or an adapter, given a folder or a Hub id.
+    """The folder that holds a model or an adapter, given a folder, a Hub id, or one with a subfolder after it.
 
     `weights=False` leaves the weights out of a download. A complete snapshot in the cache is used without asking the
     Hub, unless `refresh` is set.
@@ -37,7 +40,7 @@ def locate(source: str | Path, *, revision: str | None = None, weights: bool = T
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
         return _check_folder(path, revision)
-    if isinstance(source, Path) or not _is_hub_id(source):
+    if isinstance(source, Path) or not _may_be_on_the_hub(source):
         raise LitModelError(f"There is no folder {source}. Give a model's folder, or a Hub id such as owner/name.")
 
     revision = revision or "main"
@@ -48,7 +51,7 @@ def locate(source: str | Path, *, revision: str | None = None, weights: bool = T
     from huggingface_hub import errors
 
     try:
-        return _download(source, revision, weights)
+        return _download_patiently(source, revision, weights)
     except (OSError, RuntimeError, errors.HTTPError) as error:  # Xet, the Hub's downloader, raises RuntimeError
         if refusal := _explain(error, source, revision):
             raise LitModelError(refusal) from error
@@ -85,11 +88,24 @@ def _check_folder(path: Path, revision: str | None) -> Path:
     return path
 
 
-def _is_hub_id(source: str) -> bool:
+def _split(source: str) -> tuple[str, str]:
+    """owner/name/checkpoint-500 -> the repository, and "checkpoint-500/". Without a subfolder, the second is ""."""
+    parts = source.rstrip("/").split("/")
+    return "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:])
+
+
+def _within(subfolder: str, paths: Iterable[str]) -> set[str]:
+    return {path.removeprefix(subfolder) for path in paths if path.startswith(subfolder)}
+
+
+def _may_be_on_the_hub(source: str) -> bool:
     from huggingface_hub.utils import validate_repo_id
 
+    repo, subfolder = _split(source)
+    if subfolder and (".." in subfolder or os.path.isdir(repo.partition("/")[0])):  # noqa: PTH112
+        return False  # a mistyped path such as out/mine/finl
     try:
-        validate_repo_id(source)
+        validate_repo_id(repo)
     except ValueError:
         return False
     return True
@@ -125,22 +141,37 @@ def _shards(file: Path) -> list[str]:
     return sorted(set(read_index(file).values())) if file.name.endswith(".index.json") else []
 
 
-def _download(repo: str, revision: str, weights: bool) -> Path:
+def _download_patiently(source: str, revision: str, weights: bool) -> Path:
+    """huggingface_hub tries a file again by itself, but not the listing of a repository."""
+    from huggingface_hub import errors
+
+    for seconds in _RETRY_SECONDS:
+        try:
+            return _download(source, revision, weights)
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code not in (429, 500, 502, 503, 504):
+                raise
+        time.sleep(seconds)
+    return _download(source, revision, weights)
+
+
+def _download(source: str, revision: str, weights: bool) -> Path:
     from huggingface_hub import HfApi, hf_hub_download, snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
+    repo, subfolder = _split(source)
     info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
-    listed = {file.rfilename for file in info.siblings or ()}
-    for name in _needed_files(repo, listed, weights):
-        file = Path(hf_hub_download(repo, name, revision=info.sha))
+    listed = _within(subfolder, (file.rfilename for file in info.siblings or ()))
+    for name in _needed_files(source, listed, weights):
+        file = Path(hf_hub_download(repo, subfolder + name, revision=info.sha))
         for shard in _shards(file):
             if shard not in listed:
                 raise LitModelError(f"{repo} lacks {shard}, which its {name} lists. Try another revision.")
-            hf_hub_download(repo, shard, revision=info.sha)
+            hf_hub_download(repo, subfolder + shard, revision=info.sha)
     # This finds nothing left to fetch. It caches the list of files, and points the branch at the new snapshot.
     # It comes last, so that an interrupted update leaves the older snapshot in use.
     with disable_progress_bars():
-        snapshot_download(repo, revision=revision, allow_patterns=list(_WEIGHTS_OF))
+        snapshot_download(repo, revision=revision, allow_patterns=[subfolder + name for name in _WEIGHTS_OF])
     return file.parent
 
 
@@ -164,18 +195,21 @@ def _explain(error: Exception, repo: str, revision: str) -> str | None:
     return None
 
 
-def _cached_snapshot(repo: str, revision: str) -> Path | None:
+def _cached_snapshot(source: str, revision: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    files = (try_to_load_from_cache(repo, name, revision=revision) for name in _WEIGHTS_OF)
+    repo, subfolder = _split(source)
+    files = (try_to_load_from_cache(repo, subfolder + name, revision=revision) for name in _WEIGHTS_OF)
     return next((Path(file).parent for file in files if isinstance(file, str)), None)
 
 
-def _is_complete(repo: str, snapshot: Path, weights: bool) -> bool:
+def _is_complete(source: str, snapshot: Path, weights: bool) -> bool:
     from huggingface_hub import errors, get_cached_repo_tree
 
+    repo, subfolder = _split(source)
+    commit = snapshot.parts[-1 - subfolder.count("/")]
     try:
-        listed = {file.path for file in get_cached_repo_tree(repo, revision=snapshot.name)}
+        listed = _within(subfolder, (file.path for file in get_cached_repo_tree(repo, revision=commit)))
     except errors.CachedRepoTreeNotFoundError:
         return False
     return _has_needed_files(repo, snapshot, listed, weights)

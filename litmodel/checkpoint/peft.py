@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,10 +39,12 @@ _STACKED = ("gate_up_proj", "down_proj", "gate.weight")  # the tensors of a mixt
 _READ = """peft_type task_type base_model_name_or_path revision r lora_alpha rank_pattern alpha_pattern use_rslora
     use_dora init_lora_weights target_modules exclude_modules layers_to_transform modules_to_save ensure_weight_tying
     trainable_token_indices"""
-# These matter only in training, or show in the tensors. Any other setting that is on may change the maths.
+# These matter only in training, or show in the tensors.
 _IGNORED = """auto_mapping peft_version inference_mode lora_dropout fan_in_fan_out bias lora_bias layers_pattern
     megatron_core qalora_group_size eva_config loftq_config runtime_config merge_weights modules_to_tie
     target_modules_to_tie"""
+# PEFT's variants of LoRA that change the maths. Its newer ones are all named like these: use_... or ..._config
+_LACKING = re.compile(r"use_\w+|\w+_config|alora_invocation_tokens|layer_replication|target_parameters")
 _KNOWN = frozenset(f"{_READ} {_IGNORED}".split())
 _HARMLESS_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights
 _TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")  # the last is often set by mistake, and changes no tensor
@@ -96,7 +99,9 @@ def _refuse_what_we_lack(settings: Settings, file: Path) -> None:
         if key == "target_parameters" and all(str(name).endswith(_STACKED) for name in value or ()):
             continue  # how PEFT adapts a mixture of experts
         if value and key not in _KNOWN:
-            raise LitModelError(f"{file} sets {key}, which litmodel does not implement. Run or merge it with PEFT.")
+            if _LACKING.fullmatch(key):
+                raise LitModelError(f"{file} sets {key}, which litmodel does not implement. Run or merge it with PEFT.")
+            warnings.warn(f"{file} has {key}, which is no setting of PEFT's, and is ignored.", stacklevel=2)
 
 
 def _patterns(settings: Settings, by_module: str, default: str, file: Path) -> list[tuple[re.Pattern[str], Any]]:

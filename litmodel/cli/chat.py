@@ -1,7 +1,7 @@
 """litmodel chat"""
 
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from itertools import takewhile
 from typing import Any
@@ -16,13 +16,22 @@ from litmodel.engine.frontend import frontend_of
 from litmodel.errors import LitModelError
 from litmodel.model import KVCache
 
+_HELP = """\
+/help           Show this
+/clear          Start a new conversation
+/tool RESULT    Answer the model's tool call (with --tools)
+/exit           Leave. So does Ctrl-D
+Ctrl-C          Stop a reply
+Alt-Enter       Start a new line. Text that you paste stays one turn
+Up, Ctrl-R      Go back through what you have typed, or search it"""
+
 
 class Conversation:
     """It keeps its KV cache, so that a turn costs its own tokens and not the whole history again."""
 
     def __init__(self, llm: LLM, sys_prompt: str | None = None) -> None:
         self.llm = llm
-        self.messages = [] if sys_prompt is None else [{"role": "system", "content": sys_prompt}]
+        self.messages: list[dict[str, Any]] = [] if sys_prompt is None else [{"role": "system", "content": sys_prompt}]
         self._cache: KVCache | None = None
         self._cached: list[int] = []  # the tokens whose keys and values are in the cache
         self._pieces: Generator[str, None, None] | None = None
@@ -32,6 +41,11 @@ class Conversation:
         if self._pieces:  # a reply that was left open would write to the same cache
             self._pieces.close()
         messages = [*self.messages, {"role": role, "content": text}]
+        if role == "tool" and (call := self._unanswered_call()):
+            messages[-1] |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
+            if self._unanswered_call(skip=1):  # the model waits for all its results
+                self.messages = messages
+                return
         # A model with no chat template gets the turns as one running text.
         prompt = messages if self.llm.tokenizer.chat_template else "".join(m["content"] for m in messages)
         frontend = frontend_of(self.llm)
@@ -49,8 +63,15 @@ class Conversation:
             for piece in pieces:
                 if request.params.num_beams == 1:  # beams run in a cache of their own
                     self._cached = ids + reply.tokens[:-1]  # the newest token was chosen, but has not been run
-                self.messages = [*messages, {"role": "assistant", "content": reply.text}]
+                said = reply.message if reply.tool_calls else {"role": "assistant", "content": reply.text}
+                self.messages = [*messages, said]
                 yield piece
+
+    def _unanswered_call(self, skip: int = 0) -> dict[str, Any] | None:
+        results = list(takewhile(lambda message: message["role"] == "tool", reversed(self.messages)))
+        before = self.messages[: len(self.messages) - len(results)]
+        calls = before[-1].get("tool_calls", []) if before else []
+        return next(iter(calls[len(results) + skip :]), None)
 
     def _grow_cache(self, length: int) -> None:
         """Grow by doubling: a cache for the whole of a long context can be larger than the model."""
@@ -76,32 +97,42 @@ def run(args: Namespace) -> None:
     llm = options.load(args)
     if not llm.tokenizer.chat_template:
         print("note: This model has no chat template, so it will continue your text, not answer it.", file=sys.stderr)
-    print("Ctrl-C stops a reply. /clear starts over. /exit or Ctrl-D leaves.", file=sys.stderr)
+    print("/help lists the commands. /exit or Ctrl-D leaves.", file=sys.stderr)
     if args.tools:
         print("When the model calls a tool, give it the result with /tool RESULT.", file=sys.stderr)
     conversation = Conversation(llm, args.sys_prompt)
-    while (text := _read_turn()) not in (None, "/exit"):
-        if text == "/clear":
+    read_line = _line_editor() if sys.stdin.isatty() and sys.stdout.isatty() else None
+    while (text := _read_turn(read_line)) not in (None, "/exit"):
+        if text == "/help":
+            print(_HELP, file=sys.stderr)
+        elif text == "/clear":
             conversation = Conversation(llm, args.sys_prompt)
         elif args.tools and text.startswith("/tool "):
-            _reply(conversation, text.removeprefix("/tool "), sampling | {"role": "tool"})
+            _reply(conversation, text.removeprefix("/tool "), sampling | {"role": "tool", "tool_choice": None})
         elif text:
             _reply(conversation, text, sampling)
 
 
-def _read_turn() -> str | None:
-    interactive = sys.stdin.isatty() and sys.stdout.isatty()
-    if interactive:
-        with suppress(ImportError):
-            import readline  # noqa: F401  (importing it gives input() line editing and history)
+def _line_editor() -> Callable[[], str]:
+    """Its history lasts for this chat, and is not written to disk."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    return PromptSession[str]("\n> ", key_bindings=keys).prompt
+
+
+def _read_turn(read_line: Callable[[], str] | None) -> str | None:
+    """With no editor, as from a pipe, each line is a turn."""
     try:
-        return input("\n> " if interactive else "").strip()
+        return (read_line or input)().strip()
     except EOFError:
         return None
     except KeyboardInterrupt:  # one meant for a reply that had just ended must not cost the conversation
-        if not interactive:
+        if read_line is None:
             raise
-        print("\n/exit or Ctrl-D leaves.", file=sys.stderr)
+        print("/exit or Ctrl-D leaves.", file=sys.stderr)
         return ""
 
 

@@ -4,7 +4,6 @@ import json
 import sys
 import time
 import warnings
-from dataclasses import asdict
 
 from jsonargparse import Namespace
 
@@ -15,7 +14,6 @@ from litmodel.engine.frontend import Frontend, frontend_of
 from litmodel.engine.request import RequestState
 from litmodel.errors import LitModelError
 from litmodel.kernels.compiling import seconds_compiling
-from litmodel.sampling import for_sample
 
 _EXAMPLE = "Why is the sky blue? Answer briefly."
 
@@ -54,11 +52,10 @@ def run(args: Namespace) -> None:
     prompt = options.framed(_read_stdin() if args.prompt is None else args.prompt, args.sys_prompt, args.reply_start)
     llm = options.load(args)
     frontend = frontend_of(llm)  # what `llm.generate` uses too; it also gives the time of each token
-    for sample in range(args.num_samples):
-        own = for_sample(sampling, sample)
-        request = frontend.make_request(prompt, own, raw=args.raw, adapter_name=args.adapter_name)
-        if sample == 0 and args.num_samples > 1 and request.params.temperature == 0:
-            warnings.warn("Decoding is greedy, so the samples will be alike. Set --temperature above 0.", stacklevel=1)
+    requests = frontend.make_requests(prompt, sampling, args.num_samples, raw=args.raw, adapter_name=args.adapter_name)
+    if args.num_samples > 1 and requests[0].params.temperature == 0:
+        warnings.warn("Decoding is greedy, so the samples will be alike. Set --temperature above 0.", stacklevel=1)
+    for request in requests:
         _print_completion(frontend, request, args.json)
 
 
@@ -84,7 +81,7 @@ def _print_completion(frontend: Frontend, request: RequestState, as_json: bool) 
         if not as_json:
             print(piece, end="", flush=True)
     out = request.completion
-    print(json.dumps(asdict(out), ensure_ascii=False) if as_json else "", flush=True)
+    print(json.dumps(options.as_json(out), ensure_ascii=False) if as_json else "", flush=True)
 
     figures = [f"{len(request.prompt)} prompt + {len(out.tokens)} new tokens"]
     figures.append(f"time to first token {times[1] - times[0]:.2f} s")

@@ -2,6 +2,7 @@
 
 import json
 from argparse import Action
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ from jsonargparse import Namespace
 
 from litmodel.api import LLM
 from litmodel.cli.parser import Parser, arguments_for
+from litmodel.engine.request import Completion
 from litmodel.errors import LitModelError
-from litmodel.files import read_text
+from litmodel.files import read_json, read_text
 from litmodel.sampling import SamplingParams
 from litmodel.tokenizer.conversation import Conversation
 
@@ -42,23 +44,30 @@ def load(args: Namespace) -> LLM:
 
 
 def add_sampling(parser: Parser, *, beams: bool = True) -> None:
+    by_hand = {"stop", "logit_bias", "json_schema", "logits_processor"}
     names = parser.add_class_arguments(
-        SamplingParams, skip={"stop"} if beams else {"stop", "num_beams", "length_penalty"}
+        SamplingParams, skip=by_hand | (set() if beams else {"num_beams", "length_penalty"})
     )
     parser.set_defaults({name: None for name in names if name != "ignore_eos"})  # None: as the model asks
     parser.add_argument("--stop", action=_Repeatable, help="Text that ends the output. Repeat the flag for several.")
+    about = """Numbers to add to the logits of token ids, such as '{"13": -100}'."""
+    parser.add_argument("--logit_bias", type=dict[str, float], help=about)
+    parser.add_argument("--json_schema", type=dict[str, Any] | str, help="A schema, or its file: the output fits it.")
     parser.epilog = "Sampling options left unset come from the model's generation_config.json."
 
 
 def sampling(args: Namespace) -> dict[str, Any]:
     """The sampling options that were given, checked now so that a slip does not wait for the model to load."""
     options = {name: value for name, value in arguments_for(SamplingParams, args).items() if value is not None}
+    if isinstance(schema := options.get("json_schema"), str) and not schema.lstrip().startswith("{"):
+        options["json_schema"] = read_json(Path(schema).expanduser())
     SamplingParams(**options)
     return options
 
 
 def add_chat(parser: Parser) -> None:
     parser.add_argument("--tools", type=str, help="A JSON file with a list of the functions that the model may call.")
+    parser.add_argument("--tool_choice", type=str, help="auto, none, required, or the name of the function to call.")
     about = """Variables for the chat template, such as '{"enable_thinking": false}'."""
     parser.add_argument("--chat_template_kwargs", type=dict[str, Any], help=about)
 
@@ -70,8 +79,14 @@ def chat(args: Namespace) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise LitModelError(f"{args.tools} is not valid JSON: {error}.") from error
     Conversation.read([{"role": "user", "content": ""}], tools, args.chat_template_kwargs)
-    given = {"tools": tools, "chat_template_kwargs": args.chat_template_kwargs}
+    given = {"tools": tools, "tool_choice": args.tool_choice, "chat_template_kwargs": args.chat_template_kwargs}
     return {name: value for name, value in given.items() if value}
+
+
+def as_json(completion: Completion) -> dict[str, Any]:
+    """With `message` too, if the text has reasoning or tool calls to take apart."""
+    has_parts = completion.reasoning or completion.tool_calls
+    return asdict(completion) | ({"message": completion.message} if has_parts else {})
 
 
 def framed(prompt: Any, sys_prompt: str | None, reply_start: str | None) -> Any:

@@ -7,10 +7,9 @@ import time
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
-from dataclasses import asdict, fields
+from dataclasses import fields
 from difflib import get_close_matches
 from functools import partial
-from itertools import product
 from typing import Any
 
 from jsonargparse import Namespace
@@ -20,13 +19,15 @@ from litmodel.data.json_files import read_json_records
 from litmodel.data.reader import read_records
 from litmodel.data.records import Record, fixed_place, is_blank, open_data, plain_name
 from litmodel.data.sources import ROW_SUFFIXES, TEXT_SUFFIXES, DataSet, Source, find_sources, suffix_of
-from litmodel.engine.frontend import CHAT_OPTIONS, Frontend, frontend_of
+from litmodel.engine.frontend import Frontend, frontend_of
+from litmodel.engine.inputs import CHAT_OPTIONS
 from litmodel.engine.request import RequestState
 from litmodel.errors import LitModelError
-from litmodel.sampling import SamplingParams, for_sample
+from litmodel.sampling import SamplingParams
 
 _OPTIONS = [*(field.name for field in fields(SamplingParams)), *CHAT_OPTIONS]
-_TEXTS = ("prompt", "sys_prompt", "reply_start", "adapter_name")
+_OPTIONS = [name for name in _OPTIONS if name not in ("sys_prompt", "logits_processor")]
+_TEXTS = ("prompt", "sys_prompt", "reply_start", "adapter_name", "regex")
 _KNOWN = (*_TEXTS, "messages", "raw", *_OPTIONS)
 _ALIASES = dict.fromkeys(("system", "system_prompt"), "sys_prompt")
 _ALIASES |= dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens")
@@ -42,17 +43,17 @@ def run(args: Namespace, common: dict[str, Any]) -> None:
         raise LitModelError(f"{args.prompts} holds no prompts.")
     _note_near_misses({name for record, _ in rows for name in record.names})
     frontend = frontend_of(options.load(args))
-    row_of = {}  # every prompt is checked before any is run
-    for (record, row), sample in product(rows, range(args.num_samples)):
+    row_of: dict[RequestState, Record] = {}  # every prompt is checked before any is run
+    for record, row in rows:
         try:
-            row_of[_request(frontend, row, sample, args, common)] = record
+            row_of |= dict.fromkeys(_requests(frontend, row, args, common), record)
         except LitModelError as error:
             raise LitModelError(f"{record.place()}: {error}") from error
 
     started = time.perf_counter()
     for request in _in_order(frontend, list(row_of), args.max_batch_size):
-        result = {"error": str(request.error)} if request.error else asdict(request.completion)
-        print(json.dumps(_echo(row_of[request]) | result, ensure_ascii=False, default=str), flush=True)
+        result = {"error": str(request.error)} if request.error else options.as_json(request.completion)
+        print(json.dumps(_echo(row_of[request], result) | result, ensure_ascii=False, default=str), flush=True)
     n_tokens = sum(len(request.completion.tokens) for request in row_of)
     rate = n_tokens / (time.perf_counter() - started)
     print(f"{len(row_of)} completions | {n_tokens} new tokens | {rate:.1f} tok/s", file=sys.stderr)
@@ -118,9 +119,7 @@ def _note_near_misses(names: set[str]) -> None:
                 warnings.warn(f"The field {name!r} is only copied to the output. Did you mean {meant}?", stacklevel=1)
 
 
-def _request(
-    frontend: Frontend, row: dict[str, Any], sample: int, args: Namespace, common: dict[str, Any]
-) -> RequestState:
+def _requests(frontend: Frontend, row: dict[str, Any], args: Namespace, common: dict[str, Any]) -> list[RequestState]:
     prompt = row["prompt" if "prompt" in row else "messages"]
     raw = row.get("raw", args.raw)
     if not isinstance(raw, bool):
@@ -135,12 +134,12 @@ def _request(
         prompt = options.framed(prompt, row.get("sys_prompt") or args.sys_prompt, reply_start)
         own |= {} if reply_start is None else {"continue_final_message": True}
     adapter_name = row.get("adapter_name", args.adapter_name)
-    return frontend.make_request(prompt, for_sample(own, sample), raw=raw, adapter_name=adapter_name)
+    return frontend.make_requests(prompt, own, args.num_samples, raw=raw, adapter_name=adapter_name)
 
 
-def _echo(record: Record) -> dict[str, Any]:
+def _echo(record: Record, result: dict[str, Any]) -> dict[str, Any]:
     """The row's own fields come back with its result. One that a result would overwrite gets a prefix."""
-    taken = ("text", "tokens", "logprobs", "finish_reason", "error")
+    taken = ("text", "tokens", "logprobs", "finish_reason", "error", *result)
     names = [plain_name(name) if plain_name(name) in _KNOWN else name for name in record.names]
     return dict(zip([f"input_{name}" if name in taken else name for name in names], record.values, strict=True))
 

@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from contextlib import suppress
 from importlib.util import find_spec
 from ipaddress import ip_address
 from typing import Any
@@ -12,6 +13,7 @@ from jsonargparse import Namespace
 from litmodel.cli import options
 from litmodel.cli.parser import Parser, arguments_for
 from litmodel.engine.frontend import frontend_of
+from litmodel.engine.grammar import vocabulary_for
 from litmodel.engine.server import EngineThread, ModelServer
 from litmodel.errors import LitModelError
 from litmodel.serve.limits import Limits
@@ -24,6 +26,10 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--model_name", type=str, help="What clients call the base model. By default, MODEL.")
     about = "Let clients load adapters from this machine's folders or the Hub, and remove them."
     parser.add_argument("--allow_adapter_loading", type=bool, default=False, help=about)
+    about = (
+        """Web pages that a browser may let call this server, such as '["http://localhost:3000"]'. By default none."""
+    )
+    parser.add_argument("--cors_origins", type=list[str] | str, help=about)
     options.add_loading(parser)
     parser.add_class_arguments(ModelServer, skip={"llm"})
     parser.add_class_arguments(Limits)
@@ -50,7 +56,9 @@ def run(args: Namespace) -> None:
         server = EngineThread(frontend, **arguments_for(ModelServer, args))
         try:
             _warm_up(server, args.max_batch_size)
-            app = make_app(server, name, limits, api_key=api_key, allow_adapter_loading=args.allow_adapter_loading)
+            origins = [args.cors_origins] if isinstance(args.cors_origins, str) else args.cors_origins or []
+            loading = args.allow_adapter_loading
+            app = make_app(server, name, limits, api_key=api_key, allow_adapter_loading=loading, cors_origins=origins)
             web = WebServer(app, server)
             web.stop_on_signals()
             url = f"http://[{host}]:{port}/v1" if ":" in host else f"http://{host}:{port}/v1"
@@ -61,11 +69,15 @@ def run(args: Namespace) -> None:
 
 
 def _warm_up(server: EngineThread, max_batch_size: int) -> None:
-    """Compile and check the kernels now, so that no client waits for that. A GPU's differ with the batch's size."""
+    """Compile and check the kernels now, so that no client waits for that. They differ with the batch's size."""
     frontend = server.frontend
+    with suppress(LitModelError):  # only a request that needs a grammar has to hear why there can be none
+        vocabulary_for(frontend.processor().require_tokenizer(), frontend.processor().vocab_size)
     prompt = [0] * min(2, frontend.max_seq_length - 1)
     on_gpu = frontend.model.device.type == "cuda"
-    sizes = {min(2**power, max_batch_size) for power in range(max_batch_size.bit_length() + 1)} if on_gpu else {1}
+    sizes = (
+        {min(2**power, max_batch_size) for power in range(max_batch_size.bit_length() + 1)} if on_gpu else {1, 3, 7, 16}
+    )
     options: dict[str, Any] = {"max_new_tokens": 4, "ignore_eos": True, "num_beams": 1}
     for name in [None, *frontend.adapter_names[:1]]:
         for size in sorted(sizes):

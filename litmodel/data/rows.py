@@ -13,9 +13,9 @@ from litmodel.data.columns import NO, REFUSED, YES, Columns, find_parts, is_empt
 from litmodel.data.reader import read_records
 from litmodel.data.records import Record, is_blank, plain_name
 from litmodel.data.sources import ROW_SUFFIXES, Source, find_sources, in_memory
-from litmodel.errors import LitModelError
+from litmodel.errors import BadOption, LitModelError
 from litmodel.files import json_fault
-from litmodel.tokenizer.conversation import BadChat, Conversation, Message
+from litmodel.tokenizer.conversation import Conversation, Message
 
 
 class Preference(NamedTuple):
@@ -136,7 +136,7 @@ def _read(record: Record, found: dict[str, int], objective: str) -> Row:
         part, cause = error.args
         part = part if part in found else "chosen"
         raise LitModelError(f"{record.place(found[part])}: {record.names[found[part]]!r} {cause}.") from None
-    except BadChat as error:
+    except BadOption as error:
         raise LitModelError(f"{record.place()}: {error}") from None
 
 

@@ -1,11 +1,14 @@
 """Running requests: one through the plain loop of generate.py, or many at once by continuous batching.
 
-frontend.py        the way in: checks a prompt, makes a request of it, and runs it
+frontend.py        the way in: makes a request of a prompt, and runs it
+inputs.py          checks a prompt and its options, and tokenises it
+grammar.py         JSON schemas, regular expressions and forced tool calls
 request.py         a request's state: its prompt, its options and its output so far
 server.py          ModelServer: the engine on a thread of its own
 engine.py          one step: schedule, run, choose tokens
 scheduler.py       who runs in this step, and who is pre-empted
 block_manager.py   the pages of the KV cache, and prefix caching
+staleness.py       whether the model has changed under that cache
 runner.py          from scheduled sequences to one model call
 graphs.py          recording a decode step and replaying it
 lora_manager.py    many LoRA adapters in one batch

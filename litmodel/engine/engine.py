@@ -12,14 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from litmodel.devices import explain_out_of_memory, free_memory
+from litmodel.devices import explain_out_of_memory, for_inference, free_memory
 from litmodel.engine.beams import BeamSearch
 from litmodel.engine.block_manager import PAGE_SIZE, pages_for
 from litmodel.engine.lora_manager import LoRAManager
 from litmodel.engine.request import RequestState, Sequence, TokenLogprobs
 from litmodel.engine.runner import ModelRunner
 from litmodel.engine.scheduler import Scheduler
-from litmodel.errors import LitModelError
+from litmodel.errors import ContextTooLong, LitModelError
 from litmodel.model import GPT
 from litmodel.sampling import BAD_LOGITS, SamplingMetadata, sample
 
@@ -68,7 +68,7 @@ class Engine:
     def check(self, request: RequestState) -> None:
         """A request that fits the cache alone always finishes, since the oldest may pre-empt all the others."""
         if request.max_length > self.capacity:
-            raise LitModelError(
+            raise ContextTooLong(
                 f"The prompt and max_new_tokens come to {request.max_length + 1} tokens, but the KV cache holds "
                 f"{self.capacity}. Ask for fewer, or raise kv_cache_tokens."
             )
@@ -80,7 +80,7 @@ class Engine:
         sequence = Sequence(request, list(request.prompt))
         self._update_salt(sequence)
         self.requests[request] = [sequence]
-        self.scheduler.sequences.append(sequence)
+        self.scheduler.add(sequence)
         if request.params.num_beams > 1:
             self._searches[request] = BeamSearch(request, sequence)
 
@@ -105,7 +105,7 @@ class Engine:
         plan = self.scheduler.plan()
         requests = list(dict.fromkeys(sequence.request for sequence in plan.work))
         try:
-            with self.loras.in_use(), explain_out_of_memory(_USE_LESS):
+            with self.loras.in_use(), for_inference(self.model), explain_out_of_memory(_USE_LESS):
                 logits = self.runner.run(plan)
                 for sequence, n_tokens in plan.work.items():
                     sequence.n_cached += n_tokens
@@ -135,6 +135,8 @@ class Engine:
                 if request.last_token is not None:
                     _score(request, rows[-1:], [request.last_token])
                     request.completion.finish_reason = "stop"
+                elif request.only_scores:
+                    request.completion.finish_reason = "length"
                 elif request in self._searches:
                     with _failing_alone(request):
                         self._search(sequence, rows[-1])
@@ -157,12 +159,18 @@ class Engine:
                 seen[row, sequence.tokens] = True
         positions = torch.tensor([len(sequence.tokens) for sequence in sequences], device=device)
         settings = SamplingMetadata.of(params, device)
-        tokens, logprobs = sample(logits, settings, positions, seen, kernels=self.model.kernels)
+        steered = None
+        for row, sequence in enumerate(sequences):
+            if steer := sequence.request.steering:
+                steered = logits.to(torch.float32, copy=True) if steered is None else steered
+                with _failing_alone(sequence.request):
+                    steered[row, : len(rows[row])] = steer(sequence.tokens, rows[row])
+        tokens, logprobs = sample(logits, settings, positions, seen, steered=steered, kernels=self.model.kernels)
 
         for sequence, own, token, logprob in zip(sequences, rows, tokens.tolist(), logprobs.tolist(), strict=True):
             request = sequence.request
-            if token < 0:
-                request.error = LitModelError(BAD_LOGITS)
+            if token < 0 or request.error:
+                request.error = request.error or LitModelError(BAD_LOGITS)
                 continue
             if request.n_top_logprobs:
                 request.top_logprobs += _top_logprobs(own[None].float().log_softmax(-1), request.n_top_logprobs)

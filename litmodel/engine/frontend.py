@@ -4,19 +4,18 @@
 every name on `LLM` is a promise to users.
 """
 
-import operator
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from litmodel.checkpoint.adapters import Adapter
 from litmodel.checkpoint.hf_config import GenerationDefaults
 from litmodel.checkpoint.load import Checkpoint
-from litmodel.devices import explain_out_of_memory
+from litmodel.devices import explain_out_of_memory, for_inference
 from litmodel.engine.block_manager import PAGE_SIZE
 from litmodel.engine.engine import Engine
-from litmodel.engine.lora_manager import AdapterHandle, LoRAManager
+from litmodel.engine.inputs import InputProcessor, Prompt
+from litmodel.engine.lora_manager import LoRAManager
 from litmodel.engine.request import RequestState
 from litmodel.errors import LitModelError
 from litmodel.generate import generate
@@ -25,9 +24,6 @@ from litmodel.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from litmodel.api import LLM
-
-Prompt = str | Sequence[dict[str, Any]] | Sequence[int]
-CHAT_OPTIONS = ("tools", "chat_template_kwargs", "continue_final_message")  # the others are for sampling
 
 
 class Frontend:
@@ -47,7 +43,13 @@ class Frontend:
         self, prompt: Prompt, options: dict[str, Any], *, raw: bool = False, adapter_name: str | None = None
     ) -> RequestState:
         """Check a prompt and its options, and tokenise it. Nothing runs yet."""
-        return self.processor(adapter_name).make_request(prompt, options, raw, self.max_seq_length)
+        return self.make_requests(prompt, options, 1, raw=raw, adapter_name=adapter_name)[0]
+
+    def make_requests(
+        self, prompt: Prompt, options: dict[str, Any], count: int, *, raw: bool = False, adapter_name: str | None = None
+    ) -> list[RequestState]:
+        """The same for several samples, whose seeds count up."""
+        return self.processor(adapter_name).make_requests(prompt, options, raw, self.max_seq_length, count)
 
     def stream(
         self, request: RequestState, *, cache: KVCache | None = None, n_cached: int = 0
@@ -55,9 +57,12 @@ class Frontend:
         """Run one request, and yield a piece of text for each token. `cache` and `n_cached` are as in `generate`."""
         prompt, params = request.prompt, request.params
         if request.adapter is None and params.num_beams == 1:
-            with explain_out_of_memory():
-                tokens = generate(self.model, prompt, params, eos_ids=request.eos_ids, cache=cache, n_cached=n_cached)
-                yield from request.follow(tokens)
+            options: dict[str, Any] = {"eos_ids": request.eos_ids, "steer": request.steering}
+            tokens = generate(self.model, prompt, params, cache=cache, n_cached=n_cached, **options)
+            while not request.done:
+                with explain_out_of_memory(), for_inference(self.model):  # not around the yield, where the caller runs
+                    request.add(*next(tokens))
+                yield request.pieces[-1]
             return
 
         # The plain loop has no beams and no named adapters, so these take the engine.
@@ -75,7 +80,7 @@ class Frontend:
         if requests:
             yield from self._engine_for(requests, max_batch_size).run(requests)
 
-    def processor(self, adapter_name: str | None = None) -> "InputProcessor":
+    def processor(self, adapter_name: str | None = None) -> InputProcessor:
         found = self.processors.get(adapter_name) if isinstance(adapter_name, str | None) else None
         if found is None:
             raise self._no_such_adapter(adapter_name)
@@ -123,68 +128,3 @@ class Frontend:
 def frontend_of(llm: "LLM") -> Frontend:
     """The one way from the public class to what is inside it."""
     return llm._frontend
-
-
-@dataclass(frozen=True)
-class InputProcessor:
-    """Makes the requests for a model or for one of its adapters, which may have a tokenizer and defaults of its own."""
-
-    tokenizer: Tokenizer | None
-    defaults: GenerationDefaults
-    vocab_size: int
-    adapter: AdapterHandle | None = None
-
-    def require_tokenizer(self) -> Tokenizer:
-        if self.tokenizer is None:
-            raise LitModelError("This model has no tokenizer.json. Add one to its folder, or prompt with token ids.")
-        return self.tokenizer
-
-    def make_request(self, prompt: Prompt, options: dict[str, Any], raw: bool, max_seq_length: int) -> RequestState:
-        params = self.defaults.params({name: value for name, value in options.items() if name not in CHAT_OPTIONS})
-        chat_options = {name: options[name] for name in CHAT_OPTIONS if options.get(name)}
-        if isinstance(prompt, str) and not raw and (self.require_tokenizer().chat_template or chat_options):
-            prompt = [{"role": "user", "content": prompt}]
-        is_chat = isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], dict)
-        if chat_options and not is_chat:
-            raise LitModelError(f"{min(chat_options)} needs the chat template, which a raw prompt does not go through.")
-        ids = self.check_ids(self._encode_chat(prompt, chat_options) if is_chat else self._encode(prompt))
-        if len(ids) >= max_seq_length:
-            sizes = f"The prompt has {len(ids)} tokens, but the context holds {max_seq_length}"
-            raise LitModelError(f"{sizes} (max_seq_length), the reply included. Shorten it.")
-        params = replace(params, max_new_tokens=min(params.max_new_tokens, max_seq_length - len(ids)))
-        eos_ids = self.defaults.eos_ids | (self.tokenizer.stop_ids if self.tokenizer else set())
-        if is_chat:  # a base model's settings may not list the token that its template ends a reply with
-            eos_ids |= self.require_tokenizer().chat_format.stop_ids
-        # Text that continues other text is decoded after its end, or some tokenizers would drop the leading space.
-        context = ids[-4:] if isinstance(prompt, str) or "continue_final_message" in chat_options else []
-        return RequestState(ids, params, self.tokenizer, eos_ids, text_context=context, adapter=self.adapter)
-
-    def check_ids(self, tokens: Any) -> list[int]:
-        if isinstance(tokens, bytes | bytearray):  # they would pass for token ids
-            raise LitModelError("The prompt is bytes. Decode it to a string.")
-        try:
-            ids = [operator.index(token) for token in tokens]
-        except TypeError as error:
-            raise LitModelError("A prompt is a string, a list of chat messages or a list of token ids.") from error
-        if not ids:
-            raise LitModelError("The prompt is empty.")
-        if outside := [token for token in ids if not 0 <= token < self.vocab_size]:
-            raise LitModelError(f"The token id {outside[0]} is outside the model's vocabulary of {self.vocab_size}.")
-        return ids
-
-    def _encode(self, prompt: Any) -> Any:
-        if isinstance(prompt, str):
-            tokenizer = self.require_tokenizer()
-            return tokenizer.encode(prompt) or ([] if tokenizer.bos_id is None else [tokenizer.bos_id])
-        return prompt
-
-    def _encode_chat(self, messages: Any, options: dict[str, Any]) -> list[int]:
-        if options.get("continue_final_message", True) is not True:
-            raise LitModelError("continue_final_message must be true or false.")
-        if (
-            "continue_final_message" in options
-            and isinstance(last := messages[-1], dict)
-            and last.get("role") == "user"
-        ):
-            raise LitModelError("continue_final_message needs messages that end with the start of the assistant's.")
-        return self.require_tokenizer().encode_chat(messages, **options)

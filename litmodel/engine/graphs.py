@@ -176,17 +176,23 @@ class FastDecode:
         if pending is None or not self._runner.replays:
             self._token.fill_(token)
             self._input_pos.fill_(position)
-            pending = Pending(*self._runner())
+            pending = Pending(*self._runner()[:2])
 
         following = None
         if self._overlaps and self._runner.replays and position + 1 < self._end:
             self._token.copy_(pending.on_device.clamp(min=0))  # -1 marks bad logits, which the host has not seen yet
             self._input_pos.fill_(position + 1)
-            following = Pending(*self._runner())
+            following = Pending(*self._runner()[:2])
 
         token, logprob = pending.read()
         self._ahead = {(token, position + 1): following} if following else {}
         return token, logprob
+
+    def logits(self, token: int, position: int) -> Tensor:
+        """For a caller that chooses the token itself. The same recording serves, but nothing can run ahead."""
+        self._token.fill_(token)
+        self._input_pos.fill_(position)
+        return self._runner()[2]
 
 
 class Pending:

@@ -2,12 +2,14 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from litmodel.engine.lora_manager import AdapterHandle
 from litmodel.errors import LitModelError
 from litmodel.sampling import SamplingParams
+from litmodel.steering import Allowed, Steering
 from litmodel.tokenizer import Tokenizer
+from litmodel.tokenizer.reply import Delta, ReplyFormat, ReplyParser
 from litmodel.tokenizer.stream import TextStream
 
 TokenLogprobs = list[tuple[int, float]]  # tokens, each with its log-probability
@@ -15,12 +17,26 @@ TokenLogprobs = list[tuple[int, float]]  # tokens, each with its log-probability
 
 @dataclass
 class Completion:
-    """What was generated for one prompt."""
+    """What was generated for one prompt.
+
+    `text` is all that the model wrote. In a chat, that is also taken apart: into `reasoning`, `content` and
+    `tool_calls`. A call is in OpenAI's form, with its arguments as a dictionary.
+    """
 
     text: str = ""
     tokens: list[int] = field(default_factory=list)  # the new tokens, with the EOS if one ended it
     logprobs: list[float] = field(default_factory=list)  # by the model itself, before temperature and filters
     finish_reason: Literal["stop", "length", "cancelled"] | None = None  # None while it is being written
+
+    def __post_init__(self) -> None:
+        self.reasoning, self.content = "", self.text
+        self.tool_calls: list[dict[str, Any]] = []
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's message, to add to the conversation."""
+        parts = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.content} | {name: part for name, part in parts.items() if part}
 
 
 @dataclass(eq=False)
@@ -37,18 +53,24 @@ class RequestState:
     score_from: int | None = None  # also score each prompt token from this index (1 or more) on
     n_top_logprobs: int = 0  # also list this many of the likeliest tokens at each position
     last_token: int | None = None  # for a request that only scores: it follows the prompt, and is never run
+    only_scores: bool = False  # it ends with its prompt
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)
+    grammar: Allowed | None = None
+    sibling_number: int = 0  # how many requests its client sent together with it, and before it
 
     def __post_init__(self) -> None:
         if self.params.stop and self.tokenizer is None:
             raise LitModelError("Stop strings need a tokenizer, and this model has none.")
-        if self.params.ignore_eos:
-            self.eos_ids = ()
+        self.eos_ids = {*(() if self.params.ignore_eos else self.eos_ids), *(self.params.stop_token_ids or ())}
+        self.steering = Steering.of(self.params, len(self.prompt), self.grammar)
         self.completion = Completion()
         self.pieces: list[str] = []  # the text that each new token added, which is often ""
+        self.deltas: list[Delta] = []  # and what each added to the message
         self.prompt_logprobs: list[float] = []
         self.top_logprobs: list[TokenLogprobs] = []  # for the scored tokens, and then for the new ones
         self.error: Exception | None = None
-        self._text = self._new_text_stream()
+        self._text = self._new_text_stream(self.text_context)
+        self._parser = ReplyParser(self.reply_format)
 
     @property
     def done(self) -> bool:
@@ -65,14 +87,25 @@ class RequestState:
         out.tokens.append(token)
         out.logprobs.append(logprob)
         at_eos = token in self.eos_ids
-        piece = text.push(token) if text and not at_eos else ""
+        piece, spelled = (text.push(token), text.spelled) if text and not at_eos else ("", "")
+        finish_reason: Any = None
         if at_eos or len(out.tokens) == self.params.max_new_tokens:
-            piece += text.flush() if text else ""
-            out.finish_reason = "stop" if at_eos else "length"
+            if text:
+                piece, spelled = piece + text.flush(), spelled + text.spelled
+            finish_reason = "stop" if at_eos else "length"
         if text and text.stopped:
-            out.finish_reason = "stop"
+            finish_reason = "stop"
+
+        delta = self._parser.push(spelled, is_last=finish_reason is not None)
+        if self.reply_format.one_call and self._parser.n_calls:
+            finish_reason = finish_reason or "stop"
         out.text += piece
+        out.reasoning += delta.get("reasoning_content", "")
+        out.content += delta.get("content", "")
+        out.tool_calls += delta.get("tool_calls", [])
+        self.deltas.append(delta)
         self.pieces.append(piece)
+        out.finish_reason = finish_reason
 
     def follow(self, tokens: Iterable[tuple[int, float]]) -> Iterator[str]:
         """Add tokens until the completion ends, and yield the piece of text of each."""
@@ -86,15 +119,18 @@ class RequestState:
         """For beam search: whether a completion of these tokens would end at the last of them."""
         if tokens[-1] in self.eos_ids or len(tokens) == self.params.max_new_tokens:
             return True
-        text = self._new_text_stream() if self.params.stop else None
-        if text is None:
+        if not self.params.stop:
             return False
-        for token in tokens:
+        # A stop string must end in the last token, and so spans no more tokens than it has bytes.
+        first = max(0, len(tokens) - max(len(string.encode(errors="replace")) for string in self.params.stop) - 4)
+        text: Any = self._new_text_stream([*self.text_context, *tokens[max(0, first - 4) : first]][-4:])
+        for token in tokens[first:]:
             text.push(token)
         return text.stopped
 
-    def _new_text_stream(self) -> TextStream | None:
-        return TextStream(self.tokenizer, self.params.stop, self.text_context) if self.tokenizer else None
+    def _new_text_stream(self, context: list[int]) -> TextStream | None:
+        markers = self.reply_format.markers
+        return TextStream(self.tokenizer, self.params.stop, context, markers) if self.tokenizer else None
 
 
 @dataclass(eq=False)
@@ -108,6 +144,7 @@ class Sequence:
     hashes: list[bytes] = field(default_factory=list)  # of its full pages, for prefix caching
     salt: bytes = b""  # all that keys and values depend on besides the tokens
     paused: bool = False  # a beam that waits for its siblings
+    priority: int = 0  # its place in the line: the lowest goes first
 
     @property
     def adapter_id(self) -> int:

@@ -4,11 +4,16 @@ There is no prefill phase and no decode phase. A sequence has tokens, some of th
 one for a sequence that is decoding, a chunk for a prompt. The oldest go first. When pages run out, the youngest is
 pre-empted: it loses its pages but keeps its tokens, and is simply a long prompt when its turn comes again.
 
+Two rules keep one client from holding up the others. The n-th of the sequences that it sends together stands in line
+as if it had come n arrivals later. And a prompt that is too long for the step leaves half of it to those behind.
+
 A step has two budgets: its tokens, and its rows of logits. Most sequences need one row, but a prompt that is being
 scored needs one for every token, and each is as wide as the vocabulary.
 """
 
+from bisect import insort
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from litmodel.engine.block_manager import PAGE_SIZE, BlockManager, hash_page, pages_for
 from litmodel.engine.request import Sequence
@@ -25,21 +30,33 @@ class Scheduler:
         self.blocks = BlockManager(n_pages)
         self.max_batch_size, self.max_batch_tokens = max_batch_size, max_batch_tokens
         self.max_logit_rows = max_logit_rows
-        self.sequences: list[Sequence] = []  # oldest first
-        self.n_preemptions = 0
+        self.sequences: list[Sequence] = []  # in line
+        self.n_preemptions = self._n_arrivals = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self._n_arrivals += sequence.request.sibling_number == 0
+        sequence.priority = self._n_arrivals + sequence.request.sibling_number
+        insort(self.sequences, sequence, key=attrgetter("priority"))
 
     def plan(self) -> Plan:
         plan = Plan()
         tokens_left, rows_left = self.max_batch_tokens, self.max_logit_rows
+        unfinished: list[list[int]] = []  # the starts of prompts that this step leaves part of
         for sequence in self.sequences:
             if sequence.paused:
                 continue
+            if not sequence.pages and any(sequence.tokens[: len(start)] == start for start in unfinished):
+                continue  # if it waits, it will find those pages in the prefix cache
             if tokens_left == 0 or rows_left == 0 or len(plan.work) == self.max_batch_size:
                 break
             if not sequence.pages and not self._admit(sequence, plan):
                 break
             without_logits = sequence.first_wanted - sequence.n_cached  # these tokens only fill the cache
-            n_tokens = min(len(sequence.tokens) - sequence.n_cached, tokens_left, without_logits + rows_left)
+            n_left = len(sequence.tokens) - sequence.n_cached
+            n_tokens = min(n_left, tokens_left, without_logits + rows_left)
+            if n_tokens < n_left and sequence is not self.sequences[-1]:
+                n_tokens = max(1, n_tokens // 2)
+                unfinished.append(sequence.tokens[: sequence.n_cached + n_tokens + PAGE_SIZE])
             if not self._allocate(sequence, n_tokens, plan):
                 break
             # A prompt's pages are hashed before they are written, so that like prompts share them even within one
@@ -67,9 +84,11 @@ class Scheduler:
 
     def replace(self, old: list[Sequence], new: list[Sequence]) -> None:
         """Drop a request's sequences, and give their place in the line to `new`."""
-        start = self.sequences.index(old[0])
-        self.sequences[start : start + len(old)] = new
+        for number, sequence in enumerate(new):
+            sequence.priority = old[0].priority + number
+            insort(self.sequences, sequence, key=attrgetter("priority"))
         for sequence in old:
+            self.sequences.remove(sequence)
             self.evict(sequence)
 
     def _admit(self, sequence: Sequence, plan: Plan) -> bool:

@@ -8,8 +8,10 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from litmodel.engine.engine import Engine
-from litmodel.engine.frontend import Frontend, Prompt, frontend_of
+from litmodel.engine.frontend import Frontend, frontend_of
+from litmodel.engine.inputs import Prompt
 from litmodel.engine.request import Completion, RequestState
+from litmodel.engine.staleness import ChangeDetector
 from litmodel.errors import LitModelError
 
 if TYPE_CHECKING:
@@ -95,6 +97,7 @@ class ModelServer:
         self.llm = llm
         self._thread = EngineThread(
             frontend_of(llm),
+            model_may_change=True,
             max_batch_size=max_batch_size,
             max_batch_tokens=max_batch_tokens,
             kv_cache_tokens=kv_cache_tokens,
@@ -135,8 +138,9 @@ class ModelServer:
 class EngineThread:
     """Steps the engine on a thread of its own. Only that thread changes the engine: the others post to its inbox."""
 
-    def __init__(self, frontend: Frontend, **sizes: Any) -> None:
+    def __init__(self, frontend: Frontend, *, model_may_change: bool = False, **sizes: Any) -> None:
         self.frontend = frontend
+        self._changes = ChangeDetector(frontend.model) if model_may_change else None
         self.engine = Engine(frontend.model, frontend.loras, frontend.max_seq_length, **sizes)
         self._inbox: SimpleQueue[tuple[str, Any]] = SimpleQueue()  # a command and its argument
         self._requests: dict[RequestState, Request] = {}
@@ -166,15 +170,21 @@ class EngineThread:
 
     def _serve(self) -> None:
         engine, closing = self.engine, False
+        was_idle, has_arrivals = True, False
         try:
             while engine.requests or not closing:
                 if engine.requests and self._inbox.empty():
+                    if has_arrivals and self._changes and self._changes.has_changed(was_idle=was_idle):
+                        engine.scheduler.blocks.reset_prefix_cache()
+                    was_idle = has_arrivals = False
                     self._notify(engine.step())
                     continue
+                was_idle |= not engine.requests
                 match self._inbox.get():
                     case "add", request:
                         self._requests[request._state] = request
                         engine.add(request._state)
+                        has_arrivals = True
                     case "cancel", state:
                         self._cancel([state])
                     case "close", cancel:

@@ -51,7 +51,7 @@ def may_share(model: "GPT") -> bool:
     """Only if we know that nothing but attention moves information between tokens, and that nothing is random."""
     if model.config.rope_scaling == "longrope":  # a token's angles then depend on the length of its row
         return False
-    if model.training and getattr(model.config, "lora_dropout", 0):
+    if model.training and getattr(model.config, "lora_dropout", 0) > 0:
         return False
     files = source.files_behind(model)
     if files is None or not files <= set(SHORTCUTS["shared prefixes"]):

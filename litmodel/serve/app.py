@@ -4,14 +4,17 @@ import asyncio
 import hmac
 import json
 import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from litmodel.engine.server import EngineThread
-from litmodel.errors import LitModelError
+from litmodel.errors import BadOption, ContextTooLong, LitModelError
 from litmodel.serve.limits import Limits
 from litmodel.serve.protocol import (
     AdapterRequest,
@@ -21,11 +24,18 @@ from litmodel.serve.protocol import (
     GenerationRequest,
 )
 from litmodel.serve.reply import Queue, Reply
-from litmodel.tokenizer.conversation import BadChat
+
+_LARGE_BYTES = 2**17
 
 
 def make_app(
-    server: EngineThread, name: str, limits: Limits, *, api_key: str | None = None, allow_adapter_loading: bool = False
+    server: EngineThread,
+    name: str,
+    limits: Limits,
+    *,
+    api_key: str | None = None,
+    allow_adapter_loading: bool = False,
+    cors_origins: Sequence[str] = (),
 ) -> FastAPI:
     """Clients ask for the base model as `name`, and for an adapter by its own."""
     server.frontend.processor().require_tokenizer()
@@ -44,6 +54,8 @@ def make_app(
     v1.delete("/adapters/{name:path}")(routes.remove_adapter)
 
     app = FastAPI(openapi_url=None)
+    if cors_origins:
+        app.add_middleware(CORSMiddleware, allow_origins=cors_origins, allow_methods=["*"], allow_headers=["*"])
     app.include_router(v1)
     app.get("/health")(routes.health)
     for kind in (LitModelError, HTTPException, Exception):
@@ -56,6 +68,7 @@ class _Routes:
         self._server, self._frontend, self._name, self._limits = server, server.frontend, name, limits
         self._allow_adapter_loading = allow_adapter_loading
         self._queue, self._started = Queue(limits), int(time.time())
+        self._for_large = ThreadPoolExecutor(1)
 
     async def chat(self, request: Request) -> Response:
         return await self._reply(request, ChatCompletionRequest)
@@ -72,7 +85,7 @@ class _Routes:
 
     async def add_adapter(self, request: Request) -> dict[str, Any]:
         self._check_adapter_loading()
-        body = AdapterRequest.read(await _read_json(request, self._limits.max_body_bytes))
+        body = AdapterRequest.read((await _read_json(request, self._limits.max_body_bytes))[0])
         if body.name == self._name or not body.name.isprintable():
             raise ApiError(400, "An adapter's name must be printable, and not the base model's.", param="name")
         if body.others:
@@ -94,10 +107,12 @@ class _Routes:
         return {"status": "ok", "queue": self._queue.length, "free_pages": blocks.n_free, "pages": blocks.n_pages}
 
     async def _reply(self, request: Request, kind: type[GenerationRequest]) -> Response:
-        body = await _read_json(request, self._limits.max_body_bytes)
-        asked = await asyncio.to_thread(kind.read, body)
+        body, n_bytes = await _read_json(request, self._limits.max_body_bytes)
+        # Large requests take turns on one thread, so that they can never occupy all those that the others need.
+        threads = self._for_large if n_bytes > _LARGE_BYTES else None
+        asked = await asyncio.get_running_loop().run_in_executor(threads, kind.read, body)
         model = self._name if asked.model is None else asked.model
-        return Reply(self._server, self._queue, asked, model, self._adapter_name(model))
+        return Reply(self._server, self._queue, asked, model, self._adapter_name(model), threads)
 
     def _names(self) -> list[str]:
         return [self._name, *self._frontend.adapter_names]
@@ -123,7 +138,8 @@ def _check_key(request: Request, api_key: str) -> None:
         raise ApiError(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
 
-async def _read_json(request: Request, max_bytes: int) -> dict[str, Any]:
+async def _read_json(request: Request, max_bytes: int) -> tuple[dict[str, Any], int]:
+    """The body, and its size."""
     # Any web page may make a browser post other types to a local server, but not this one.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError(415, "Send the body with `Content-Type: application/json`.")
@@ -143,7 +159,7 @@ async def _read_json(request: Request, max_bytes: int) -> dict[str, Any]:
         raise ApiError(400, f"The body is not valid JSON: {error}") from error
     if not isinstance(body, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    return body
+    return body, len(data)
 
 
 async def _respond_to_error(request: Request, error: Exception) -> Response:
@@ -154,7 +170,9 @@ async def _respond_to_error(request: Request, error: Exception) -> Response:
     elif not isinstance(error, LitModelError):
         error = ApiError(500, "The server failed. Its log says why.")
     elif not isinstance(error, ApiError):
-        error = ApiError(400, str(error), param=error.field if isinstance(error, BadChat) else None)
+        param = error.field if isinstance(error, BadOption) else None
+        code = "context_length_exceeded" if isinstance(error, ContextTooLong) else None
+        error = ApiError(400, str(error), param=param, code=code)
     headers |= {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status, {})
     # Escaped to ASCII, since a message may quote a client's text that UTF-8 cannot encode.
     return Response(json.dumps(error.body), error.status, headers, "application/json")

@@ -18,12 +18,16 @@ class Limits:
         max_prompt_tokens: The longest prompt. By default, what the context and the KV cache hold. Longer gets a 400.
         max_n: The most sequences in one request, which is its prompts times n times num_beams. More gets a 400.
         max_queue: The most sequences that are running or waiting. A request that would pass it gets a 429.
+        max_logprobs: The most log-probabilities in one reply, those of the top tokens included. More gets a 400.
+        send_timeout: Seconds that a client may leave its stream unread. Its request is then cancelled.
     """
 
     max_body_bytes: int = 2**21
     max_prompt_tokens: int | None = None
     max_n: int = 128
     max_queue: int = 1024
+    max_logprobs: int = 2**19
+    send_timeout: int = 30
 
     def __post_init__(self) -> None:
         for name, limit in asdict(self).items():

@@ -2,34 +2,35 @@
 
 import reprlib
 from dataclasses import fields
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from litmodel.errors import LitModelError
 from litmodel.sampling import SamplingParams
 from litmodel.serve.limits import MAX_STOP_LENGTH, MAX_STOPS, MAX_TOP_LOGPROBS
+from litmodel.tokenizer.chat_template import variables_of
 from litmodel.tokenizer.conversation import REASONING_KEYS
 
-_SAMPLING = [field.name for field in fields(SamplingParams) if field.name != "max_new_tokens"]
-_HARMLESS = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"}
-# Features that we lack, with the values that ask for nothing. Many clients send those unasked.
+_SAMPLING = [field.name for field in fields(SamplingParams) if field.name not in ("max_new_tokens", "logits_processor")]
+# These are for OpenAI's own bookkeeping or speed, and cannot change what is generated.
+_HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
+_HARMLESS |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+# Features that we lack, or that the endpoint lacks, with the values that ask for nothing. Many clients send those.
 _IDLE: dict[str, list[Any]] = {
-    "presence_penalty": [0],
-    "frequency_penalty": [0],
-    "logit_bias": [{}],
     "tools": [[]],
-    "functions": [[]],
     "tool_choice": ["none", "auto"],
+    "parallel_tool_calls": [True, False],
+    "functions": [[]],
     "function_call": ["none", "auto"],
-    "response_format": [{"type": "text"}],
     "modalities": [["text"]],
-    "store": [False],
+    "verbosity": ["medium"],
     "best_of": [1],
     "suffix": [""],
 }
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", "function_call", *REASONING_KEYS)
+_HARMLESS_IN_A_MESSAGE = ("annotations", "parsed", "cache_control")  # clients send a reply back as they hold it
 # pydantic's kinds of error, and what the value must be instead.
 _MUST_BE = {
     "string_type": "a string",
@@ -38,6 +39,7 @@ _MUST_BE = {
     "model_type": "an object",
     "dict_type": "an object",
     "list_type": "a list",
+    "literal_error": "{expected}",
     "greater_than_equal": "{ge} or more",
     "less_than_equal": "at most {le}",
 }
@@ -89,6 +91,15 @@ class _StreamOptions(_Body):
     include_usage: bool | None = None
 
 
+class _JsonSchema(_Body):
+    schema_: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+
+
+class _ResponseFormat(_Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _JsonSchema | None = None
+
+
 class GenerationRequest(_Body):
     """What both endpoints share. A client asks for `n` completions of each prompt."""
 
@@ -100,6 +111,7 @@ class GenerationRequest(_Body):
     max_completion_tokens: int | None = Field(None, ge=1, le=2**31)
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
+    response_format: _ResponseFormat = _ResponseFormat()
 
     @property
     def prompts(self) -> list[Any]:
@@ -117,10 +129,16 @@ class GenerationRequest(_Body):
     @property
     def sampling(self) -> dict[str, Any]:
         """The fields of `SamplingParams` that were given. That class checks them, so they are not repeated here."""
-        return {name: self.others[name] for name in _SAMPLING if name in self.others}
+        given = {name: self.others[name] for name in _SAMPLING if name in self.others}
+        if given.get("top_k") == -1:  # how other servers spell "off"
+            given["top_k"] = 0
+        if given.get("top_p") == 0 and given["top_p"] is not False:  # the least that keeps a token: the likeliest
+            given["top_p"] = 1e-9
+        if self.response_format.type != "text":
+            given["json_schema"] = (self.response_format.json_schema or _JsonSchema()).schema_
+        return given
 
-    @property
-    def chat_options(self) -> dict[str, Any]:
+    def chat_options(self, template: str | None) -> dict[str, Any]:
         return {}
 
     @property
@@ -132,12 +150,16 @@ class GenerationRequest(_Body):
         for name, value in self.others.items():
             if name in _SAMPLING:
                 try:
-                    SamplingParams(**{name: value})
+                    SamplingParams(**{name: self.sampling[name]})
                 except LitModelError as error:
                     raise ApiError(400, str(error), param=name) from error
             elif name not in _HARMLESS and value not in _IDLE.get(name, []):
                 raise ApiError(400, f"{name} is not supported. Leave it out.", param=name, code="unsupported_parameter")
 
+        if self.response_format.type != "text" and {"json_schema", "regex"} & self.others.keys():
+            raise ApiError(400, "Give one of response_format, json_schema and regex.", param="response_format")
+        if self.response_format.type == "json_schema" and self.response_format.json_schema is None:
+            raise ApiError(400, "response_format.json_schema is required.", param="response_format")
         params = SamplingParams(**self.sampling)
         if len(params.stop) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in params.stop):
             raise _wrong("stop", f"at most {MAX_STOPS} strings of at most {MAX_STOP_LENGTH} characters", params.stop)
@@ -156,6 +178,7 @@ class CompletionRequest(GenerationRequest):
     )
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
+    max_tokens: int | None = Field(None, ge=0, le=2**31)  # with `echo`, 0 only scores the prompt
 
     @property
     def prompts(self) -> list[Any]:
@@ -182,12 +205,22 @@ class ChatCompletionRequest(GenerationRequest):
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None  # clients of other servers turn it off to continue a message
+    tool_choice: str | dict[str, Any] = Field("auto", description="auto, none, required or a function")
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
 
-    @property
-    def chat_options(self) -> dict[str, Any]:
+    def chat_options(self, template: str | None) -> dict[str, Any]:
+        """An effort goes to a template that reads one. To one that has only a switch, it means on or off."""
+        effort = self.reasoning_effort
+        spellings = {"reasoning_effort": effort, "enable_thinking": effort not in ("none", "minimal")}
+        variables = {
+            name: value for name, value in spellings.items() if effort and name in variables_of(template or "")
+        }
         return {
-            "tools": None if self.others.get("tool_choice") == "none" else self.tools,
-            "chat_template_kwargs": self.chat_template_kwargs,
+            "tools": self.tools,
+            "tool_choice": self.tool_choice,
+            "parallel_tool_calls": self.parallel_tool_calls,
+            "chat_template_kwargs": variables | self.chat_template_kwargs,
             "continue_final_message": self.continue_final_message,
         }
 
@@ -208,6 +241,8 @@ class ChatCompletionRequest(GenerationRequest):
     def _check_pairs(self) -> Self:
         if self.add_generation_prompt == self.continue_final_message:
             raise _wrong("add_generation_prompt", "the opposite of continue_final_message", self.add_generation_prompt)
+        if any(tool.get("type", "function") != "function" for tool in self.tools):
+            raise ApiError(400, "tools must all be of the type function.", param="tools")
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         return self
@@ -216,10 +251,13 @@ class ChatCompletionRequest(GenerationRequest):
 def _message(given: dict[str, Any], where: str) -> dict[str, Any]:
     """Only the fields and the role are checked here. `Conversation.read` checks the rest, as it does for everyone."""
     for name, value in given.items():
-        if name not in _MESSAGE_FIELDS and value != []:
+        if name not in (*_MESSAGE_FIELDS, *_HARMLESS_IN_A_MESSAGE) and value != []:
             raise ApiError(400, f"{where}.{name} is not supported. Leave it out.", param=f"{where}.{name}")
     if not isinstance(role := given.get("role"), str) or role not in _ROLES:
         raise _wrong(f"{where}.role", f"one of {', '.join(_ROLES)}", role)
+    for call in given["tool_calls"] if isinstance(given.get("tool_calls"), list) else ():
+        if isinstance(call, dict) and isinstance(call.get("function"), dict):
+            call["function"].pop("parsed_arguments", None)  # the official client's own copy of them
     return {name: given[name] for name in _MESSAGE_FIELDS if name in given} | {"role": _ROLES[role]}
 
 

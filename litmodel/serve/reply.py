@@ -4,17 +4,17 @@ import asyncio
 import json
 import logging
 from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Executor
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import product
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from litmodel.engine.request import RequestState
 from litmodel.engine.server import EngineThread, Request
-from litmodel.errors import LitModelError
+from litmodel.errors import ContextTooLong, LitModelError
 from litmodel.serve.limits import Limits
 from litmodel.serve.protocol import ApiError, GenerationRequest
 from litmodel.serve.responses import Snapshot, Writer
@@ -55,11 +55,17 @@ class Reply(Response):
     """
 
     def __init__(
-        self, server: EngineThread, queue: Queue, asked: GenerationRequest, model: str, adapter_name: str | None
+        self,
+        server: EngineThread,
+        queue: Queue,
+        asked: GenerationRequest,
+        model: str,
+        adapter_name: str | None,
+        threads: Executor | None,
     ) -> None:
         super().__init__()
         self._server, self._queue, self._asked = server, queue, asked
-        self._model, self._adapter_name = model, adapter_name
+        self._model, self._adapter_name, self._threads = model, adapter_name, threads
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.create_task(self._answer(scope, receive, send))
@@ -74,8 +80,9 @@ class Reply(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         asked, queue = self._asked, self._queue
-        with queue.places(asked.n_sequences):
-            states = await asyncio.to_thread(_make_states, self._server, asked, self._adapter_name, queue.limits)
+        with suppress(TimeoutError), queue.places(asked.n_sequences):  # the error of a client that has stopped reading
+            make_states = partial(_make_states, self._server, asked, self._adapter_name, queue.limits)
+            states = await asyncio.get_running_loop().run_in_executor(self._threads, make_states)
             writer = await asyncio.to_thread(Writer, asked, self._model, states)
             progress = _Progress(states)
             with progress.running_on(self._server):
@@ -88,7 +95,8 @@ class Reply(Response):
 
     async def _stream(self, writer: Writer, progress: "_Progress", send: Send) -> None:
         async def event(data: str, *, last: bool = False) -> None:
-            await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": not last})
+            async with asyncio.timeout(self._queue.limits.send_timeout):
+                await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": not last})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         # Log-probabilities need tokens decoded. Without them, a chunk is less work than a change of thread.
@@ -113,25 +121,41 @@ def _make_states(
 ) -> list[RequestState]:
     """The engine's `n` requests for each prompt. All are checked before any is submitted. It tokenises, so is slow."""
     capacity = server.engine.capacity
-    seed = asked.sampling.get("seed")
     max_tokens = asked.max_completion_tokens or asked.max_tokens
-    states = []
-    for prompt, sample in product(asked.prompts, range(asked.n)):
-        own = {"seed": None if seed is None else seed + sample, "max_new_tokens": max_tokens or capacity}
-        options = asked.sampling | asked.chat_options | own
-        state = server.frontend.make_request(prompt, options, raw=True, adapter_name=adapter)
+    template = server.frontend.processor(adapter).require_tokenizer().chat_template
+    options = asked.sampling | asked.chat_options(template)
+    options["max_new_tokens"] = capacity if max_tokens is None else max(1, max_tokens)
+    states: list[RequestState] = []
+    for prompt in asked.prompts:
+        states += server.frontend.make_requests(prompt, options, asked.n, raw=True, adapter_name=adapter)
+
+    for number, state in enumerate(states):
         length = len(state.prompt)
         for flag, limit in (("--max_prompt_tokens", limits.max_prompt_tokens), ("--kv_cache_tokens", capacity)):
             if limit is not None and length > limit:
-                message = f"The prompt has {length} tokens, but the limit is {limit} ({flag}). Shorten it."
-                raise ApiError(400, message, code="context_length_exceeded")
+                raise ContextTooLong(f"The prompt has {length} tokens, but the limit is {limit} ({flag}). Shorten it.")
         if max_tokens is None and state.max_length > capacity:  # give it what fits; the last token is never cached
             state.params = replace(state.params, max_new_tokens=capacity - length + 1)
         state.n_top_logprobs = asked.n_top_logprobs or 0
         state.score_from = 1 if asked.echoes and asked.n_top_logprobs is not None else None
+        state.only_scores, state.sibling_number = max_tokens == 0, number
         server.engine.check(state)
-        states.append(state)
+    if asked.n_top_logprobs is not None:
+        _limit_logprobs(states, limits.max_logprobs, may_shorten=max_tokens is None)
     return states
+
+
+def _limit_logprobs(states: list[RequestState], limit: int, may_shorten: bool) -> None:
+    """They are most of a reply's size, and a small request can ask for gigabytes of them."""
+    n_echoed = sum(len(state.prompt) for state in states if state.score_from)
+    each_position = 1 + states[0].n_top_logprobs
+    room = (limit // each_position - n_echoed) // len(states)  # for the new tokens of each sequence
+    for state in states:
+        if may_shorten and room > 0:
+            state.params = replace(state.params, max_new_tokens=min(room, state.params.max_new_tokens))
+        elif room < (0 if state.only_scores else state.params.max_new_tokens):
+            message = f"The reply could hold more than {limit} log-probabilities (--max_logprobs)"
+            raise ApiError(400, f"{message}. Lower n, max_tokens or the number of top tokens.", param="logprobs")
 
 
 class _Progress:

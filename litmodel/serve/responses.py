@@ -33,14 +33,20 @@ class Writer:
 
     def whole(self, ends: list[Snapshot]) -> str:
         choices = [self._choices[end.choice].up_to(end) for end in sorted(ends)]
-        return json.dumps(self._head | {"choices": choices, "usage": self._usage()})
+        return self._dumps(self._head | {"choices": choices, "usage": self._usage()})
 
     def chunk(self, snapshot: Snapshot) -> str:
         usage = {"usage": None} if self._asked.stream_options.include_usage else {}
-        return json.dumps(self._head | {"choices": [self._choices[snapshot.choice].up_to(snapshot)]} | usage)
+        return self._dumps(self._head | {"choices": [self._choices[snapshot.choice].up_to(snapshot)]} | usage)
 
     def usage_chunk(self) -> str:
         return json.dumps(self._head | {"choices": [], "usage": self._usage()})
+
+    def _dumps(self, reply: dict[str, Any]) -> str:
+        """`json.dumps` lets no other thread run until it is done, which for many log-probabilities is too long."""
+        return (
+            json.dumps(reply) if self._asked.n_top_logprobs is None else "".join(json.JSONEncoder().iterencode(reply))
+        )
 
     def _usage(self) -> dict[str, int]:
         n_read = sum(len(state.prompt) for state in self._states[:: self._asked.n])  # each prompt counts once
@@ -57,7 +63,7 @@ class _ChoiceWriter:
         prompt = asked.prompts[index // asked.n] if asked.echoes else ""
         self._echo = prompt if isinstance(prompt, str) else self._tokenizer.decode(state.prompt)
         self._offsets = _Offsets(self._tokenizer, len(self._echo))
-        self._n_given = 0
+        self._n_given = self._n_calls = 0
 
     def up_to(self, snapshot: Snapshot) -> dict[str, Any]:
         """What is new since the last call."""
@@ -66,12 +72,26 @@ class _ChoiceWriter:
         text = "".join(self._state.pieces[start:end])
         content: dict[str, Any]
         if asked.is_chat:
-            role = {"role": "assistant"} if start == 0 else {}
-            content = {"delta" if asked.stream else "message": role | {"content": text}}
+            content = {"delta" if asked.stream else "message": self._message(start, end)}
         else:
             content = {"text": self._echo + text if start == 0 else text}
         logprobs = None if asked.n_top_logprobs is None else self._logprobs(start, end)
-        return {"index": snapshot.choice, **content, "logprobs": logprobs, "finish_reason": snapshot.finish_reason}
+        reason = "tool_calls" if snapshot.finish_reason == "stop" and self._n_calls else snapshot.finish_reason
+        return {"index": snapshot.choice, **content, "logprobs": logprobs, "finish_reason": reason}
+
+    def _message(self, start: int, end: int) -> dict[str, Any]:
+        deltas = self._state.deltas[start:end]
+        message: dict[str, Any] = {"role": "assistant"} if start == 0 else {}
+        message["content"] = "".join(delta.get("content", "") for delta in deltas)
+        if reasoning := "".join(delta.get("reasoning_content", "") for delta in deltas):
+            message["reasoning_content"] = reasoning
+        for call in (call for delta in deltas for call in delta.get("tool_calls", ())):
+            function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
+            index = {"index": self._n_calls} if self._asked.stream else {}
+            message.setdefault("tool_calls", []).append(index | call | {"function": function})
+            message["content"] = message["content"] or None
+            self._n_calls += 1
+        return message
 
     def _logprobs(self, start: int, end: int) -> dict[str, Any]:
         tokenizer, new = self._tokenizer, _new_positions(self._state, start, end)

@@ -5,6 +5,7 @@ conversation.py      messages, tool calls and tools, checked and in one form
 chat_template.py     reading and running the Jinja program that renders them
 chat_format.py       what a template does: its turn markers, how it ends a reply, and what it leaves out
 stream.py            ids -> text, a token at a time
+reply.py             that text -> reasoning, content and tool calls, whose formats are in tool_calls.py
 """
 
 import re
@@ -37,6 +38,7 @@ class Tokenizer:
         folder = Path(folder)
         self.now: datetime | None = None  # the date for a template that prints one. By default, the clock's
         self._stop_ids = set(stop_ids)
+        self._added: dict[str, int] | None = None
         self._format: tuple[Any, ChatFormat] | None = None
         try:
             self._vocabulary = _read_vocabulary(folder)
@@ -63,6 +65,19 @@ class Tokenizer:
     def has_qwen_rules(self) -> bool:
         """Whether it splits a text into words as Qwen's does."""
         return isinstance(self._vocabulary, JsonVocabulary) and self._vocabulary.has_qwen_rules()
+
+    @property
+    def added_tokens(self) -> dict[str, int]:
+        """Those that are found by their text, wherever it stands, such as the special tokens."""
+        if self._added is None:
+            self._added = self._vocabulary.added_tokens()
+        return self._added
+
+    def to_json(self) -> str:
+        """As a tokenizer.json, for another library."""
+        if not isinstance(self._vocabulary, JsonVocabulary):
+            raise ValueError("it has no tokenizer.json")
+        return self._vocabulary.to_json()
 
     def stop_on(self, token: int, *, as_eos: bool = False) -> None:
         """Make a token end a reply. `as_eos` also makes it the EOS, which is all that some tools look at."""
@@ -147,7 +162,7 @@ class Tokenizer:
         if isinstance(tokens, str) or not all(isinstance(token, str) and token for token in tokens):
             raise LitModelError(f"Tokens to add must be a list of texts, none of them empty, not {tokens!r}.")
         self._vocabulary.add(tokens)
-        self.vocab_size, self._format = len(self._vocabulary), None
+        self.vocab_size, self._format, self._added = len(self._vocabulary), None, None
 
     def save(self, folder: str | Path) -> None:
         """Write the files that make this tokenizer again, as it now is: in `transformers` too, but for ChatGLM."""

@@ -12,11 +12,12 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, Literal
 
-from litmodel.errors import LitModelError
+from litmodel.errors import BadOption, LitModelError
 from litmodel.tokenizer.chat_template import render, variables_of
 from litmodel.tokenizer.chatglm import ChatGLMVocabulary
-from litmodel.tokenizer.conversation import BadChat, Conversation, Message
+from litmodel.tokenizer.conversation import Conversation, Message
 from litmodel.tokenizer.json_vocabulary import JsonVocabulary
+from litmodel.tokenizer.tool_calls import FORMATS, CallFormat, Hermes
 
 # Texts that no message holds, and that come through any template unchanged.
 ESCAPE = f"E{secrets.token_hex(12)}E"  # put inside a marker's name, it makes that plain text. Encoding removes it
@@ -50,6 +51,9 @@ class ChatFormat:
             with suppress(LitModelError):
                 self._require_tool_use(as_sent := _in_openai_form(escaped))
                 return as_sent
+            if self._asks_for_calls_in_text:
+                self._require_tool_use(as_text := _with_calls_as_text(escaped))
+                return as_text
             raise
         return escaped
 
@@ -62,12 +66,14 @@ class ChatFormat:
         """The text up to the end of the last message's content, for the model to go on from."""
         *earlier, last = conversation.messages
         if last.get("tool_calls"):
-            raise BadChat("continue_final_message", "cannot continue a message that has tool calls")
+            raise BadOption("continue_final_message", "cannot continue a message that has tool calls")
         marked = last | {"content": f"{last['content']}{MARK} "}  # the space shows whether the template trims
         text = self.render(conversation.with_messages([*earlier, marked]), add_generation_prompt=False)
         text, found, rest = text.rpartition(MARK)
         if not found:
-            raise BadChat("continue_final_message", "cannot be used, as the chat template leaves out the last message")
+            raise BadOption(
+                "continue_final_message", "cannot be used, as the chat template leaves out the last message"
+            )
         return text if rest.startswith(" ") or not last["content"] else text.rstrip()
 
     def encode(self, texts: list[str]) -> list[list[int]]:
@@ -116,6 +122,39 @@ class ChatFormat:
         if "Hmm." in before_answer or not before_answer:
             return "kept"
         return "doubled" if "</think>" in before_answer else "cut"
+
+    @cached_property
+    def think_markers(self) -> tuple[str, str] | None:
+        """What the model writes around its reasoning, if it has any."""
+        known = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
+        return next((pair for pair in known if pair[0] in self.template or pair[0] in self.added_tokens), None)
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """The first format that reads back a call as the template writes it."""
+        tool = {"name": "f", "description": "F.", "parameters": {"type": "object", "properties": {}, "required": []}}
+        call = _CALL | {
+            "tool_calls": [{"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"x": "y"}}}]
+        }
+        try:
+            conversation = self.prepare(Conversation([_QUESTION, call], [{"type": "function", "function": tool}]))
+            text = self.render(conversation, add_generation_prompt=False).rpartition(MARK)[2]
+        except LitModelError:
+            return None
+        for each in FORMATS:
+            start = text.rfind(each.start) + len(each.start) if each.start else text.find("{")
+            end = re.escape(each.end) if each.end else self.tokens_pattern(self.stop_ids)
+            with suppress(ValueError):
+                calls = each.read(re.split(end, text[start:])[0], {"f": tool})
+                is_marked = each.start in text if each.start else '"parameters"' in text
+                if is_marked and calls == [{"name": "f", "arguments": {"x": "y"}}]:
+                    return each
+        return None
+
+    @property
+    def _asks_for_calls_in_text(self) -> bool:
+        """SmolLM3's template tells the model how to write a call, and then renders only a message's content."""
+        return Hermes.start in self.template and "tool_calls" not in self.template
 
     def tokens_pattern(self, ids: set[int]) -> str:
         """A regular expression for those of these tokens that a text can spell."""
@@ -167,7 +206,7 @@ class ChatFormat:
             shown = set(re.findall(rf"{MARK}\d+_", text))
             if left_out := [kind for text, kind in kind_of.items() if text not in shown]:
                 field = "tools" if left_out[0] == "the tools" else "messages"
-                raise BadChat(field, f"cannot be used, as the chat template leaves out {left_out[0]}. {_WAY_OUT}")
+                raise BadOption(field, f"cannot be used, as the chat template leaves out {left_out[0]}. {_WAY_OUT}")
 
     def _probe(self, *messages: Message) -> list[str]:
         """What the template writes before, between and after the contents. Nothing, if it refuses them."""
@@ -200,5 +239,16 @@ def _in_openai_form(conversation: Conversation) -> Conversation:
             arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
             calls.append(call | {"function": call["function"] | {"arguments": arguments}})
         return message | {"content": message["content"] or None, "tool_calls": calls}
+
+    return conversation.with_messages([convert(message) for message in conversation.messages])
+
+
+def _with_calls_as_text(conversation: Conversation) -> Conversation:
+    def convert(message: Message) -> Message:
+        parts = [message["content"]] if message["content"] else []
+        for call in message.get("tool_calls", ()):
+            function = {name: call["function"][name] for name in ("name", "arguments")}
+            parts.append(f"{Hermes.start}\n{json.dumps(function, ensure_ascii=False, default=str)}\n{Hermes.end}")
+        return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": "\n".join(parts)}
 
     return conversation.with_messages([convert(message) for message in conversation.messages])

@@ -84,7 +84,7 @@ class ChatGLMVocabulary:
     """The `sentencepiece` library encodes the text between special tokens, each stretch on its own."""
 
     def __init__(self, folder: Path) -> None:
-        self._version, file = chatglm_version(folder), folder / "tokenizer.model"
+        self._generation, file = chatglm_version(folder), folder / "tokenizer.model"
         try:
             from sentencepiece import SentencePieceProcessor
         except ImportError as error:
@@ -94,7 +94,7 @@ class ChatGLMVocabulary:
         except (OSError, RuntimeError) as error:
             raise LitModelError(f"Cannot read {file} ({error}). Mend it or download it again.") from error
 
-        roles = _ROLES if self._version == 3 else []
+        roles = _ROLES if self._generation == 3 else []
         self._pieces: list[str] = self._model.id_to_piece(list(range(len(self._model)))) + _MASKS + roles
         extra = {piece: i for i, piece in enumerate(self._pieces) if i >= len(self._model)}
         self._special = {self._model.unk_id(), *filter(self._model.is_control, range(len(self._model)))}
@@ -163,7 +163,7 @@ class ChatGLMVocabulary:
                 self._added[str(self._whole[token])] = {"content": token, "special": False}
 
     def save(self, folder: Path) -> None:
-        settings = {"tokenizer_class": "ChatGLMTokenizer", "chatglm_version": self._version}
+        settings = {"tokenizer_class": "ChatGLMTokenizer", "chatglm_version": self._generation}
         text = json.dumps(settings | {"added_tokens_decoder": self._added}, indent=2)
         (folder / "tokenizer_config.json").write_text(text, encoding="utf-8")
         (folder / "tokenizer.model").write_bytes(self._model.serialized_model_proto())

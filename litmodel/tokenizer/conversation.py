@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from litmodel.errors import LitModelError
+from litmodel.errors import BadOption
 from litmodel.files import json_fault
 
 Message = dict[str, Any]
@@ -19,14 +19,6 @@ _TOOL = '{"type": "function", "function": {"name": "add", "description": "...", 
 _OUR_VARIABLES = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
 
 
-class BadChat(LitModelError):
-    """`field` is the part at fault, such as "messages[2].content"."""
-
-    def __init__(self, field: str, cause: str) -> None:
-        super().__init__(f"{field} {cause}.")
-        self.field = field
-
-
 @dataclass(frozen=True, slots=True)
 class Conversation:
     messages: list[Message]  # each has a `role` and a `content` that are strings
@@ -36,13 +28,13 @@ class Conversation:
     @staticmethod
     def read(messages: Any, tools: Any = None, chat_template_kwargs: Any = None) -> "Conversation":
         if not isinstance(messages, list | tuple) or not messages:
-            raise BadChat("messages", f"must be a list of one or more messages, such as [{_EXAMPLE}]")
+            raise BadOption("messages", f"must be a list of one or more messages, such as [{_EXAMPLE}]")
         checked = [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
         variables = _read_variables(chat_template_kwargs)
         conversation = Conversation(checked, _read_tools(tools), variables)
         for name, value in (("messages", checked), ("tools", conversation.tools), ("chat_template_kwargs", variables)):
             if fault := json_fault(value):
-                raise BadChat(name, fault)
+                raise BadOption(name, fault)
         return conversation
 
     def with_messages(self, messages: list[Message]) -> "Conversation":
@@ -59,17 +51,17 @@ def reasoning_of(message: Message) -> str:
 def _read_message(given: Any, where: str) -> Message:
     """Fields that we do not know are passed on, as the template may. A null counts as left out."""
     if not isinstance(given, Mapping):
-        raise BadChat(where, f"must have a role and a content, as in {_EXAMPLE}")
+        raise BadOption(where, f"must have a role and a content, as in {_EXAMPLE}")
     message = {key: value for key, value in given.items() if value is not None}
     if not isinstance(message.get("role"), str):
-        raise BadChat(f"{where}.role", "must be a string, such as user or assistant")
+        raise BadOption(f"{where}.role", "must be a string, such as user or assistant")
 
     calls = message.pop("tool_calls", [])
     if "function_call" in message:  # OpenAI's older spelling
         calls = calls or [message["function_call"]]
         del message["function_call"]
     if not isinstance(calls, list | tuple):
-        raise BadChat(f"{where}.tool_calls", f"must be a list such as [{_CALL}]")
+        raise BadOption(f"{where}.tool_calls", f"must be a list such as [{_CALL}]")
     if calls:
         message["tool_calls"] = [_read_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
 
@@ -80,17 +72,17 @@ def _read_message(given: Any, where: str) -> Message:
         texts = [(index, part) for index, part in enumerate(content) if _kind(part) != "thinking"]
         content = "".join(_text_of(part, f"{where}.content[{index}]") for index, part in texts)
     if not isinstance(content, str):
-        raise BadChat(f"{where}.content", "must be a string or a list of text parts")
+        raise BadOption(f"{where}.content", "must be a string or a list of text parts")
     message["content"] = content
 
     if not all(isinstance(thought, str) for thought in thoughts):
-        raise BadChat(where, "has reasoning that is not a string")
+        raise BadOption(where, "has reasoning that is not a string")
     if len(set(thoughts) - {""}) > 1:
-        raise BadChat(where, "has two different texts for its reasoning. Keep one")
+        raise BadOption(where, "has two different texts for its reasoning. Keep one")
     if any(thoughts):
         message |= dict.fromkeys(REASONING_KEYS, max(thoughts))
     if (calls or any(thoughts)) and message["role"] != "assistant":
-        raise BadChat(where, "has tool calls or reasoning, which only the assistant's messages may have")
+        raise BadOption(where, "has tool calls or reasoning, which only the assistant's messages may have")
     return message
 
 
@@ -102,7 +94,7 @@ def _text_of(part: Any, where: str) -> str:
     if isinstance(part, Mapping) and isinstance(part.get("text"), str):
         return part["text"]
     kind = f", and this is of type {_kind(part)!r}" if _kind(part) else ""
-    raise BadChat(where, f'must be a text part, such as {{"type": "text", "text": "Hello"}}{kind}')
+    raise BadOption(where, f'must be a text part, such as {{"type": "text", "text": "Hello"}}{kind}')
 
 
 def _read_call(call: Any, where: str) -> dict[str, Any]:
@@ -115,13 +107,13 @@ def _read_call(call: Any, where: str) -> dict[str, Any]:
         except (ValueError, RecursionError):
             arguments = None
     if not isinstance(arguments, Mapping):
-        raise BadChat(where, "has arguments that are not a JSON object")
+        raise BadOption(where, "has arguments that are not a JSON object")
     return call | {"function": {**call["function"], "arguments": dict(arguments)}}
 
 
 def _read_tools(tools: Any) -> list[dict[str, Any]] | None:
     if not isinstance(tools, list | tuple | None):
-        raise BadChat("tools", f"must be a list such as [{_TOOL}]")
+        raise BadOption("tools", f"must be a list such as [{_TOOL}]")
     return [_as_function(tool, f"tools[{index}]", _TOOL) for index, tool in enumerate(tools or ())] or None
 
 
@@ -133,7 +125,7 @@ def _as_function(item: Any, where: str, example: str) -> dict[str, Any]:
         item = outside | {"type": "function", "function": function}
     named = item["function"] if isinstance(item, Mapping) else None
     if not isinstance(named, Mapping) or not isinstance(named.get("name"), str):
-        raise BadChat(where, f"must name a function, as in {example}")
+        raise BadOption(where, f"must name a function, as in {example}")
     return {**item, "type": item.get("type") or "function"}
 
 
@@ -141,7 +133,7 @@ def _read_variables(given: Any) -> dict[str, Any]:
     if given is None:
         return {}
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
-        raise BadChat("chat_template_kwargs", 'must be a mapping such as {"enable_thinking": false}')
+        raise BadOption("chat_template_kwargs", 'must be a mapping such as {"enable_thinking": false}')
     if taken := [name for name in given if name in _OUR_VARIABLES]:
-        raise BadChat("chat_template_kwargs", f"cannot set {taken[0]}")
+        raise BadOption("chat_template_kwargs", f"cannot set {taken[0]}")
     return dict(given)

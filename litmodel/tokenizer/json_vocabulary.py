@@ -55,7 +55,8 @@ class JsonVocabulary:
         return self._backend.get_vocab_size()
 
     def encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
-        if len(texts) == 1:  # a batch starts threads, which one prompt has no use for
+        # A batch starts threads, which a short prompt has no use for. But only a batch lets other Python threads run.
+        if len(texts) == 1 and len(texts[0]) < 10_000:
             return [self._backend.encode(texts[0], add_special_tokens=add_special_tokens).ids]
         return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
 
@@ -71,7 +72,7 @@ class JsonVocabulary:
             backend.add_tokens([_added_token(token, normalized=False) for token in added])
             backend.encode_special_tokens = self._backend.encode_special_tokens
             self._unescaping = backend
-        return [self._unescaping.encode(text, add_special_tokens=False).ids for text in texts]
+        return [each.ids for each in self._unescaping.encode_batch_fast(texts, add_special_tokens=False)]
 
     def added_tokens(self) -> dict[str, int]:
         """Those that are found by their text, wherever it stands."""
@@ -90,6 +91,9 @@ class JsonVocabulary:
         known = {token.content for token in self._backend.get_added_tokens_decoder().values()}
         self._backend.add_tokens([AddedToken(token, normalized=False) for token in tokens if token not in known])
         self._unescaping = None
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
 
     def has_qwen_rules(self) -> bool:
         return json.dumps(_QWEN_WORD) in json.dumps(json.loads(self._backend.to_str())["pre_tokenizer"])

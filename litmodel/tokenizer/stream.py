@@ -15,13 +15,27 @@ class TextStream:
 
     The pieces join to `tokenizer.decode` of the tokens. The one exception is invalid UTF-8 from a byte-fallback
     tokenizer: `decode` gives up on the whole run of bytes, where this keeps the good characters that it has shown.
+
+    A special token has no text. But a stop string may name one, and so may `markers`: after each call, `spelled` is
+    the same piece with the names of those in it.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), context: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stop: Sequence[str] = (), context: Sequence[int] = (), markers: Sequence[str] = ()
+    ) -> None:
         self._stop = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(string, str) and string for string in self._stop):
             raise LitModelError(f"Each stop string needs at least one character, but got {stop!r}.")
-        self.stopped = False
+        # On its way through, such a token is a lone surrogate: a character that no decoded text can hold.
+        named = "\0".join((*self._stop, *markers))
+        special = {name: token for name, token in tokenizer.added_tokens.items() if name in named} if named else {}
+        special = {name: token for name, token in special.items() if not tokenizer.token_bytes(token)}
+        self._stand_in = {token: chr(0xD800 + number) for number, token in enumerate(special.values())}
+        self._hide = dict.fromkeys(map(ord, self._stand_in.values()))
+        self._spell = {ord(self._stand_in[token]): name * (name in markers) for name, token in special.items()}
+        for name, token in special.items():
+            self._stop += tuple(string.replace(name, self._stand_in[token]) for string in self._stop if name in string)
+        self.stopped, self.spelled = False, ""
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")  # it keeps an unfinished character
         self._at_start = True
@@ -37,7 +51,7 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """Take one token, and give the text that is now safe to show."""
-        return self._release(self._decode(token), final=False)
+        return self._release(self._decode(token) + self._stand_in.get(token, ""), final=False)
 
     def flush(self) -> str:
         """Give what was held back, once no more tokens will come."""
@@ -51,6 +65,7 @@ class TextStream:
 
     def _release(self, new: str, *, final: bool) -> str:
         if self.stopped:
+            self.spelled = ""
             return ""
         text = self._held + new
         if found := [text.index(string) for string in self._stop if string in text]:
@@ -59,6 +74,7 @@ class TextStream:
         else:
             end = len(text) if final else self._safe_length(text)
         piece, self._held = text[:end], text[end:]
+        piece, self.spelled = piece.translate(self._hide), piece.translate(self._spell)
         self._given.append(piece)
         return piece
 

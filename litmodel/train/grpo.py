@@ -110,7 +110,6 @@ class GRPO(SFT):
             context = [] if tokenizer.chat_format.closing_text else row.ids[-4:]  # with no format, it continues a text
             return RequestState(row.ids, params, tokenizer, tokenizer.stop_ids, text_context=context)
 
-        self.frontend.model.eval()
         groups = [[request(row, sample) for sample in range(group_size)] for row in rows]
         for finished in self.frontend.run_batch([each for group in groups for each in group], _ROLLOUTS_AT_ONCE):
             if finished.error:

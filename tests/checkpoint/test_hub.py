@@ -196,8 +196,32 @@ def test_a_folder_wins_over_a_hub_id(hub, tmp_path, monkeypatch, config):
     assert hub.requests == []
 
 
-@pytest.mark.parametrize("source", ["./gone", "../gone", "/gone", "~/gone", "~gone", "a/b/c", "a b", Path("gone"), ""])
+@pytest.mark.parametrize(
+    "source", ["./gone", "../gone", "/gone", "~/gone", "~gone", "tests/b/c", "a b", Path("gone"), ""]
+)
 def test_a_missing_path_is_not_looked_for_on_the_hub(hub, source):
     with pytest.raises(LitModelError, match="no folder|is empty"):
         locate(source)
     assert hub.requests == []
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again_but_not_for_ever(hub, status, monkeypatch):
+    monkeypatch.setattr("litmodel.checkpoint.hub._RETRY_SECONDS", (0, 0))
+    hub.publish(REPO, MODEL)
+    hub.busy = [status] * 3
+    with pytest.raises(LitModelError, match=str(status)):
+        locate(REPO)
+    hub.busy = [status]
+    assert names_in(locate(REPO)) == set(MODEL)
+
+
+def test_a_subfolder_of_a_repository(hub):
+    inside = SMALL | sharded("model", "safetensors")
+    hub.publish(REPO, MODEL | {f"runs/checkpoint-500/{name}": content for name, content in inside.items()})
+    assert names_in(folder := locate(f"{REPO}/runs/checkpoint-500")) == set(inside)
+    assert all(name.startswith("runs/checkpoint-500/") for name in hub.fetched)
+    hub.requests.clear()
+    assert locate(f"{REPO}/runs/checkpoint-500") == folder and not hub.requests
+    with pytest.raises(LitModelError, match="checkpoint-600 has no config.json"):
+        locate(f"{REPO}/runs/checkpoint-600")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import SIZES, VOCAB, assert_same_logits, edit_json, load, oracle, save_model
+from tiny import SIZES, VOCAB, assert_close, assert_same_logits, edit_json, load, oracle, save_model, tokens
 from tiny_adapters import CONFIG, WEIGHTS, save_adapter
 
 from litmodel import LitModelError
@@ -87,7 +87,7 @@ def test_an_old_pickled_adapter(llama, tmp_path):
         ("init_lora_weights", "pissa_niter_4", "pissa"),
         ("layer_replication", [[0, 2], [1, 2]], "layer_replication"),
         ("alora_invocation_tokens", [1], "alora_invocation_tokens"),
-        ("a_later_variant", {"on": True}, "a_later_variant"),
+        ("later_config", {"on": True}, "later_config"),
         ("r", 0, "malformed r"),
         ("alpha_pattern", {"(": 1}, "alpha_pattern"),
         ("r", 4, r"should be \(4, 72\)"),
@@ -123,3 +123,10 @@ def test_a_wrong_base_is_refused(changes, llama, tmp_path):
     save_adapter(llama, tmp_path / "out")
     with pytest.raises(LitModelError, match=f"does not fit .*other.* it names {llama}"):
         load(save_model("llama", tmp_path / "other", **changes), adapter=tmp_path / "out")
+
+
+def test_another_tools_bookkeeping_key_is_passed_over_as_in_peft(llama, tmp_path):
+    theirs, idx = save_adapter(llama, tmp_path), tokens(1, 9)
+    edit_json(tmp_path / CONFIG, unsloth_training_method="lora")
+    with pytest.warns(UserWarning, match="unsloth_training_method"):
+        assert_close(load(tmp_path).model(idx), theirs(idx).logits)

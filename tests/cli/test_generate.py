@@ -8,6 +8,9 @@ from importlib.metadata import version
 from unittest.mock import Mock
 
 import pytest
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
 from tiny import edit_json, load
 
 from litmodel import GPT
@@ -124,17 +127,19 @@ def test_an_end_token_that_is_no_id_is_refused(ids, cli, llama, tmp_path):
     assert "eos_token_id in" in cli("generate", tmp_path / "model", "--prompt", "Hi")[2]
 
 
-def test_ctrl_c_at_the_chat_prompt_does_not_leave_nor_lose_the_conversation(cli, llama, monkeypatch):
+def test_the_chat_prompt_has_pasting_editing_help_and_survives_ctrl_c(cli, llama, monkeypatch):
     monkeypatch.setattr("sys.stdin.isatty", lambda: True)
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
-    monkeypatch.setattr("builtins.input", Mock(side_effect=["one", KeyboardInterrupt, "two", "/exit"]))
-    status, out, shown = cli("chat", llama, *SHORT)
+    paste, left, ctrl_c = "\x1b[200~a\nb\nc\x1b[201~", "\x1b[D", "\x03"
+    with create_pipe_input() as keys, create_app_session(keys, DummyOutput()):
+        keys.send_text(f"{paste}\r/help\rlost{ctrl_c}to{left}w\rx\x1b\ry\r/exit\r")
+        status, out, shown = cli("chat", llama, *SHORT)
     llm, messages = load(llama), []
-    for text in ("one", "two"):
+    for text in ("a\nb\nc", "two", "x\ny"):
         messages.append({"role": "user", "content": text})
         messages.append({"role": "assistant", "content": llm.generate(messages, max_new_tokens=int(SHORT[1])).text})
-    assert (status, out) == (0, f"{messages[1]['content']}\n{messages[3]['content']}\n")
-    assert shown.count("/exit or Ctrl-D leaves") == 2
+    assert (status, out) == (0, "".join(f"{message['content']}\n" for message in messages[1::2]))
+    assert shown.count("/exit or Ctrl-D leaves") == 2 and "Alt-Enter" in shown
 
 
 def test_chat_keeps_the_conversation_through_ctrl_c(cli, llama, monkeypatch):

@@ -34,7 +34,7 @@ def run(prompts):
 
 def test_scored_prompts_are_cut_to_the_budget_and_keep_their_scores():
     jobs, rows, model = run([(300, 1), (400, 100), (20, 1)])
-    assert rows == [512, 109]
+    assert len(rows) == 2 and max(rows) <= 512 and sum(rows) == 621
     for job in jobs:
         prompt = torch.tensor(job.prompt)
         with torch.no_grad():

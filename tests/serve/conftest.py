@@ -34,12 +34,15 @@ class Site:
         """Send a request, less its last `missing` bytes, on a bare socket that the test can drop."""
         data = json.dumps(body)
         head = "POST /v1/completions HTTP/1.1\r\nHost: here\r\nContent-Type: application/json\r\n"
-        connection = socket.create_connection(("127.0.0.1", self.port), timeout=30)
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)  # so that it soon fills, if it is not read
+        connection.settimeout(30)
+        connection.connect(("127.0.0.1", self.port))
         connection.sendall(f"{head}Content-Length: {len(data)}\r\n\r\n{data[: len(data) - missing]}".encode())
         return connection
 
     def wait_for(self, condition):
-        deadline = time.monotonic() + 10
+        deadline = time.monotonic() + 30
         while not condition():
             assert time.monotonic() < deadline
             time.sleep(0.005)

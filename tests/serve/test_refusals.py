@@ -16,10 +16,15 @@ def refusal(response, status):
     ("name", "value"),
     [
         ("tools", [{"type": "function"}]),
-        ("logit_bias", {"1": 5}),
-        ("presence_penalty", 0.5),
-        ("frequency_penalty", -1),
-        ("response_format", {"type": "json_object"}),
+        ("logit_bias", {"999": 5}),
+        ("presence_penalty", 2.5),
+        ("frequency_penalty", "high"),
+        ("response_format", {"type": "xml"}),
+        ("response_format", {"type": "json_schema"}),
+        ("tool_choice", "required"),
+        ("reasoning_effort", "some"),
+        ("regex", "("),
+        ("logits_processor", "os.system"),
         ("temprature", 1),
         ("temperature", "hot"),
         ("echo", True),
@@ -68,7 +73,15 @@ def test_limits_on_size(serve):
     assert "--max_prompt_tokens" in refusal(site.post(prompt=["a", "a" * 11], stream=True), 400)["message"]
     assert "--max_n" in refusal(site.post(prompt=["a", "b"], num_beams=3), 400)["message"]
     assert "KV cache" in refusal(site.post(prompt="a", max_tokens=40), 400)["message"]
-    assert "context" in refusal(site.post(prompt="a" * 128), 400)["message"]
+    for too_long in ({"prompt": "a" * 128}, {"prompt": "a" * 11}, {"prompt": "a", "max_tokens": 40}):
+        assert refusal(site.post(**too_long), 400)["code"] == "context_length_exceeded"
+
+
+def test_a_replys_log_probabilities_have_a_limit(serve):
+    site, body = serve(limits={"max_logprobs": 120}), {"prompt": "abcd", "echo": True, "logprobs": 5, "n": 2}
+    assert site.post(**body, max_tokens=6).status_code == 200
+    assert "--max_logprobs" in refusal(site.post(**body, max_tokens=7), 400)["message"]
+    assert site.post(**body, ignore_eos=True).json()["usage"]["completion_tokens"] == 12
 
 
 def test_a_full_queue(serve):

@@ -30,7 +30,7 @@ def test_a_client_that_leaves_frees_the_only_slot(serve, stream):
 
 
 def test_slow_tokenising_holds_up_nobody_else(site, llm, monkeypatch):
-    entered, go_on, make_job = threading.Event(), threading.Event(), frontend_of(llm).make_request
+    entered, go_on, make_job = threading.Event(), threading.Event(), frontend_of(llm).make_requests
 
     def slowly(prompt, *rest, **options):
         if prompt == "slow":
@@ -38,12 +38,71 @@ def test_slow_tokenising_holds_up_nobody_else(site, llm, monkeypatch):
             assert go_on.wait(10)
         return make_job(prompt, *rest, **options)
 
-    monkeypatch.setattr(frontend_of(llm), "make_request", slowly)
+    monkeypatch.setattr(frontend_of(llm), "make_requests", slowly)
     with site.begin(prompt="slow", max_tokens=1) as slow:
         assert entered.wait(10)
         assert site.post(prompt="a", max_tokens=1).status_code == 200
         go_on.set()
         assert b" 200 " in slow.recv(100)
+
+
+def test_any_number_of_huge_prompts_leave_threads_for_the_others(site, llm, monkeypatch):
+    entered, go_on, make_requests = threading.Event(), threading.Event(), frontend_of(llm).make_requests
+
+    def slowly(prompt, *rest, **options):
+        if len(prompt) > 1:
+            entered.set()
+            assert go_on.wait(20)
+        return make_requests(prompt, *rest, **options)
+
+    monkeypatch.setattr(frontend_of(llm), "make_requests", slowly)
+    huge = [site.begin(prompt="a" * 200_000) for _ in range(40)]
+    assert entered.wait(10)
+    assert site.post(prompt="a", max_tokens=1).status_code == site.http.get("/health").status_code == 200
+    for connection in huge:
+        connection.close()
+    go_on.set()
+    site.wait_until_idle()
+
+
+def test_tokenising_a_huge_prompt_lets_other_threads_run(llm):
+    tokenising, n_turns = threading.Thread(target=llm.tokenizer.encode, args=["ab " * 200_000]), 0
+    tokenising.start()
+    while tokenising.is_alive():
+        time.sleep(0.0005)
+        n_turns += 1
+    assert n_turns > 10  # if it held the interpreter's lock, there would be one or two
+
+
+@pytest.mark.parametrize(
+    "crowd", [{"prompt": "a", "n": 128}, {"prompt": "a", "num_beams": 16}, {"prompt": "a" * 120, "max_tokens": 1}]
+)
+def test_a_small_request_does_not_wait_for_a_large_one(serve, crowd):
+    site, steps = serve(sizes={"max_batch_size": 4, "max_batch_tokens": 8}), []
+    step = site.engine.step
+
+    def hold_then_count():
+        is_waiting = not steps and not any(request.prompt == [7] for request in site.engine.requests)
+        if is_waiting and any(sequence.n_cached for sequence in site.engine.scheduler.sequences):
+            return time.sleep(0.002) or []
+        ran = step()
+        steps.extend([] if is_waiting else [any(request.prompt == [7] for request in ran)])
+        return ran
+
+    site.engine.step = hold_then_count
+    with site.begin(**{"max_tokens": 100, "ignore_eos": True} | crowd):
+        site.wait_for(lambda: len(site.engine.requests) == crowd.get("n", 1))
+        assert site.post(prompt=[7], max_tokens=1).status_code == 200
+    assert steps[0]
+
+
+def test_a_client_that_stops_reading_loses_its_place(serve):
+    site = serve(limits={"max_queue": 128, "send_timeout": 1})
+    body = {"prompt": "a" * 100, "n": 128, "stream": True, "echo": True, "logprobs": 20, "max_tokens": 20}
+    with site.begin(**body):
+        site.wait_for(lambda: site.http.get("/health").json()["queue"] == 128)
+        site.wait_until_idle()
+        assert site.post(prompt="a", max_tokens=1).status_code == 200
 
 
 def test_a_failed_step_is_an_error_and_the_server_goes_on(site, monkeypatch):

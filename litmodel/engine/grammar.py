@@ -1,0 +1,175 @@
+"""Constrained decoding: which tokens keep a reply within a JSON schema, a regular expression or a tool call.
+
+llguidance compiles the grammar and follows it. Here we say what the grammar is, and let the model think first.
+"""
+
+import copy
+import json
+import threading
+from os.path import commonprefix
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from litmodel.errors import BadOption, LitModelError
+from litmodel.tokenizer import Tokenizer
+from litmodel.tokenizer.reply import ReplyFormat
+from litmodel.tokenizer.tool_calls import Schema
+
+# With any amount of white space allowed, a small model can write nothing else until its tokens run out.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+_vocabularies: WeakKeyDictionary[Tokenizer, dict[tuple[int, int], Any]] = WeakKeyDictionary()
+_building = threading.Lock()
+
+
+def vocabulary_for(tokenizer: Tokenizer, vocab_size: int) -> Any:
+    """llguidance's view of a tokenizer. Making it takes most of a second, so it is kept."""
+    try:
+        import llguidance
+    except ImportError as error:
+        raise LitModelError('Constrained output needs llguidance: pip install "litmodel[structured]"') from error
+    with _building:
+        known, key = _vocabularies.setdefault(tokenizer, {}), (tokenizer.vocab_size, vocab_size)
+        if key not in known:
+            try:
+                known[key] = llguidance.LLTokenizer(tokenizer.to_json(), max(key), tokenizer.eos_id)
+            except ValueError as error:
+                raise LitModelError(f"Constrained output does not work with this tokenizer: {error}") from error
+        return known[key]
+
+
+class Grammar:
+    """`grammar(output)` is a (vocab_size,) mask of the tokens that may come next.
+
+    Args:
+        answers: By option ("json_schema" or "regex"), what an answer must fit.
+        tools: The functions of which the reply may call one instead. With no `answers`, it must.
+        reply: How the model writes its reasoning and its calls.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        eos_ids: set[int],
+        answers: dict[str, Any],
+        tools: list[dict[str, Any]],
+        reply: ReplyFormat,
+    ) -> None:
+        self._option = next(iter(answers), "tools")
+        self._vocab_size, self._eos_ids = vocab_size, [token for token in eos_ids if token < vocab_size]
+        if not self._eos_ids:
+            raise BadOption(self._option, "needs a token that ends a reply, so it cannot go with ignore_eos")
+        self._vocabulary = vocabulary_for(tokenizer, vocab_size)
+        self._markers = tokenizer.added_tokens
+        self._think = [self._markers.get(marker) for marker in reply.think or ("", "")]
+        self._starts_thinking, self._may_think = reply.starts_thinking, reply.may_think
+        if self._starts_thinking and None in self._think:
+            raise BadOption(self._option, "cannot follow the reasoning of a model that has no token to end it")
+
+        from llguidance import LLMatcher
+
+        try:
+            self._matcher = LLMatcher(self._vocabulary, self._source(answers, tools, reply), log_level=0)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise BadOption(self._option, f"cannot be compiled: {error}") from error
+        self._consumed: list[int] = []
+        self._mask_after([])  # a grammar that nothing can satisfy shows only now
+
+    def fork(self) -> "Grammar":
+        """For another request, with no second compilation."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
+
+    def __call__(self, output: list[int]) -> Tensor:
+        opens, closes = self._think
+        if self._starts_thinking or (self._may_think and output[:1] == [opens]):
+            if closes not in output:  # reasoning is free, but the reply cannot end there
+                mask = torch.ones(self._vocab_size, dtype=torch.bool)
+                mask[self._eos_ids] = False
+                return mask
+            return self._mask_after(output[output.index(closes) + 1 :])
+        mask = self._mask_after(output)
+        if self._may_think and not output and None not in self._think:
+            mask[opens] = True
+        return mask
+
+    def _mask_after(self, answer: list[int]) -> Tensor:
+        matcher, n_same = self._matcher, len(self._consumed)
+        if answer[:n_same] != self._consumed:  # another beam
+            n_same = len(commonprefix([answer, self._consumed]))
+            matcher.rollback(len(self._consumed) - n_same)
+        matcher.consume_tokens(answer[n_same:])
+        self._consumed = answer
+
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if matcher.is_error():
+            cause = next((line for line in matcher.get_error().splitlines() if line.strip()), "")
+            detail = [line.strip() for line in matcher.get_error().splitlines() if line.startswith("error:")]
+            raise BadOption(self._option, f"cannot be {'followed' if answer else 'compiled'}: {(detail or [cause])[0]}")
+        mask = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
+        if self._vocabulary.eos_token < self._vocab_size:
+            mask[self._vocabulary.eos_token] = False  # it knows of only one, which need not be this request's
+        if matcher.is_accepting():
+            mask[self._eos_ids] = True
+        return torch.from_numpy(mask)
+
+    def _source(self, answers: dict[str, Any], tools: list[dict[str, Any]], reply: ReplyFormat) -> str:
+        """A grammar in Lark's syntax, which refers by name to one for each schema."""
+        from llguidance import LLMatcher
+
+        parts: list[dict[str, Any]] = []
+
+        def refer_to(grammar: str) -> str:
+            parts.append(json.loads(grammar)["grammars"][0] | {"name": f"part{len(parts)}"})
+            return f"@{parts[-1]['name']}"
+
+        def lark(item: Any) -> str:
+            """A text is itself, a tuple is a sequence, and a list is a choice."""
+            if isinstance(item, Schema):
+                return refer_to(
+                    LLMatcher.grammar_from_json_schema(json.dumps(_without_extras(item.schema)), defaults=_JSON_STYLE)
+                )  # type: ignore[arg-type]
+            if isinstance(item, tuple | list):
+                return f"({(' ' if isinstance(item, tuple) else ' | ').join(map(lark, item))})"
+            if item is ...:
+                return "FREE_TEXT"
+            token = self._markers.get(item)
+            is_special = token is not None and self._vocabulary.is_special_token(token)
+            return f"<[{token}]>" if is_special else json.dumps(item, ensure_ascii=False)
+
+        choices = [lark(reply.calls.spell(tool["function"])) for tool in tools if reply.calls]
+        if "json_schema" in answers:
+            choices.append(lark(Schema(answers["json_schema"])))
+        if "regex" in answers:
+            choices.append(refer_to(LLMatcher.grammar_from_regex(answers["regex"])))
+        gap = r"/\n{1,2}/? " if reply.starts_thinking or reply.may_think else ""  # after the reasoning
+        start = f"start: {gap}({' | '.join(choices)})\nFREE_TEXT: /([^<\\n]|<[^\\/<\\n])*/"
+        return json.dumps({"grammars": [{"lark_grammar": start}, *parts]})
+
+
+def _without_extras(schema: Any) -> Any:
+    """JSON Schema lets an object have properties that are not listed, and a model would go on inventing them."""
+    if not isinstance(schema, dict):
+        return schema
+    combines = schema.keys() & {"anyOf", "oneOf", "$ref"} and schema.keys() & {"properties", "required"}
+    if combines or "allOf" in schema:  # each part then lists only some of the properties
+        return schema
+    schema = dict(schema)
+    for key in schema.keys() & {"items", "anyOf", "oneOf", "prefixItems", "additionalProperties"}:
+        inner = schema[key]
+        schema[key] = [_without_extras(each) for each in inner] if isinstance(inner, list) else _without_extras(inner)
+    is_shared = '"allOf"' in json.dumps(schema)  # a definition may be such a part
+    for key in schema.keys() & ({"properties"} if is_shared else {"properties", "$defs", "definitions"}):
+        if isinstance(schema[key], dict):
+            schema[key] = {name: _without_extras(each) for name, each in schema[key].items()}
+    listed = schema.get("properties")
+    lists_all = isinstance(listed, dict) and set(schema.get("required", ())) <= listed.keys()
+    if lists_all and not schema.keys() & {"patternProperties", "minProperties"}:
+        schema.setdefault("additionalProperties", False)
+    return schema

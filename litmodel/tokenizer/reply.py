@@ -1,0 +1,114 @@
+"""Take a reply apart as it is written: its reasoning, its content and its tool calls."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from litmodel.tokenizer.tool_calls import CallFormat, Function, as_tool_call
+
+Delta = dict[str, Any]  # a part of a message: some of "reasoning_content", "content" and "tool_calls"
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    """What to look for in one reply. By default nothing, and all of it is content."""
+
+    think: tuple[str, str] | None = None  # the markers around reasoning
+    starts_thinking: bool = False  # the prompt has opened it
+    may_think: bool = False  # the reply may open it
+    calls: CallFormat | None = None
+    tools: dict[str, Function] = field(default_factory=dict)  # by name
+    one_call: bool = False  # the reply ends with its first
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return *(self.think or ()), *(self.calls.markers if self.calls else ())
+
+
+class ReplyParser:
+    """Text goes in piece by piece. What may yet turn out to be a marker or a call is held back until that is known."""
+
+    def __init__(self, expected: ReplyFormat) -> None:
+        self._format, self._held, self.n_calls = expected, "", 0
+        self._state = self._in_reasoning if expected.starts_thinking else self._at_start
+        self._trims = expected.starts_thinking  # white space after a marker belongs to the format
+        self._has_content = False
+        self._before_call = ""  # white space, which is content only if the call turns out not to be one
+        self._delta: Delta = {}
+        self._is_last = False
+
+    def push(self, text: str, *, is_last: bool = False) -> Delta:
+        """What can now be said of the message."""
+        self._held += text
+        self._delta, self._is_last = {}, is_last
+        while self._state():  # each returns whether it has handed over to another
+            pass
+        return self._delta
+
+    def _at_start(self) -> bool:
+        if self._format.think and self._format.may_think:
+            opens, text = self._format.think[0], self._held.lstrip()
+            if text.startswith(opens):
+                return self._go(self._in_reasoning, text.removeprefix(opens))
+            if opens.startswith(text) and not self._is_last:
+                return False
+        self._state = self._in_content
+        return True
+
+    def _in_reasoning(self) -> bool:
+        assert self._format.think
+        rest = self._give_until(self._format.think[1], "reasoning_content")
+        return rest is not None and self._go(self._in_content, rest)
+
+    def _in_content(self) -> bool:
+        calls = self._format.calls
+        if calls and calls.start:
+            rest = self._give_until(calls.start, "content")
+            self._before_call = "" if rest is None else self._held.partition(calls.start)[0]
+            return rest is not None and self._go(self._in_call, rest, trims=False)
+        if calls and not self._has_content:
+            if self._held.lstrip().startswith("{"):
+                return self._go(self._in_call, self._held, trims=False)
+            if not self._held.strip() and not self._is_last:
+                return False
+        self._give("content", self._held)
+        self._held = ""
+        return False
+
+    def _in_call(self) -> bool:
+        calls = self._format.calls
+        assert calls
+        text, end, rest = self._held.partition(calls.end) if calls.end else (self._held, "", "")
+        if not (end or self._is_last):
+            return False
+        try:
+            functions = calls.read(text, self._format.tools)
+        except ValueError:  # then it is only text
+            self._give("content", self._before_call + calls.start + text + end)
+            return self._go(self._in_content, rest, trims=False)
+        if self._format.one_call:
+            functions = functions[: 0 if self.n_calls else 1]
+        self.n_calls += len(functions)
+        self._delta["tool_calls"] = self._delta.get("tool_calls", []) + [as_tool_call(each) for each in functions]
+        return self._go(self._in_content, rest)
+
+    def _go(self, state: Any, rest: str, trims: bool = True) -> bool:
+        self._state, self._held, self._trims = state, rest, trims
+        return True
+
+    def _give_until(self, marker: str, kind: str) -> str | None:
+        """Give out the text before the marker. Returns what follows it, if it has come."""
+        text, found, rest = self._held.partition(marker)
+        if not (found or self._is_last):
+            n_partial = max(n for n in range(len(marker)) if text.endswith(marker[:n]))
+            text = text[: len(text) - n_partial]
+        if found or not self._is_last:
+            text = text.rstrip()
+        self._give(kind, text)
+        self._held = self._held[len(text) :]
+        return rest if found else None
+
+    def _give(self, kind: str, text: str) -> None:
+        if text := text.lstrip() if self._trims else text:
+            self._delta[kind] = self._delta.get(kind, "") + text
+            self._trims = False
+            self._has_content |= kind == "content"
