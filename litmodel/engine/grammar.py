@@ -20,7 +20,7 @@ from litmodel.tokenizer.reply import ReplyFormat
 from litmodel.tokenizer.tool_calls import Schema
 
 # With any amount of white space allowed, a small model can write nothing else until its tokens run out.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 _vocabularies: WeakKeyDictionary[Tokenizer, dict[tuple[int, int], Any]] = WeakKeyDictionary()
 _building = threading.Lock()
@@ -110,7 +110,11 @@ class Grammar:
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
             cause = next((line for line in matcher.get_error().splitlines() if line.strip()), "")
-            detail = [line.strip() for line in matcher.get_error().splitlines() if line.startswith("error:")]
+            detail = [
+                line.removeprefix("error:").strip()
+                for line in matcher.get_error().splitlines()
+                if line.startswith("error:")
+            ]
             raise BadOption(self._option, f"cannot be {'followed' if answer else 'compiled'}: {(detail or [cause])[0]}")
         mask = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
         if self._vocabulary.eos_token < self._vocab_size:
@@ -134,7 +138,7 @@ class Grammar:
             if isinstance(item, Schema):
                 return refer_to(
                     LLMatcher.grammar_from_json_schema(json.dumps(_without_extras(item.schema)), defaults=_JSON_STYLE)
-                )  # type: ignore[arg-type]
+                )
             if isinstance(item, tuple | list):
                 return f"({(' ' if isinstance(item, tuple) else ' | ').join(map(lark, item))})"
             if item is ...:
