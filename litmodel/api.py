@@ -14,7 +14,7 @@ from torch import Tensor
 
 from litmodel import lora
 from litmodel.attach import add_lora, lora_disabled
-from litmodel.checkpoint.adapters import open_model
+from litmodel.checkpoint.adapters import Adapter, open_model
 from litmodel.checkpoint.hub import check_not_swapped
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.save import save_model
@@ -71,6 +71,7 @@ class LLM:
         quantize_head: bool = False,
         chat_template: str | None = None,
         trainable: bool = False,
+        draft: str | Path | None = None,
     ) -> "LLM":
         """Load a Hugging Face model, or an adapter with its base.
 
@@ -91,6 +92,7 @@ class LLM:
             quantize_head: With `quantize`, keep the head in int8 too. Every decode step reads all of it.
             chat_template: A Jinja file, or chatml, to use in place of the model's own template.
             trainable: Leave an adapter unmerged, with gradients on for its parameters. For a model, on for all.
+            draft: For speculative decoding, which leaves the text as it is: ngram, or a smaller model.
         """
         check_not_swapped(source, quantize)
         placement = Placement.choose(device, devices)
@@ -111,6 +113,7 @@ class LLM:
         template = None if chat_template is None else open_chat_template(chat_template)
         if tokenizer and template:
             tokenizer.chat_template = template
+        small = None if draft is None or draft == "ngram" else _open_draft(draft, tokenizer)
         if trainable and not adapter_files and quantize:
             raise LitModelError("Quantised weights cannot be trained. Leave out trainable, and call add_lora.")
         with explain_out_of_memory():
@@ -127,6 +130,11 @@ class LLM:
         llm.max_seq_length = max_seq_length or context
         llm._frontend.base = None if adapter_files else checkpoint
         llm._frontend.chat_template = template
+        llm._frontend.draft = "ngram" if draft == "ngram" else None
+        if small:
+            with explain_out_of_memory():
+                llm._frontend.draft = small.load(device, dtype, as_stored=as_stored).requires_grad_(False)
+            llm._frontend.draft.kernels = kernels
         llm._frontend.processors[None] = InputProcessor(tokenizer, defaults, llm.model.config.vocab_size)
         for name, folder in (adapters or {}).items():
             llm.add_adapter(name, folder)
@@ -299,6 +307,15 @@ class LLM:
         if (longest := max(map(len, rows))) > self.max_seq_length:
             raise LitModelError(f"A row has {longest} tokens, but the context holds {self.max_seq_length}.")
         return rows, processors
+
+
+def _open_draft(source: str | Path, tokenizer: Tokenizer | None) -> Checkpoint | Adapter:
+    checkpoint, adapter = open_model(source)
+    if tokenizer and (its := (adapter or checkpoint).tokenizer()):
+        ids = range(min(tokenizer.vocab_size, its.vocab_size))
+        if tokenizer.decode(ids) != its.decode(ids):
+            raise LitModelError(f"The draft {source} has another vocabulary. Give a smaller model of the same family.")
+    return adapter or checkpoint
 
 
 def _keeps_stored_dtype(weight_dtype: str | None, kernels: str, device: torch.device) -> bool:

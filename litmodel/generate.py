@@ -2,14 +2,18 @@
 
 from collections.abc import Collection, Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from litmodel.engine.graphs import FastDecode
 from litmodel.model import GPT, KVCache
-from litmodel.sampling import SamplingMetadata, SamplingParams, sample, to_numbers
+from litmodel.sampling import SamplingMetadata, SamplingParams, sample, to_numbers, with_seed
 from litmodel.steering import Steering
+
+if TYPE_CHECKING:
+    from litmodel.engine.speculation import Draft
 
 PREFILL_CHUNK = 2048  # tokens per model call, which bounds the memory that a long prompt's activations take
 
@@ -24,15 +28,17 @@ def generate(
     cache: KVCache | None = None,
     n_cached: int = 0,
     steer: Steering | None = None,
+    draft: "Draft | None" = None,
 ) -> Iterator[tuple[int, float]]:
     """Yield each new token with its log-probability, until one of `eos_ids` or `max_new_tokens`.
 
     A `cache` from an earlier call may already hold the first `n_cached` tokens of the prompt, but never all of them.
     This loop knows only tokens. Text, and so `params.stop`, is for its caller (engine/request.py).
-    So is a grammar, which comes in as part of `steer`.
+    So is a grammar, which comes in as part of `steer`. A `draft` makes it faster, and changes nothing else.
     """
     max_length = len(prompt) + params.max_new_tokens
     cache = cache or model.make_kv_cache(1, max_length)
+    params = with_seed(params)
     settings = SamplingMetadata.of([params], model.device)
     steer = steer or Steering.of(params, len(prompt))  # None, unless the request changes its logits in Python
     seen = None  # which tokens the repetition penalty falls on
@@ -57,6 +63,10 @@ def generate(
         is_stale = model.config.rotates_as_long(position) != model.config.rotates_as_long(position - 1)
         if is_first or is_stale:
             token, logprob = choose(prefill(model, cache, tokens, n_cached if is_first else 0), tokens)
+        elif (
+            draft and (logits := draft.next_logits(model, cache, tokens, max_length - position - 1, params)) is not None
+        ):
+            token, logprob = choose(logits, tokens)
         elif steer:
             token, logprob = choose(fast_decode.logits(tokens[-1], position - 1), tokens)
         else:

@@ -11,7 +11,7 @@ alone in generate.py or in a batch of the engine, and a CUDA graph needs no rand
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -125,6 +125,11 @@ class SamplingParams:
             raise LitModelError(f"{name} must be {allowed}, not {value!r:.80}.")
 
 
+def with_seed(params: SamplingParams) -> SamplingParams:
+    """A missing seed is drawn here, so `torch.manual_seed` governs it."""
+    return params if params.seed is not None else replace(params, seed=int(torch.randint(2**63 - 1, (), device="cpu")))
+
+
 @dataclass(frozen=True)
 class SamplingMetadata:
     """Each row's own settings as (B,) tensors, so that one call, and one CUDA graph, serves any mix of requests."""
@@ -138,7 +143,7 @@ class SamplingMetadata:
 
     @classmethod
     def of(cls, params: Sequence[SamplingParams], device: torch.device | str) -> Self:
-        """One row for each of `params`. A missing seed is drawn here, so `torch.manual_seed` governs it."""
+        """One row for each of `params`."""
 
         def column(values: list[float], dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.tensor(values, dtype=dtype, device=device)
@@ -146,7 +151,7 @@ class SamplingMetadata:
         def within_fp32(value: float) -> float:
             return float(min(max(value, 1e-30), 1e30))  # fp32 would round extremes to 0 or infinity
 
-        seeds = [torch.randint(2**63 - 1, (), device="cpu") if p.seed is None else p.seed for p in params]
+        seeds = [with_seed(p).seed or 0 for p in params]
         return cls(
             temperature=column([within_fp32(p.temperature) if p.temperature else 0 for p in params]),
             top_k=column([min(p.top_k or 0, 2**31 - 1) for p in params], torch.int32),

@@ -27,10 +27,15 @@ class _Repeatable(Action):
 
 def add_loading(parser: Parser, *, many_adapters: bool = True) -> None:
     parser.add_model("A folder or a Hub id: a model, or an adapter, which names its base.")
-    parser.add_function_arguments(LLM.load, skip={"source", "adapter", "adapters", "device", "devices", "trainable"})
+    parser.add_function_arguments(
+        LLM.load, skip={"source", "adapter", "adapters", "device", "devices", "trainable", "draft"}
+    )
     # Unlike `LLM.load`, whose caller may read and write the weights, a command defaults to what saves memory.
     parser.set_defaults(weight_dtype="auto", quantize_head=True)
     parser.add_argument("--adapter", type=str, help="A folder or a Hub id: an adapter to put on MODEL.")
+    parser.add_argument(
+        "--draft", type=str, help="Faster, with the same text: ngram, or a smaller model, guesses ahead."
+    )
     if many_adapters:
         about = """LoRA adapters for requests to choose from, such as '{"sql": "owner/sql", "mine": "out/final"}'."""
         parser.add_argument("--adapters", type=dict[str, str], help=about)

@@ -12,5 +12,6 @@ staleness.py       whether the model has changed under that cache
 runner.py          from scheduled sequences to one model call
 graphs.py          recording a decode step and replaying it
 lora_manager.py    many LoRA adapters in one batch
+speculation.py     speculative decoding
 beams.py           beam search
 """

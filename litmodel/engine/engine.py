@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import islice
 from traceback import clear_frames
 
@@ -21,9 +20,10 @@ from litmodel.engine.runner import ModelRunner
 from litmodel.engine.scheduler import Scheduler
 from litmodel.errors import ContextTooLong, LitModelError
 from litmodel.model import GPT
-from litmodel.sampling import BAD_LOGITS, SamplingMetadata, sample
+from litmodel.sampling import BAD_LOGITS, SamplingMetadata, sample, with_seed
 
 _USE_LESS = "These use less: a lower max_batch_size or kv_cache_tokens, --quantize int4, --precision bf16-true."
+_FEW_SEQUENCES = 4  # with more, a step is bound by arithmetic, and guesses would only slow it
 _LOGITS_A_STEP = 2**26  # about 500 rows of a 128k vocabulary. With their log-probabilities they take at most 0.7 GB
 
 
@@ -75,8 +75,7 @@ class Engine:
 
     def add(self, request: RequestState) -> None:
         self.check(request)
-        if request.params.seed is None:  # drawn once, so that it does not matter who shares the steps
-            request.params = replace(request.params, seed=int(torch.randint(2**62, ())))
+        request.params = with_seed(request.params)  # drawn once, so that it does not matter who shares the steps
         sequence = Sequence(request, list(request.prompt))
         self._update_salt(sequence)
         self.requests[request] = [sequence]
@@ -102,14 +101,17 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[RequestState]:
         """Run one batch, and return the requests that were in it."""
+        if failed := self._guess():
+            return failed
         plan = self.scheduler.plan()
         requests = list(dict.fromkeys(sequence.request for sequence in plan.work))
         try:
             with self.loras.in_use(), for_inference(self.model), explain_out_of_memory(_USE_LESS):
                 logits = self.runner.run(plan)
                 for sequence, n_tokens in plan.work.items():
-                    sequence.n_cached += n_tokens
-                self._process_logits(logits)
+                    sequence.n_cached += n_tokens - len(sequence.guesses)
+                self._process_logits({each: rows[: len(rows) - len(each.guesses)] for each, rows in logits.items()})
+                self._check_guesses({each: rows[1:] for each, rows in logits.items() if each.guesses})
         except Exception as error:  # it ends the requests of this step, and no others
             self.scheduler.blocks.reset_prefix_cache()  # some pages were hashed, and then never written
             # A traceback would keep the step's activations alive, and they may be what filled the memory.
@@ -121,6 +123,32 @@ class Engine:
             if request.done:
                 self._drop(request)
         return requests
+
+    def _guess(self) -> list[RequestState]:
+        """Have each draft guess, while the batch is small. Returns the requests whose drafts raised an error."""
+        sequences = self.scheduler.sequences
+        for sequence in sequences:
+            request, sequence.guesses = sequence.request, []
+            is_decoding = request.completion.tokens and sequence.n_cached == len(sequence.tokens) - 1
+            if request.draft and is_decoding and len(sequences) <= _FEW_SEQUENCES:
+                room = request.max_length - len(sequence.tokens)
+                with _failing_alone(request):
+                    sequence.guesses = request.draft.guess(self.model, sequence.tokens, room, request.params)
+                if request.error:
+                    self._drop(request)
+                    return [request]
+        return []
+
+    def _check_guesses(self, logits: dict[Sequence, Tensor]) -> None:
+        """While the token that was just chosen is the next guess, the logits after it are ready, and give another."""
+        for sequence, rows in logits.items():
+            guesses, sequence.guesses, n_right = sequence.guesses, [], 0
+            while n_right < len(guesses) and not sequence.request.done and sequence.tokens[-1] == guesses[n_right]:
+                sequence.n_cached += 1
+                self._sample([sequence], [rows[n_right]])
+                n_right += 1
+            if (draft := sequence.request.draft) and not sequence.request.done:
+                draft.learn(len(guesses), n_right)
 
     def _process_logits(self, logits: dict[Sequence, Tensor]) -> None:
         """Score the prompt tokens that need it, and give a next token to each sequence that is all in the cache."""
@@ -213,6 +241,8 @@ class Engine:
         self.scheduler.replace(self.requests.pop(request), [])
         self._searches.pop(request, None)
         request.adapter = None
+        if request.draft:
+            request.draft.close()
 
 
 def _require_positive(name: str, size: object) -> None:

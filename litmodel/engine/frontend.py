@@ -17,6 +17,7 @@ from litmodel.engine.engine import Engine
 from litmodel.engine.inputs import InputProcessor, Prompt
 from litmodel.engine.lora_manager import LoRAManager
 from litmodel.engine.request import RequestState
+from litmodel.engine.speculation import ModelDraft, NgramDraft
 from litmodel.errors import LitModelError
 from litmodel.generate import generate
 from litmodel.model import GPT, KVCache
@@ -34,6 +35,7 @@ class Frontend:
         self.max_seq_length = model.config.block_size
         self.base: Checkpoint | None = None  # what named adapters are checked against, if the model can take them
         self.chat_template: str | None = None  # the user's, for a named adapter that has none
+        self.draft: GPT | str | None = None  # for speculative decoding: a smaller model, or "ngram"
         self.loras = LoRAManager(model)
         # By adapter name, with None for the model itself.
         self.processors: dict[str | None, InputProcessor] = {}
@@ -49,7 +51,11 @@ class Frontend:
         self, prompt: Prompt, options: dict[str, Any], count: int, *, raw: bool = False, adapter_name: str | None = None
     ) -> list[RequestState]:
         """The same for several samples, whose seeds count up."""
-        return self.processor(adapter_name).make_requests(prompt, options, raw, self.max_seq_length, count)
+        requests = self.processor(adapter_name).make_requests(prompt, options, raw, self.max_seq_length, count)
+        for request in requests:
+            if self.draft is not None and request.params.num_beams == 1:
+                request.draft = NgramDraft() if isinstance(self.draft, str) else ModelDraft(self.draft)
+        return requests
 
     def stream(
         self, request: RequestState, *, cache: KVCache | None = None, n_cached: int = 0
@@ -57,7 +63,7 @@ class Frontend:
         """Run one request, and yield a piece of text for each token. `cache` and `n_cached` are as in `generate`."""
         prompt, params = request.prompt, request.params
         if request.adapter is None and params.num_beams == 1:
-            options: dict[str, Any] = {"eos_ids": request.eos_ids, "steer": request.steering}
+            options: dict[str, Any] = {"eos_ids": request.eos_ids, "steer": request.steering, "draft": request.draft}
             tokens = generate(self.model, prompt, params, cache=cache, n_cached=n_cached, **options)
             while not request.done:
                 with explain_out_of_memory(), for_inference(self.model):  # not around the yield, where the caller runs

@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 from litmodel.engine.lora_manager import AdapterHandle
+from litmodel.engine.speculation import Draft
 from litmodel.errors import LitModelError
 from litmodel.sampling import SamplingParams
 from litmodel.steering import Allowed, Steering
@@ -56,6 +57,7 @@ class RequestState:
     only_scores: bool = False  # it ends with its prompt
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     grammar: Allowed | None = None
+    draft: Draft | None = None
     sibling_number: int = 0  # how many requests its client sent together with it, and before it
 
     def __post_init__(self) -> None:
@@ -106,6 +108,8 @@ class RequestState:
         self.deltas.append(delta)
         self.pieces.append(piece)
         out.finish_reason = finish_reason
+        if finish_reason and self.draft:
+            self.draft.close()
 
     def follow(self, tokens: Iterable[tuple[int, float]]) -> Iterator[str]:
         """Add tokens until the completion ends, and yield the piece of text of each."""
@@ -145,6 +149,7 @@ class Sequence:
     salt: bytes = b""  # all that keys and values depend on besides the tokens
     paused: bool = False  # a beam that waits for its siblings
     priority: int = 0  # its place in the line: the lowest goes first
+    guesses: list[int] = field(default_factory=list)  # a draft's, which this step runs after the tokens
 
     @property
     def adapter_id(self) -> int:

@@ -33,7 +33,7 @@ class ModelRunner:
             for buffer in self.cache.k + self.cache.v:
                 buffer[targets] = buffer[sources]
         replays = self.graphs is not None and self.graphs.replays(plan)
-        decoding = [s for s in plan.work if replays and s.n_cached == len(s.tokens) - 1]
+        decoding = [s for s in plan.work if replays and s.n_cached == len(s.tokens) - 1 and not s.guesses]
         chunks = {sequence: n for sequence, n in plan.work.items() if sequence not in decoding}
         chunks = dict(sorted(chunks.items(), key=lambda item: item[1]))  # the CPU's decode kernel takes the first ones
         logits = self._ragged(chunks) if chunks else {}
@@ -53,7 +53,7 @@ class ModelRunner:
             start, end = sequence.n_cached, sequence.n_cached + n_new
             n_skipped = max(0, sequence.first_wanted - start)
             wanted.append(range(len(tokens) + n_skipped, len(tokens) + n_new))
-            tokens += sequence.tokens[start:end]
+            tokens += sequence.tokens[start:end] + sequence.guesses
             positions += range(start, end)
             adapter_ids += [sequence.adapter_id] * n_new
 

@@ -57,13 +57,17 @@ class Scheduler:
             if n_tokens < n_left and sequence is not self.sequences[-1]:
                 n_tokens = max(1, n_tokens // 2)
                 unfinished.append(sequence.tokens[: sequence.n_cached + n_tokens + PAGE_SIZE])
-            if not self._allocate(sequence, n_tokens, plan):
+            # Guesses get only what is spare. They never pre-empt, and their pages are never hashed.
+            n_spare = (len(sequence.pages) + self.blocks.n_free) * PAGE_SIZE - len(sequence.tokens)
+            del sequence.guesses[max(0, min(tokens_left - 1, rows_left - 1, n_spare)) if n_left == 1 else 0 :]
+            if not self._allocate(sequence, n_tokens + len(sequence.guesses), plan):
                 break
             # A prompt's pages are hashed before they are written, so that like prompts share them even within one
             # step. That is safe, as a layer writes all its keys before it reads any. Decode tokens may run in a
             # separate call, so their page is hashed only after it has been written.
             n_written = sequence.n_cached + (n_tokens if n_tokens > 1 else 0)
             self._cache_full_pages(sequence, n_written)
+            n_tokens += len(sequence.guesses)
             plan.work[sequence] = n_tokens
             tokens_left -= n_tokens
             rows_left -= max(0, n_tokens - without_logits)
@@ -108,7 +112,7 @@ class Scheduler:
 
     def _allocate(self, sequence: Sequence, n_tokens: int, plan: Plan) -> bool:
         """Give a sequence pages of its own for its next tokens, pre-empting others if need be."""
-        missing = pages_for(sequence.n_cached + n_tokens) - len(sequence.pages)
+        missing = max(0, pages_for(sequence.n_cached + n_tokens) - len(sequence.pages))
 
         def must_copy() -> bool:  # copy-on-write: beams share their last page until one of them writes to it
             return sequence.n_cached % PAGE_SIZE != 0 and self.blocks.ref_count[sequence.pages[-1]] > 1

@@ -172,7 +172,7 @@ def select_kv(
     if page_table is None:
         kv = SequenceKV(select(k, row, head), select(v, row, head), 0)
     else:
-        kv = SequenceKV(select(k, 0, head), select(v, 0, head), page_table + row.to(tl.int64) * table_stride)
+        kv = SequenceKV(select(k, 0, head), select(v, 0, head), page_table + tl.cast(row, tl.int64) * table_stride)
     return kv
 
 

@@ -22,7 +22,7 @@ from litmodel.errors import LitModelError
 from litmodel.tokenizer import Tokenizer, chatglm_version
 from litmodel.tokenizer.stream import TextStream
 from litmodel.train.finetune import finetune
-from litmodel.train.settings import DataArgs, RunArgs, TrainArgs
+from litmodel.train.settings import DataArgs, ObjectiveArgs, RunArgs, TrainArgs
 
 PIECES, VOCAB, EOS = 300, 320, 2
 PREFIX = [PIECES + 1, PIECES + 3]
@@ -191,7 +191,7 @@ def test_finetune_merge_and_reload(make, tmp_path, version):
     base = make(version, rope_ratio=2)
     data = DataArgs(data=str(write_rows(tmp_path, {"messages": chat("a", "the cat")})), val_fraction=0)
     run = RunArgs(out_dir=str(tmp_path / "run"), precision="32-true", train=TrainArgs(max_steps=2))
-    result = finetune(str(base), method="lora", settings={}, data=data, run=run)
+    result = finetune(str(base), method="lora", settings={}, data=data, objective=ObjectiveArgs(), run=run)
     save_merged(Adapter.open(result), tmp_path / "merged")
     before, tuned, idx = load(base), load(result), tokens(1, 9, vocab=VOCAB)
     shutil.rmtree(base)

@@ -4,9 +4,8 @@
 // With few rows of x, the time is that of reading W. One stream of addresses does not keep a core's memory
 // requests in flight, so each thread reads its share as several streams, far apart and each in address order.
 //
-//     up to 3 rows of x    a dot product for each output, widening in registers
-//     up to 12             widen a few rows of W into the cache, and make a tile of dot products at a time
-//     more                 gemm.h
+//     up to 12 rows of x    a dot product for each output, widening in registers
+//     more                  gemm.h
 #include "simd.h"
 
 enum { FP32, BF16, FP16, INT8, INT4 };
@@ -15,8 +14,7 @@ enum { FP32, BF16, FP16, INT8, INT4 };
 #define BLOCK (8 * LANES)     // int4 weights in one vector
 #define PREFETCH 2048         // bytes to ask for ahead of time: the processor's own prefetcher stops at each page
 #define STREAMS 3             // rows of W that a thread reads at once
-#define TILE_N 4              // rows of W in a tile
-#define TILE_M (LANES == 8 ? 3 : 4)  // rows of x. AVX2 has only 16 registers for the tile's sums and operands
+#define MOST_ROWS (LANES == 16 ? 8 : 4)  // rows of x that meet them at once: their sums must fit the registers
 
 typedef struct {
   const char *codes;
@@ -56,20 +54,42 @@ INLINE floats widen(int format, const char *row, i64 k, i64 count) {
   return format == BF16 ? widen_bf16(source) : format == FP16 ? widen_fp16(source) : widen_int8(source);
 }
 
-// x with one row from each stream. `n` has the rows' numbers.
-INLINE void dots(int format, Weights w, const i64 n[STREAMS], const float *x, float *y) {
-  floats sums[STREAMS] = {0};
+// One step along k, in which each weight is widened once and meets every row of x.
+INLINE void dots_step(int format, int n_rows, floats sums[MOST_ROWS][STREAMS], const char *rows[], const float *x[],
+                      i64 k, i64 count) {
+  floats weights[STREAMS];
+  for (int s = 0; s < STREAMS; s++) weights[s] = widen(format, rows[s], k, count);
+  for (int m = 0; m < n_rows; m++) {
+    floats inputs = load(x[m] + k, count);
+    for (int s = 0; s < STREAMS; s++) sums[m][s] += weights[s] * inputs;
+  }
+}
+
+// M rows of x with one row of W from each stream, whose numbers are in `n`. The last of x is repeated up to `n_rows`.
+INLINE void dots(int format, int n_rows, Weights w, const i64 n[STREAMS], const float *x, i64 M, float *y) {
+  floats sums[MOST_ROWS][STREAMS] = {0};
   const char *rows[STREAMS];
+  const float *x_rows[MOST_ROWS];
   for (int s = 0; s < STREAMS; s++) rows[s] = row_of(w, n[s]);
+  for (int m = 0; m < n_rows; m++) x_rows[m] = x + MIN(m, M - 1) * w.K;
   i64 k = 0, line = 64 / n_bytes(format, 1);  // the weights in a cache line
-  for (; k + line <= w.K; k += line)
-    for (int s = 0; s < STREAMS; s++) {
-      __builtin_prefetch(rows[s] + n_bytes(format, k) + PREFETCH);
-      for (i64 i = 0; i < line; i += LANES) sums[s] += widen(format, rows[s], k + i, LANES) * load(x + k + i, LANES);
-    }
-  for (; k < w.K; k += LANES)
-    for (int s = 0; s < STREAMS; s++) sums[s] += widen(format, rows[s], k, w.K - k) * load(x + k, w.K - k);
-  for (int s = 0; s < STREAMS; s++) y[n[s]] = sum_lanes(sums[s]) * scale_of(w, n[s]);
+  for (; k + line <= w.K; k += line) {
+    for (int s = 0; s < STREAMS; s++) __builtin_prefetch(rows[s] + n_bytes(format, k) + PREFETCH);
+    for (i64 i = 0; i < line; i += LANES) dots_step(format, n_rows, sums, rows, x_rows, k + i, LANES);
+  }
+  for (; k < w.K; k += LANES) dots_step(format, n_rows, sums, rows, x_rows, k, w.K - k);
+  for (int m = 0; m < n_rows; m++)
+    for (int s = 0; s < STREAMS; s++)
+      if (m < M) y[m * w.N + n[s]] = sum_lanes(sums[m][s]) * scale_of(w, n[s]);
+}
+
+// Each branch gets its own copy of the loop, with the number of rows a constant.
+INLINE void dots_of_any_height(int format, Weights w, const i64 n[STREAMS], const float *x, i64 M, float *y) {
+  if (M == 1) dots(format, 1, w, n, x, M, y);
+  else if (M == 2) dots(format, 2, w, n, x, M, y);
+  else if (M <= 4 || MOST_ROWS == 4) dots(format, 4, w, n, x, M, y);
+  else if (M <= 6) dots(format, MIN(6, MOST_ROWS), w, n, x, M, y);
+  else dots(format, MOST_ROWS, w, n, x, M, y);
 }
 
 // Turning every nibble into a float would take longer than reading it. So x is rounded to 16-bit integers instead,
@@ -161,52 +181,22 @@ static void dot_rows(Weights w, i64 start, i64 end, const float *x, const Rounde
   for (i64 row = 0; row < per_stream; row++) {
     i64 n[STREAMS];  // a stream that has run out repeats the last row
     for (int s = 0; s < STREAMS; s++) n[s] = MIN(start + s * per_stream + row, end - 1);
-    for (i64 m = 0; m < M; m++)
+    for (i64 m = 0; m < M; m += w.format == INT4 ? 1 : MOST_ROWS) {
+      i64 height = MIN(MOST_ROWS, M - m);
       switch (w.format) {
-        case FP32: dots(FP32, w, n, x + m * K, y + m * w.N); break;
-        case BF16: dots(BF16, w, n, x + m * K, y + m * w.N); break;
-        case FP16: dots(FP16, w, n, x + m * K, y + m * w.N); break;
-        case INT8: dots(INT8, w, n, x + m * K, y + m * w.N); break;
+        case FP32: dots_of_any_height(FP32, w, n, x + m * K, height, y + m * w.N); break;
+        case BF16: dots_of_any_height(BF16, w, n, x + m * K, height, y + m * w.N); break;
+        case FP16: dots_of_any_height(FP16, w, n, x + m * K, height, y + m * w.N); break;
+        case INT8: dots_of_any_height(INT8, w, n, x + m * K, height, y + m * w.N); break;
         case INT4: dots_int4(w, n, rounded + m * n_blocks, y + m * w.N); break;
       }
-  }
-}
-
-// One step along k of a tile. Each vector that is loaded meets several others, so arithmetic sets the pace.
-INLINE void tile_step(floats sums[TILE_M][TILE_N], const float *x[], const float *w[], i64 k, i64 count) {
-  floats inputs[TILE_M];
-  for (int i = 0; i < TILE_M; i++) inputs[i] = load(x[i] + k, count);
-  for (int j = 0; j < TILE_N; j++) {
-    floats weights = load(w[j] + k, count);
-    for (int i = 0; i < TILE_M; i++) sums[i][j] += inputs[i] * weights;
-  }
-}
-
-// Outputs start to end, for several rows of x. A tile that hangs over an edge repeats the last row.
-static void tile_rows(Weights w, i64 start, i64 end, const float *x, i64 M, float *panel, float *y) {
-  i64 K = w.K;
-  for (i64 n = start; n < end; n += TILE_N) {
-    i64 width = MIN(TILE_N, end - n);
-    const float *w_rows[TILE_N], *x_rows[TILE_M];
-    for (i64 j = 0; j < width; j++) widen_row(w, n + j, panel + j * K);
-    for (i64 j = 0; j < TILE_N; j++) w_rows[j] = panel + MIN(j, width - 1) * K;
-
-    for (i64 m = 0; m < M; m += TILE_M) {
-      for (i64 i = 0; i < TILE_M; i++) x_rows[i] = x + MIN(m + i, M - 1) * K;
-      floats sums[TILE_M][TILE_N] = {0};
-      i64 k = 0;
-      for (; k + LANES <= K; k += LANES) tile_step(sums, x_rows, w_rows, k, LANES);
-      if (k < K) tile_step(sums, x_rows, w_rows, k, K - k);
-      for (int i = 0; i < TILE_M; i++)
-        for (int j = 0; j < TILE_N; j++)
-          if (m + i < M && j < width) y[(m + i) * w.N + n + j] = sum_lanes(sums[i][j]);
     }
   }
 }
 
 #include "gemm.h"
 
-// x is (M, K) and y is (M, N). `scratch` has `scratch_size` floats for each thread: at least 12 K + 512.
+// x is (M, K) and y is (M, N). `scratch` has `scratch_size` floats for each thread: at least 12 K + 1536.
 // `transposed` has room for x, with M rounded up to a multiple of 32. It is NULL if M is 12 or less.
 void matmul(const float *x, const char *codes, const void *scales, const float *bias, float *y, float *scratch,
             i64 scratch_size, float *transposed, i64 format, i64 M, i64 N, i64 K, i64 threads) {
@@ -222,8 +212,6 @@ void matmul(const float *x, const char *codes, const void *scales, const float *
     if (transposed) {
       for (i64 m = 0; m < M; m += 256)  // so that this part of x stays in the cache
         gemm_rows(w, start, end, transposed + m * K, MIN(256, M - m), own, y + m * N);
-    } else if (M > 3) {
-      tile_rows(w, start, end, x, M, own, y);
     } else {
       RoundedBlock *rounded = (RoundedBlock *)own;
       for (i64 m = 0; m < M && format == INT4; m++) round_row(x + m * K, K, rounded + m * ((K + BLOCK - 1) / BLOCK));

@@ -29,7 +29,7 @@ def _linear(draw: Draw, stored: str, shape: tuple[int, int, int], bias: bool = F
 
 
 _EDGE_SHAPES = [(0, 9, 40), (1, 261, 100), (1, 3, 7), (3, 5, 1131), (4, 1, 16), (11, 101, 261)]
-_EDGE_SHAPES += [(17, 101, 261), (301, 33, 72), (515, 13, 20)]
+_EDGE_SHAPES += [(2, 7, 33), (5, 7, 99), (7, 4, 70), (17, 101, 261), (301, 33, 72), (515, 13, 20)]
 _LAPTOP = {
     "135M head, 1 row": (1, SMOL_135M.vocab_size, SMOL_135M.n_embd),
     "135M up, 32 rows": (32, 2 * SMOL_135M.intermediate_size, SMOL_135M.n_embd),

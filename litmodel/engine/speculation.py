@@ -1,0 +1,142 @@
+"""Speculative decoding: guess the next few tokens cheaply, and have the model check all of them in one step.
+
+A decode step is bound by reading the weights, so one for five tokens costs little more than one for a single token.
+
+    run       [last] [guess 1] [guess 2] [guess 3]
+    choose       a       b         c         d          a stands. If it is guess 1, so does b; and so on
+
+Each token is chosen from the model's own logits, with a draw that depends only on the seed and the position. So the
+text is the same as with no guesses, sampled or greedy, and a wrong guess costs only time.
+"""
+
+from array import array
+from functools import partial
+from itertools import takewhile
+
+import torch
+from torch import Tensor
+
+from litmodel.engine.graphs import FastDecode
+from litmodel.generate import decode, prefill
+from litmodel.model import GPT, KVCache
+from litmodel.sampling import SamplingMetadata, SamplingParams
+
+MOST_GUESSES = 7
+_LONGEST_PAUSE = 16
+
+
+class Draft:
+    """The guesses for one request. It makes more while they are right, and rests for longer each time that all fail."""
+
+    def __init__(self) -> None:
+        self.n_guessed = self.n_right = 0
+        self._length, self._pause, self._next_pause = 3, 0, 0
+        self._checked: list[tuple[int, Tensor]] = []  # in the plain loop: each guess, and the logits after it
+        self._n_checked = 0
+
+    def propose(self, tokens: list[int], count: int, params: SamplingParams) -> list[int]:
+        """Up to `count` tokens that may come next. Override this for a new way to guess."""
+        raise NotImplementedError
+
+    def guess(self, model: GPT, tokens: list[int], room: int, params: SamplingParams) -> list[int]:
+        """At most `room` guesses that the model can check."""
+        config, count = model.config, min(room, self._length)
+        self._pause -= 1
+        # Where LongRoPE changes its angles, the cache is made anew, so no guess may reach across.
+        if (
+            self._pause >= 0
+            or count < 1
+            or config.rotates_as_long(len(tokens)) != config.rotates_as_long(len(tokens) + count)
+        ):
+            return []
+        return list(takewhile(lambda token: 0 <= token < config.vocab_size, self.propose(tokens, count, params)))
+
+    def learn(self, n_guessed: int, n_right: int) -> None:
+        self.n_guessed += n_guessed
+        self.n_right += n_right
+        self._length = min(self._length + 2, MOST_GUESSES) if n_right == n_guessed else max(self._length - 1, 2)
+        self._pause = 0 if n_right else self._next_pause
+        self._next_pause = 0 if n_right else min(2 * self._next_pause + 1, _LONGEST_PAUSE)
+
+    def next_logits(
+        self, model: GPT, cache: KVCache, tokens: list[int], room: int, params: SamplingParams
+    ) -> Tensor | None:
+        """For the plain loop: the logits after `tokens`, or None if there is no guess and a usual step should run."""
+        if self._checked and self._checked[0][0] == tokens[-1]:
+            logits = self._checked.pop(0)[1]
+            if not self._checked:
+                self.learn(self._n_checked, self._n_checked)
+            return logits
+        if (
+            self._checked
+        ):  # the keys of the wrong guesses stay in the cache, beyond `input_pos_maxp1`, until overwritten
+            self.learn(self._n_checked, self._n_checked - len(self._checked))
+            self._checked = []
+
+        # A cache that evicts could not take a wrong guess back.
+        if not (guesses := self.guess(model, tokens, min(room, cache.row_length - len(tokens)), params)):
+            return None
+        idx = torch.tensor([[tokens[-1], *guesses]], device=model.device)
+        input_pos = torch.arange(len(tokens) - 1, len(tokens) + len(guesses), device=model.device)
+        logits, *after_guesses = model(idx, input_pos, input_pos[-1] + 1, kv_cache=cache)[0].split(1)
+        self._checked, self._n_checked = list(zip(guesses, after_guesses, strict=True)), len(guesses)
+        return logits
+
+    def close(self) -> None:
+        """Free its memory, and keep its counts."""
+        self._checked = []
+
+
+class NgramDraft(Draft):
+    """Prompt lookup: if the last few tokens have come before, guess what followed them then."""
+
+    def propose(self, tokens: list[int], count: int, params: SamplingParams) -> list[int]:
+        text, size = array("i", tokens).tobytes(), array("i").itemsize  # so that Python's own search can look
+        for n in (8, 5, 3):
+            found = text.rfind(text[-n * size :], 0, len(text) - size)
+            if found >= 0 and found % size == 0:
+                following = tokens[found // size + n :]
+                return (following * count)[:count]  # if they run out, the text is repeating itself
+        return []
+
+
+class ModelDraft(Draft):
+    """A smaller model writes ahead. It draws with the same seed, so where the two agree, so do their samples."""
+
+    _UNSURE = -1.0  # it stops after a guess with a lower log-probability, as what follows is seldom right
+
+    def __init__(self, model: GPT) -> None:
+        super().__init__()
+        self._model = model
+        self._cached: list[int] = []
+        self._running: tuple[KVCache, FastDecode] | None = None
+
+    def propose(self, tokens: list[int], count: int, params: SamplingParams) -> list[int]:
+        model = self._model
+        if self._running is None:
+            cache = model.make_kv_cache(1, min(len(tokens) + params.max_new_tokens, model.config.block_size))
+            step = partial(decode, model, cache, SamplingMetadata.of([params], model.device), None)
+            self._running = cache, FastDecode(step, model, cache, end=0)
+        cache, step_once = self._running
+        if len(tokens) + count > cache.row_length or max(tokens) >= model.config.vocab_size:
+            return []
+
+        # Catch up with the tokens that it has not seen, or had guessed wrongly.
+        n_same = min(len(self._cached), len(tokens) - 1)
+        while self._cached[:n_same] != tokens[:n_same]:
+            n_same -= 1
+        if n_same == len(tokens) - 2:
+            step_once(tokens[-2], n_same)
+        elif n_same < len(tokens) - 2:
+            prefill(model, cache, tokens[:-1], n_same)
+
+        ahead, logprob = list(tokens), 0.0
+        while len(ahead) < len(tokens) + count and logprob > self._UNSURE:
+            token, logprob = step_once(ahead[-1], len(ahead) - 1)
+            ahead.append(token)
+        self._cached = ahead[:-1]
+        return ahead[len(tokens) :]
+
+    def close(self) -> None:
+        super().close()
+        self._running, self._cached = None, []
