@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from litmodel import lora
 from litmodel.attach import add_lora, lora_disabled
 from litmodel.checkpoint.adapters import Adapter, open_model
 from litmodel.checkpoint.hub import check_not_swapped
@@ -20,7 +19,7 @@ from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.save import save_model
 from litmodel.checkpoint.unmerged import load_unmerged
 from litmodel.config import Config
-from litmodel.devices import Devices, Placement, explain_out_of_memory, pick_dtype
+from litmodel.devices import Devices, Placement, explain_out_of_memory, for_inference, pick_dtype
 from litmodel.engine.frontend import Frontend
 from litmodel.engine.inputs import CHAT_OPTIONS, InputProcessor, Prompt
 from litmodel.engine.request import Completion, RequestState
@@ -273,7 +272,7 @@ class LLM:
         if unknown := chat_options.keys() - set(CHAT_OPTIONS):
             raise LitModelError(f"trace takes only the chat template's options, and {min(unknown)} is not one.")
         tokens = self._frontend.make_request(prompt, chat_options, raw=raw).prompt
-        with explain_out_of_memory("Give a shorter prompt."):
+        with explain_out_of_memory("Give a shorter prompt."), for_inference(self.model):
             return trace(self.model, tokens)
 
     def add_lora(self, **settings: Any) -> None:
@@ -281,13 +280,20 @@ class LLM:
         if self._has_adapter or self._frontend.loras.version:
             way_out = "To go on training one, load it with trainable=True. For a new one, load its base alone"
             raise LitModelError(f"This model already has an adapter. {way_out}.")
+        was_trainable = any(parameter.requires_grad for parameter in self.model.parameters())
+        if was_trainable and self._checkpoint and (changed := self._checkpoint.changed_parameters(self.model)):
+            way_out = "Save the model, load that, and add LoRA to it"
+            raise LitModelError(
+                f"{changed[0]} has been changed, and an adapter would be saved without that. {way_out}."
+            )
         add_lora(self.model, settings)
         self._has_adapter, self._frontend.base = True, None
 
     def adapter_disabled(self) -> AbstractContextManager[None]:
         """Within this `with` block, the model is its base: for a reference pass, or to compare."""
-        if isinstance(self.model, lora.GPT) and self.model.wte.weight.requires_grad:
-            raise LitModelError("This adapter trains the whole embedding, so the base's is gone. Load the base too.")
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad and not self.model.is_trainable(name):
+                raise LitModelError(f"{name} is trained whole, so the base's is gone. Load the base too.")
         return lora_disabled(self.model)
 
     def save(self, folder: str | Path) -> None:

@@ -62,7 +62,7 @@ class Config(config.Config):
         if not self.lora_parts:
             raise LitModelError("LoRA has nothing to adapt. Turn on at least one target, such as lora_query.")
         if tokens := self.lora_tokens:
-            if len(set(tokens)) < len(tokens) or not all(0 <= token < self.vocab_size for token in tokens):
+            if len(set(tokens)) < len(tokens) or not all(token in range(self.vocab_size) for token in tokens):
                 raise LitModelError(f"lora_tokens must be distinct ids below {self.vocab_size}, not {tokens}.")
             if self.lora_head:
                 raise LitModelError("PEFT's format cannot hold both lora_head and lora_tokens. Choose one.")

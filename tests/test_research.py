@@ -96,13 +96,13 @@ def test_add_lora_train_switch_off_and_save(family, settings, tmp_path):
 
 
 def test_add_lora_beside_quantised_weights(llama, tmp_path):
-    llm = load(llama, quantize="int4", kernels="auto")
+    llm = load(llama, quantize="int4", quantize_head=True, kernels="auto")
     with pytest.raises(LitModelError, match="Quantised weights cannot be saved"):
         llm.save(tmp_path / "whole")
     llm.add_lora()
     train_a_little(llm)
     llm.save(tmp_path / "out")
-    assert_close(load(tmp_path / "out", quantize="int4").model(IDX), llm.model(IDX))
+    assert_close(load(tmp_path / "out", quantize="int4", quantize_head=True).model(IDX), llm.model(IDX))
 
 
 def test_add_lora_keeps_hooks_and_subclasses():
@@ -139,6 +139,29 @@ def test_a_trainable_adapter_starts_where_it_was_and_saves_again(kind, llama, tm
             assert_close(llm.model(IDX), load(llama).model(IDX))
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_embedding_that_was_trained_and_then_frozen_is_saved(tied, tmp_path):
+    llm = load(save_model("llama", tmp_path / "base", tie_word_embeddings=tied))
+    llm.add_lora()
+    llm.model.wte.weight.requires_grad = True
+    train_a_little(llm)
+    llm.model.requires_grad_(False)
+    llm.save(tmp_path / "out")
+    assert_close(load(tmp_path / "out").model(IDX), llm.model(IDX))
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_trained_token_rows_come_back_trainable_and_can_be_switched_off(tied, tmp_path):
+    llm = load(base := save_model("llama", tmp_path / "base", tie_word_embeddings=tied))
+    llm.add_lora(lora_tokens=[258, 9])
+    train_a_little(llm)
+    llm.save(tmp_path / "out")
+    again = load(tmp_path / "out", trainable=True)
+    assert_close(again.model(IDX), llm.model(IDX))
+    with again.adapter_disabled():
+        assert_close(again.model(IDX), load(base).model(IDX))
+
+
 def test_a_whole_model_trains_and_saves(llama, tmp_path):
     train_a_little(llm := load(llama, trainable=True))
     llm.save(tmp_path / "out")
@@ -162,8 +185,13 @@ def test_what_would_be_wrong_or_lost_is_refused(llama, tmp_path):
     refused("already has an adapter", llm.add_lora)
     refused("base model", llm.add_adapter, "a", tmp_path / "a")
     refused("not an empty folder", llm.save, tmp_path / "a")
-    llm.model.ln_f.weight.requires_grad = True
-    refused("ln_f.weight is being trained", llm.save, tmp_path / "b")
+    llm.model.lm_head.weight.requires_grad = True
+    refused("lm_head.weight is trained whole", llm.adapter_disabled)
+    llm.model.ln_f.weight.data += 1
+    refused("ln_f.weight is no longer the base's", llm.save, tmp_path / "b")
+    train_a_little(whole := load(llama, trainable=True))
+    refused("has been changed", whole.add_lora)
+    refused("distinct ids", load(llama).add_lora, lora_tokens=["<|end|>"])
     assert not (tmp_path / "b").exists()
 
 

@@ -181,6 +181,14 @@ def test_a_model_that_reasons_does_so_freely_before_its_constrained_answer(opene
     script = scripted(llm, "<think>\n" * (not opened) + "Hm, 3?\n</think>\n\n42")
     out = llm.generate("Hi", regex=r"\d\d", logits_processor=script)
     assert (out.reasoning, out.content, out.finish_reason) == ("Hm, 3?", "42", "stop")
+    if not opened:  # with no reasoning, no line break may come before the answer
+        assert re.fullmatch(r"\d\d", llm.generate("Hi", regex=r"\d\d", logit_bias={198: 100, 259: -100}).content)
+
+
+def test_a_grammar_may_spell_a_marker_as_text(llama):
+    llm = load(llama)
+    llm.tokenizer.add_tokens(["<a>"])
+    assert llm.generate("Hi", regex=r"x<a><\|end\|>y").text == "x<a><|end|>y"
 
 
 def test_generating_ignores_dropout_and_autocast_and_leaves_them_on(llama):

@@ -128,6 +128,22 @@ class Checkpoint:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
 
+    @torch.no_grad()
+    def changed_parameters(self, model: GPT) -> list[str]:
+        """Those of a loaded model's that no longer have the values in the files. Quantised weights are passed over."""
+        files, stored = self._open_weights()
+        wte, head = (f"{self.family.names[name]}.weight" for name in _BY_TOKEN)
+        if found := stored.get(wte) or stored.get(head):  # a tied pair is stored once
+            stored = {wte: found, head: found} | stored
+        changed = []
+        for mapping in map_weights(self.family, model):
+            for kind, parameter in tensors_of(model.get_submodule(mapping.ours), mapping.kinds).items():
+                now, name = torch.atleast_1d(parameter)[mapping.rows].cpu(), stored.get(f"{mapping.theirs}.{kind}")
+                then = torch.atleast_1d(mapping.orient(files.read(name))) if name else None
+                if then is None or not torch.equal(now, then.to(now.dtype)):
+                    changed.append(f"{mapping.ours}.{kind}")
+        return changed
+
     def head_weight(self) -> Tensor:
         """(vocab_size, n_embd), as it is stored. Nothing else is read."""
         files, stored = self._open_weights()

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from litmodel import lora
+from litmodel import attach, lora
 from litmodel.checkpoint.adapters import Adapter, Drift, write_own_format
 from litmodel.checkpoint.families import FAMILIES, OWN, Family, own_settings, read_config
 from litmodel.checkpoint.hf_config import GenerationDefaults, Settings, to_hf_keys
@@ -32,16 +32,21 @@ _NAMES = {torch.bfloat16: "bf16-true", torch.float16: "16-true"}
 
 
 @torch.no_grad()
-def save_result(model: GPT, base: Checkpoint, tokenizer: Tokenizer | None, folder: str | Path) -> None:
-    """Fill an empty folder with all that is needed to generate from `model`, which was finetuned from `base`."""
+def save_result(
+    model: GPT, base: Checkpoint, tokenizer: Tokenizer | None, folder: str | Path, changed: Collection[str] = ()
+) -> None:
+    """Fill an empty folder with all that is needed to generate from `model`, which was finetuned from `base`.
+
+    `changed` names parameters that are not the base's any more, though they have no gradient.
+    """
     folder = Path(folder)
     if type(model) is GPT:
         _save_weights(model, base, folder)
         _save_settings(model, base, folder)
-    elif type(model) is lora.GPT:
-        write_peft(model, base, _changed_vocabulary(model, base), folder)
+    elif isinstance(model, lora.GPT) and type(model).__module__ in (lora.__name__, attach.__name__):
+        write_peft(model, base, _changed_vocabulary(model, base, changed), folder)
     else:
-        write_own_format(model, base, _changed_vocabulary(model, base), folder)
+        write_own_format(model, base, _changed_vocabulary(model, base, changed), folder)
     base.generation_defaults().write(folder, tokenizer.stop_ids if tokenizer else set())
     if tokenizer is not None:
         tokenizer.save(folder)
@@ -53,12 +58,13 @@ def save_model(
     """`save_result` for a model that the user has had in hand, and so may have changed in ways that cannot be saved."""
     if type(model) is GPT and any(getattr(module, "quantized", None) for module in model.modules()):
         raise LitModelError("Quantised weights cannot be saved. An adapter that is trained beside them can.")
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad and not (model.is_trainable(name) or name.startswith(("wte.", "lm_head."))):
-            way_out = "Freeze it again, or train all of a model: load it with trainable=True, and add no LoRA"
-            raise LitModelError(f"{name} is being trained, but an adapter has no place for it. {way_out}.")
+    changed = [] if type(model) is GPT else base.changed_parameters(model)
+    for name in changed:
+        if not (model.is_trainable(name) or name.startswith(("wte.", "lm_head."))):
+            way_out = "Call llm.model.merge() and keep its state_dict(), or train all of a model, with no adapter"
+            raise LitModelError(f"{name} is no longer the base's, and an adapter has no place for it. {way_out}.")
     with new_folder(_absent_or_empty(folder)) as partial:
-        save_result(model, base, tokenizer, partial)
+        save_result(model, base, tokenizer, partial, changed)
         defaults.write(partial, tokenizer.stop_ids if tokenizer else set())
 
 
@@ -69,11 +75,12 @@ def _absent_or_empty(folder: Path) -> Path:
     return folder
 
 
-def _changed_vocabulary(model: GPT, base: Checkpoint) -> list[str]:
+def _changed_vocabulary(model: GPT, base: Checkpoint, changed: Collection[str]) -> list[str]:
     """Which of the embedding and the head are no longer the base's, so that an adapter must hold them whole."""
     resized = model.config.vocab_size != base.config.vocab_size
-    modules = {"wte": model.wte, "lm_head": model.lm_head}
-    return [name for name, module in modules.items() if resized or module.weight.requires_grad]
+    names = [name for name, parameter in model.named_parameters(remove_duplicate=False) if parameter.requires_grad]
+    is_own = [name for name in (*names, *changed) if name.endswith(("weight", "bias")) and not model.is_trainable(name)]
+    return [module for module in ("wte", "lm_head") if resized or any(name.startswith(f"{module}.") for name in is_own)]
 
 
 def _save_weights(model: GPT, base: Checkpoint, folder: Path) -> None:

@@ -52,11 +52,16 @@ def load_unmerged(adapter: Adapter, placement: Placement, dtype: torch.dtype, **
     method = method_of(adapter)
     start = start_from(adapter, method, {}, trains_vocabulary=False)
     build = methods.builder(method, start.settings)
-    model = adapter.base.load(placement, dtype, build, vocab_size=start.vocab_size, updates=start.updates, **options)
-    for module in model.modules():
-        if reset_adapter := getattr(module, "reset_adapter", None):
+    merged = start.updates if start.trains_vocabulary else {}
+    model = adapter.base.load(placement, dtype, build, vocab_size=start.vocab_size, updates=merged, **options)
+    for each in model.modules():
+        if reset_adapter := getattr(each, "reset_adapter", None):
             reset_adapter()
     train_only_the_adapter(model, start.also_trained)
+    for name in ("wte", "lm_head") if not merged else ():  # so that the base's own rows are there to switch back to
+        module: Any = model.get_submodule(name)
+        if update := start.updates.get(str(adapter.base.family.names[name])):
+            start.values[f"{name}.lora_rows"] = update.apply("weight", module.weight.detach())[module.tokens]
     start.fill(model)
     return model
 

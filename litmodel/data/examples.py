@@ -226,7 +226,7 @@ def choose_template(rows: Rows, tokenizer: Tokenizer) -> str:
     """The model's own template. If it has none, an instruction format, or for plain text no format at all."""
     bos = "{{ bos_token }}" if tokenizer.encode("")[:1] == [tokenizer.bos_id] else ""
     conversations = rows.conversations
-    if not tokenizer.chat_template:
+    if not tokenizer.chat_template or tokenizer.chat_template == bos + _PLAIN_TEXT:  # the latter is from an earlier run
         # Lone prompts for GRPO stay as they are written, since the model must already know what to make of them.
         has_turns = any(len(conversation.messages) > 1 for conversation in conversations)
         return bos + (_INSTRUCTIONS if has_turns else _PLAIN_TEXT)

@@ -1,6 +1,6 @@
 """The one reader of the rows that users bring, for finetuning, pretraining and `generate --prompts`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -51,10 +51,23 @@ def _data_set(source: DataSet) -> Iterator[Record]:
 
 
 def _python_rows(source: Source, rows: Iterable[Any]) -> Iterator[Record]:
-    for number, row in enumerate(rows, start=1):
+    for number, given in enumerate(rows, start=1):
+        row = _as_plain_python(given)
         if fault := json_fault(row) if isinstance(row, dict) else 'must be a dictionary, such as {"prompt": ...}':
             raise LitModelError(f"{source}, row {number}: it {fault}.")
         yield Record(list(map(str, row)), list(row.values()), partial(fixed_place, f"{source}, row {number}"))
+
+
+def _as_plain_python(value: Any, depth: int = 0) -> Any:
+    """pandas gives NumPy's arrays and numbers, and a missing value of its own."""
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    value = value.tolist() if type(value).__module__ == "numpy" else value
+    if depth > 100:  # `json_fault` refuses it
+        return value
+    if isinstance(value, Mapping):
+        return {key: _as_plain_python(item, depth + 1) for key, item in value.items()}
+    return [_as_plain_python(item, depth + 1) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _arrow_rows(source: Source, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:

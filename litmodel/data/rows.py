@@ -5,7 +5,9 @@ import json
 import re
 import warnings
 from collections.abc import Iterator
+from datetime import date, time, timedelta
 from itertools import islice
+from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -130,6 +132,7 @@ def _read(record: Record, found: dict[str, int], objective: str) -> Row:
     try:
         if objective == "grpo":
             columns = dict(zip(record.names, record.values, strict=True))
+            columns = {plain_name(name): value for name, value in columns.items()} | columns  # under both spellings
             return _question(values, given, {name: value for name, value in columns.items() if name != "prompt"})
         return _preference(values, given) if objective == "dpo" else _demonstration(values, given)
     except _BadValue as error:
@@ -166,8 +169,8 @@ def _preference(values: dict[str, Any], given: dict[str, Any]) -> Preference:
             n_shared += 1
         shared, chosen, rejected = chosen[:n_shared], chosen[n_shared:], rejected[n_shared:]
         said = [message["content"] for message in shared]
-        if any(message["content"] not in said for message in context if message["role"] == "user"):
-            raise _BadValue("chosen", "is a whole conversation, and that is not about the row's prompt")
+        if any(message["content"] not in said for message in context):
+            raise _BadValue("chosen", "is a whole conversation, and that lacks a message of the row's prompt")
         context = shared
     for part, reply in (("chosen", chosen), ("rejected", rejected)):
         if not context or reply[0]["role"] != "assistant" or reply[-1]["role"] != "assistant":
@@ -313,6 +316,6 @@ def _text(value: Any, part: str, subject: str = "") -> str:
     if is_blank(value):
         state = "empty" if isinstance(value, str) else "null"
         raise _BadValue(part, f"{subject}is {state}. Fill it in or remove the row")
-    if isinstance(value, list | dict | bytes):
+    if not isinstance(value, str | Number | date | time | timedelta):
         raise _BadValue(part, f"{subject}is not text, but of type {type(value).__name__}. Write it as a string")
     return json.dumps(value) if isinstance(value, bool) else str(value)

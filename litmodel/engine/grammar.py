@@ -6,6 +6,7 @@ llguidance compiles the grammar and follows it. Here we say what the grammar is,
 import copy
 import json
 import threading
+from itertools import takewhile
 from os.path import commonprefix
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -36,10 +37,23 @@ def vocabulary_for(tokenizer: Tokenizer, vocab_size: int) -> Any:
         known, key = _vocabularies.setdefault(tokenizer, {}), (tokenizer.vocab_size, vocab_size)
         if key not in known:
             try:
-                known[key] = llguidance.LLTokenizer(tokenizer.to_json(), max(key), tokenizer.eos_id)
+                known[key] = llguidance.LLTokenizer(_with_markers_renamed(tokenizer), max(key), tokenizer.eos_id)
             except ValueError as error:
                 raise LitModelError(f"Constrained output does not work with this tokenizer: {error}") from error
         return known[key]
+
+
+def _with_markers_renamed(tokenizer: Tokenizer) -> str:
+    """Or llguidance would turn a grammar's literal text, such as "<think>", into the token, and then refuse that."""
+    described = json.loads(tokenizer.to_json())
+    vocabulary = described["model"].get("vocab")
+    for token in described["added_tokens"]:
+        name = token["content"]
+        if token["special"] or (name.startswith("<") and name.endswith(">")):
+            token["content"] = f"<|marker{token['id']}|>"
+            if isinstance(vocabulary, dict) and name in vocabulary:
+                vocabulary[token["content"]] = vocabulary.pop(name)
+    return json.dumps(described)
 
 
 class Grammar:
@@ -67,6 +81,8 @@ class Grammar:
         self._vocabulary = vocabulary_for(tokenizer, vocab_size)
         self._markers = tokenizer.added_tokens
         self._think = [self._markers.get(marker) for marker in reply.think or ("", "")]
+        breaks = (tokenizer.encode(text, add_special_tokens=False)[-1:] for text in ("\n", "\n\n"))
+        self._line_breaks = [token for tokens in breaks for token in tokens]
         self._starts_thinking, self._may_think = reply.starts_thinking, reply.may_think
         if self._starts_thinking and None in self._think:
             raise BadOption(self._option, "cannot follow the reasoning of a model that has no token to end it")
@@ -93,7 +109,12 @@ class Grammar:
                 mask = torch.ones(self._vocab_size, dtype=torch.bool)
                 mask[self._eos_ids] = False
                 return mask
-            return self._mask_after(output[output.index(closes) + 1 :])
+            after = output[output.index(closes) + 1 :]  # up to two line breaks may come before the answer
+            n_breaks = len(list(takewhile(self._line_breaks.__contains__, after[:2])))
+            mask = self._mask_after(after[n_breaks:])
+            if n_breaks == len(after) < 2:
+                mask[self._line_breaks] = True
+            return mask
         mask = self._mask_after(output)
         if self._may_think and not output and None not in self._think:
             mask[opens] = True
@@ -121,6 +142,8 @@ class Grammar:
             mask[self._vocabulary.eos_token] = False  # it knows of only one, which need not be this request's
         if matcher.is_accepting():
             mask[self._eos_ids] = True
+        if not mask.any():
+            raise BadOption(self._option, "cannot be satisfied: no token can come next")
         return torch.from_numpy(mask)
 
     def _source(self, answers: dict[str, Any], tools: list[dict[str, Any]], reply: ReplyFormat) -> str:
@@ -152,8 +175,7 @@ class Grammar:
             choices.append(lark(Schema(answers["json_schema"])))
         if "regex" in answers:
             choices.append(refer_to(LLMatcher.grammar_from_regex(answers["regex"])))
-        gap = r"/\n{1,2}/? " if reply.starts_thinking or reply.may_think else ""  # after the reasoning
-        start = f"start: {gap}({' | '.join(choices)})\nFREE_TEXT: /([^<\\n]|<[^\\/<\\n])*/"
+        start = f"start: {' | '.join(choices)}\nFREE_TEXT: /([^<\\n]|<[^\\/<\\n])*/"
         return json.dumps({"grammars": [{"lark_grammar": start}, *parts]})
 
 

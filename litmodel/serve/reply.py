@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from litmodel.engine.request import RequestState
 from litmodel.engine.server import EngineThread, Request
-from litmodel.errors import ContextTooLong, LitModelError
+from litmodel.errors import BadOption, ContextTooLong, LitModelError
 from litmodel.serve.limits import Limits
 from litmodel.serve.protocol import ApiError, GenerationRequest
 from litmodel.serve.responses import Snapshot, Writer
@@ -190,6 +190,8 @@ class _Progress:
             snapshots, self._unread = self._unread, {}
             for snapshot in snapshots.values():
                 if error := self._states[snapshot.choice].error:
+                    if isinstance(error, BadOption):  # a grammar that turns out to have no way on
+                        raise ApiError(400, str(error), param=error.field) from error
                     _log.error("A request failed", exc_info=error)
                     raise ApiError(500, f"Generation failed: {error}") from error
                 if snapshot.finish_reason == "cancelled":

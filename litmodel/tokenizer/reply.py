@@ -1,5 +1,7 @@
 """Take a reply apart as it is written: its reasoning, its content and its tool calls."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,19 +79,28 @@ class ReplyParser:
     def _in_call(self) -> bool:
         calls = self._format.calls
         assert calls
-        text, end, rest = self._held.partition(calls.end) if calls.end else (self._held, "", "")
-        if not (end or self._is_last):
-            return False
-        try:
-            functions = calls.read(text, self._format.tools)
-        except ValueError:  # then it is only text
-            self._give("content", self._before_call + calls.start + text + end)
+        found = self._first_call(calls)
+        if found is None:
+            if not self._is_last:
+                return False
+            text, end, rest = self._held.partition(calls.end) if calls.end else (self._held, "", "")
+            self._give("content", self._before_call + calls.start + text + end)  # it was only text
             return self._go(self._in_content, rest, trims=False)
+        functions, rest = found
         if self._format.one_call:
             functions = functions[: 0 if self.n_calls else 1]
         self.n_calls += len(functions)
         self._delta["tool_calls"] = self._delta.get("tool_calls", []) + [as_tool_call(each) for each in functions]
         return self._go(self._in_content, rest)
+
+    def _first_call(self, calls: CallFormat) -> tuple[list[Function], str] | None:
+        """And the text after it. An argument may spell the marker that ends a call, so each of those is tried."""
+        held = self._held
+        ends = [marker.span() for marker in re.finditer(re.escape(calls.end), held)] if calls.end else []
+        for start, stop in ends + [(len(held), len(held))] * self._is_last:
+            with suppress(ValueError):
+                return calls.read(held[:start], self._format.tools), held[stop:]
+        return None
 
     def _go(self, state: Any, rest: str, trims: bool = True) -> bool:
         self._state, self._held, self._trims = state, rest, trims

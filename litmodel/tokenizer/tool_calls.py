@@ -115,11 +115,10 @@ def as_tool_call(function: Function) -> dict[str, Any]:
 
 
 def _loads(text: str) -> Any:
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not JSON")
-
     try:
-        return json.loads(text, strict=False, parse_constant=refuse)  # models put real line breaks in strings
+        value = json.loads(text, strict=False)  # models put real line breaks in strings
+        json.dumps(value, allow_nan=False)  # it refuses NaN and 9e999, which no client could be sent
+        return value
     except RecursionError as error:
         raise ValueError("nested too deeply") from error
 

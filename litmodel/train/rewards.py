@@ -5,7 +5,7 @@ import inspect
 import math
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from types import SimpleNamespace
@@ -97,6 +97,8 @@ def _call(name: str, function: Callable[..., Any], arguments: dict[str, Any], ro
         raise RewardFailed(f"The reward {name} raised {error!r} at {frame.filename}, line {frame.lineno}") from error
 
     try:
+        if isinstance(values, Mapping | str):
+            raise TypeError("not a list")
         numbers = [None if value is None else float(value) for value in values]
     except (TypeError, ValueError) as error:
         raise RewardFailed(f"The reward {name} must return a list of numbers, and gave {values!r:.80}") from error

@@ -24,6 +24,7 @@ def refusal(response, status):
         ("tool_choice", "required"),
         ("reasoning_effort", "some"),
         ("regex", "("),
+        ("json_schema", {"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}),
         ("logits_processor", "os.system"),
         ("temprature", 1),
         ("temperature", "hot"),

@@ -48,7 +48,7 @@ TOOLS = [
 ]
 CALLS = [
     {"name": "weather", "arguments": {"unit": "C", "zip": "123", "days": [1, 2], "exact": True}},
-    {"name": "note", "arguments": {"text": '12\n"é" <b>', "n": 1.5}},
+    {"name": "note", "arguments": {"text": '12\n"é" </tool_call>', "n": 1.5}},
 ]
 QUESTION = [{"role": "user", "content": "Hi"}]
 

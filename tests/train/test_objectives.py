@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import datasets
+import numpy as np
+import pandas
 import peft
 import pytest
 import torch
@@ -257,7 +259,12 @@ def test_a_reward_that_raises_in_one_process_stops_all_by_name(base, tmp_path):
 
 @pytest.mark.parametrize(
     ("values", "words"),
-    [([math.nan] * 8, "gave nan for the completion"), ([1.0], "1 values for 8"), ([None] * 8, "None"), (2, "a list")],
+    [
+        ([math.nan] * 8, "gave nan for the completion"),
+        ([1.0], "1 values for 8"),
+        ([None] * 8, "None"),
+        ({0: 1}, "a list"),
+    ],
 )
 def test_a_bad_reward_stops_the_run_and_the_run_goes_on_once_it_is_mended(values, words, run, tmp_path):
     def judge(completion_ids, trainer_state):
@@ -335,6 +342,8 @@ def test_the_function_equals_the_command_and_leaves_the_callers_seed(run, cli, b
         ({"objective": "dpo"}, "needs chosen and rejected"),
         ({"objective": "dpo", "strategy": "fsdp"}, "--strategy ddp"),
         ({"data": PAIRS}, "add --objective dpo"),
+        ({"data": [{"prompt": "a", "completion": np.float32("nan")}]}, "'completion' is null"),
+        ({"data": [{"prompt": "a", "completion": {1, 2}}]}, "is not text"),
         ({"data": {"train": []}}, "one split"),
         ({"data": [{"text": "a"}, "b"]}, "row 2: it must be a dictionary"),
         ({"objective": "grpo"}, "needs a reward"),
@@ -384,3 +393,26 @@ def test_only_what_differs_between_two_conversations_or_texts_is_compared(run, c
     assert learned == ["A", "B", "blue", "red"]
     with pytest.raises(LitModelError, match="row 1: 'chosen' must be the assistant's reply to a prompt"):
         run(objective="dpo", data=[{"chosen": USER + GOOD, "rejected": message("user", "R") + BAD}])
+    with pytest.raises(LitModelError, match="lacks a message of the row's prompt"):
+        run(
+            objective="dpo",
+            data=[{"prompt": message("system", "S") + USER, "chosen": USER + GOOD, "rejected": USER + BAD}],
+        )
+
+
+def test_rows_from_pandas(run, capsys):
+    rows = [{"prompt": np.array(USER), "completion": tuple(GOOD), "system": pandas.NA}]
+    run(data=rows, dry_run=True)
+    assert "learned\n<|start|>user\nQ<|end|><|start|>assistant\n«A<|end|>»" in capsys.readouterr().out
+
+
+def test_a_base_that_was_trained_on_text_still_gets_a_format_for_conversations(run, tmp_path, capsys):
+    on_text = run(save_model("llama", tmp_path / "plain", None), data=[{"text": "abc"}], method="full")
+    run(on_text, data=DEMONSTRATIONS, dry_run=True, out="next")
+    assert "### Response:\n«Green." in capsys.readouterr().out
+
+
+def test_the_letter_case_of_a_rewards_column_makes_no_difference(run):
+    given = []
+    run(**GRPO | {"data": [{"Question": "a", "Answer": "b"}]}, reward=lambda answer: given.extend(answer) or range(4))
+    assert given == ["b"] * 12

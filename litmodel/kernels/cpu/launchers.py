@@ -40,7 +40,7 @@ def linear_any_format(x: Tensor, codes: Tensor, scales: Tensor | None, bias: Ten
     inputs, y = _fp32(x), x.new_empty(M, N, dtype=torch.float32)
     bias = None if bias is None else _fp32(bias)
     if M <= FEW_ROWS:
-        scratch = y.new_empty(torch.get_num_threads(), 12 * K + 1536)
+        scratch = y.new_empty(torch.get_num_threads(), 12 * K + 512)
         transposed = y.new_empty(M + -M % 32, K) if M > DOT_ROWS else None
         call(
             "matmul",

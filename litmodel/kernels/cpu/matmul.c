@@ -66,11 +66,9 @@ INLINE void dots_step(int format, int n_rows, floats sums[MOST_ROWS][STREAMS], c
 }
 
 // M rows of x with one row of W from each stream, whose numbers are in `n`. The last of x is repeated up to `n_rows`.
-INLINE void dots(int format, int n_rows, Weights w, const i64 n[STREAMS], const float *x, i64 M, float *y) {
+INLINE void dots(int format, int n_rows, Weights w, const char *rows[], const i64 n[], const float *x, i64 M, float *y) {
   floats sums[MOST_ROWS][STREAMS] = {0};
-  const char *rows[STREAMS];
   const float *x_rows[MOST_ROWS];
-  for (int s = 0; s < STREAMS; s++) rows[s] = row_of(w, n[s]);
   for (int m = 0; m < n_rows; m++) x_rows[m] = x + MIN(m, M - 1) * w.K;
   i64 k = 0, line = 64 / n_bytes(format, 1);  // the weights in a cache line
   for (; k + line <= w.K; k += line) {
@@ -84,12 +82,12 @@ INLINE void dots(int format, int n_rows, Weights w, const i64 n[STREAMS], const 
 }
 
 // Each branch gets its own copy of the loop, with the number of rows a constant.
-INLINE void dots_of_any_height(int format, Weights w, const i64 n[STREAMS], const float *x, i64 M, float *y) {
-  if (M == 1) dots(format, 1, w, n, x, M, y);
-  else if (M == 2) dots(format, 2, w, n, x, M, y);
-  else if (M <= 4 || MOST_ROWS == 4) dots(format, 4, w, n, x, M, y);
-  else if (M <= 6) dots(format, MIN(6, MOST_ROWS), w, n, x, M, y);
-  else dots(format, MOST_ROWS, w, n, x, M, y);
+INLINE void dots_of_any_height(int format, Weights w, const char *rows[], const i64 n[], const float *x, i64 M, float *y) {
+  if (M == 1) dots(format, 1, w, rows, n, x, M, y);
+  else if (M == 2) dots(format, 2, w, rows, n, x, M, y);
+  else if (M <= 4 || MOST_ROWS == 4) dots(format, 4, w, rows, n, x, M, y);
+  else if (M <= 6) dots(format, MIN(6, MOST_ROWS), w, rows, n, x, M, y);
+  else dots(format, MOST_ROWS, w, rows, n, x, M, y);
 }
 
 // Turning every nibble into a float would take longer than reading it. So x is rounded to 16-bit integers instead,
@@ -175,20 +173,31 @@ static void widen_row(Weights w, i64 n, float *target) {
 }
 
 // Outputs start to end, for a few rows of x.
-static void dot_rows(Weights w, i64 start, i64 end, const float *x, const RoundedBlock *rounded, i64 M, float *y) {
+static void dot_rows(Weights w, i64 start, i64 end, const float *x, i64 M, float *scratch, float *y) {
   i64 K = w.K, n_blocks = (K + BLOCK - 1) / BLOCK;
+  int in_integers = w.format == INT4 && M <= 3;
+  RoundedBlock *rounded = (RoundedBlock *)scratch;
+  for (i64 m = 0; m < M && in_integers; m++) round_row(x + m * K, K, rounded + m * n_blocks);
+
   i64 per_stream = (end - start + STREAMS - 1) / STREAMS;
   for (i64 row = 0; row < per_stream; row++) {
     i64 n[STREAMS];  // a stream that has run out repeats the last row
-    for (int s = 0; s < STREAMS; s++) n[s] = MIN(start + s * per_stream + row, end - 1);
-    for (i64 m = 0; m < M; m += w.format == INT4 ? 1 : MOST_ROWS) {
+    const char *rows[STREAMS];
+    for (int s = 0; s < STREAMS; s++) n[s] = MIN(start + s * per_stream + row, end - 1), rows[s] = row_of(w, n[s]);
+    if (in_integers) {
+      for (i64 m = 0; m < M; m++) dots_int4(w, n, rounded + m * n_blocks, y + m * w.N);
+      continue;
+    }
+    // For more rows, int4 weights are worth widening once, into the cache.
+    for (int s = 0; s < STREAMS && w.format == INT4; s++)
+      widen_row(w, n[s], scratch + s * K), rows[s] = (const char *)(scratch + s * K);
+    for (i64 m = 0; m < M; m += MOST_ROWS) {
       i64 height = MIN(MOST_ROWS, M - m);
       switch (w.format) {
-        case FP32: dots_of_any_height(FP32, w, n, x + m * K, height, y + m * w.N); break;
-        case BF16: dots_of_any_height(BF16, w, n, x + m * K, height, y + m * w.N); break;
-        case FP16: dots_of_any_height(FP16, w, n, x + m * K, height, y + m * w.N); break;
-        case INT8: dots_of_any_height(INT8, w, n, x + m * K, height, y + m * w.N); break;
-        case INT4: dots_int4(w, n, rounded + m * n_blocks, y + m * w.N); break;
+        case BF16: dots_of_any_height(BF16, w, rows, n, x + m * K, height, y + m * w.N); break;
+        case FP16: dots_of_any_height(FP16, w, rows, n, x + m * K, height, y + m * w.N); break;
+        case INT8: dots_of_any_height(INT8, w, rows, n, x + m * K, height, y + m * w.N); break;
+        default: dots_of_any_height(FP32, w, rows, n, x + m * K, height, y + m * w.N);
       }
     }
   }
@@ -196,7 +205,7 @@ static void dot_rows(Weights w, i64 start, i64 end, const float *x, const Rounde
 
 #include "gemm.h"
 
-// x is (M, K) and y is (M, N). `scratch` has `scratch_size` floats for each thread: at least 12 K + 1536.
+// x is (M, K) and y is (M, N). `scratch` has `scratch_size` floats for each thread: at least 12 K + 512.
 // `transposed` has room for x, with M rounded up to a multiple of 32. It is NULL if M is 12 or less.
 void matmul(const float *x, const char *codes, const void *scales, const float *bias, float *y, float *scratch,
             i64 scratch_size, float *transposed, i64 format, i64 M, i64 N, i64 K, i64 threads) {
@@ -213,9 +222,7 @@ void matmul(const float *x, const char *codes, const void *scales, const float *
       for (i64 m = 0; m < M; m += 256)  // so that this part of x stays in the cache
         gemm_rows(w, start, end, transposed + m * K, MIN(256, M - m), own, y + m * N);
     } else {
-      RoundedBlock *rounded = (RoundedBlock *)own;
-      for (i64 m = 0; m < M && format == INT4; m++) round_row(x + m * K, K, rounded + m * ((K + BLOCK - 1) / BLOCK));
-      dot_rows(w, start, end, x, rounded, M, y);
+      dot_rows(w, start, end, x, M, own, y);
     }
     for (i64 m = 0; m < M && bias; m++)
       for (i64 n = start; n < end; n++) y[m * N + n] += bias[n];

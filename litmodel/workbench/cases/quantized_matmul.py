@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from litmodel.kernels.cpu.launchers import DOT_ROWS
 from litmodel.kernels.dispatch import Kernels
 from litmodel.quantize import Int4, Int8, quantized_bytes
 from litmodel.workbench.case import Case, Cases, Draw, Problem, Tolerance, Work
@@ -38,7 +37,7 @@ def _linear(draw: Draw, mode: str, shape: tuple[int, int, int], bias: bool = Fal
     moved = quantized_bytes(out_features, in_features, mode) + rows * (in_features + out_features) * x.element_size()
     work = Work(flops=2 * rows * out_features * in_features) if rows >= _MATRIX_BOUND else Work(bytes=moved)
     inputs = (x, draw.normal(out_features)) if bias else (x,)
-    rounds_x = draw.backend == "native" and mode == "int4" and rows <= DOT_ROWS  # to 16 bits: see matmul.c
+    rounds_x = draw.backend == "native" and mode == "int4" and rows <= 3  # to 16 bits: see `round_row` in matmul.c
     tolerance = Tolerance(forward=1, fp32=2**-14 if rounds_x else 2e-6, scale=two_terms)
     return Problem(inputs, kernel, reference, {"fwd": work}, {"F.linear": unquantized}, tolerance)
 
