@@ -30,8 +30,8 @@ _SHAPES = {
 }
 _NEEDS = {
     "sft": "instruction and output, prompt and completion, messages, conversations or text",
-    "dpo": "chosen and rejected",
-    "grpo": "prompt, instruction, question or messages",
+    "dpo": "chosen and rejected, with the objective dpo",
+    "grpo": "prompt, instruction, question or messages, with the objective grpo",
 }
 _OPTIONAL = ("system", "tools", "chat_template_kwargs", "input", "history", "reasoning")
 _EXAMPLE = """--columns '{"prompt": "Q", "completion": "A"}'"""

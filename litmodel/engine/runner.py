@@ -1,4 +1,4 @@
-"""From a step's plan to its logits: one ragged model call, and on CUDA a replayed graph for the decode tokens."""
+"""From a step's plan to its logits: a ragged model call for prompts, and one for decode tokens, on CUDA a graph."""
 
 from collections.abc import Collection
 from functools import partial
@@ -32,16 +32,35 @@ class ModelRunner:
             sources, targets = (list(pages) for pages in zip(*plan.copies, strict=True))
             for buffer in self.cache.k + self.cache.v:
                 buffer[targets] = buffer[sources]
-        replays = self.graphs is not None and self.graphs.replays(plan)
-        decoding = [s for s in plan.work if replays and s.n_cached == len(s.tokens) - 1 and not s.guesses]
+        decoding = [s for s in plan.work if s.n_cached == len(s.tokens) - 1 and not s.guesses]
+        # On a CPU, one call that reads the weights once beats two. Its decode kernel takes the first sequences.
+        if len(decoding) < len(plan.work) and self.model.device.type == "cpu" and self.graphs is None:
+            decoding = []
         chunks = {sequence: n for sequence, n in plan.work.items() if sequence not in decoding}
-        chunks = dict(sorted(chunks.items(), key=lambda item: item[1]))  # the CPU's decode kernel takes the first ones
-        logits = self._ragged(chunks) if chunks else {}
-        if self.graphs and decoding:
-            logits |= zip(decoding, self.graphs.run(decoding).split(1), strict=True)
+        logits = self._ragged(dict(sorted(chunks.items(), key=lambda item: item[1]))) if chunks else {}
+        replays = self.graphs is not None and self.graphs.replays(plan)
+        if decoding:
+            run = self.graphs.run if self.graphs and replays else self._decode
+            logits |= zip(decoding, run(decoding).split(1), strict=True)
         return {
             sequence: self.loras.own_vocabulary(logits[sequence], sequence.request.adapter) for sequence in plan.work
         }
+
+    def _decode(self, sequences: list[Sequence]) -> Tensor:
+        """A token for each, as a (sequences, 1) batch, which is what the decode kernel takes."""
+        tensor = partial(torch.tensor, dtype=torch.long, device=self.model.device)
+        tokens, positions, adapter_ids = tensor([(s.tokens[-1], s.n_cached, s.adapter_id) for s in sequences]).T[
+            ..., None
+        ]
+        logits = self.model(
+            tokens,
+            positions,
+            positions[:, 0] + 1,
+            kv_cache=self.cache,
+            page_table=tensor(_page_table(sequences)),
+            adapter_ids=adapter_ids if any(sequence.adapter_id for sequence in sequences) else None,
+        )
+        return logits[:, 0]
 
     def _ragged(self, work: Work) -> dict[Sequence, Tensor]:
         """One model call on all these sequences' new tokens, end to end."""

@@ -59,7 +59,10 @@ OPERATIONS = {
         ("model.GPT.predict", "model.Linear.forward", "model.soft_cap"),
         {"triton": "cross_entropy.linear_cross_entropy", "fallback": "fallback.linear_cross_entropy"},
     ),
-    "multi_lora": Operation(("engine/lora_manager.StackedLoRA.forward",), {"triton": "multi_lora.add_lora"}),
+    "multi_lora": Operation(
+        ("engine/lora_manager.StackedLoRA.forward",),
+        {"triton": "multi_lora.add_lora", "native": "cpu.launchers.add_lora"},
+    ),
     "sampler": Operation(
         ("sampling.choose", "sampling.filtered_weights", "sampling.draw", "sampling.uniform", "sampling._mix"),
         {"triton": "sampler.sample", "native": "cpu.launchers.sample"},

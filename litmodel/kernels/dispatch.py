@@ -249,15 +249,8 @@ def _needs_grad(tensors: list[Tensor]) -> bool:
 def _rows_like(x: Tensor) -> int:
     """A matmul takes its route by the number of rows. This is a number that takes the same route as that of x."""
     if x.is_cpu:
-        routes = {
-            1: 1,
-            2: 2,
-            4: 3,
-            6: 5,
-            8: 7,
-            DOT_ROWS: 11,
-            FEW_ROWS: 35,
-        }  # up to so many rows -> a few that go the same way
+        # Up to so many rows -> a few that go the same way.
+        routes = {1: 1, 2: 2, 3: 3, 4: 4, 6: 5, 8: 7, DOT_ROWS: 11, FEW_ROWS: 35}
         return next((few for most, few in routes.items() if len(x) <= most), FEW_ROWS + 1)
     return next((rows for rows in (1, 3, 16, 64, 128, 256) if len(x) <= rows), 257)
 

@@ -89,7 +89,7 @@ def test_a_signal_in_the_second_epoch_saves_and_resuming_is_exact(
 
     monkeypatch.setattr(Trainer, "step", signalled)
     with pytest.raises(SystemExit, match=str(128 + number)):
-        cli(*command)
+        sys.exit(cli(*command)[0])
     assert names(tmp_path / "out") == ["logs", "settings.yaml", "step-000007"]
     assert "Resuming after step 7" in cli(*command, "--resume", "true")[2]
     assert_same_weights(tmp_path / "out" / "final", tmp_path / "unbroken" / "final")
@@ -191,7 +191,7 @@ def test_loggers(logger, pattern, cli, llama, flags, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_a_recipe_parses(recipe):
-    command = "finetune_" + recipe.stem.replace("qlora", "lora")
+    command = "finetune_" + ("lora" if recipe.stem in ("qlora", "dpo", "grpo") else recipe.stem)
     parser = Parser(command, COMMANDS[command][1])
     finetune.add_arguments(parser)
     args = parser.read(["--config", str(recipe)])

@@ -114,7 +114,7 @@ def test_a_template_that_prints_the_date_resumes_a_day_later(cli, command, tmp_p
         def now(cls):
             return datetime.now() + timedelta(days=1)
 
-    for module in ("train.finetune", "tokenizer.chat_template"):
+    for module in ("train.inputs", "tokenizer.chat_template"):
         monkeypatch.setattr(f"litmodel.{module}.datetime", Tomorrow)
     assert "Resuming after step 1" in cli(*command, "--train.max_steps", 2, "--resume")[2]
     assert contents(tmp_path / "out" / "final") == contents(unbroken)
@@ -153,6 +153,11 @@ MAY_NOT = {
     "chat_template": "chatml",
     "train.global_batch_size": 3,
     "train.max_seq_length": 29,
+    "objective": "dpo",
+    "loss_fn": "{tmp}/mine.py:loss",
+    "reward": "{tmp}/mine.py:loss",
+    **dict.fromkeys(("beta", "num_samples", "max_new_tokens", "temperature", "num_iterations"), 2),
+    **dict.fromkeys(("epsilon", "epsilon_high"), 0.5),
     "lora_r": 2,
     "lora_alpha": 2,
     "lora_dropout": 0.1,
@@ -168,6 +173,7 @@ def test_resuming_with_any_one_setting_changed_runs_to_the_end_or_names_it(cli, 
     assert {flag[2:].rstrip("+") for flag in parser.flags()} - not_of_a_run == {*MAY_CHANGE, *MAY_NOT}
 
     (tmp_path / "other.json").write_text(json.dumps([{"prompt": "a", "completion": "b"}] * 20))
+    (tmp_path / "mine.py").write_text("def loss(model, batch): return -batch.logprobs(model)")
     cli(*command, "--train.max_steps", 2)
     saved = (tmp_path / "out").rename(tmp_path / "saved")
     for name, value in (MAY_CHANGE | MAY_NOT).items():

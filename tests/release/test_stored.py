@@ -52,3 +52,12 @@ def test_the_token_cache_is_reused(release, cli, tmp_path):
     assert list((files / "tokens").glob("*/")) == [entry]
     losses = stored.read(release / "recorded.json")["pretrain"]["losses"]
     assert stored.history(run)["losses"] == pytest.approx(losses, abs=2e-5)
+
+
+def test_a_released_run_whose_examples_now_come_out_differently_resumes_with_a_note(cli, tmp_path):
+    run = stored.copy(stored.RELEASES[0], tmp_path) / "lora"
+    shutil.rmtree(run / "final")
+    state = torch.load(file := run / "step-000002" / "training_state.pt", weights_only=True)
+    torch.save(state | {"identity": state["identity"] | {"data": "another hash"}}, file)
+    status, _, err = cli("finetune_lora", "--config", run / "settings.yaml", "--resume", "true")
+    assert status == 0 and "An earlier release wrote it" in err and "Resuming after step 2" in err

@@ -43,15 +43,16 @@ def model(tmp_path_factory):
 
 @pytest.fixture
 def prompts(monkeypatch):
-    """The ids of every request that is made."""
-    seen, make = [], Frontend.make_request
+    """The tokens of every request that is made."""
+    made, make = [], Frontend.make_requests
 
-    def watched(*arguments, **options):
-        seen.append((request := make(*arguments, **options)).prompt)
-        return request
+    def noting(*arguments, **options):
+        requests = make(*arguments, **options)
+        made.extend(request.prompt for request in requests)
+        return requests
 
-    monkeypatch.setattr(Frontend, "make_request", watched)
-    return seen
+    monkeypatch.setattr(Frontend, "make_requests", noting)
+    return made
 
 
 @pytest.mark.parametrize("start", [None, "It is "])

@@ -33,7 +33,7 @@ def test_equals_pytorch(label, dtype):
     verdicts = check(EDGE_CASES[label], dtype, "cpu" if backend == "native" else DEVICE, backend)
     assert all(verdict.passed for verdict in verdicts.values()), verdicts
     may_decline = backend == "fallback" or (backend == "native" and dtype != torch.float32)
-    assert verdicts or may_decline or label == "native matmul: fp32 131 x 133 x 72"  # that one is `F.linear`
+    assert verdicts or may_decline or label == "native matmul: fp32 515 x 13 x 20"  # that one is `F.linear`
 
 
 @pytest.mark.parametrize("name", ["fallback prefill", "fallback decode", "fallback matmul"])
@@ -127,7 +127,7 @@ def test_one_wrong_token_fails():
         (["check", "flash"], "decode, "),
         (["compile", "--target", "h100"], "sm_90"),
         (["compile", "--kernels", "native"], "must be triton"),
-        (["check", "sampler", "--kernels", "native"], "no CPU kernel for sampler"),
+        (["check", "cross_entropy", "--kernels", "native"], "no CPU kernel for cross_entropy"),
         (["bench", "--renew"], "goes with check"),
     ],
 )

@@ -180,6 +180,22 @@ def prefill_attention(
     return y
 
 
+def add_lora(
+    y: Tensor, x: Tensor, A: Tensor, B: Tensor, table: Tensor, adapter_ids: Tensor, max_rank: int
+) -> Tensor | None:
+    """y, with each token's own x Aᵀ B added. The arguments are those of the Triton kernel in multi_lora.py."""
+    (N, K), size = x.shape, y.size(1)
+    if not _are_fp32(y, x, A, B) or (y.shape, A.shape, B.shape) != ((N, size), (len(A), K), (len(A), size)):
+        return None
+    if adapter_ids.shape != (N,) or table.shape[1:] != (2,):
+        return None
+    y = _fp32(y)
+    call(
+        "add_lora", y, _fp32(x), _fp32(A), _fp32(B), _int64(table), _int64(adapter_ids), N, K, size, len(table), len(A)
+    )
+    return y
+
+
 def sample(
     logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor, seed: Tensor, positions: Tensor
 ) -> Tensor | None:

@@ -8,7 +8,7 @@ from litmodel.engine.lora_manager import StackedLoRA
 from litmodel.kernels.dispatch import Kernels
 from litmodel.kernels.probes import batch_with
 from litmodel.workbench.case import Case, Cases, Draw, Problem, Tolerance, Work
-from litmodel.workbench.cases._models import LLAMA_8B, QWEN_06B
+from litmodel.workbench.cases._models import LLAMA_8B, QWEN_06B, SMOL_135M
 
 
 def _lora(draw: Draw, ranks: dict[int, int], ids: list[int], in_features: int, out_features: int = 130) -> Problem:
@@ -54,4 +54,5 @@ CASES = Cases(
         _real("8B qkv, 8 x 512", sorted([*_EIGHT] * 512), LLAMA_8B.n_embd, 6144),
         _real("0.6B qkv, 256 tokens", [*_EIGHT] * 32, QWEN_06B.n_embd, 4096),
     ],
+    laptop=[_real("135M qkv, 32 tokens", [*_EIGHT] * 4, SMOL_135M.n_embd, 960)],
 )
