@@ -63,9 +63,7 @@ def generate(
         is_stale = model.config.rotates_as_long(position) != model.config.rotates_as_long(position - 1)
         if is_first or is_stale:
             token, logprob = choose(prefill(model, cache, tokens, n_cached if is_first else 0), tokens)
-        elif (
-            draft and (logits := draft.next_logits(model, cache, tokens, max_length - position - 1, params)) is not None
-        ):
+        elif draft and (logits := draft.next_logits(model, cache, tokens, max_length, params)) is not None:
             token, logprob = choose(logits, tokens)
         elif steer:
             token, logprob = choose(fast_decode.logits(tokens[-1], position - 1), tokens)

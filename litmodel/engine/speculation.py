@@ -59,7 +59,7 @@ class Draft:
         self._next_pause = 0 if n_right else min(2 * self._next_pause + 1, _LONGEST_PAUSE)
 
     def next_logits(
-        self, model: GPT, cache: KVCache, tokens: list[int], room: int, params: SamplingParams
+        self, model: GPT, cache: KVCache, tokens: list[int], max_length: int, params: SamplingParams
     ) -> Tensor | None:
         """For the plain loop: the logits after `tokens`, or None if there is no guess and a usual step should run."""
         if self._checked and self._checked[0][0] == tokens[-1]:
@@ -73,8 +73,8 @@ class Draft:
             self.learn(self._n_checked, self._n_checked - len(self._checked))
             self._checked = []
 
-        # A cache that evicts could not take a wrong guess back.
-        if not (guesses := self.guess(model, tokens, min(room, cache.row_length - len(tokens)), params)):
+        room = min(max_length - 1, cache.row_length) - len(tokens)  # a cache that evicts could not take a guess back
+        if not (guesses := self.guess(model, tokens, room, params)):
             return None
         idx = torch.tensor([[tokens[-1], *guesses]], device=model.device)
         input_pos = torch.arange(len(tokens) - 1, len(tokens) + len(guesses), device=model.device)
