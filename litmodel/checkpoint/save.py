@@ -33,11 +33,17 @@ _NAMES = {torch.bfloat16: "bf16-true", torch.float16: "16-true"}
 
 @torch.no_grad()
 def save_result(
-    model: GPT, base: Checkpoint, tokenizer: Tokenizer | None, folder: str | Path, changed: Collection[str] = ()
+    model: GPT,
+    base: Checkpoint,
+    tokenizer: Tokenizer | None,
+    folder: str | Path,
+    changed: Collection[str] = (),
+    defaults: GenerationDefaults | None = None,
 ) -> None:
     """Fill an empty folder with all that is needed to generate from `model`, which was finetuned from `base`.
 
     `changed` names parameters that are not the base's any more, though they have no gradient.
+    `defaults` are those for generating, if they are not the base's.
     """
     folder = Path(folder)
     if type(model) is GPT:
@@ -47,7 +53,7 @@ def save_result(
         write_peft(model, base, _changed_vocabulary(model, base, changed), folder)
     else:
         write_own_format(model, base, _changed_vocabulary(model, base, changed), folder)
-    base.generation_defaults().write(folder, tokenizer.stop_ids if tokenizer else set())
+    (defaults or base.generation_defaults()).write(folder, tokenizer.stop_ids if tokenizer else set())
     if tokenizer is not None:
         tokenizer.save(folder)
 
@@ -64,8 +70,7 @@ def save_model(
             way_out = "Call llm.model.merge() and keep its state_dict(), or train all of a model, with no adapter"
             raise LitModelError(f"{name} is no longer the base's, and an adapter has no place for it. {way_out}.")
     with new_folder(_absent_or_empty(folder)) as partial:
-        save_result(model, base, tokenizer, partial, changed)
-        defaults.write(partial, tokenizer.stop_ids if tokenizer else set())
+        save_result(model, base, tokenizer, partial, changed, defaults)
 
 
 def _absent_or_empty(folder: Path) -> Path:
@@ -164,8 +169,7 @@ def save_merged(adapter: Adapter, out_dir: Path, dtype: torch.dtype | None = Non
                 warnings.warn(f"{drift} {kept}.", stacklevel=2)
                 del model
                 model = adapter.load(torch.device("cpu"), torch.float32, drift=(drift := Drift(torch.float32)))
-        save_result(model, adapter.base, tokenizer, folder)
-        adapter.generation_defaults().write(folder, tokenizer.stop_ids if tokenizer else set())
+        save_result(model, adapter.base, tokenizer, folder, defaults=adapter.generation_defaults())
     return drift
 
 

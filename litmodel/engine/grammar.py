@@ -130,12 +130,9 @@ class Grammar:
 
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         if matcher.is_error():
-            cause = next((line for line in matcher.get_error().splitlines() if line.strip()), "")
-            detail = [
-                line.removeprefix("error:").strip()
-                for line in matcher.get_error().splitlines()
-                if line.startswith("error:")
-            ]
+            lines = matcher.get_error().splitlines()
+            cause = next((line for line in lines if line.strip()), "")
+            detail = [line.removeprefix("error:").strip() for line in lines if line.startswith("error:")]
             raise BadOption(self._option, f"cannot be {'followed' if answer else 'compiled'}: {(detail or [cause])[0]}")
         mask = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(bool)
         if self._vocabulary.eos_token < self._vocab_size:

@@ -49,9 +49,8 @@ class ModelRunner:
     def _decode(self, sequences: list[Sequence]) -> Tensor:
         """A token for each, as a (sequences, 1) batch, which is what the decode kernel takes."""
         tensor = partial(torch.tensor, dtype=torch.long, device=self.model.device)
-        tokens, positions, adapter_ids = tensor([(s.tokens[-1], s.n_cached, s.adapter_id) for s in sequences]).T[
-            ..., None
-        ]
+        rows = tensor([(s.tokens[-1], s.n_cached, s.adapter_id) for s in sequences])
+        tokens, positions, adapter_ids = rows.T[..., None]  # (sequences, 1) each
         logits = self.model(
             tokens,
             positions,

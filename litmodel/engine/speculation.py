@@ -67,9 +67,8 @@ class Draft:
             if not self._checked:
                 self.learn(self._n_checked, self._n_checked)
             return logits
-        if (
-            self._checked
-        ):  # the keys of the wrong guesses stay in the cache, beyond `input_pos_maxp1`, until overwritten
+        if self._checked:
+            # The keys of the wrong guesses stay in the cache, beyond `input_pos_maxp1`, until they are overwritten.
             self.learn(self._n_checked, self._n_checked - len(self._checked))
             self._checked = []
 
