@@ -20,6 +20,8 @@ class Config:
     n_embd: int = 768
     tie_embeddings: bool = False  # the head shares the token embedding's weight
     embedding_scale: float = 1.0  # multiplies the token embeddings
+    residual_scale: float = 1.0  # multiplies what attention and the MLP add to the residual stream
+    logit_scale: float = 1.0  # multiplies the logits
     parallel_residual: bool = False  # attention and the MLP both read the block's input
 
     # Attention
@@ -32,6 +34,8 @@ class Config:
     qk_norm: Literal["head", "all"] | None = None  # normalise q and k: each head alone, or all heads as one vector
     attention_softcap: float | None = None  # squashes attention scores into (-cap, cap)
     logit_softcap: float | None = None  # the same for the final logits
+    attention_sinks: bool = False  # each head has a learned score for "no token at all", which can take attention away
+    query_growth: float = 0.0  # past the original context, q grows by this times the log of how many times past
 
     # Positions
     positions: Literal["rope", "learned"] = "rope"
@@ -40,7 +44,7 @@ class Config:
     rope_layers: Sequence[int] | None = None  # the layers that rotate; default: all
     rotary_percentage: float = 1.0  # the share of each head's channels that RoPE rotates
     rope_interleaved: bool = False  # pairs are neighbouring channels, not one from each half
-    rope_scaling: Literal["linear", "llama3", "yarn", "longrope"] | None = None
+    rope_scaling: Literal["linear", "llama3", "yarn", "longrope", "proportional"] | None = None
     rope_factor: float = 1.0  # how many times longer the scaled context is
     rope_original_block_size: int = 0  # the context before scaling; default: block_size
     # llama3, yarn: pairs are judged by how many full turns they make within the original context. Those with fewer than
@@ -51,6 +55,7 @@ class Config:
     # longrope: what slows each pair, in a sequence within the original context and in a longer one
     rope_short_factors: Sequence[float] = ()
     rope_long_factors: Sequence[float] = ()
+    rope_turning_share: float = 1.0  # proportional: the share of the pairs that turn. The slower ones stand still
     rope_magnitude: float = 1.0  # attention_factor: multiplies cos and sin, to keep attention sharp in a scaled context
 
     # Norms
@@ -66,18 +71,59 @@ class Config:
     gated_mlp: bool = True
     activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
 
-    # Mixture of experts
-    n_expert: int = 0  # 0: every layer has one plain MLP
-    n_expert_per_token: int = 2
-    expert_size: int = 0  # an expert's intermediate size; default: intermediate_size
-    expert_layers: Sequence[int] | None = None  # the layers that have experts; default: all
-    renormalize_experts: bool = True  # the chosen experts' weights sum to one
-
     # Biases
     qkv_bias: bool = False
     proj_bias: bool = False
     mlp_bias: bool = False
     lm_head_bias: bool = False
+
+    # The rest are for kinds of layer that most models lack. Each is explained in its file in layers/.
+
+    # experts.py
+    n_expert: int = 0  # 0: every layer has one plain MLP
+    n_expert_per_token: int = 2
+    expert_size: int = 0  # an expert's intermediate size; default: intermediate_size
+    expert_layers: Sequence[int] | None = None  # the layers that have experts; default: all
+    renormalize_experts: bool = True  # the chosen experts' weights sum to one
+    expert_scale: float = 1.0  # and are then multiplied by this
+    router: Literal["softmax", "sigmoid"] = "softmax"  # what turns the router's logits into scores
+    router_bias: bool = False
+    router_fp32: bool = False  # the router computes in fp32, whatever the model does
+    n_expert_groups: int = 1
+    n_expert_groups_per_token: int = 1  # a token's experts all come from its best few groups
+    shared_expert_size: int = 0  # the intermediate size of an MLP that every token goes through; 0: none
+    shared_expert_gate: bool = False
+    swiglu_limit: float | None = None  # if set, the experts' activation is a SwiGLU that is clamped there
+    swiglu_alpha: float = 1.702  # and whose sigmoid is this steep
+
+    # gated_attention.py
+    attention_gate: bool = False
+
+    # delta_net.py and short_conv.py, which keep a state of fixed size in place of keys and values
+    recurrent: Literal["delta_net", "short_conv"] | None = None
+    recurrent_layers: Sequence[int] | None = None  # the layers that have it in place of attention; default: all
+    conv_size: int = 4  # how many tokens the convolution sees
+    conv_bias: bool = False
+    delta_key_heads: int = 0  # default: n_head
+    delta_value_heads: int = 0  # default: delta_key_heads
+    delta_key_size: int = 128
+    delta_value_size: int = 128
+
+    # latent_attention.py. With it, head_size counts only a key's rotated channels
+    kv_latent_size: int = 0  # 0: ordinary attention
+    q_latent_size: int = 0  # 0: queries are made in one step
+    latent_key_size: int = 128  # the channels of a key that are made from the latent
+    latent_value_size: int = 128
+
+    # gemma4.py
+    block: Literal["usual", "gemma4"] = "usual"
+    local_head_size: int = 0  # in layers with a window; default: head_size
+    local_query_groups: int = 0  # likewise; default: n_query_groups
+    keys_as_values: bool = False  # layers with no window have no value projection
+    n_kv_shared_layers: int = 0  # the last so many layers read an earlier layer's keys and values
+    kv_shared_mlp_size: int = 0  # their intermediate size; default: intermediate_size
+    layer_input_size: int = 0  # each layer also gets an embedding of the token, this wide
+    layer_input_vocab_size: int = 0  # default: vocab_size
 
     def __post_init__(self) -> None:
         self._require_positive("vocab_size", "block_size", "n_layer", "n_embd", "n_head")
@@ -86,7 +132,7 @@ class Config:
         self.intermediate_size = self.intermediate_size or 4 * self.n_embd
         self.expert_size = self.expert_size or self.intermediate_size
         self.rope_original_block_size = self.rope_original_block_size or self.block_size
-        self._require_positive("n_query_groups", "head_size", "intermediate_size")
+        self._require_positive("n_query_groups", "head_size", "intermediate_size", "n_expert_groups", "conv_size")
         if self.sliding_window is not None:
             self._require_positive("sliding_window")
         if not isinstance(self.norm_eps, int | float) or self.norm_eps < 0:
@@ -97,6 +143,8 @@ class Config:
             raise LitModelError(f"RoPE turns pairs, so it cannot rotate {self.rope_size} of {self.head_size} channels.")
         if self.n_expert and not 0 < self.n_expert_per_token <= self.n_expert:
             raise LitModelError(f"n_expert_per_token must be from 1 to {self.n_expert}, not {self.n_expert_per_token}.")
+        if self.n_expert % self.n_expert_groups or not 0 < self.n_expert_groups_per_token <= self.n_expert_groups:
+            raise LitModelError("n_expert_groups must divide n_expert, and be at least n_expert_groups_per_token.")
         if self.shared_norm and not self.parallel_residual:
             raise LitModelError("shared_norm needs parallel_residual.")
         pairs = self.rope_size // 2
@@ -119,6 +167,19 @@ class Config:
     def rope_size(self) -> int:
         """How many of a head's channels are rotated."""
         return int(self.head_size * self.rotary_percentage) if self.positions == "rope" else 0
+
+    @property
+    def local_rope_size(self) -> int:
+        """The same in a layer with a window."""
+        return self.local_head_size or self.rope_size
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether some layer keeps a state that later tokens overwrite, so that no sequence can be rewound."""
+        return any(map(self.recurs, range(self.n_layer)))
+
+    def recurs(self, layer: int) -> bool:
+        return self.recurrent is not None and _among(layer, self.recurrent_layers)
 
     def window(self, layer: int) -> int | None:
         return self.sliding_window if _among(layer, self.sliding_layers) else None

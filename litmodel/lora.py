@@ -20,6 +20,10 @@ from torch import Tensor, nn
 from litmodel import config, model
 from litmodel.errors import LitModelError
 
+# For each part of a linear layer that can be adapted, the setting that says whether it is: lora_query, and so on.
+TARGETS = {part: part for part in ("query", "key", "value", "projection", "head")}
+TARGETS |= {"gate": "mlp", "up": "mlp", "down": "mlp", "output_gate": "value"}
+
 
 @dataclass(kw_only=True)
 class Config(config.Config):
@@ -70,10 +74,7 @@ class Config(config.Config):
     @property
     def lora_parts(self) -> set[str]:
         """The names, as `Linear.parts` has them, of what is adapted."""
-        parts = {part for part in ("query", "key", "value", "projection", "head") if getattr(self, f"lora_{part}")}
-        if self.lora_mlp:
-            parts |= {"gate", "up", "down"}
-        return parts
+        return {part for part, target in TARGETS.items() if getattr(self, f"lora_{target}")}
 
 
 class GPT(model.GPT):
@@ -164,9 +165,7 @@ class Linear(model.Linear):
         if self.merged or self.disabled:
             return y
         A, B = self.factors()
-        A, B = A.to(y.dtype), B.to(y.dtype)  # they are trained in fp32, whatever W is
-        low = F.dropout(x, self.dropout, self.training) @ A.T  # (N, r for each adapted part)
-        return torch.addmm(y, low, B.T, alpha=self.scale)  # y + scale * low Bᵀ
+        return add_low_rank(y, F.dropout(x, self.dropout, self.training), A, B, self.scale)
 
     @torch.no_grad()
     def merge(self) -> None:
@@ -179,6 +178,15 @@ class Linear(model.Linear):
             self.lora_A.clear()
             self.lora_B.clear()
             self.merged = True
+
+
+def add_low_rank(y: Tensor, x: Tensor, A: Tensor, B: Tensor, scale: float, unused: Tensor | None = None) -> Tensor:
+    """y + scale * x Aᵀ Bᵀ. If there are many adapters, `unused` (N, r) marks the ranks that a token skips."""
+    A, B = A.to(y.dtype), B.to(y.dtype)  # they are trained in fp32, whatever W is
+    low = x @ A.T  # (N, r)
+    if unused is not None:
+        low = low.masked_fill(unused, 0)
+    return torch.addmm(y, low, B.T, alpha=scale)
 
 
 def merged_weight(W: Tensor, A: Tensor, B: Tensor, scale: float) -> Tensor:

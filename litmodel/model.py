@@ -13,13 +13,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from litmodel import layers
 from litmodel.config import Config, LitModelError
 from litmodel.kernels import spans
 from litmodel.kernels.dispatch import Kernels
@@ -41,7 +43,8 @@ class GPT(nn.Module):
         self.kernels = "auto"  # the fast operations that suit the device. With "torch", only this file's lines run
         self.wte = self.make_embedding()
         self.wpe = Embedding(config.block_size, config.n_embd) if config.positions == "learned" else None
-        self.blocks = nn.ModuleList(Block(self, layer) for layer in range(config.n_layer))
+        self.layer_inputs = layers.make_layer_inputs(self)  # None, in nearly every model
+        self.blocks = nn.ModuleList((layers.block_class(config) or Block)(self, n) for n in range(config.n_layer))
         self.ln_f = self.make_norm(config.n_embd)
         self.lm_head = self.make_linear(config.n_embd, {"head": config.vocab_size}, config.lm_head_bias)
         if config.tie_embeddings:
@@ -63,14 +66,12 @@ class GPT(nn.Module):
         return Embedding(self.config.vocab_size, self.config.n_embd)
 
     def make_attention(self, layer: int) -> Attention:
-        """Likewise for attention."""
-        return Attention(self, layer)
+        """Likewise for attention. A few models have some other kind of layer in its place: see layers/."""
+        return (layers.attention_class(self.config, layer) or Attention)(self, layer)
 
     def make_mlp(self, layer: int) -> nn.Module:
         """Likewise for a block's MLP."""
-        if self.config.has_experts(layer):
-            return MixtureOfExperts(self)
-        return MLP(self, self.config.intermediate_size)
+        return layers.make_mlp(self, layer) or MLP(self, self.config.intermediate_size)
 
     def make_norm(self, size: int) -> Norm:
         """Likewise for every norm."""
@@ -97,11 +98,15 @@ class GPT(nn.Module):
         """That of the activations, as `model.to(dtype)` sets it. A weight of another dtype is cast on use."""
         return self.activation.dtype
 
-    def make_kv_cache(self, batch_size: int, max_seq_length: int) -> KVCache:
-        """An empty cache for `batch_size` sequences (or for that many pages, each `max_seq_length` long)."""
-        shape = (batch_size, self.config.n_query_groups, max_seq_length, self.config.head_size)
-        k = [torch.empty(shape, dtype=self.dtype, device=next(block.parameters()).device) for block in self.blocks]
-        return KVCache(k, [torch.empty_like(keys) for keys in k])
+    def make_kv_cache(self, batch_size: int, max_seq_length: int, n_states: int | None = None) -> KVCache:
+        """An empty cache for `batch_size` sequences; or for that many pages, which `n_states` sequences will share."""
+        cache = KVCache([], [])
+        for layer, block in enumerate(self.blocks):
+            device = next(block.parameters()).device
+            no_heads = torch.empty(batch_size, 0, max_seq_length, 0, dtype=self.dtype, device=device)
+            kind = layers.attention_class(self.config, layer) or Attention
+            kind.extend_cache(cache, self.config, no_heads, n_states or batch_size)
+        return cache
 
     def forward(
         self,
@@ -116,6 +121,7 @@ class GPT(nn.Module):
         logits_at: Tensor | slice | None = None,
         rope_length: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
+        state_rows: Tensor | None = None,
     ) -> Tensor:
         """Return logits of shape (B, T, vocab_size).
 
@@ -131,6 +137,7 @@ class GPT(nn.Module):
             rope_length: The length by which LongRoPE picks its angles, as a chunk of a prompt needs the whole
                 prompt's. A scalar or (S,). Default: `input_pos_maxp1`.
             inputs_embeds: (B, T, n_embd), in place of `idx`: vectors to use where `self.wte(idx)` would be.
+            state_rows: (S,), each sequence's row of `kv_cache.states`, for recurrent layers. Default: s has row s.
         """
         if idx is None or inputs_embeds is not None:
             idx = _stand_in_ids(idx, inputs_embeds, self.config)
@@ -139,6 +146,8 @@ class GPT(nn.Module):
         )
         if inputs_embeds is not None:
             batch = replace(batch, inputs_embeds=inputs_embeds.flatten(0, 1))
+        if state_rows is not None:
+            batch = replace(batch, state_rows=state_rows)
         x = self.transform(idx.flatten(), batch)
         if logits_at is None:
             return self.predict(x, batch).unflatten(0, idx.shape)
@@ -150,11 +159,11 @@ class GPT(nn.Module):
     def transform(self, ids: Tensor, batch: Batch) -> Tensor:
         """(N,) token ids -> (N, n_embd), the residual stream after the last block."""
         x = self.wte(ids, batch) if batch.inputs_embeds is None else batch.inputs_embeds
-        x = x.to(self.dtype)
-        if self.config.embedding_scale != 1:
-            x = x * self.config.embedding_scale
+        x = scaled(x.to(self.dtype), self.config.embedding_scale)
         if self.wpe is not None:
             x = x + self.wpe(batch.input_pos, batch).to(self.dtype)
+        if self.layer_inputs is not None:
+            batch.carried.layer_inputs = self.layer_inputs(ids, x, batch)
         for block in self.blocks:
             x = block(x, batch)
         return x
@@ -162,7 +171,7 @@ class GPT(nn.Module):
     def predict(self, x: Tensor, batch: Batch) -> Tensor:
         """(N, n_embd) -> (N, vocab_size) logits."""
         logits = self.lm_head(self.ln_f(x, batch), batch)
-        return soft_cap(logits, self.config.logit_softcap)
+        return soft_cap(scaled(logits, self.config.logit_scale), self.config.logit_softcap)
 
 
 class Block(nn.Module):
@@ -183,15 +192,17 @@ class Block(nn.Module):
         self.post_norm_2 = norm_if(config.post_norms)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        if (fast := batch.kernels.block(self, x, batch)) is not None:
+            return fast
         normed = self.norm_1(x, batch)
-        attended = self.post_norm_1(self.attn(normed, batch), batch)
+        attended = scaled(self.post_norm_1(self.attn(normed, batch), batch), self.config.residual_scale)
         if self.config.shared_norm:  # the MLP reads what attention read
             x = x + attended
         elif self.config.parallel_residual:  # it reads the stream as it was before attention
             x, normed = x + attended, self.norm_2(x, batch)
         else:
             x, normed = add_and_norm(x, attended, self.norm_2, batch)
-        return x + self.post_norm_2(self.mlp(normed, batch), batch)
+        return x + scaled(self.post_norm_2(self.mlp(normed, batch), batch), self.config.residual_scale)
 
 
 def add_and_norm(x: Tensor, delta: Tensor, norm: Layer, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -205,6 +216,11 @@ def add_and_norm(x: Tensor, delta: Tensor, norm: Layer, batch: Batch) -> tuple[T
 def unchanged(x: Tensor, batch: Batch) -> Tensor:
     """Stands in for a norm that a model lacks."""
     return x
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    """x * factor, at no cost in the many models whose factor is 1."""
+    return x if factor == 1 else x * factor
 
 
 class Attention(nn.Module):
@@ -230,13 +246,21 @@ class Attention(nn.Module):
         if config.qk_norm:
             self.q_norm = gpt.make_norm(config.head_size if config.qk_norm == "head" else q_size)
             self.k_norm = gpt.make_norm(config.head_size if config.qk_norm == "head" else kv_size)
+        self.sinks = nn.Parameter(torch.zeros(config.n_head)) if config.attention_sinks else None
+
+    @staticmethod
+    def extend_cache(cache: KVCache, config: Config, no_heads: Tensor, n_states: int) -> None:
+        """Add one more layer's buffers to a cache. `no_heads` has their rows, length, dtype and device."""
+        shape = no_heads.size(0), config.n_query_groups, no_heads.size(2), config.head_size
+        cache.k.append(no_heads.new_empty(shape))
+        cache.v.append(no_heads.new_empty(shape))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.project(x, batch)
-        rope = None
-        if self.config.rotates(self.layer):
-            rope = batch.local_rope if self.window else batch.rope
-        q, k, v = rotate_and_cache(q, k, v, rope, self.config.rope_interleaved, self.layer, batch)
+        q, k, v = rotate_and_cache(q, k, v, self._angles(batch), self.config.rope_interleaved, self.layer, batch)
+        if growth := self.config.query_growth:  # it keeps attention sharp among very many keys
+            times_past = batch.input_pos[:, None, None] // self.config.rope_original_block_size
+            q = q * (1 + growth * times_past.log1p()).to(q.dtype)
         y = self.attend(q, k, v, batch)  # (N, n_head, head_size)
         return self.proj(y.flatten(1), batch)
 
@@ -251,12 +275,18 @@ class Attention(nn.Module):
             q, k = self.q_norm(q.flatten(1), batch).view_as(q), self.k_norm(k.flatten(1), batch).view_as(k)
         return q, k, v
 
+    def _angles(self, batch: Batch) -> Rope | None:
+        """The angles by which this layer rotates q and k, if it does."""
+        if not self.config.rotates(self.layer):
+            return None
+        return batch.local_rope if self.window else batch.rope
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """The seam between "project and rotate" and "project out": override it to change what tokens see.
 
         If the batch has a cache, k and v are this layer's whole buffers, and the new tokens are already in them.
         """
-        return attention(q, k, v, batch, self.scale, self.window, self.config.attention_softcap)
+        return attention(q, k, v, batch, self.scale, self.window, self.config.attention_softcap, self.sinks)
 
     def extra_repr(self) -> str:
         names = "n_head", "n_query_groups", "head_size"
@@ -289,13 +319,20 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, batch: Batch, scale: float, window: int | None, softcap: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: Batch,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """softmax(q kᵀ * scale) v. Each query reads the keys and values of its own sequence, up to its own position.
 
     k and v are a layer's whole cache if the batch has one, and otherwise those of the batch's own N tokens.
     """
-    if (fast := batch.kernels.attention(q, k, v, batch, scale, window, softcap)) is not None:
+    if (fast := batch.kernels.attention(q, k, v, batch, scale, window, softcap, sinks)) is not None:
         return fast
     dtype = torch.promote_types(q.dtype, torch.float32)  # scores can overflow half precision
     outputs = []
@@ -313,6 +350,8 @@ def attention(
         scores = scores.masked_fill(masked, -math.inf)
 
         weights = scores.softmax(dim=-1)
+        if sinks is not None:  # one more score in the softmax, for a key whose value is zero
+            weights = weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.view(k.size(1), -1, 1, 1))
         outputs.append(torch.einsum("ghtl,gld->tghd", weights, values.to(dtype)))
     return torch.cat(outputs).flatten(1, 2).to(q.dtype)
 
@@ -353,31 +392,6 @@ def gated_activation(gate_up: Tensor, activation: str, batch: Batch) -> Tensor:
         return fast
     gate, up = gate_up.chunk(2, dim=-1)
     return ACTIVATIONS[activation](gate) * up
-
-
-class MixtureOfExperts(nn.Module):
-    """Many MLPs. A router picks a few for each token, and their outputs are averaged by its confidence."""
-
-    def __init__(self, gpt: GPT) -> None:
-        super().__init__()
-        self.config = config = gpt.config
-        self.router = gpt.make_linear(config.n_embd, {"router": config.n_expert}, False)
-        self.experts = nn.ModuleList(MLP(gpt, config.expert_size) for _ in range(config.n_expert))
-
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        router_probs = self.router(x, batch).float().softmax(dim=-1)
-        weights, chosen = router_probs.topk(self.config.n_expert_per_token)  # (N, n_expert_per_token) each
-        if self.config.renormalize_experts:
-            weights = weights / weights.sum(dim=-1, keepdim=True)
-        y = torch.zeros_like(x)
-        # Which experts run depends on the tokens, so the host has to look, and a CUDA graph cannot hold this step.
-        # In training idle ones run too, on no tokens, so that every process has a gradient for every weight.
-        run_all = self.training or torch.compiler.is_compiling()
-        for expert in range(len(self.experts)) if run_all else chosen.unique().tolist():
-            tokens, slot = torch.where(chosen == expert)
-            output = self.experts[expert](x[tokens], batch.select(tokens))
-            y.index_add_(0, tokens, (output * weights[tokens, slot, None]).to(y.dtype))
-        return y
 
 
 class Linear(nn.Module):
@@ -446,11 +460,13 @@ class Embedding(nn.Module):
         return f"{self.weight.size(0)} x {self.weight.size(1)}"
 
 
-def rope_tables(gpt: GPT, input_pos: Tensor, length: Tensor) -> tuple[Rope, Rope]:
+def rope_tables(gpt: GPT, input_pos: Tensor, length: Tensor, kernels: Kernels) -> tuple[Rope, Rope]:
     """cos and sin of each token's angles: for most layers, and for those with a window.
 
     `length` is (N,), the length of each token's sequence. Only LongRoPE uses it.
     """
+    if (fast := kernels.rope_tables(gpt, input_pos, length)) is not None:
+        return fast
     config, dtype = gpt.config, gpt.dtype
     inv_freq, inv_freq_long, inv_freq_local = gpt.rope_bits.view(torch.float32)
     if config.rope_scaling == "longrope":
@@ -465,7 +481,7 @@ def rope_tables(gpt: GPT, input_pos: Tensor, length: Tensor) -> tuple[Rope, Rope
         return cos.to(dtype), sin.to(dtype)
 
     rope = table(inv_freq, config.rope_magnitude)
-    local_rope = table(inv_freq_local, 1.0) if config.rope_local_base else rope
+    local_rope = table(inv_freq_local[: config.local_rope_size // 2], 1.0) if config.rope_local_base else rope
     return rope, local_rope
 
 
@@ -477,7 +493,7 @@ def rope_frequencies(config: Config) -> Tensor:
     pair = torch.arange(config.rope_size // 2, device="cpu")
     exponent = 2 * pair / config.rope_size
     inv_freq, inv_freq_long = scale_frequencies(config, 1.0 / config.rope_base**exponent)
-    inv_freq_local = 1.0 / (config.rope_local_base or config.rope_base) ** exponent
+    inv_freq_local = 1.0 / (config.rope_local_base or config.rope_base) ** (2 * pair / config.local_rope_size)
     return torch.stack([inv_freq, inv_freq_long, inv_freq_local])
 
 
@@ -493,6 +509,7 @@ class KVCache:
 
     k: list[Tensor]
     v: list[Tensor]
+    states: dict[int, tuple[Tensor, ...]] = field(default_factory=dict, kw_only=True)  # of recurrent layers, by layer
 
     @property
     def row_length(self) -> int:
@@ -543,6 +560,8 @@ class Batch:
     kernels: Kernels  # the fast operations
     tokens_each: int | None = None  # T, unless the batch is ragged
     inputs_embeds: Tensor | None = None  # (N, n_embd)
+    state_rows: Tensor | None = None  # (S,)
+    carried: SimpleNamespace = field(default_factory=SimpleNamespace)  # what a layer leaves for later ones, if anything
 
     @staticmethod
     def gather(
@@ -557,42 +576,25 @@ class Batch:
         rope_length: Tensor | None = None,
     ) -> Batch:
         """Flatten the arguments of `GPT.forward` and fill in those left out. On a GPU, nothing here syncs."""
-        if idx.ndim != 2 or idx.numel() == 0:
-            raise LitModelError(f"idx must have the shape (B, T) and hold a token, not {tuple(idx.shape)}.")
-        (B, T), device = idx.shape, idx.device
-        decoding = kv_cache is not None and cu_seqlens is None and T == 1
-        tokens_each = T if cu_seqlens is None else None
-        if cu_seqlens is None:
-            cu_seqlens = torch.arange(0, B * T + 1, T, device=device)
-        S = cu_seqlens.size(0) - 1
-        token = torch.arange(B * T, device=device)
-        sequence_ids = token if decoding else torch.bucketize(token, cu_seqlens[1:], right=True)
-        if input_pos is None:
-            input_pos = token - cu_seqlens[sequence_ids]
-        else:
-            input_pos = input_pos.expand(B, T).contiguous().view(-1)
-        if input_pos_maxp1 is None:
-            input_pos_maxp1 = input_pos.new_zeros(S).scatter_reduce(0, sequence_ids, input_pos + 1, "amax")
-        input_pos_maxp1 = input_pos_maxp1.expand(S)
-
+        where = spans.locate(idx, input_pos, input_pos_maxp1, cu_seqlens)
+        S, kernels = len(where.input_pos_maxp1), Kernels.choose(gpt.kernels, idx.device)
+        decoding = kv_cache is not None and where.tokens_each == 1
         capacity = kv_cache.room(S, page_table) if kv_cache else math.inf
-        spans.check_positions(input_pos, min(gpt.config.block_size, capacity))
-        length = input_pos_maxp1 if rope_length is None else rope_length.expand(S)
-        rope, local_rope = rope_tables(gpt, input_pos, length if decoding else length[sequence_ids])
+        spans.check_positions(where.input_pos, min(gpt.config.block_size, capacity))
+        length = where.input_pos_maxp1 if rope_length is None else rope_length.expand(S)
+        rope, local_rope = rope_tables(
+            gpt, where.input_pos, length if decoding else length[where.sequence_ids], kernels
+        )
         return Batch(
-            input_pos=input_pos,
-            input_pos_maxp1=input_pos_maxp1,
-            cu_seqlens=cu_seqlens,
-            sequence_ids=sequence_ids,
+            **where._asdict(),
             rope=rope,
             local_rope=local_rope,
             kv_cache=kv_cache,
-            cache_slots=kv_cache.slots(sequence_ids, input_pos, page_table) if kv_cache else (),
+            cache_slots=kv_cache.slots(where.sequence_ids, where.input_pos, page_table) if kv_cache else (),
             page_table=page_table,
-            adapter_ids=None if adapter_ids is None else adapter_ids.expand(B, T).contiguous().view(-1),
+            adapter_ids=None if adapter_ids is None else adapter_ids.expand(idx.shape).contiguous().view(-1),
             decoding=decoding,
-            kernels=Kernels.choose(gpt.kernels, device),
-            tokens_each=tokens_each,
+            kernels=kernels,
         )
 
     @property
@@ -612,6 +614,8 @@ class Batch:
 
 def _stand_in_ids(idx: Tensor | None, inputs_embeds: Tensor | None, config: Config) -> Tensor:
     """Ids that only give the batch its shape."""
+    if config.layer_input_size:
+        raise LitModelError("This model looks each token up again in every layer, so it needs idx, and nothing else.")
     if idx is not None or inputs_embeds is None or inputs_embeds.shape[2:] != (config.n_embd,):
         raise LitModelError(f"Give either idx, or inputs_embeds of the shape (B, T, {config.n_embd}).")
     return inputs_embeds.new_zeros(inputs_embeds.shape[:2], dtype=torch.long)

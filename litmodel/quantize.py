@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from litmodel import lora, model
 from litmodel.errors import LitModelError
+from litmodel.kernels import quantized
 from litmodel.kernels.dispatch import Kernels
 
 MODES = ("int8", "int4")
@@ -85,7 +86,7 @@ class Quantized(nn.Module):
         return self.matmul(x, bias, kernels)
 
     def matmul(self, x: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
-        if (fast := kernels.quantized_matmul(x, self, bias)) is not None:
+        if (fast := quantized.matmul(kernels, x, self, bias)) is not None:
             return fast
         return F.linear(x, self.dequantize(x.dtype), bias)
 

@@ -13,6 +13,10 @@ def scale_frequencies(config: Config, frequency: Tensor) -> tuple[Tensor, Tensor
     if config.rope_scaling == "longrope":  # a factor for each pair, found by search
         short, long = frequency / frequency.new_tensor([config.rope_short_factors, config.rope_long_factors])
         return short, long
+    if config.rope_scaling == "proportional":  # the slow pairs do not turn at all
+        n_turning = int(config.rope_turning_share * len(frequency))
+        scaled = frequency / config.rope_factor * (torch.arange(len(frequency), device="cpu") < n_turning)
+        return scaled, scaled
     scaled = torch.lerp(frequency, frequency / config.rope_factor, _slowing(config, frequency))
     return scaled, scaled
 

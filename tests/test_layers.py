@@ -9,7 +9,7 @@ PACKAGE = Path(__file__).parent.parent / "litmodel"
 LAYERS = [  # from the bottom up. A module may import from its own line and from those before it
     "errors files config methods rope_scaling",
     "kernels",
-    "model",
+    "model layers",  # the model asks layers/ what to build, and those build with the model's parts
     "lora adapter adapter_v2 quantize sampling devices logprobs tracing attach steering",
     "tokenizer",
     "checkpoint data engine generate",
@@ -17,7 +17,7 @@ LAYERS = [  # from the bottom up. A module may import from its own line and from
     "train serve evaluate workbench",
     "cli __main__ __init__",
 ]
-RUNS_THE_SOURCE = PACKAGE / "kernels/probes.py"  # beside each kernel, so it alone looks up
+RUN_THE_SOURCE = set(PACKAGE.glob("kernels/probes/*.py"))  # beside each kernel, so they alone look up
 HEIGHT = {name: height for height, layer in enumerate(LAYERS) for name in layer.split()}
 
 
@@ -35,13 +35,13 @@ def imports(file):
     "top", sorted(path.stem for path in PACKAGE.iterdir() if path.suffix == ".py" or (path / "__init__.py").exists())
 )
 def test_imports_point_down(top):
-    files = {*PACKAGE.glob(f"{top}.py"), *PACKAGE.glob(f"{top}/**/*.py")} - {RUNS_THE_SOURCE}
+    files = {*PACKAGE.glob(f"{top}.py"), *PACKAGE.glob(f"{top}/**/*.py")} - RUN_THE_SOURCE
     names = [name for file in files for name in imports(file)]
     ours = {name.split(".")[1] for name in names if name.startswith("litmodel.")}
     others = {name.split(".")[0] for name in names}
     height = HEIGHT.get(top, HEIGHT["lora"])  # a module that is not listed is taken for a new method
     assert [name for name in ours if HEIGHT.get(name, 0) > height] == []
-    assert top != "model" or ours == {"config", "kernels", "rope_scaling"}
+    assert top != "model" or ours == {"config", "kernels", "layers", "rope_scaling"}
     assert not others & {"transformers", "peft"}
     assert top == "cli" or "jsonargparse" not in others
     assert top == "train" or "lightning" not in others

@@ -16,12 +16,10 @@ from litmodel.checkpoint.peft import ModuleUpdate, PeftSettings
 from litmodel.checkpoint.weights import WeightMapping, map_weights
 from litmodel.devices import Placement
 from litmodel.errors import LitModelError
+from litmodel.lora import TARGETS
 from litmodel.model import GPT, Linear
 
 _Factors = tuple[Tensor, Tensor]  # A of (r, in), and B of (out, r) with the scale in it
-_TARGETS = {"gate": "mlp", "up": "mlp", "down": "mlp"} | {
-    part: part for part in ("query", "key", "value", "projection", "head")
-}
 
 
 @dataclass
@@ -114,13 +112,13 @@ def _from_peft(adapter: Adapter, peft: PeftSettings, trains_vocabulary: bool) ->
         model = GPT(replace(base.config, vocab_size=vocab_size))
     mappings = [mapping for mapping in map_weights(base.family, model) if mapping.theirs in updates]
     factors = _factors_by_part(model, mappings, updates, adapter)
-    targets = {_TARGETS[part] for _, part in factors}
+    targets = {TARGETS[part] for _, part in factors}
     own_r, own_alpha = peft.rank_and_alpha("")
     r = max([own_r, *(len(A) for A, _ in factors.values())])
     scale = own_alpha / (math.sqrt(own_r) if peft.rslora else own_r)
     alpha = own_alpha if r == own_r else scale * (math.sqrt(r) if peft.rslora else r)
     settings: dict[str, Any] = {"lora_r": r, "lora_alpha": alpha, "lora_rslora": bool(peft.rslora)}
-    settings |= {f"lora_{target}": target in targets for target in _TARGETS.values()}
+    settings |= {f"lora_{target}": target in targets for target in TARGETS.values()}
     settings |= {"lora_tokens": tokens} if tokens and not trains_vocabulary else {}
 
     values = {}
@@ -141,7 +139,7 @@ def _factors_by_part(
     for mapping in mappings:
         update = updates[mapping.theirs]
         module: Any = model.get_submodule(mapping.ours)
-        adaptable = isinstance(module, Linear) and module.parts.keys() <= _TARGETS.keys()
+        adaptable = isinstance(module, Linear) and module.parts.keys() <= TARGETS.keys()
         if not (adaptable and update.is_plain and update.A is not None and update.B is not None):
             kind = "DoRA" if update.magnitude is not None else "a change that finetune_lora does not train"
             way_out = "Make a model of it with `litmodel merge_lora`, and finetune that"

@@ -26,6 +26,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from litmodel.errors import LitModelError
+from litmodel.lora import add_low_rank
 from litmodel.model import GPT, Batch, Embedding, Linear
 
 Factors = tuple[Tensor, Tensor]  # A of (r, in_features) and B of (r, out_features)
@@ -48,9 +49,7 @@ class StackedLoRA(nn.Module):
             return y
         if (fast := batch.kernels.multi_lora(y, x, self, batch.adapter_ids)) is not None:
             return fast
-        low = F.linear(x, self.A)  # (N, all the ranks)
-        low.masked_fill_(batch.adapter_ids[:, None] != self.owner, 0)
-        return y.addmm_(low, self.B)
+        return add_low_rank(y, x, self.A, self.B.T, scale=1.0, unused=batch.adapter_ids[:, None] != self.owner)
 
     def unstack(self) -> dict[int, Factors]:
         """Each adapter's factors, by id."""

@@ -3,7 +3,7 @@
     dispatch.py    for each call, a fast operation if one may stand in for the source; start here
     backends.py    the table of fast operations, and which kinds run on which device
     source.py      has the source been hooked, overridden or edited?
-    probes.py      does an operation give the source's values, on this device?
+    probes/        does an operation give the source's values, on this device?
     cpu/           the kernels for a CPU, in C
     fallback.py    PyTorch's own fused operations, for where there is no kernel
     head_loss.py   the matmuls and gradients around the cross-entropy, for every back end

@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 _FEW_QUERIES = 8
 
 
-def with_triton(q: Tensor, k: Tensor, v: Tensor, batch: "Batch", rule: dict[str, Any]) -> Tensor | None:
+def with_triton(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, batch: "Batch", rule: dict[str, Any]
+) -> Tensor | None:
+    if sinks is not None:
+        return None
     if batch.kv_cache is not None and torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
         return None  # the kernels have no gradient through a cache
     where = batch.input_pos, batch.input_pos_maxp1, batch.page_table
@@ -26,8 +30,11 @@ def with_triton(q: Tensor, k: Tensor, v: Tensor, batch: "Batch", rule: dict[str,
     return kernels.prefill_attention(q, k, v, batch.cu_seqlens, *where, **rule)
 
 
-def with_native(q: Tensor, k: Tensor, v: Tensor, batch: "Batch", rule: dict[str, Any]) -> Tensor | None:
+def with_native(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, batch: "Batch", rule: dict[str, Any]
+) -> Tensor | None:
     """The engine puts a batch's decoding sequences first. One call takes all those, and then one each prompt."""
+    rule = {**rule, "sinks": sinks}
     where = batch.input_pos_maxp1, batch.page_table
     if batch.decoding:
         return launchers.decode_attention(q, k, v, batch.sequence_ids, batch.input_pos, *where, **rule)
@@ -45,8 +52,10 @@ def with_native(q: Tensor, k: Tensor, v: Tensor, batch: "Batch", rule: dict[str,
     return _join(taken) if len(taken) == len(ys) else None
 
 
-def with_sdpa(q: Tensor, k: Tensor, v: Tensor, batch: "Batch", rule: dict[str, Any]) -> Tensor | None:
-    if rule["softcap"] is not None or not q.dtype == k.dtype == v.dtype:
+def with_sdpa(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, batch: "Batch", rule: dict[str, Any]
+) -> Tensor | None:
+    if rule["softcap"] is not None or sinks is not None or not q.dtype == k.dtype == v.dtype:
         return None
     return _join([fallback.attend(q, k, v, span, rule["scale"], rule["window"]) for span in batch.spans])
 

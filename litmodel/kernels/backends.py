@@ -23,10 +23,10 @@ TITLES = {"triton": "Triton", "native": "CPU", "fallback": "fallback"}
 class Operation(NamedTuple):
     reference: tuple[str, ...]  # the functions, within litmodel, whose lines it takes the place of
     functions: dict[str, str]  # by back end: its function, within litmodel.kernels
+    probe: str | None = None  # what makes its inputs for the check on first use, if it has its own file in probes/
 
     def function(self, backend: str) -> Callable[..., Any]:
-        module, _, name = self.functions[backend].rpartition(".")
-        return getattr(_module(module), name)
+        return look_up(self.functions[backend])
 
 
 _ATTENTION = Operation(
@@ -39,6 +39,7 @@ OPERATIONS = {
     "quantized_matmul": Operation(
         ("quantize.Quantized.matmul", "quantize.Int8.dequantize", "quantize.Int4.dequantize"),
         {"triton": "quantized_matmul.quantized_linear", "native": "cpu.launchers.linear_any_format"},
+        probe="probes.quantized.probe",
     ),
     "norm": Operation(("model.Norm.forward",), {"triton": "norm.rms_norm", "native": "cpu.launchers.rms_norm"}),
     "add_norm": Operation(
@@ -56,11 +57,11 @@ OPERATIONS = {
         {"triton": "activation.gated_activation", "native": "cpu.launchers.gated_activation"},
     ),
     "cross_entropy": Operation(
-        ("model.GPT.predict", "model.Linear.forward", "model.soft_cap"),
+        ("model.GPT.predict", "model.Linear.forward", "model.soft_cap", "model.scaled"),
         {"triton": "cross_entropy.linear_cross_entropy", "fallback": "fallback.linear_cross_entropy"},
     ),
     "multi_lora": Operation(
-        ("engine/lora_manager.StackedLoRA.forward",),
+        ("engine/lora_manager.StackedLoRA.forward", "lora.add_low_rank"),
         {"triton": "multi_lora.add_lora", "native": "cpu.launchers.add_lora"},
     ),
     "sampler": Operation(
@@ -69,15 +70,18 @@ OPERATIONS = {
     ),
 }
 
+_LAYERS = "experts", "gated_attention", "latent_attention", "delta_net", "short_conv", "gemma4"
+
 # These skip Python too, though they are no kernels. A replayed step skips all of its own, so it has whole files.
 SHORTCUTS = {
     "chunked loss": ("model.GPT.forward", "logprobs.cross_entropy", "logprobs.MicroBatch.logits"),
-    "shared prefixes": ("model", "quantize", *SUMMARIES),
+    "shared prefixes": ("model", "quantize", "layers/experts", "layers/gated_attention", *SUMMARIES),
     "replay": (
         "model",
         "sampling",
         "quantize",
         "engine/lora_manager",
+        *(f"layers/{kind}" for kind in _LAYERS),
         *SUMMARIES,
         "generate.decode",
         "engine/runner.DecodeGraphs.step",
@@ -113,6 +117,12 @@ def why_unavailable(backend: str, device_type: str) -> str | None:
     except Exception as error:
         return " ".join(str(error).split()).rstrip(".")
     return None
+
+
+def look_up(path: str) -> Callable[..., Any]:
+    """The function with this dotted path, within litmodel.kernels."""
+    module, _, name = path.rpartition(".")
+    return getattr(_module(module), name)
 
 
 @cache

@@ -4,7 +4,7 @@ Each method of `Kernels` returns an operation's result, or None, and then the so
 
     by structure    a module or method that the operation would skip is hooked or overridden;
     by source       a function that it would skip has been edited since it was checked (source.py);
-    by value        on first use at these shapes it cannot be built, or differs from the source (probes.py).
+    by value        on first use at these shapes it cannot be built, or differs from the source (probes/).
 
 The last two give a note, or an error if those kernels were asked for by name.
 """
@@ -26,7 +26,6 @@ from litmodel.kernels.cpu.launchers import DOT_ROWS, FEW_ROWS
 if TYPE_CHECKING:
     from litmodel.engine.lora_manager import StackedLoRA
     from litmodel.model import GPT, Batch, Rope
-    from litmodel.quantize import Quantized
     from litmodel.sampling import SamplingMetadata
 
 _faults: dict[tuple, str | None] = {}  # what each probe found
@@ -54,22 +53,21 @@ class Kernels:
     def uses(self, backend: str, device: torch.device) -> bool:
         return backend in self.backends and why_unavailable(backend, device.type) is None
 
-    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        shapes = _rows_like(x), *weight.shape, weight.dtype, bias is not None
-        return self._run("matmul", shapes, x, weight, bias)
+    def block(self, block: nn.Module, x: Tensor, batch: "Batch") -> Tensor | None:
+        return None
 
-    def quantized_matmul(self, x: Tensor, weight: "Quantized", bias: Tensor | None) -> Tensor | None:
-        kind = next((kind for kind in ("Int8", "Int4") if source.is_stock(weight, f"quantize.{kind}.dequantize")), None)
-        if kind is None or x.shape[1:] != (weight.in_features,):
-            return None
-        shapes = _rows_like(x), weight.out_features, weight.in_features, kind, bias is not None
-        return self._run("quantized_matmul", shapes, x, *weight.operands(), bias)
+    def rope_tables(self, gpt: "GPT", input_pos: Tensor, length: Tensor) -> "tuple[Rope, Rope] | None":
+        return None
+
+    def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+        shapes = rows_like(x), *weight.shape, weight.dtype, bias is not None
+        return self.run("matmul", shapes, x, weight, bias)
 
     def norm(self, x: Tensor, norm: Any) -> Tensor | None:
         if norm.bias is not None or x.ndim not in (2, 3):  # LayerNorm has no kernel
             return None
         settings = norm.config.norm_eps, norm.config.norm_plus_one
-        return self._run("norm", (x.shape[1:], norm.weight.dtype, *settings), x, norm.weight, *settings)
+        return self.run("norm", (x.shape[1:], norm.weight.dtype, *settings), x, norm.weight, *settings)
 
     def add_norm(self, x: Tensor, change: Tensor, norm: Any) -> tuple[Tensor, Tensor] | None:
         if not source.is_stock(norm, "model.Norm.forward") or source.is_hooked(norm):
@@ -77,7 +75,7 @@ class Kernels:
         if norm.bias is not None or change.shape != x.shape:
             return None
         settings = norm.config.norm_eps, norm.config.norm_plus_one
-        return self._run("add_norm", (x.shape[1:], norm.weight.dtype, *settings), x, change, norm.weight, *settings)
+        return self.run("add_norm", (x.shape[1:], norm.weight.dtype, *settings), x, change, norm.weight, *settings)
 
     def rope(
         self, q: Tensor, k: Tensor, v: Tensor, rope: "Rope | None", interleaved: bool, layer: int, batch: "Batch"
@@ -89,10 +87,18 @@ class Kernels:
         if _needs_grad(list(rope or ())):  # the kernels have no gradient for the angles, nor through a cache
             return None
         shapes = _heads(q, k), rope[0].size(-1) if rope else 0, interleaved, buffers and buffers[0].dtype
-        return self._run("rope", shapes, q, k, v, rope, interleaved, buffers, batch.cache_slots)
+        return self.run("rope", shapes, q, k, v, rope, interleaved, buffers, batch.cache_slots)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, batch: "Batch", scale: float, window: int | None, softcap: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        batch: "Batch",
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+        sinks: Tensor | None,
     ) -> Tensor | None:
         cache, paged = batch.kv_cache, batch.kv_cache is not None and batch.page_table is not None
         if paged and not source.is_stock(cache, "model.KVCache.slots"):
@@ -107,10 +113,12 @@ class Kernels:
             return None
         shapes = _heads(q, k), k.dtype, cache is not None, k.size(2) if paged else None, scale, window, softcap
         rule = {"scale": scale, "window": window, "softcap": softcap}
-        return self._run("decode" if batch.decoding else "prefill", shapes, q, k, v, batch, rule)
+        return self.run(
+            "decode" if batch.decoding else "prefill", (*shapes, sinks is not None), q, k, v, sinks, batch, rule
+        )
 
     def activation(self, gate_up: Tensor, name: str, function: Callable[[Tensor], Tensor]) -> Tensor | None:
-        return self._run("activation", (gate_up.size(-1), name, function), gate_up, name)
+        return self.run("activation", (gate_up.size(-1), name, function), gate_up, name)
 
     def cross_entropy(
         self, gpt: "GPT", x: Tensor, batch: "Batch", targets: Tensor, chunk: int, reduction: str, temperature: float
@@ -128,24 +136,24 @@ class Kernels:
         for kernel in self._candidates("cross_entropy", shapes, [x, head.weight]):
             x = gpt.ln_f(x, batch)
             bias: Tensor | None = head.bias
-            if temperature != 1:  # to divide all of these is to divide the logits
-                x, softcap = x / temperature, softcap and softcap / temperature
-                bias = None if bias is None else bias / temperature
+            softcap = softcap and softcap / temperature
+            if (divisor := temperature / gpt.config.logit_scale) != 1:  # to divide these two is to divide the logits
+                x, bias = x / divisor, None if bias is None else bias / divisor
             return kernel(x, head.weight, bias, targets, softcap, chunk, reduction)
         return None
 
     def multi_lora(self, y: Tensor, x: Tensor, stack: "StackedLoRA", adapter_ids: Tensor) -> Tensor | None:
-        if _needs_grad([y, x]):
+        if _needs_grad([y, x]) or x.dtype != stack.A.dtype:
             return None
-        shapes = _rows_like(x), x.size(1), y.size(1)
+        shapes = rows_like(x), x.size(1), y.size(1)
         factors = stack.A, stack.B, stack.table
-        return self._run("multi_lora", shapes, y, x, *factors, adapter_ids, max(stack.ranks.values()))
+        return self.run("multi_lora", shapes, y, x, *factors, adapter_ids, max(stack.ranks.values()))
 
     def sampler(self, logits: Tensor, settings: "SamplingMetadata", positions: Tensor) -> Tensor | None:
         by_row = settings.temperature, settings.top_k, settings.top_p, settings.min_p, settings.seed, positions
-        return self._run("sampler", (logits.size(1),), logits.detach(), *by_row)
+        return self.run("sampler", (logits.size(1),), logits.detach(), *by_row)
 
-    def _run(self, name: str, shapes: tuple, *arguments: Any) -> Any:
+    def run(self, name: str, shapes: tuple, *arguments: Any) -> Any:
         """The result from the first back end that takes these arguments. `shapes` is what its probe is given."""
         if self.backends:
             for kernel in self._candidates(name, shapes, list(_tensors(arguments))):
@@ -193,7 +201,7 @@ class _NoKernels(Kernels):
     def _decline(self, *arguments: Any) -> None:
         return None
 
-    matmul = quantized_matmul = norm = add_norm = rope = attention = _decline  # type: ignore[assignment]
+    block = rope_tables = matmul = norm = add_norm = rope = attention = _decline  # type: ignore[assignment]
     activation = cross_entropy = multi_lora = sampler = _decline  # type: ignore[assignment]
 
 
@@ -210,8 +218,8 @@ class Unchecked(Kernels):
     def _fault(self, name: str, backend: str, probe: tuple) -> None:
         return None
 
-    def _run(self, name: str, shapes: tuple, *arguments: Any) -> Any:
-        if (result := super()._run(name, shapes, *arguments)) is None:
+    def run(self, name: str, shapes: tuple, *arguments: Any) -> Any:
+        if (result := super().run(name, shapes, *arguments)) is None:
             raise Declined(f"the {TITLES[self.backends[0]]} {name} kernel does not take these inputs")
         return result
 
@@ -246,7 +254,7 @@ def _needs_grad(tensors: list[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
 
 
-def _rows_like(x: Tensor) -> int:
+def rows_like(x: Tensor) -> int:
     """A matmul takes its route by the number of rows. This is a number that takes the same route as that of x."""
     if x.is_cpu:
         # Up to so many rows -> a few that go the same way.

@@ -1,4 +1,4 @@
-"""A batch's lengths as Python numbers, for the paths that slice by them. The kernels read them on the device."""
+"""Which of a batch's tokens belong to which sequence: as tensors for the kernels, and as slices for the source."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,6 +13,35 @@ if TYPE_CHECKING:
     from litmodel.model import Batch
 
 
+class Layout(NamedTuple):
+    """The fields of `Batch` that say where each token is."""
+
+    input_pos: Tensor
+    input_pos_maxp1: Tensor
+    cu_seqlens: Tensor
+    sequence_ids: Tensor
+    tokens_each: int | None
+
+
+def locate(idx: Tensor, input_pos: Tensor | None, input_pos_maxp1: Tensor | None, cu_seqlens: Tensor | None) -> Layout:
+    """Flatten these arguments of `GPT.forward`, and work out those that were left out."""
+    if idx.ndim != 2 or idx.numel() == 0:
+        raise LitModelError(f"idx must have the shape (B, T) and hold a token, not {tuple(idx.shape)}.")
+    (B, T), device = idx.shape, idx.device
+    tokens_each = T if cu_seqlens is None else None
+    if cu_seqlens is None:
+        cu_seqlens = torch.arange(0, B * T + 1, T, device=device)
+    S = cu_seqlens.size(0) - 1
+    token = torch.arange(B * T, device=device)
+    sequence_ids = token if tokens_each == 1 else torch.bucketize(token, cu_seqlens[1:], right=True)
+    if input_pos is None:
+        input_pos = (token - cu_seqlens[sequence_ids]).view(B, T)
+    input_pos = input_pos.expand(B, T).contiguous().view(-1)
+    if input_pos_maxp1 is None:
+        input_pos_maxp1 = input_pos.new_zeros(S).scatter_reduce(0, sequence_ids, input_pos + 1, "amax")
+    return Layout(input_pos, input_pos_maxp1.expand(S), cu_seqlens, sequence_ids, tokens_each)
+
+
 class Span(NamedTuple):
     """One sequence of a batch."""
 
@@ -21,6 +50,7 @@ class Span(NamedTuple):
     query_pos: Tensor  # the same, on the device
     key_pos: Tensor  # the position of each of its keys
     where: int | Tensor | None  # the keys are in this row of the cache, in these slots of it, or in the batch itself
+    sequence: int = 0  # its number in the batch
 
     @property
     def length(self) -> int:
@@ -33,7 +63,10 @@ class Span(NamedTuple):
             return kv[self.tokens].transpose(0, 1)
         if isinstance(self.where, int):
             return kv[self.where, :, : self.length]  # the trim: work grows with the tokens, not with the cache
-        return F.embedding(self.where.to(kv.device), kv.flatten(0, 2))
+        rows, offsets = self.where.to(kv.device)
+        _, n_groups, row_length, _ = kv.shape
+        groups = torch.arange(n_groups, device=kv.device)[:, None]
+        return F.embedding((rows * n_groups + groups) * row_length + offsets, kv.flatten(0, 2))
 
 
 def split(batch: "Batch") -> list[Span]:
@@ -88,18 +121,16 @@ def _span(batch: "Batch", sequence: int, tokens: slice, positions: list[int], le
     query_pos = batch.input_pos[tokens]
     if batch.kv_cache is None:
         in_order = torch.arange(query_pos.size(0), device=query_pos.device)
-        return Span(tokens, positions, in_order, in_order, None)
+        return Span(tokens, positions, in_order, in_order, None, sequence)
     key_pos = batch.kv_cache.key_positions(sequence, length).to(query_pos.device)
     where = sequence if batch.page_table is None else _slots(batch, sequence, key_pos)
-    return Span(tokens, positions, query_pos, key_pos, where)
+    return Span(tokens, positions, query_pos, key_pos, where, sequence)
 
 
 def _slots(batch: "Batch", sequence: int, positions: Tensor) -> Tensor:
-    """The (n_query_groups, length) slots of a sequence's keys, counted through the whole cache."""
+    """(2, length): the cache's row, and the offset in it, of each of a sequence's keys."""
     cache: Any = batch.kv_cache
-    rows, offsets = cache.slots(torch.full_like(positions, sequence), positions, batch.page_table)
-    groups = torch.arange(cache.k[0].size(1), device=positions.device)
-    return (rows * len(groups) + groups[:, None]) * cache.row_length + offsets
+    return torch.stack(cache.slots(torch.full_like(positions, sequence), positions, batch.page_table))
 
 
 @replayed_as_python

@@ -58,9 +58,11 @@ INLINE void attend(Softmax *state, const float *q, const float *k, const float *
 }
 
 // Weigh each split's part by its share of the softmax's denominator. A query that saw no key gets zeros.
-static void merge(float *partial, i64 n_splits, i64 head_size, float *y) {
-  float max = -INFINITY, sum = 0;
+// A sink is one more score in the denominator; -infinity is none.
+static void merge(float *partial, i64 n_splits, i64 head_size, float sink, float *y) {
+  float max = sink;
   for (i64 split = 0; split < n_splits; split++) max = MAX(softmax_at(partial, split, head_size)->max, max);
+  float sum = expf(sink - max);
   memset(y, 0, 4 * head_size);
   for (i64 split = 0; split < n_splits; split++) {
     const Softmax *part = softmax_at(partial, split, head_size);
@@ -74,10 +76,11 @@ static void merge(float *partial, i64 n_splits, i64 head_size, float *y) {
 // q and y are (N, n_head, head_size), and k and v are (n_rows, n_groups, row_length, head_size).
 // Query n belongs to sequence sequences[n]. Without a page table, a sequence is the row of that number.
 // `partial` has room for (N, n_head, n_splits) softmaxes. A window or a softcap of 0 is none.
+// `sinks` is (n_head,), or NULL.
 void decode_attention(const float *q, const float *k, const float *v, float *y, float *partial, const i64 *sequences,
                       const i64 *input_pos, const i64 *input_pos_maxp1, const i64 *page_table, i64 n_pages, i64 N,
                       i64 n_head, i64 n_groups, i64 head_size, i64 n_rows, i64 row_length, i64 n_splits, double scale,
-                      i64 window, double softcap, i64 threads) {
+                      i64 window, double softcap, const float *sinks, i64 threads) {
   i64 group_size = n_head / n_groups;
 #pragma omp parallel num_threads(threads)
   {
@@ -119,7 +122,9 @@ void decode_attention(const float *q, const float *k, const float *v, float *y, 
         }
 
 #pragma omp for
-    for (i64 head = 0; head < N * n_head; head++)
-      merge(partial + head * n_splits * (2 + head_size), n_splits, head_size, y + head * head_size);
+    for (i64 head = 0; head < N * n_head; head++) {
+      float sink = sinks ? sinks[head % n_head] : -INFINITY;
+      merge(partial + head * n_splits * (2 + head_size), n_splits, head_size, sink, y + head * head_size);
+    }
   }
 }

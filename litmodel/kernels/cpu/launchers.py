@@ -18,7 +18,7 @@ _ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3}
 DOT_ROWS = 12  # with more, matmul.c transposes x
 FEW_ROWS = 512  # with more, the BLAS is as fast as our register tiles
 _SLAB = 2**22  # how many weights are widened for it at a time
-_WIDEST_HEAD = 512  # prefill.c keeps a tile of queries on its thread's stack
+_WIDEST_HEAD = 576  # prefill.c keeps a tile of queries on its thread's stack
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
@@ -139,12 +139,13 @@ def decode_attention(
     scale: float,
     window: int | None,
     softcap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor | None:
     """Attention for N single queries. `sequences` (N,) says whose each is; the rest is as in decode.py."""
     N, n_head, head_size = q.shape
     if q.dtype != torch.float32 or not _is_cache(k, v, head_size) or n_head % k.size(1):
         return None
-    if not sequences.shape == input_pos.shape == (N,):
+    if not sequences.shape == input_pos.shape == (N,) or (sinks is not None and sinks.shape != (n_head,)):
         return None
     if page_table is not None and len(page_table) < len(input_pos_maxp1):
         return None
@@ -156,12 +157,21 @@ def decode_attention(
     pages = (None, 1) if page_table is None else (_int64(page_table), page_table.size(1))
     where = _int64(sequences), _int64(input_pos), _int64(input_pos_maxp1), *pages
     sizes = N, n_head, n_groups, head_size, n_rows, row_length, n_splits
-    call("decode_attention", _fp32(q), k, v, y, partial, *where, *sizes, float(scale), window, float(softcap or 0))
+    options = float(scale), window, float(softcap or 0), None if sinks is None else _fp32(sinks)
+    call("decode_attention", _fp32(q), k, v, y, partial, *where, *sizes, *options)
     return y
 
 
 def prefill_attention(
-    q: Tensor, k: Tensor, v: Tensor, input_pos: Tensor, *, scale: float, window: int | None, softcap: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    input_pos: Tensor,
+    *,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None = None,
 ) -> Tensor | None:
     """Attention within one sequence. q is (T, n_head, head_size), and k and v are (n_groups, L, head_size)."""
     (T, n_head, head_size), (n_groups, L, _) = q.shape, k.shape
@@ -169,13 +179,15 @@ def prefill_attention(
         return None
     if n_head % n_groups or input_pos.shape != (T,) or head_size > _WIDEST_HEAD:
         return None
+    if sinks is not None and sinks.shape != (n_head,):
+        return None
 
     y = q.new_empty(q.shape)
     k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (k, v))
     keys = k, k.stride(0), k.stride(1)
     values = v, v.stride(0), v.stride(1)
     sizes = T, L, n_head, n_groups, head_size
-    options = float(scale), window, float(softcap or 0)
+    options = float(scale), window, float(softcap or 0), None if sinks is None else _fp32(sinks)
     call("prefill_attention", _fp32(q), *keys, *values, y, _int64(input_pos), *sizes, *options)
     return y
 

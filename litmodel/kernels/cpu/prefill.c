@@ -36,7 +36,7 @@ INLINE void add_product(PerQuery *out, Matrix a, const PerQuery *b, i64 n_rows, 
 
 // One head's `count` queries, which lie `stride` apart in q and in y. k and v are (L, head_size).
 static void attend(const float *q, Matrix k, Matrix v, float *y, const i64 *input_pos, i64 count, i64 stride, i64 L,
-                   i64 head_size, float scale, int32_t window, float softcap) {
+                   i64 head_size, float scale, int32_t window, float softcap, const float *sink) {
   PerQuery ALIGNED queries[head_size], acc[head_size], scores[KEYS], max, sum;
   ints position[WIDTH];
   i64 start = L, end = 0;  // the keys that any of these queries can see
@@ -48,7 +48,10 @@ static void attend(const float *q, Matrix k, Matrix v, float *y, const i64 *inpu
     end = MAX(end, MIN(p + 1, L));
   }
   memset(acc, 0, sizeof acc);
-  for (int w = 0; w < WIDTH; w++) max[w] = full(-1e30f), sum[w] = full(0);
+  for (int w = 0; w < WIDTH; w++) {  // a sink is a first key, with a score of its own and a value of zero
+    max[w] = full(sink ? MAX(*sink, -1e30f) : -1e30f);
+    sum[w] = full(sink ? 1 : 0);
+  }
 
   for (; start < end; start += KEYS) {
     i64 n_keys = MIN(KEYS, end - start);
@@ -82,10 +85,11 @@ static void attend(const float *q, Matrix k, Matrix v, float *y, const i64 *inpu
 }
 
 // q and y are (T, n_head, head_size). k and v are (n_groups, L, head_size), each with strides of its own.
-// A window or a softcap of 0 is none.
+// A window or a softcap of 0 is none. `sinks` is (n_head,), or NULL.
 void prefill_attention(const float *q, const float *k, i64 k_group_stride, i64 k_token_stride, const float *v,
                        i64 v_group_stride, i64 v_token_stride, float *y, const i64 *input_pos, i64 T, i64 L, i64 n_head,
-                       i64 n_groups, i64 head_size, double scale, i64 window, double softcap, i64 threads) {
+                       i64 n_groups, i64 head_size, double scale, i64 window, double softcap, const float *sinks,
+                       i64 threads) {
   window = window ? MIN(window, INT32_MAX) : INT32_MAX;
 #pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic)
   for (i64 head = 0; head < n_head; head++)
@@ -94,6 +98,6 @@ void prefill_attention(const float *q, const float *k, i64 k_group_stride, i64 k
       Matrix keys = {k + group * k_group_stride, k_token_stride, 1};
       Matrix values = {v + group * v_group_stride, v_token_stride, 1};
       attend(q + first, keys, values, y + first, input_pos + token, MIN(QUERIES, T - token), n_head * head_size, L,
-             head_size, scale, window, softcap);
+             head_size, scale, window, softcap, sinks ? sinks + head : NULL);
     }
 }

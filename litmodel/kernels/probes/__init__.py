@@ -5,7 +5,6 @@ It is there to catch a kernel that is wrong on some device. `litmodel kernels ch
 
 import math
 from collections.abc import Callable
-from copy import deepcopy
 from dataclasses import fields
 from functools import partial
 from itertools import accumulate
@@ -16,9 +15,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from litmodel import model, quantize, sampling
+from litmodel import model, sampling
 from litmodel.engine.lora_manager import StackedLoRA
-from litmodel.kernels.backends import OPERATIONS
+from litmodel.kernels.backends import OPERATIONS, look_up
 from litmodel.kernels.dispatch import Declined, Kernels, Unchecked
 
 Heads = tuple[int, int, int]  # n_head, n_query_groups, head_size
@@ -58,7 +57,8 @@ def find_fault(
     plain_saving = torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x)
     try:
         with torch.autocast(device.type, enabled=False), torch.set_grad_enabled(grad), plain_saving:
-            inputs, run = _PROBES[name](Random(device, dtype), *shapes)
+            make_probe = look_up(path) if (path := OPERATIONS[name].probe) else _PROBES[name]
+            inputs, run = make_probe(Random(device, dtype), *shapes)
             exact = torch.float32 if device.type == "mps" else torch.float64
             theirs = [x.to(exact, copy=True) for x in inputs]
             ours = _results(partial(run, Unchecked(backend)), inputs, grad)
@@ -138,22 +138,6 @@ def _matmul(random: Random, rows: int, out_features: int, in_features: int, stor
     return inputs, lambda kernels, x, *parameters: linear_with(*parameters)(x, batch_with(kernels))
 
 
-def _quantized_matmul(random: Random, rows: int, out_features: int, in_features: int, kind: str, bias: bool) -> Probe:
-    """A few rows of weights, repeated to fill the kernel's. Quantising them all would take long, and much memory."""
-    count = random.outputs(out_features)
-    few = getattr(quantize, kind)(random.normal(_CPU_OUTPUTS, in_features) + 0.3)
-    many = deepcopy(few)
-    repeated = torch.arange(count, device=random.device) % _CPU_OUTPUTS
-    many.out_features, many.codes, many.scale_bits = count, few.codes[repeated], few.scale_bits[repeated]
-
-    def run(kernels: Kernels, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if kernels.backends:
-            return many.matmul(x, None if bias is None else bias[repeated], kernels)
-        return few.matmul(x, bias, kernels)[:, repeated]
-
-    return [random.normal(rows, in_features)] + [random.normal(_CPU_OUTPUTS)] * bias, run
-
-
 def _norm(random: Random, shape: tuple[int, ...], stored: torch.dtype, eps: float, plus_one: bool) -> Probe:
     inputs = [random.normal(3, *shape), random.normal(shape[-1], dtype=stored)]
     return inputs, lambda kernels, x, weight: norm_with(weight, eps, plus_one)(x, batch_with(kernels))
@@ -199,11 +183,14 @@ def _attention(
     }
     kv_shape = (3 * n_pages, n_groups, row_length, head_size) if cached else (sum(new), n_groups, head_size)
 
-    def run(kernels: Kernels, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        batch = batch_with(kernels, kv_cache=model.KVCache([k], [v]) if cached else None, **where)
-        return model.attention(q, k, v, batch, *rule)
+    *rule_itself, has_sinks = rule
 
-    return [random.normal(sum(new), n_head, head_size), *random.normal(2, *kv_shape, dtype=kv_dtype)], run
+    def run(kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+        batch = batch_with(kernels, kv_cache=model.KVCache([k], [v]) if cached else None, **where)
+        return model.attention(q, k, v, batch, *rule_itself, sinks=sinks)  # type: ignore[misc]
+
+    inputs = [random.normal(sum(new), n_head, head_size), *random.normal(2, *kv_shape, dtype=kv_dtype)]
+    return inputs + [random.normal(n_head)] * has_sinks, run
 
 
 def _activation(random: Random, size: int, name: str, function: Callable[[Tensor], Tensor]) -> Probe:
@@ -254,7 +241,6 @@ def _sampler(random: Random, vocab_size: int) -> Probe:
 
 _PROBES: dict[str, Callable[..., Probe]] = {
     "matmul": _matmul,
-    "quantized_matmul": _quantized_matmul,
     "norm": _norm,
     "add_norm": _add_norm,
     "rope": _rope,

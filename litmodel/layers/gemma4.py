@@ -1,0 +1,148 @@
+"""Gemma 4's block. It is the usual one, with norms before and after, and these additions:
+
+- Layers with a window have narrower heads than those without, and the latter may use their keys as their values.
+- The last layers make no keys or values. They read those of the last layer of their kind that did (shared KV).
+- Experts work beside the MLP, not in its place.
+- Every layer gets a small embedding of the token, all its own (per-layer inputs), and ends by scaling the stream.
+"""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from litmodel import model
+from litmodel.config import Config
+from litmodel.errors import LitModelError
+from litmodel.layers.experts import MixtureOfExperts, run_experts
+from litmodel.model import ACTIVATIONS, GPT, MLP, Batch, Embedding, KVCache, apply_rope, rotate_and_cache
+
+
+class Block(model.Block):
+    layer_scalar: Tensor
+
+    def __init__(self, gpt: GPT, layer: int) -> None:
+        super().__init__(gpt, layer)
+        config, self.layer = gpt.config, layer
+        self.register_buffer("layer_scalar", torch.ones(1))
+        if config.has_experts(layer):
+            self.moe = Experts(gpt)
+            self.mlp_norm = gpt.make_norm(config.n_embd)
+        if config.layer_input_size:
+            self.input_gate = gpt.make_linear(config.n_embd, {"layer_input": config.layer_input_size}, False)
+            self.input_proj = gpt.make_linear(config.layer_input_size, {"layer_input": config.n_embd}, False)
+            self.input_norm = gpt.make_norm(config.n_embd)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        config = self.config
+        attended = self.post_norm_1(self.attn(self.norm_1(x, batch), batch), batch)
+        x, normed = model.add_and_norm(x, attended, self.norm_2, batch)
+        y = self.mlp(normed, batch)
+        if config.has_experts(self.layer):
+            y = self.mlp_norm(y, batch) + self.moe(x, batch)
+        x = x + self.post_norm_2(y, batch)
+        if config.layer_input_size:
+            gate = ACTIVATIONS[config.activation](self.input_gate(x, batch))
+            own_input = batch.carried.layer_inputs[:, self.layer].to(x.device)
+            x = x + self.input_norm(self.input_proj(gate * own_input, batch), batch)
+        return x * self.layer_scalar.to(x.dtype)
+
+
+def make_mlp(gpt: GPT, layer: int) -> MLP:
+    """A layer that has no keys or values to make may have a wider MLP instead."""
+    config = gpt.config
+    return MLP(gpt, (_shares_kv(config, layer) and config.kv_shared_mlp_size) or config.intermediate_size)
+
+
+class Attention(model.Attention):
+    def __init__(self, gpt: GPT, layer: int) -> None:
+        super().__init__(gpt, layer)
+        self.config = config = _as_seen_by(gpt.config, layer)
+        q_size, kv_size = config.n_head * config.head_size, config.n_query_groups * config.head_size
+        parts = {"query": q_size, "key": kv_size, "value": kv_size}
+        self.q_norm, self.k_norm = gpt.make_norm(config.head_size), gpt.make_norm(config.head_size)
+        if _shares_kv(config, layer):
+            del parts["key"], parts["value"], self.k_norm
+        elif config.keys_as_values and not self.window:
+            del parts["value"]
+        self.qkv = gpt.make_linear(config.n_embd, parts, config.qkv_bias)
+        self.proj = gpt.make_linear(q_size, {"projection": config.n_embd}, config.proj_bias)
+
+    @staticmethod
+    def extend_cache(cache: KVCache, config: Config, no_heads: Tensor, n_states: int) -> None:
+        layer = len(cache.k)
+        if _shares_kv(config, layer):
+            cache.k.append(no_heads)
+            cache.v.append(no_heads)
+        else:
+            model.Attention.extend_cache(cache, _as_seen_by(config, layer), no_heads, n_states)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        config, kind = self.config, "local_kv" if self.window else "global_kv"
+        heads = self.qkv(x, batch).view(x.size(0), -1, config.head_size)
+        q, rope = self.q_norm(heads[:, : config.n_head], batch), self._angles(batch)
+        if _shares_kv(config, self.layer):
+            q = q if rope is None else apply_rope(q, *rope, config.rope_interleaved).to(q.dtype)
+            k, v = (each.to(x.device) for each in getattr(batch.carried, kind))
+        else:
+            k = heads[:, config.n_head : config.n_head + config.n_query_groups]
+            v = heads[:, -config.n_query_groups :]  # with no value projection, these are the same heads as k
+            k, v = self.k_norm(k, batch), unweighted_norm(v, config)
+            q, k, v = rotate_and_cache(q, k, v, rope, config.rope_interleaved, self.layer, batch)
+            if config.n_kv_shared_layers:
+                setattr(batch.carried, kind, (k, v))
+        return self.proj(self.attend(q, k, v, batch).flatten(1), batch)
+
+
+class Experts(MixtureOfExperts):
+    """The router and the experts each normalise the stream in their own way, and each expert has a learned scale."""
+
+    def __init__(self, gpt: GPT) -> None:
+        super().__init__(gpt)
+        self.scale = nn.Parameter(torch.ones(self.config.n_embd))
+        self.per_expert_scale = nn.Parameter(torch.ones(self.config.n_expert))
+        self.norm, self.post_norm = gpt.make_norm(self.config.n_embd), gpt.make_norm(self.config.n_embd)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        for_router = unweighted_norm(x, self.config) * self.scale.to(x.dtype) * self.config.n_embd**-0.5
+        weights, chosen = self.route(for_router, batch)
+        y = run_experts(self.experts, self.norm(x, batch), weights * self.per_expert_scale[chosen], chosen, batch)
+        return self.post_norm(y, batch)
+
+
+class LayerInputs(nn.Module):
+    """(N, n_layer, layer_input_size): half from a second table of tokens, and half from the usual embedding x."""
+
+    def __init__(self, gpt: GPT) -> None:
+        super().__init__()
+        self.config = config = gpt.config
+        width = config.n_layer * config.layer_input_size
+        self.table = Embedding(config.layer_input_vocab_size or config.vocab_size, width)
+        self.linear = gpt.make_linear(config.n_embd, {"layer_input": width}, False)
+        self.norm = gpt.make_norm(config.layer_input_size)
+        if len(self.table.weight) < config.vocab_size:
+            sizes = f"{config.vocab_size} tokens, and its per-layer inputs have rows for {len(self.table.weight)}"
+            raise LitModelError(f"The model would have {sizes}. Its vocabulary cannot grow.")
+
+    def forward(self, ids: Tensor, x: Tensor, batch: Batch) -> Tensor:
+        config, by_layer = self.config, (self.config.n_layer, self.config.layer_input_size)
+        looked_up = self.table(ids, batch).to(x.dtype).unflatten(1, by_layer) * config.layer_input_size**0.5
+        projected = self.linear(x, batch).unflatten(1, by_layer) * config.n_embd**-0.5
+        return (self.norm(projected, batch) + looked_up) * 2**-0.5
+
+
+def unweighted_norm(x: Tensor, config: Config) -> Tensor:
+    return F.rms_norm(x.float(), x.shape[-1:], eps=config.norm_eps).to(x.dtype)
+
+
+def _shares_kv(config: Config, layer: int) -> bool:
+    return layer >= config.n_layer - config.n_kv_shared_layers
+
+
+def _as_seen_by(config: Config, layer: int) -> Config:
+    """The Config, with this layer's own sizes of head."""
+    if not config.window(layer):
+        return config
+    head_size, n_groups = config.local_head_size or config.head_size, config.local_query_groups or config.n_query_groups
+    return replace(config, head_size=head_size, n_query_groups=n_groups)

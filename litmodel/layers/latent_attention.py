@@ -1,0 +1,117 @@
+"""Multi-head latent attention (MLA; DeepSeek-V2): all heads' keys and values come from one small vector a token.
+
+    latent, k_rope = down(x)                only these two are cached: 576 numbers a token, in place of 40,960
+    k, v = up(latent)                       for each head. Every head's key also gets the same rotated k_rope
+
+`up` is linear, so it can be moved to the other side of both products: q·(W c) = (Wᵀ q)·c. All heads then attend to the
+latent itself, as in multi-query attention, and no past token's keys are ever made again. This is "absorption".
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from litmodel.config import Config
+from litmodel.kernels import source
+from litmodel.model import GPT, Batch, KVCache, Norm, apply_rope, attention, rotate_and_cache
+
+
+class LatentAttention(nn.Module):
+    def __init__(self, gpt: GPT, layer: int) -> None:
+        super().__init__()
+        self.config = config = gpt.config
+        self.layer = layer
+        key_size = config.latent_key_size + config.head_size
+        self.scale = config.attention_scale or key_size**-0.5
+        if config.q_latent_size:
+            self.q_down = gpt.make_linear(config.n_embd, {"query": config.q_latent_size}, config.qkv_bias)
+            self.q_norm = _latent_norm(gpt, config.q_latent_size)
+            self.q_up = gpt.make_linear(config.q_latent_size, {"query": config.n_head * key_size}, False)
+        else:
+            self.query = gpt.make_linear(config.n_embd, {"query": config.n_head * key_size}, False)
+        self.kv_down = gpt.make_linear(
+            config.n_embd, {"key": config.kv_latent_size + config.head_size}, config.qkv_bias
+        )
+        self.kv_norm = _latent_norm(gpt, config.kv_latent_size)
+        kv_size = config.n_head * (config.latent_key_size + config.latent_value_size)
+        self.kv_up = gpt.make_linear(config.kv_latent_size, {"value": kv_size}, False)
+        y_size = config.n_head * config.latent_value_size
+        self.proj = gpt.make_linear(y_size, {"projection": config.n_embd}, config.proj_bias)
+
+    @staticmethod
+    def extend_cache(cache: KVCache, config: Config, no_heads: Tensor, n_states: int) -> None:
+        """One head, whose keys are also its values."""
+        latents = no_heads.new_empty(no_heads.size(0), 1, no_heads.size(2), config.kv_latent_size + config.head_size)
+        cache.k.append(latents)
+        cache.v.append(latents)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        config = self.config
+        if config.q_latent_size:
+            q = self.q_up(self.q_norm(self.q_down(x, batch), batch), batch)
+        else:
+            q = self.query(x, batch)
+        q, q_rope = q.unflatten(1, (config.n_head, -1)).split([config.latent_key_size, config.head_size], dim=-1)
+        latent, k_rope = self.kv_down(x, batch)[:, None].split([config.kv_latent_size, config.head_size], dim=-1)
+        q_rope = apply_rope(q_rope, *batch.rope, config.rope_interleaved).to(q.dtype)
+        k_rope = apply_rope(k_rope, *batch.rope, config.rope_interleaved).to(q.dtype)
+        latents = torch.cat([self.kv_norm(latent, batch), k_rope], dim=-1)  # (N, 1, kv_latent_size + head_size)
+
+        if batch.kv_cache is None:
+            y = self.attend_expanded(torch.cat([q, q_rope], dim=-1), latents, batch)
+        else:
+            y = self.attend_absorbed(q, q_rope, latents, batch)
+        return self.proj(y.flatten(1), batch)
+
+    def attend_expanded(self, q: Tensor, latents: Tensor, batch: Batch) -> Tensor:
+        """Make every head's keys and values, and attend as usual. With no past tokens, this is the cheaper way."""
+        config = self.config
+        latent, k_rope = latents.split([config.kv_latent_size, config.head_size], dim=-1)
+        kv = self.kv_up(latent[:, 0], batch).unflatten(1, (config.n_head, -1))
+        k, v = kv.split([config.latent_key_size, config.latent_value_size], dim=-1)
+        k = torch.cat([k, k_rope.expand(-1, config.n_head, -1)], dim=-1)
+        width = max(k.size(2), v.size(2))  # the kernels take keys and values of one width, and zeros change nothing
+        q, k, v = (F.pad(each, (0, width - each.size(2))) for each in (q, k, v))
+        return attention(q, k, v, batch, self.scale, None, None)[..., : config.latent_value_size]
+
+    def attend_absorbed(self, q: Tensor, q_rope: Tensor, latents: Tensor, batch: Batch) -> Tensor:
+        config = self.config
+        matrices = self.up_matrices(latents, batch)
+        q = torch.cat([_each_with_its_own("nhk,hkc->nhc", q, matrices, slice(config.latent_key_size)), q_rope], dim=-1)
+        q, latents, _ = rotate_and_cache(q, latents, latents, None, False, self.layer, batch)
+        y = attention(q, latents, latents, batch, self.scale, None, None)[..., : config.kv_latent_size]
+        return _each_with_its_own("nhc,hvc->nhv", y, matrices, slice(config.latent_key_size, None))
+
+    def up_matrices(self, like: Tensor, batch: Batch) -> list[tuple[Tensor | None, Tensor]]:
+        """`kv_up` as (n_head, key + value size, kv_latent_size): one for all tokens, or one for each adapter's."""
+        layer, by_head = self.kv_up, (self.config.n_head, -1)
+        if source.is_stock(layer, "model.Linear.forward") and not source.is_hooked(layer) and layer.quantized is None:
+            return [(None, layer.weight.to(like.dtype).unflatten(0, by_head))]
+
+        # With LoRA on it, or any other change, the layer's matrix is what it makes of the identity.
+        identity = torch.eye(layer.in_features, dtype=like.dtype, device=like.device)
+        if batch.adapter_ids is None:
+            return [(None, layer(identity, batch).T.unflatten(0, by_head))]
+        found: list[tuple[Tensor | None, Tensor]] = []
+        for adapter_id in [0, *getattr(getattr(layer, "loras", None), "ranks", ())]:
+            one_adapter = replace(batch, adapter_ids=batch.adapter_ids.new_full((len(identity),), adapter_id))
+            found.append((batch.adapter_ids == adapter_id, layer(identity, one_adapter).T.unflatten(0, by_head)))
+        return found
+
+
+def _each_with_its_own(equation: str, x: Tensor, matrices: list[tuple[Any, Tensor]], rows: slice) -> Tensor:
+    """The first matrix is for every token that no later one claims."""
+    (_, first), *others = matrices
+    y = torch.einsum(equation, x, first[:, rows])
+    for is_its, matrix in others:
+        y = torch.where(is_its[:, None, None], torch.einsum(equation, x, matrix[:, rows]), y)
+    return y
+
+
+def _latent_norm(gpt: GPT, size: int) -> Norm:
+    norm = gpt.make_norm(size)
+    norm.config = replace(gpt.config, norm_eps=1e-6)  # as in `transformers`, whatever the other norms have
+    return norm

@@ -1,0 +1,98 @@
+"""A gated short convolution (LFM2), in place of attention. A token sees only the few tokens before it.
+
+    y = proj(q * conv(k * v))
+
+Its state is those few tokens' inputs, so it does not grow. delta_net.py uses the convolution too.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from litmodel.config import Config
+from litmodel.errors import LitModelError
+from litmodel.kernels import recurrent
+from litmodel.kernels.spans import Span
+from litmodel.model import GPT, Batch, KVCache
+
+
+class ShortConv(nn.Module):
+    def __init__(self, gpt: GPT, layer: int) -> None:
+        super().__init__()
+        self.layer = layer
+        width, bias = gpt.config.n_embd, gpt.config.conv_bias
+        # The paper calls these B, C and x. They do what a key, a query and a value do, channel by channel.
+        self.kqv = gpt.make_linear(width, {"key": width, "query": width, "value": width}, bias)
+        self.conv = CausalConv(width, gpt.config.conv_size, bias)
+        self.proj = gpt.make_linear(width, {"projection": width}, bias)
+
+    @staticmethod
+    def extend_cache(cache: KVCache, config: Config, no_heads: Tensor, n_states: int) -> None:
+        add_states(cache, no_heads, no_heads.new_empty(n_states, config.conv_size - 1, config.n_embd))
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        (past,) = states_of(self.layer, batch) or (None,)
+        k, q, v = self.kqv(x, batch).chunk(3, dim=-1)
+        return self.proj(q * self.conv(k * v, past, batch), batch)
+
+
+class CausalConv(nn.Module):
+    """Each channel becomes a weighted sum of its own values in the last `size` tokens."""
+
+    def __init__(self, channels: int, size: int, bias: bool) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(channels, 1, size).uniform_(-1, 1) * size**-0.5)
+        self.bias = nn.Parameter(torch.zeros(channels)) if bias else None
+
+    def forward(self, x: Tensor, past: Tensor | None, batch: Batch) -> Tensor:
+        return causal_conv(x, self.weight, self.bias, past, batch)
+
+
+def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, past: Tensor | None, batch: Batch) -> Tensor:
+    """x is (N, channels). `past`, if there is a cache, is (rows, size - 1, channels), and is brought up to date."""
+    if (fast := recurrent.causal_conv(batch.kernels, x, weight, bias, past, batch)) is not None:
+        return fast
+    channels, _, size = weight.shape
+    weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+    outputs = []
+    for sequence in batch.spans:
+        before = read_state(past, sequence, batch, empty=x.new_zeros(size - 1, channels))
+        inputs = torch.cat([before, x[sequence.tokens]])
+        outputs.append(F.conv1d(inputs.T, weight, bias, groups=channels).T)
+        write_state(past, sequence, batch, inputs[len(inputs) - (size - 1) :])
+    return torch.cat(outputs)
+
+
+# What every recurrent layer does with its state. A cache has one row of it for each sequence.
+
+
+def add_states(cache: KVCache, no_heads: Tensor, *states: Tensor) -> None:
+    """One more layer, which has these states and no keys or values."""
+    cache.states[len(cache.k)] = states
+    cache.k.append(no_heads)
+    cache.v.append(no_heads)
+
+
+def states_of(layer: int, batch: Batch) -> tuple[Tensor, ...]:
+    """A layer's states, or nothing if the batch has no cache."""
+    if torch.compiler.is_compiling():
+        raise LitModelError("torch.compile cannot follow a recurrent layer, which must see where each sequence starts.")
+    if batch.kv_cache is not None and layer not in batch.kv_cache.states:
+        raise LitModelError(f"Layer {layer} is recurrent, and the cache has no state for it. Use `make_kv_cache`'s.")
+    return () if batch.kv_cache is None else batch.kv_cache.states[layer]
+
+
+def read_state(states: Tensor | None, sequence: Span, batch: Batch, empty: Tensor) -> Tensor:
+    """A sequence that starts at position 0 has no past, whatever its row holds."""
+    if states is None or sequence.positions[0] == 0:
+        return empty
+    return states[_row(sequence, batch)].to(empty.dtype, copy=True)
+
+
+def write_state(states: Tensor | None, sequence: Span, batch: Batch, state: Tensor) -> None:
+    if states is not None:
+        states[_row(sequence, batch)] = state
+
+
+def _row(sequence: Span, batch: Batch) -> int:
+    return sequence.sequence if batch.state_rows is None else int(batch.state_rows[sequence.sequence])
