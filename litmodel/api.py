@@ -23,6 +23,7 @@ from litmodel.devices import Devices, Placement, explain_out_of_memory, for_infe
 from litmodel.engine.frontend import Frontend
 from litmodel.engine.inputs import CHAT_OPTIONS, InputProcessor, Prompt
 from litmodel.engine.request import Completion, RequestState
+from litmodel.engine.speculation import check_can_rewind
 from litmodel.errors import LitModelError
 from litmodel.kernels.backends import backends_for
 from litmodel.kernels.dispatch import Kernels
@@ -112,6 +113,8 @@ class LLM:
         template = None if chat_template is None else open_chat_template(chat_template)
         if tokenizer and template:
             tokenizer.chat_template = template
+        if draft is not None:
+            check_can_rewind(checkpoint.config, "model")
         small = None if draft is None or draft == "ngram" else _open_draft(draft, tokenizer)
         if trainable and not adapter_files and quantize:
             raise LitModelError("Quantised weights cannot be trained. Leave out trainable, and call add_lora.")
@@ -317,6 +320,7 @@ class LLM:
 
 def _open_draft(source: str | Path, tokenizer: Tokenizer | None) -> Checkpoint | Adapter:
     checkpoint, adapter = open_model(source)
+    check_can_rewind(checkpoint.config, "draft model")
     if tokenizer and (its := (adapter or checkpoint).tokenizer()):
         ids = range(min(tokenizer.vocab_size, its.vocab_size))
         if tokenizer.decode(ids) != its.decode(ids):

@@ -33,6 +33,7 @@ def generate(
     """Yield each new token with its log-probability, until one of `eos_ids` or `max_new_tokens`.
 
     A `cache` from an earlier call may already hold the first `n_cached` tokens of the prompt, but never all of them.
+    With recurrent layers, whose state cannot be rewound, it must not have run any others, unless `n_cached` is 0.
     This loop knows only tokens. Text, and so `params.stop`, is for its caller (engine/request.py).
     So is a grammar, which comes in as part of `steer`. A `draft` makes it faster, and changes nothing else.
     """
@@ -103,4 +104,4 @@ def decode(
     logits = model(token[None], input_pos, input_pos_maxp1, kv_cache=cache)[:, 0]
     if seen is not None:
         seen.scatter_(1, token[None], True)
-    return *sample(logits, settings, input_pos + 1, seen, kernels=model.kernels), logits
+    return *sample(logits, settings, input_pos_maxp1, seen, kernels=model.kernels), logits

@@ -1,8 +1,8 @@
 """litmodel chat"""
 
 import sys
-from collections.abc import Callable, Generator
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
 from itertools import takewhile
 from typing import Any
 
@@ -12,6 +12,7 @@ from litmodel.api import LLM
 from litmodel.cli import options
 from litmodel.cli.parser import Parser
 from litmodel.devices import explain_out_of_memory
+from litmodel.engine.caches import kv_buffers, state_buffers
 from litmodel.engine.frontend import frontend_of
 from litmodel.errors import LitModelError
 from litmodel.model import KVCache
@@ -52,20 +53,36 @@ class Conversation:
         request = frontend.make_request(prompt, options)
         ids, reply = request.prompt, request.completion
 
-        if self.llm.model.config.rotates_as_long(len(ids)) != self.llm.model.config.rotates_as_long(len(self._cached)):
-            self._cached = []
-        # A template may rewrite earlier turns, so compare tokens. The last is always run again, for its logits.
-        same = takewhile(lambda pair: pair[0] == pair[1], zip(self._cached, ids[:-1], strict=False))
-        self._cached = [token for token, _ in same]
+        self._cached = self._still_cached(ids)
         self._grow_cache(len(ids) + request.params.max_new_tokens)
         self._pieces = frontend.stream(request, cache=self._cache, n_cached=len(self._cached))
-        with closing(self._pieces) as pieces:
+        with closing(self._pieces) as pieces, self._forgetting_if_broken():
             for piece in pieces:
                 if request.params.num_beams == 1:  # beams run in a cache of their own
                     self._cached = ids + reply.tokens[:-1]  # the newest token was chosen, but has not been run
                 said = reply.message if reply.tool_calls else {"role": "assistant", "content": reply.text}
                 self.messages = [*messages, said]
                 yield piece
+
+    def _still_cached(self, ids: list[int]) -> list[int]:
+        """The start of this prompt that need not be run again."""
+        config = self.llm.model.config
+        if config.rotates_as_long(len(ids)) != config.rotates_as_long(len(self._cached)):
+            return []
+        # A template may rewrite earlier turns, so compare tokens. The last is always run again, for its logits.
+        pairs = takewhile(lambda pair: pair[0] == pair[1], zip(self._cached, ids[:-1], strict=False))
+        same = [token for token, _ in pairs]
+        return [] if config.is_recurrent and same != self._cached else same  # a state cannot be rewound
+
+    @contextmanager
+    def _forgetting_if_broken(self) -> Iterator[None]:
+        """A step that is broken off leaves a recurrent model's state part of the way through a token."""
+        try:
+            yield
+        except (Exception, KeyboardInterrupt):
+            if self.llm.model.config.is_recurrent:
+                self._cached = []
+            raise
 
     def _unanswered_call(self, skip: int = 0) -> dict[str, Any] | None:
         results = list(takewhile(lambda message: message["role"] == "tool", reversed(self.messages)))
@@ -81,8 +98,10 @@ class Conversation:
         with explain_out_of_memory():
             self._cache = new = self.llm.model.make_kv_cache(1, min(2 * length, self.llm.max_seq_length))
         if old:
-            for source, target in zip(old.k + old.v, new.k + new.v, strict=True):
+            for source, target in zip(kv_buffers(old), kv_buffers(new), strict=True):
                 target[:, :, :n] = source[:, :, :n]
+            for source, target in zip(state_buffers(old), state_buffers(new), strict=True):
+                target.copy_(source)
 
 
 def add_arguments(parser: Parser) -> None:

@@ -8,7 +8,8 @@ server.py          ModelServer: the engine on a thread of its own
 engine.py          one step: schedule, run, choose tokens
 scheduler.py       who runs in this step, and who is pre-empted
 block_manager.py   the pages of the KV cache, and prefix caching
-staleness.py       whether the model has changed under that cache
+caches.py          what is in a KV cache, whatever kinds of layer made it
+staleness.py       whether the model has changed under a cache
 runner.py          from scheduled sequences to one model call
 graphs.py          recording a decode step and replaying it
 lora_manager.py    many LoRA adapters in one batch

@@ -1,7 +1,6 @@
 """The engine's step: ask the scheduler who runs, run them together, and give each its next token."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -14,6 +13,7 @@ from torch import Tensor
 from litmodel.devices import explain_out_of_memory, for_inference, free_memory
 from litmodel.engine.beams import BeamSearch
 from litmodel.engine.block_manager import PAGE_SIZE, pages_for
+from litmodel.engine.caches import bytes_by_device, kv_buffers, make_paged_cache, state_buffers
 from litmodel.engine.lora_manager import LoRAManager
 from litmodel.engine.request import RequestState, Sequence, TokenLogprobs
 from litmodel.engine.runner import ModelRunner
@@ -50,16 +50,17 @@ class Engine:
         _require_positive("max_batch_size", max_batch_size)
         if max_batch_tokens is not None:
             _require_positive("max_batch_tokens", max_batch_tokens)
+        max_batch_size, most_pages = _sizes_that_fit(model, max_batch_size, max_batch_size * pages_for(max_length))
         if kv_cache_tokens is not None:
             _require_positive("kv_cache_tokens", kv_cache_tokens)
             n_pages = pages_for(kv_cache_tokens)
         else:
-            n_pages = min(max_batch_size * pages_for(max_length), _pages_that_fit(model))
+            n_pages = min(most_pages, max_batch_size * pages_for(max_length))
         self.model, self.loras = model, loras
         self.capacity = min(n_pages * PAGE_SIZE, max_length)  # the most tokens that one sequence can cache
         tokens_a_step = max_batch_tokens or max(max_batch_size, 512 if model.device.type == "cpu" else 4096)
         rows_a_step = max(max_batch_size, _LOGITS_A_STEP // model.config.vocab_size)
-        self.scheduler = Scheduler(n_pages, max_batch_size, tokens_a_step, rows_a_step)
+        self.scheduler = Scheduler(n_pages, max_batch_size, tokens_a_step, rows_a_step, model.config.is_recurrent)
         with explain_out_of_memory(_USE_LESS):
             self.runner = ModelRunner(model, loras, n_pages, max_batch_size, self.capacity)
         self.requests: dict[RequestState, list[Sequence]] = {}  # those that are not done
@@ -275,10 +276,17 @@ def _top_logprobs(logprobs: Tensor, count: int) -> list[TokenLogprobs]:
     return [list(zip(*row, strict=True)) for row in zip(tokens.tolist(), values.tolist(), strict=True)]
 
 
-def _pages_that_fit(model: GPT) -> int:
-    """Leaves room for the activations and, on a CPU, for everything else that the machine is doing."""
-    config = model.config
+def _sizes_that_fit(model: GPT, n_sequences: int, n_pages: int) -> tuple[int, int]:
+    """As many of each as fit. The states of recurrent layers, one a sequence, may take up to half of the memory.
+
+    It leaves room for the activations and, on a CPU, for everything else that the machine is doing.
+    """
+    one = make_paged_cache(model, 1, PAGE_SIZE, 1)
+    page_bytes, state_bytes = bytes_by_device(kv_buffers(one)), bytes_by_device(state_buffers(one))
     share = 0.8 if model.device.type == "cuda" else 0.25
-    page_bytes = 2 * config.n_query_groups * PAGE_SIZE * config.head_size * model.dtype.itemsize  # in one layer
-    n_layers = Counter(next(block.parameters()).device for block in model.blocks)
-    return max(1, min(int(share * free_memory(device)) // (n * page_bytes) for device, n in n_layers.items()))
+    budget = {device: int(share * free_memory(device)) for device in page_bytes + state_bytes}
+    for device, size in state_bytes.items():
+        n_sequences = max(1, min(n_sequences, budget[device] // 2 // size))
+    for device, size in page_bytes.items():
+        n_pages = max(1, min(n_pages, (budget[device] - n_sequences * state_bytes[device]) // size))
+    return n_sequences, n_pages

@@ -15,16 +15,19 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from litmodel.engine.caches import state_buffers
 from litmodel.kernels import source
-from litmodel.kernels.backends import SHORTCUTS
+from litmodel.kernels.backends import OPERATIONS, SHORTCUTS
 from litmodel.kernels.cpu.replay import CpuGraph
 from litmodel.kernels.dispatch import Kernels, note_once, times_stepped_aside
+from litmodel.layers.experts import times_looped
 from litmodel.model import GPT, KVCache
 from litmodel.sampling import to_numbers
 
 Outputs = tuple[Tensor, ...]
 
-_NEED_KERNELS = "decode", "sampler"  # PyTorch's lines for these look at values on the host, so cannot be recorded
+# PyTorch's lines for these look at values on the host, so they cannot be recorded.
+_NEED_KERNELS = "decode", "sampler", "causal_conv", "delta_rule"
 
 _recording = threading.Lock()  # PyTorch allows one at a time in a process
 _streams: WeakKeyDictionary["GraphRunner", torch.cuda.Stream] = WeakKeyDictionary()
@@ -35,7 +38,8 @@ class GraphRunner:
     """Calls `step(*sizes)`, from a recording where it can. The outputs hold until the next call.
 
     A recording repeats the same kernels on the same addresses. So `step` must read its inputs from tensors that outlive
-    it, never look at their values on the host, and do no harm if it is run twice. Each `sizes` has its own recording.
+    it, never look at their values on the host, and do no harm if it is run twice, but to the `state_rows` of the
+    cache's recurrent states, which are then put back. Each `sizes` has its own recording.
     `name` is that of the step's function, as kernels/source.py writes it.
     """
 
@@ -58,41 +62,59 @@ class GraphRunner:
         return self._allowed and all(self._agreed.values())
 
     @torch.inference_mode()  # graphs share a generator's tensors, so all must be recorded in one mode
-    def __call__(self, *sizes: Hashable) -> Outputs:
+    def __call__(self, *sizes: Hashable, state_rows: Tensor | slice = slice(None)) -> Outputs:
         step, key = partial(self._step, *sizes), (self._name, sizes)
         if not self.replays:
             return step()
         if key not in self._warm:
             return self._warm_up(step, key)
         if key not in self._graphs:
-            return self._record(step, key)
-
+            return self._record(step, key, self._save_states(state_rows))
+        if key not in self._agreed:
+            return self._check(step, key, self._save_states(state_rows))
         graph, outputs = self._graphs[key]
         graph.replay()
-        if key not in self._agreed:  # the inputs have moved on since the recording, so anything baked into it shows
-            eager = step()
-            self._agreed[key] = all(map(_same, outputs, eager))
-            if not self._agreed[key]:
-                note_once("The recorded decode step differs from the eager one, so it is not replayed.")
-            return eager
         return outputs
+
+    def _save_states(self, rows: Tensor | slice) -> Callable[[], None]:
+        """Returns a function that puts them back. They wait on the host, as they may fill half of a GPU."""
+        saved = [(buffer, buffer[rows].to("cpu", copy=True)) for buffer in state_buffers(self._cache)]
+
+        def restore() -> None:
+            for buffer, before in saved:
+                buffer[rows] = before.to(buffer.device)
+
+        return restore
+
+    def _check(self, step: Callable[[], Outputs], key: Hashable, restore: Callable[[], None]) -> Outputs:
+        """The inputs have moved on since the recording, so anything that was baked into it shows."""
+        graph, outputs = self._graphs[key]
+        graph.replay()
+        restore()
+        eager = step()
+        self._agreed[key] = all(map(_same, outputs, eager))
+        if not self._agreed[key]:
+            note_once("The recorded decode step differs from the eager one, so it is not replayed.")
+        return eager
 
     def _warm_up(self, step: Callable[[], Outputs], key: Hashable) -> Outputs:
-        """A first call compiles and checks kernels, and sets cuBLAS up. None of that can be recorded."""
-        before = times_stepped_aside(*_NEED_KERNELS)
+        """A first call compiles and checks kernels, and sets cuBLAS up. None of that can be recorded.
+
+        Nor can a step in which the host looked at a value, such as a router's choices. It stays eager while it does.
+        """
+        before = times_stepped_aside(*_NEED_KERNELS), times_looped()
         outputs = step()
-        self._warm.add(key)
-        if times_stepped_aside(*_NEED_KERNELS) > before:
-            self._allowed = False
-            self._warm.clear()  # so that `look_again` finds this out again
+        if (times_stepped_aside(*_NEED_KERNELS), times_looped()) == before:
+            self._warm.add(key)
         return outputs
 
-    def _record(self, step: Callable[[], Outputs], key: Hashable) -> Outputs:
+    def _record(self, step: Callable[[], Outputs], key: Hashable, restore: Callable[[], None]) -> Outputs:
         device = self._model.device
         try:
             self._graphs[key] = self._record_on_cuda(step) if device.type == "cuda" else _record_on_cpu(step)
         except RuntimeError as error:
             self._allowed = False
+            restore()
             outputs = step()  # if the fault is the step's own, this raises it
             note_once(f"The decode step cannot be recorded, so it runs eagerly: {str(error).splitlines()[0]}")
             return outputs
@@ -144,8 +166,10 @@ def can_replay(model: GPT, cache: KVCache, step_name: str) -> bool:
         return False
     if device.type == "cpu" and model.dtype != torch.float32:  # attention is then PyTorch's, which reads the lengths
         return False
-    if model.config.n_expert or any(parameter.device != device for parameter in model.parameters()):
-        return False  # the host must look at a router's choices, and a graph is for one device
+    if any(parameter.device != device for parameter in model.parameters()):
+        return False  # a graph is for one device
+    if cache.states and "causal_conv" not in OPERATIONS:  # with no kernel, a recurrent layer reads the lengths
+        return False
 
     files = source.files_behind(model, cache)
     if files is None or not files <= set(SHORTCUTS["replay"]):
@@ -162,13 +186,13 @@ class FastDecode:
 
     The step is replayed from a recording. A GPU is also given the next step, on the token that it has just chosen,
     before the host waits for that token, so it never stands idle (overlap scheduling).
-    No position from `end` on is run.
+    No position from `end` on is run, and a recurrent model never runs ahead, as it could not take that step back.
     """
 
     def __init__(self, decode: Callable[[Tensor, Tensor], Outputs], model: GPT, cache: KVCache, end: int) -> None:
         self._token, self._input_pos = torch.zeros(2, 1, dtype=torch.long, device=model.device)
         self._runner = GraphRunner(partial(decode, self._token, self._input_pos), "generate.decode", model, cache)
-        self._end, self._overlaps = end, model.device.type == "cuda"
+        self._end, self._overlaps = end, model.device.type == "cuda" and not cache.states
         self._ahead: dict[tuple[int, int], Pending] = {}  # the step that is already running, by its inputs
 
     def __call__(self, token: int, position: int) -> tuple[int, float]:

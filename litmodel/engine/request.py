@@ -145,6 +145,7 @@ class Sequence:
     tokens: list[int]
     n_cached: int = 0  # the keys and values of this many tokens are in `pages`
     pages: list[int] = field(default_factory=list)
+    state_row: int | None = None  # its row of the recurrent layers' states, while it has pages
     hashes: list[bytes] = field(default_factory=list)  # of its full pages, for prefix caching
     salt: bytes = b""  # all that keys and values depend on besides the tokens
     paused: bool = False  # a beam that waits for its siblings

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from litmodel.engine.block_manager import PAGE_SIZE, pages_for
+from litmodel.engine.caches import copy_rows, kv_buffers, make_paged_cache, state_buffers
 from litmodel.engine.graphs import GraphRunner
 from litmodel.engine.lora_manager import LoRAManager
 from litmodel.engine.request import Sequence
@@ -21,17 +22,16 @@ Work = dict[Sequence, int]
 class ModelRunner:
     def __init__(self, model: GPT, loras: LoRAManager, n_pages: int, max_batch_size: int, max_length: int) -> None:
         self.model, self.loras = model, loras
-        self.cache = model.make_kv_cache(n_pages + 1, PAGE_SIZE)  # the extra page takes what padding rows write
+        # The extra page and the extra state take what padding rows write.
+        self.cache = make_paged_cache(model, n_pages + 1, PAGE_SIZE, max_batch_size + 1)
         self.graphs = (
             DecodeGraphs(model, loras, self.cache, max_batch_size, max_length) if _pads_cheaply(model) else None
         )
 
     def run(self, plan: Plan) -> dict[Sequence, Tensor]:
         """For each sequence, the (rows, vocab) logits of those of its new tokens from `first_wanted` on."""
-        if plan.copies:
-            sources, targets = (list(pages) for pages in zip(*plan.copies, strict=True))
-            for buffer in self.cache.k + self.cache.v:
-                buffer[targets] = buffer[sources]
+        copy_rows(kv_buffers(self.cache), plan.copies)
+        copy_rows(state_buffers(self.cache), plan.state_copies)
         decoding = [s for s in plan.work if s.n_cached == len(s.tokens) - 1 and not s.guesses]
         # On a CPU, one call that reads the weights once beats two. Its decode kernel takes the first sequences.
         if len(decoding) < len(plan.work) and self.model.device.type == "cpu" and self.graphs is None:
@@ -58,6 +58,7 @@ class ModelRunner:
             kv_cache=self.cache,
             page_table=tensor(_page_table(sequences)),
             adapter_ids=adapter_ids if any(sequence.adapter_id for sequence in sequences) else None,
+            **({"state_rows": tensor([s.state_row for s in sequences])} if self.cache.states else {}),
         )
         return logits[:, 0]
 
@@ -76,9 +77,11 @@ class ModelRunner:
             adapter_ids += [sequence.adapter_id] * n_new
 
         tensor = partial(torch.tensor, dtype=torch.long, device=self.model.device)
-        long_rope = {}
+        extra = {}
         if self.model.config.rope_scaling == "longrope":  # every chunk must rotate as its whole sequence does
-            long_rope["rope_length"] = tensor([len(s.tokens) for s in work])
+            extra["rope_length"] = tensor([len(s.tokens) for s in work])
+        if self.cache.states:
+            extra["state_rows"] = tensor([s.state_row for s in work])
         logits = self.model(
             tensor([tokens]),
             tensor(positions),
@@ -88,7 +91,7 @@ class ModelRunner:
             page_table=tensor(_page_table(work)),
             adapter_ids=tensor(adapter_ids) if any(adapter_ids) else None,
             logits_at=tensor([row for rows in wanted for row in rows]),
-            **long_rope,
+            **extra,
         )
         return dict(zip(work, logits[0].split([len(rows) for rows in wanted]), strict=True))
 
@@ -99,7 +102,8 @@ class DecodeGraphs:
     def __init__(self, model: GPT, loras: LoRAManager, cache: KVCache, max_batch_size: int, max_length: int) -> None:
         self.model, self.loras, self.cache = model, loras, cache
         rows, device = _padded(max_batch_size), model.device
-        self.inputs = torch.zeros(3, rows, dtype=torch.long, device=device)  # token, position and adapter id
+        self.inputs = torch.zeros(4, rows, dtype=torch.long, device=device)  # token, position, adapter, state row
+        self._spare_state = max_batch_size
         self.page_table = torch.zeros(rows, pages_for(max_length), dtype=torch.long, device=device)
         self._loras_version = -1
 
@@ -117,18 +121,19 @@ class DecodeGraphs:
     def run(self, sequences: list[Sequence]) -> Tensor:
         size = _padded(len(sequences))
         padding = size - len(sequences)
-        inputs = [(s.tokens[s.n_cached], s.n_cached, s.adapter_id) for s in sequences] + [(0, 0, 0)] * padding
+        inputs = [(s.tokens[s.n_cached], s.n_cached, s.adapter_id, s.state_row or 0) for s in sequences]
+        inputs += [(0, 0, 0, self._spare_state)] * padding
         pages = _page_table(sequences)
         width, spare_page = len(pages[0]), len(self.cache.k[0]) - 1
         pages += [[spare_page] * width] * padding
         self.inputs[:, :size] = torch.tensor(inputs).T
         self.page_table[:size, :width] = torch.tensor(pages)
 
-        (logits,) = self._runner(size, any(s.request.adapter for s in sequences))
+        (logits,) = self._runner(size, any(s.request.adapter for s in sequences), state_rows=self.inputs[3, :size])
         return logits[: len(sequences)]
 
     def step(self, size: int, adapted: bool) -> tuple[Tensor]:
-        tokens, positions, adapter_ids = self.inputs[:, :size, None]
+        tokens, positions, adapter_ids, state_rows = self.inputs[:, :size, None]
         logits = self.model(
             tokens,
             positions,
@@ -136,6 +141,7 @@ class DecodeGraphs:
             kv_cache=self.cache,
             page_table=self.page_table[:size],
             adapter_ids=adapter_ids if adapted else None,
+            **({"state_rows": state_rows[:, 0]} if self.cache.states else {}),
         )
         return (logits[:, 0],)
 

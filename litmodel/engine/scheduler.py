@@ -9,6 +9,9 @@ as if it had come n arrivals later. And a prompt that is too long for the step l
 
 A step has two budgets: its tokens, and its rows of logits. Most sequences need one row, but a prompt that is being
 scored needs one for every token, and each is as wide as the vocabulary.
+
+In a model with recurrent layers, a sequence also has a row of their states, which it gains and loses with its pages.
+A state exists only for the newest token, so no other prompt could start from a page, and there is no prefix caching.
 """
 
 from bisect import insort
@@ -23,11 +26,15 @@ from litmodel.engine.request import Sequence
 class Plan:
     work: dict[Sequence, int] = field(default_factory=dict)  # how many tokens each runs
     copies: list[tuple[int, int]] = field(default_factory=list)  # pages to copy first: (from, to)
+    state_copies: list[tuple[int, int]] = field(default_factory=list)  # and rows of states
 
 
 class Scheduler:
-    def __init__(self, n_pages: int, max_batch_size: int, max_batch_tokens: int, max_logit_rows: int) -> None:
+    def __init__(
+        self, n_pages: int, max_batch_size: int, max_batch_tokens: int, max_logit_rows: int, is_recurrent: bool
+    ) -> None:
         self.blocks = BlockManager(n_pages)
+        self.states = BlockManager(max_batch_size) if is_recurrent else None
         self.max_batch_size, self.max_batch_tokens = max_batch_size, max_batch_tokens
         self.max_logit_rows = max_logit_rows
         self.sequences: list[Sequence] = []  # in line
@@ -45,8 +52,8 @@ class Scheduler:
         for sequence in self.sequences:
             if sequence.paused:
                 continue
-            if not sequence.pages and any(sequence.tokens[: len(start)] == start for start in unfinished):
-                continue  # if it waits, it will find those pages in the prefix cache
+            if not sequence.pages and self._should_wait(sequence, unfinished):
+                continue
             if tokens_left == 0 or rows_left == 0 or len(plan.work) == self.max_batch_size:
                 break
             if not sequence.pages and not self._admit(sequence, plan):
@@ -77,14 +84,17 @@ class Scheduler:
         """Take a sequence's pages back; the last first, so that the start of a prompt is remembered the longest."""
         for page in reversed(sequence.pages):
             self.blocks.release(page)
-        sequence.pages, sequence.hashes, sequence.n_cached = [], [], 0
+        if self.states and sequence.state_row is not None:
+            self.states.release(sequence.state_row)
+        sequence.pages, sequence.hashes, sequence.n_cached, sequence.state_row = [], [], 0, None
 
     def fork(self, parent: Sequence, token: int) -> Sequence:
-        """A sequence that continues `parent` and shares its pages."""
-        pages = [self.blocks.share(page) for page in parent.pages]
-        return Sequence(
-            parent.request, [*parent.tokens, token], parent.n_cached, pages, list(parent.hashes), parent.salt
-        )
+        """A sequence that continues `parent` and shares its pages and its state."""
+        child = Sequence(parent.request, [*parent.tokens, token], parent.n_cached, salt=parent.salt)
+        child.pages, child.hashes = [self.blocks.share(page) for page in parent.pages], list(parent.hashes)
+        if self.states and parent.state_row is not None:
+            child.state_row = self.states.share(parent.state_row)
+        return child
 
     def replace(self, old: list[Sequence], new: list[Sequence]) -> None:
         """Drop a request's sequences, and give their place in the line to `new`."""
@@ -94,6 +104,10 @@ class Scheduler:
         for sequence in old:
             self.sequences.remove(sequence)
             self.evict(sequence)
+
+    def _should_wait(self, sequence: Sequence, unfinished: list[list[int]]) -> bool:
+        """Whether, by starting a step later, it would find more of its pages in the prefix cache."""
+        return not self.states and any(sequence.tokens[: len(start)] == start for start in unfinished)
 
     def _admit(self, sequence: Sequence, plan: Plan) -> bool:
         """Start a sequence from its longest cached prefix, if the rest will fit without pre-empting anyone."""
@@ -117,8 +131,12 @@ class Scheduler:
         def must_copy() -> bool:  # copy-on-write: beams share their last page until one of them writes to it
             return sequence.n_cached % PAGE_SIZE != 0 and self.blocks.ref_count[sequence.pages[-1]] > 1
 
+        def lacks_state() -> bool:  # they share their state in the same way
+            row = sequence.state_row
+            return self.states is not None and (row is None or self.states.ref_count[row] > 1)
+
         victims = (other for other in reversed(self.sequences) if other.pages and other not in plan.work)
-        while missing + must_copy() > self.blocks.n_free:
+        while missing + must_copy() > self.blocks.n_free or (self.states and lacks_state() > self.states.n_free):
             if (victim := next((other for other in victims if other is not sequence), None)) is None:
                 return False
             self.evict(victim)
@@ -128,9 +146,16 @@ class Scheduler:
             plan.copies.append((shared, sequence.pages[-1]))
             self.blocks.release(shared)
         sequence.pages += [self.blocks.allocate() for _ in range(missing)]
+        if self.states and lacks_state():
+            shared_row, sequence.state_row = sequence.state_row, self.states.allocate()
+            if shared_row is not None:
+                plan.state_copies.append((shared_row, sequence.state_row))
+                self.states.release(shared_row)
         return True
 
     def _cache_full_pages(self, sequence: Sequence, n_tokens: int) -> None:
+        if self.states:
+            return
         for page in sequence.pages[len(sequence.hashes) : n_tokens // PAGE_SIZE]:
             sequence.hashes.append(self._next_hash(sequence))
             self.blocks.cache(page, sequence.hashes[-1])

@@ -16,13 +16,24 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
+from litmodel.config import Config
 from litmodel.engine.graphs import FastDecode
+from litmodel.errors import LitModelError
 from litmodel.generate import decode, prefill
 from litmodel.model import GPT, KVCache
 from litmodel.sampling import SamplingMetadata, SamplingParams
 
 MOST_GUESSES = 7
 _LONGEST_PAUSE = 16
+
+
+def check_can_rewind(config: Config, role: str) -> None:
+    """Both the model and a draft model must be able to take a wrong guess back."""
+    if config.is_recurrent:
+        raise LitModelError(
+            f"Speculative decoding must take wrong guesses back, and the {role} has recurrent layers "
+            f"({config.recurrent}), whose state cannot be rewound. Leave out draft."
+        )
 
 
 class Draft:
@@ -41,6 +52,7 @@ class Draft:
     def guess(self, model: GPT, tokens: list[int], room: int, params: SamplingParams) -> list[int]:
         """At most `room` guesses that the model can check."""
         config, count = model.config, min(room, self._length)
+        check_can_rewind(config, "model")
         self._pause -= 1
         # Where LongRoPE changes its angles, the cache is made anew, so no guess may reach across.
         if (
@@ -106,6 +118,7 @@ class ModelDraft(Draft):
 
     def __init__(self, model: GPT) -> None:
         super().__init__()
+        check_can_rewind(model.config, "draft model")
         self._model = model
         self._cached: list[int] = []
         self._running: tuple[KVCache, FastDecode] | None = None
