@@ -1,13 +1,12 @@
 """The plain loop for one prompt: run the prompt into a KV cache (prefill), then add a token at a time (decode)."""
 
 from collections.abc import Collection, Iterator
-from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from litmodel.engine.graphs import FastDecode
+from litmodel.engine.fast_decode import FastDecode, make_cache
 from litmodel.model import GPT, KVCache
 from litmodel.sampling import SamplingMetadata, SamplingParams, sample, to_numbers, with_seed
 from litmodel.steering import Steering
@@ -38,7 +37,7 @@ def generate(
     So is a grammar, which comes in as part of `steer`. A `draft` makes it faster, and changes nothing else.
     """
     max_length = len(prompt) + params.max_new_tokens
-    cache = cache or model.make_kv_cache(1, max_length)
+    cache = cache or make_cache(model, max_length)  # `model.make_kv_cache`, in memory that an earlier call has left
     params = with_seed(params)
     settings = SamplingMetadata.of([params], model.device)
     steer = steer or Steering.of(params, len(prompt))  # None, unless the request changes its logits in Python
@@ -48,7 +47,7 @@ def generate(
 
     # `fast_decode(token, position)` computes `decode`, below. After a few steps it replays a recording of it (a CUDA
     # graph, on a GPU), which runs no Python. To stop at a breakpoint in every step, use `--kernels torch`.
-    fast_decode = FastDecode(partial(decode, model, cache, settings, seen), model, cache, end=max_length - 1)
+    fast_decode = FastDecode(decode, model, cache, settings, seen, end=max_length - 1)
 
     def choose(logits: Tensor, tokens: list[int]) -> tuple[int, float]:
         if seen is not None:
@@ -64,7 +63,7 @@ def generate(
         is_stale = model.config.rotates_as_long(position) != model.config.rotates_as_long(position - 1)
         if is_first or is_stale:
             token, logprob = choose(prefill(model, cache, tokens, n_cached if is_first else 0), tokens)
-        elif draft and (logits := draft.next_logits(model, cache, tokens, max_length, params)) is not None:
+        elif draft and (logits := draft.next_logits(model, fast_decode, tokens, max_length, params)) is not None:
             token, logprob = choose(logits, tokens)
         elif steer:
             token, logprob = choose(fast_decode.logits(tokens[-1], position - 1), tokens)

@@ -2,8 +2,8 @@
 
     scripts/run python scripts/bench_step.py
 
-Prompts have 100 to 1,024 tokens, and the model is a stub. It all runs on the CPU, so the sampler counts too, though on
-a GPU it is the device's work; the vocabulary is small to keep that share low.
+Prompts have 100 to 1,024 tokens, and the model is a stub. It all runs on the CPU, and the vocabulary is small. A GPU
+replays the stub, the sampler and their gathers as one graph, so the time is given both with and without that part.
 
 `step_at` and `time_step` are for the other benchmarks: a real model's decode step, to be timed again and again.
 """
@@ -66,8 +66,8 @@ class StubGPT(GPT):
         return self.logits[: len(idx), None] if logits_at is None else self.logits[None, : len(logits_at)]
 
 
-def host_time(args: argparse.Namespace, penalty: float) -> float:
-    """Milliseconds of process time in one decode step of the engine, averaged over `args.steps`."""
+def host_time(args: argparse.Namespace, penalty: float) -> tuple[float, float]:
+    """Milliseconds of process time in a mean decode step of the engine: outside the graph's part, and in all."""
     tokenizer = Tokenizer(args.tokenizer) if args.tokenizer else None
     frontend = Frontend(StubGPT(args.vocab_size, block_size=1024 + args.steps + 200).eval(), tokenizer)
     engine = Engine(frontend.model, frontend.loras, frontend.max_seq_length, max_batch_size=args.requests)
@@ -79,10 +79,21 @@ def host_time(args: argparse.Namespace, penalty: float) -> float:
     engine.scheduler.max_batch_tokens = 1024 * args.requests  # every prompt goes into the first step
     for _ in range(4):
         engine.step()
+    step, in_the_graph = engine.runner.graphs.step, 0.0
+
+    def timed_step(*sizes: Any) -> Any:
+        nonlocal in_the_graph
+        before = time.process_time()
+        outputs = step(*sizes)
+        in_the_graph += time.process_time() - before
+        return outputs
+
+    vars(engine.runner.graphs)["step"] = timed_step
     started = time.process_time()
     for _ in range(args.steps):
         assert len(engine.step()) == args.requests
-    return 1000 * (time.process_time() - started) / args.steps
+    total = time.process_time() - started
+    return 1000 * (total - in_the_graph) / args.steps, 1000 * total / args.steps
 
 
 def main() -> None:
@@ -96,7 +107,10 @@ def main() -> None:
     torch.set_num_threads(1)  # process time counts every thread
     print(describe(torch.device("cpu")))
     sides = {"no penalty": partial(host_time, args, 1.0), "repetition penalty": partial(host_time, args, 1.2)}
-    report(f"A step of {args.requests} requests", "ms of host time", take_turns(sides, args.repeats, {}))
+    results = take_turns(sides, args.repeats, {})
+    for column, title in enumerate(["outside the graph", "in all"]):
+        times = {name: [each[column] for each in rounds] for name, rounds in results.items()}
+        report(f"A step of {args.requests} requests, {title}", "ms", times)
 
 
 if __name__ == "__main__":

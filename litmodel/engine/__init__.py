@@ -9,9 +9,11 @@ engine.py          one step: schedule, run, choose tokens
 scheduler.py       who runs in this step, and who is pre-empted
 block_manager.py   the pages of the KV cache, and prefix caching
 caches.py          what is in a KV cache, whatever kinds of layer made it
-staleness.py       whether the model has changed under a cache
+staleness.py       whether the model has changed under a cache or a recording
 runner.py          from scheduled sequences to one model call
+slots.py           page tables and sampling settings, which stay on the device
 graphs.py          recording a decode step and replaying it
+fast_decode.py     the same for the plain loop
 lora_manager.py    many LoRA adapters in one batch
 speculation.py     speculative decoding
 beams.py           beam search

@@ -5,11 +5,12 @@ and a recurrent layer has states in their place.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 import torch
 from torch import Tensor
 
+from litmodel.devices import free_memory
 from litmodel.model import GPT, KVCache
 
 
@@ -35,9 +36,19 @@ def bytes_by_device(buffers: Iterable[Tensor]) -> Counter[torch.device]:
     return sizes
 
 
-def copy_rows(buffers: list[Tensor], copies: list[tuple[int, int]]) -> None:
-    """Each pair is (from, to). All are read before any is written."""
-    if copies:
-        sources, targets = (list(rows) for rows in zip(*copies, strict=True))
-        for buffer in buffers:
-            buffer[targets] = buffer[sources]
+def layout(cache: KVCache) -> Hashable:
+    """Two caches with the same layout can stand in for each other."""
+    return type(cache), *((each.shape, each.dtype, each.device) for each in (*cache.k, *cache.v, *state_buffers(cache)))
+
+
+def is_small(cache: KVCache) -> bool:
+    """Whether it may be kept between calls: training, or another model, will not miss a tenth of the free memory."""
+    sizes = bytes_by_device(kv_buffers(cache) + state_buffers(cache))
+    return all(size <= free_memory(device) // 10 for device, size in sizes.items())
+
+
+def copy_rows(buffers: list[Tensor], copies: Tensor) -> None:
+    """Each row of `copies` is (from, to). All are read before any is written."""
+    for buffer in buffers if len(copies) else ():
+        sources, targets = copies.to(buffer.device).T
+        buffer[targets] = buffer[sources]

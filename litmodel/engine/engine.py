@@ -1,4 +1,9 @@
-"""The engine's step: ask the scheduler who runs, run them together, and give each its next token."""
+"""The engine's step: ask the scheduler who runs, run them together, and give each its next token.
+
+On a GPU, a step is launched before the tokens of the one before it are read (overlap scheduling), so the host works
+while the device does. Until a token is read, its sequence holds PENDING in its place. If it turns out to end the
+request, the step that was already launched from it is simply not used.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -15,15 +20,15 @@ from litmodel.engine.beams import BeamSearch
 from litmodel.engine.block_manager import PAGE_SIZE, pages_for
 from litmodel.engine.caches import bytes_by_device, kv_buffers, make_paged_cache, state_buffers
 from litmodel.engine.lora_manager import LoRAManager
-from litmodel.engine.request import RequestState, Sequence, TokenLogprobs
-from litmodel.engine.runner import ModelRunner
-from litmodel.engine.scheduler import Scheduler
+from litmodel.engine.request import PENDING, RequestState, Sequence, TokenLogprobs
+from litmodel.engine.runner import Draw, ModelRunner, Output
+from litmodel.engine.scheduler import Plan, Scheduler
+from litmodel.engine.speculation import FEW_SEQUENCES
 from litmodel.errors import ContextTooLong, LitModelError
 from litmodel.model import GPT
-from litmodel.sampling import BAD_LOGITS, SamplingMetadata, sample, with_seed
+from litmodel.sampling import BAD_LOGITS, with_seed
 
 _USE_LESS = "These use less: a lower max_batch_size or kv_cache_tokens, --quantize int4, --precision bf16-true."
-_FEW_SEQUENCES = 4  # with more, a step is bound by arithmetic, and guesses would only slow it
 _LOGITS_A_STEP = 2**26  # about 500 rows of a 128k vocabulary. With their log-probabilities they take at most 0.7 GB
 
 
@@ -65,6 +70,7 @@ class Engine:
             self.runner = ModelRunner(model, loras, n_pages, max_batch_size, self.capacity)
         self.requests: dict[RequestState, list[Sequence]] = {}  # those that are not done
         self._searches: dict[RequestState, BeamSearch] = {}
+        self._unread: list[Draw] = []  # of a step that the device may still be running
 
     def check(self, request: RequestState) -> None:
         """A request that fits the cache alone always finishes, since the oldest may pre-empt all the others."""
@@ -89,6 +95,12 @@ class Engine:
             request.completion.finish_reason = "cancelled"
             self._drop(request)
 
+    def look_again(self, *, has_changed: bool) -> None:
+        """Call it when the model may have changed, so that no graph, and no cached prefix, is another model's."""
+        self.runner.graphs.look_again()
+        if has_changed:
+            self.scheduler.blocks.reset_prefix_cache()
+
     def run(self, requests: Iterable[RequestState]) -> Iterator[RequestState]:
         """Yield each request when it is done, in whatever order that happens. Only a window of them is held at once."""
         waiting = iter(requests)
@@ -101,44 +113,91 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[RequestState]:
-        """Run one batch, and return the requests that were in it."""
-        if failed := self._guess():
-            return failed
+        """Launch one batch, and return the requests that have moved on: its own, or those of the batch before it."""
+        sequences = self.scheduler.sequences
+        is_guessing = len(sequences) <= FEW_SEQUENCES and any(each.request.draft for each in sequences)
+        failed = self._guess() if is_guessing else []
         plan = self.scheduler.plan()
-        requests = list(dict.fromkeys(sequence.request for sequence in plan.work))
+        for sequence in sequences if is_guessing else ():
+            if sequence not in plan.work:
+                sequence.guesses = []
+        draws, self._unread = self._unread, []
+        moved = [sequence for draw in draws for sequence in draw.sequences]
         try:
             with self.loras.in_use(), for_inference(self.model), explain_out_of_memory(_USE_LESS):
-                logits = self.runner.run(plan)
-                for sequence, n_tokens in plan.work.items():
-                    sequence.n_cached += n_tokens - len(sequence.guesses)
-                self._process_logits({each: rows[: len(rows) - len(each.guesses)] for each, rows in logits.items()})
-                self._check_guesses({each: rows[1:] for each, rows in logits.items() if each.guesses})
+                output = self._launch(plan)
+                # Tokens can be read a step late, unless the next step needs the host to have seen them.
+                if self.runner.graphs.replays and not (output.logits or is_guessing):
+                    self._unread = output.draws
+                else:
+                    draws += output.draws
+                    moved += plan.work
+                for draw in draws:
+                    self._read(draw)
+                self._process_logits(output.logits)
         except Exception as error:  # it ends the requests of this step, and no others
             self.scheduler.blocks.reset_prefix_cache()  # some pages were hashed, and then never written
             # A traceback would keep the step's activations alive, and they may be what filled the memory.
             for each in (error, error.__cause__ or error):
                 clear_frames(each.__traceback__)
-            for request in requests:
-                request.error = error
+            moved += plan.work
+            for sequence in moved:
+                if not sequence.request.done:
+                    sequence.request.error = error
+
+        requests = list({each.request: None for each in moved if each.request in self.requests})
         for request in requests:
             if request.done:
                 self._drop(request)
-        return requests
+        return failed + requests
+
+    def _launch(self, plan: Plan) -> Output:
+        output = self.runner.run(plan)
+        for sequence, n_tokens in plan.work.items():
+            sequence.n_cached += n_tokens - len(sequence.guesses)
+        for draw in output.draws:
+            self._expect(draw)
+        return output
+
+    def _expect(self, draw: Draw) -> None:
+        """Give each sequence a place for its token, so that its next step can be planned."""
+        rotates_by_length = self.model.config.rope_scaling == "longrope"
+        for sequence in draw.sequences:
+            sequence.tokens.append(PENDING)
+            if len(sequence.tokens) > sequence.max_length:  # that is its last, which is never run
+                self.scheduler.evict(sequence)
+            elif rotates_by_length:
+                self._update_salt(sequence)
+
+    def _read(self, draw: Draw) -> None:
+        """Wait for the tokens, and give each to its request."""
+        tokens, logprobs = draw.tokens.read()
+        for sequence, token, logprob in zip(draw.sequences, tokens.tolist(), logprobs.tolist(), strict=True):
+            request = sequence.request
+            if request.done:  # it ended, or was cancelled, after this step was launched
+                continue
+            sequence.tokens[len(request.prompt) + len(request.completion.tokens)] = token
+            try:
+                if token < 0:
+                    raise LitModelError(BAD_LOGITS)
+                request.add(token, logprob)
+            except Exception as error:
+                request.error = error
 
     def _guess(self) -> list[RequestState]:
-        """Have each draft guess, while the batch is small. Returns the requests whose drafts raised an error."""
-        sequences = self.scheduler.sequences
-        for sequence in sequences:
-            request, sequence.guesses = sequence.request, []
-            is_decoding = request.completion.tokens and sequence.n_cached == len(sequence.tokens) - 1
-            if request.draft and is_decoding and len(sequences) <= _FEW_SEQUENCES:
-                room = request.max_length - len(sequence.tokens)
+        """Have each draft guess. Returns the requests whose drafts raised an error."""
+        failed = []
+        for sequence in list(self.scheduler.sequences):
+            request, tokens = sequence.request, sequence.tokens
+            is_decoding = request.completion.tokens and sequence.n_cached == len(tokens) - 1
+            if request.draft and is_decoding and tokens[-1] != PENDING:
                 with _failing_alone(request):
-                    sequence.guesses = request.draft.guess(self.model, sequence.tokens, room, request.params)
+                    room = request.max_length - len(tokens)
+                    sequence.guesses = request.draft.guess(self.model, tokens, room, request.params)
                 if request.error:
                     self._drop(request)
-                    return [request]
-        return []
+                    failed.append(request)
+        return failed
 
     def _check_guesses(self, logits: dict[Sequence, Tensor]) -> None:
         """While the token that was just chosen is the next guess, the logits after it are ready, and give another."""
@@ -155,7 +214,7 @@ class Engine:
         """Score the prompt tokens that need it, and give a next token to each sequence that is all in the cache."""
         to_sample = {}
         for sequence, rows in logits.items():
-            request = sequence.request
+            request, rows = sequence.request, rows[: len(rows) - len(sequence.guesses)]
             at_end = sequence.n_cached == len(sequence.tokens)
             if n_scored := len(rows) - at_end:  # at the end, the last row predicts a token that is not known yet
                 first = sequence.n_cached - len(rows) + 1
@@ -173,40 +232,25 @@ class Engine:
                     to_sample[sequence] = rows[-1]
         if to_sample:
             self._sample(list(to_sample), list(to_sample.values()))
+        self._check_guesses({sequence: rows[1:] for sequence, rows in logits.items() if sequence.guesses})
 
     def _sample(self, sequences: list[Sequence], rows: list[Tensor]) -> None:
         width = max(map(len, rows))  # an adapter may have more tokens than the others
         logits = torch.stack(
             [row if len(row) == width else F.pad(row, (0, width - len(row)), value=-math.inf) for row in rows]
         )
-        device = logits.device
-        params = [sequence.request.params for sequence in sequences]
-        seen = None
-        for row, sequence in enumerate(sequences):
-            if params[row].repetition_penalty != 1:
-                seen = torch.zeros_like(logits, dtype=torch.bool) if seen is None else seen
-                seen[row, sequence.tokens] = True
-        positions = torch.tensor([len(sequence.tokens) for sequence in sequences], device=device)
-        settings = SamplingMetadata.of(params, device)
         steered = None
-        for row, sequence in enumerate(sequences):
-            if steer := sequence.request.steering:
-                steered = logits.to(torch.float32, copy=True) if steered is None else steered
-                with _failing_alone(sequence.request):
-                    steered[row, : len(rows[row])] = steer(sequence.tokens, rows[row])
-        tokens, logprobs = sample(logits, settings, positions, seen, steered=steered, kernels=self.model.kernels)
-
-        for sequence, own, token, logprob in zip(sequences, rows, tokens.tolist(), logprobs.tolist(), strict=True):
+        for row, (sequence, own) in enumerate(zip(sequences, rows, strict=True)):
             request = sequence.request
-            if token < 0 or request.error:
-                request.error = request.error or LitModelError(BAD_LOGITS)
-                continue
+            if request.steering:
+                steered = logits.to(torch.float32, copy=True) if steered is None else steered
+                with _failing_alone(request):
+                    steered[row, : len(own)] = request.steering(sequence.tokens, own)
             if request.n_top_logprobs:
                 request.top_logprobs += _top_logprobs(own[None].float().log_softmax(-1), request.n_top_logprobs)
-            with _failing_alone(request):
-                request.add(token, logprob)
-            sequence.tokens.append(token)
-            self._update_salt(sequence)
+        draw = self.runner.draw(sequences, logits, steered)
+        self._expect(draw)
+        self._read(draw)
 
     def _search(self, sequence: Sequence, logits: Tensor) -> None:
         """Beams need not run in the same step: each waits, paused, until all have offered their next tokens."""
@@ -244,6 +288,9 @@ class Engine:
         request.adapter = None
         if request.draft:
             request.draft.close()
+        if not self.requests:
+            self._unread = []
+            self.runner.slots.clear()
 
 
 def _require_positive(name: str, size: object) -> None:

@@ -4,7 +4,8 @@
 every name on `LLM` is a promise to users.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +14,12 @@ from litmodel.checkpoint.hf_config import GenerationDefaults
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.devices import explain_out_of_memory, for_inference
 from litmodel.engine.block_manager import PAGE_SIZE
+from litmodel.engine.caches import is_small, layout
 from litmodel.engine.engine import Engine
 from litmodel.engine.inputs import InputProcessor, Prompt
 from litmodel.engine.lora_manager import LoRAManager
 from litmodel.engine.request import RequestState
+from litmodel.engine.runner import padded
 from litmodel.engine.speculation import ModelDraft, NgramDraft
 from litmodel.errors import LitModelError
 from litmodel.generate import generate
@@ -25,6 +28,8 @@ from litmodel.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from litmodel.api import LLM
+
+_LENGTH_STEP = 256
 
 
 class Frontend:
@@ -40,6 +45,7 @@ class Frontend:
         # By adapter name, with None for the model itself.
         self.processors: dict[str | None, InputProcessor] = {}
         self.processors[None] = InputProcessor(tokenizer, GenerationDefaults({}), model.config.vocab_size)
+        self._idle: dict[Hashable, Engine] = {}  # the last call's engine, by all that the next call's must match
 
     def make_request(
         self, prompt: Prompt, options: dict[str, Any], *, raw: bool = False, adapter_name: str | None = None
@@ -72,19 +78,20 @@ class Frontend:
             return
 
         # The plain loop has no beams and no named adapters, so these take the engine.
-        engine = self._engine_for([request], params.num_beams)
-        engine.add(request)
-        while not request.done:
-            n_given = len(request.pieces)
-            engine.step()
-            yield from request.pieces[n_given:]
+        with self._engine_for([request], params.num_beams) as engine:
+            engine.add(request)
+            while not request.done:
+                n_given = len(request.pieces)
+                engine.step()
+                yield from request.pieces[n_given:]
         if request.error:
             raise request.error
 
     def run_batch(self, requests: list[RequestState], max_batch_size: int) -> Iterator[RequestState]:
         """Run many requests together, and yield each when it is done. One that failed has its `error` set."""
         if requests:
-            yield from self._engine_for(requests, max_batch_size).run(requests)
+            with self._engine_for(requests, max_batch_size) as engine:
+                yield from engine.run(requests)
 
     def processor(self, adapter_name: str | None = None) -> InputProcessor:
         found = self.processors.get(adapter_name) if isinstance(adapter_name, str | None) else None
@@ -120,12 +127,26 @@ class Frontend:
         with self.loras.in_use():  # entering frees the adapter's memory, unless a request still holds it
             pass
 
-    def _engine_for(self, requests: list[RequestState], max_batch_size: int) -> Engine:
-        """An engine with no more cache than these requests can use."""
-        longest = max(request.max_length for request in requests) + PAGE_SIZE
+    @contextmanager
+    def _engine_for(self, requests: list[RequestState], max_batch_size: int) -> Iterator[Engine]:
+        """An engine with little more cache than these requests can use. Sizes are rounded up, so that calls agree.
+
+        One that has graphs is kept for the next call, if its cache is small and this call ran to its end.
+        """
+        model, longest = self.model, max(request.max_length for request in requests) + PAGE_SIZE
+        longest += -longest % _LENGTH_STEP
         if isinstance(max_batch_size, int):  # Engine refuses anything else
-            max_batch_size = min(max_batch_size, sum(request.params.num_beams for request in requests))
-        return Engine(self.model, self.loras, longest, max_batch_size=max_batch_size)
+            max_batch_size = min(max_batch_size, padded(sum(request.params.num_beams for request in requests)))
+        key = model, layout(model.make_kv_cache(1, 1)), model.config.vocab_size, longest, repr(max_batch_size)
+        engine = self._idle.pop(key, None)
+        self._idle.clear()
+        if engine:
+            engine.look_again(has_changed=True)  # a weight may have been written to in a way that leaves no trace
+        else:
+            engine = Engine(model, self.loras, longest, max_batch_size=max_batch_size)
+        yield engine
+        if engine.runner.graphs.replays and is_small(engine.runner.cache):
+            self._idle = {key: engine}
 
     def _no_such_adapter(self, name: object) -> LitModelError:
         return LitModelError(f"There is no adapter named {name!r}. Loaded: {', '.join(self.adapter_names) or 'none'}.")

@@ -15,23 +15,22 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from litmodel.engine.caches import state_buffers
+from litmodel.engine.caches import is_small, state_buffers
+from litmodel.engine.staleness import outline
 from litmodel.kernels import source
 from litmodel.kernels.backends import OPERATIONS, SHORTCUTS
 from litmodel.kernels.cpu.replay import CpuGraph
 from litmodel.kernels.dispatch import Kernels, note_once, times_stepped_aside
 from litmodel.layers.experts import times_looped
 from litmodel.model import GPT, KVCache
-from litmodel.sampling import to_numbers
 
 Outputs = tuple[Tensor, ...]
 
 # PyTorch's lines for these look at values on the host, so they cannot be recorded.
-_NEED_KERNELS = "decode", "sampler", "causal_conv", "delta_rule"
+_NEED_KERNELS = "decode", "prefill", "sampler", "causal_conv", "delta_rule"
 
 _recording = threading.Lock()  # PyTorch allows one at a time in a process
 _streams: WeakKeyDictionary["GraphRunner", torch.cuda.Stream] = WeakKeyDictionary()
-_agreed: WeakKeyDictionary[GPT, dict[Hashable, bool]] = WeakKeyDictionary()  # did a replay equal the eager step?
 
 
 class GraphRunner:
@@ -45,40 +44,52 @@ class GraphRunner:
 
     def __init__(self, step: Callable[..., Outputs], name: str, model: GPT, cache: KVCache) -> None:
         self._step, self._name, self._model, self._cache = step, name, model, cache
-        self._warm: set[Hashable] = set()
-        self._graphs: dict[Hashable, tuple[Any, Outputs]] = {}
-        self._agreed = _agreed.setdefault(model, {})
+        self._outline: object = None  # of the model that was recorded
+        self.forget()
         self.look_again()
 
+    def forget(self) -> None:
+        """Drop the recordings."""
+        self._graphs: dict[Hashable, tuple[Any, Outputs]] = {}
+        self._warm: set[Hashable] = set()
+        self._checked: set[Hashable] = set()  # those whose replay has equalled the eager step since the last look
+        self._ever_checked: set[Hashable] = set()
+        self._failed = False
+
     def look_again(self) -> None:
-        """Decide whether to replay, from the model as it is now."""
+        """Call it whenever the model may have changed. A recording that still seems to fit is checked once more."""
         self._n_hooks = RemovableHandle.next_id  # it counts every hook that is ever registered
         self._allowed = can_replay(self._model, self._cache, self._name)
+        if not (self._graphs and self._allowed and self._outline == outline(self._model)):
+            self.forget()
+        self._checked = set()
 
     @property
     def replays(self) -> bool:
         if self._n_hooks != RemovableHandle.next_id:
             self.look_again()
-        return self._allowed and all(self._agreed.values())
+        return self._allowed and not self._failed
 
     @torch.inference_mode()  # graphs share a generator's tensors, so all must be recorded in one mode
     def __call__(self, *sizes: Hashable, state_rows: Tensor | slice = slice(None)) -> Outputs:
-        step, key = partial(self._step, *sizes), (self._name, sizes)
+        step = partial(self._step, *sizes)
         if not self.replays:
             return step()
-        if key not in self._warm:
-            return self._warm_up(step, key)
-        if key not in self._graphs:
-            return self._record(step, key, self._save_states(state_rows))
-        if key not in self._agreed:
-            return self._check(step, key, self._save_states(state_rows))
-        graph, outputs = self._graphs[key]
+        if sizes not in self._warm:
+            return self._warm_up(step, sizes)
+        if sizes not in self._graphs:
+            return self._record(step, sizes, self._save_states(state_rows))
+        if sizes not in self._checked:
+            return self._check(step, sizes, self._save_states(state_rows))
+        graph, outputs = self._graphs[sizes]
         graph.replay()
         return outputs
 
     def _save_states(self, rows: Tensor | slice) -> Callable[[], None]:
-        """Returns a function that puts them back. They wait on the host, as they may fill half of a GPU."""
-        saved = [(buffer, buffer[rows].to("cpu", copy=True)) for buffer in state_buffers(self._cache)]
+        """Returns a function that puts them back. Many states wait on the host, as they may fill half of a GPU."""
+        buffers = state_buffers(self._cache)
+        device = "cpu" if buffers and not is_small(self._cache) else self._model.device
+        saved = [(buffer, buffer[rows].to(device, copy=True)) for buffer in buffers]
 
         def restore() -> None:
             for buffer, before in saved:
@@ -92,8 +103,13 @@ class GraphRunner:
         graph.replay()
         restore()
         eager = step()
-        self._agreed[key] = all(map(_same, outputs, eager))
-        if not self._agreed[key]:
+        if all(map(_same, outputs, eager)):
+            self._checked.add(key)
+            self._ever_checked.add(key)
+        elif key in self._ever_checked:  # it was right once, so something has changed that no outline shows
+            self.forget()
+        else:
+            self._failed = True
             note_once("The recorded decode step differs from the eager one, so it is not replayed.")
         return eager
 
@@ -110,10 +126,12 @@ class GraphRunner:
 
     def _record(self, step: Callable[[], Outputs], key: Hashable, restore: Callable[[], None]) -> Outputs:
         device = self._model.device
+        if not self._graphs:
+            self._outline = outline(self._model)
         try:
             self._graphs[key] = self._record_on_cuda(step) if device.type == "cuda" else _record_on_cpu(step)
         except RuntimeError as error:
-            self._allowed = False
+            self._failed = True
             restore()
             outputs = step()  # if the fault is the step's own, this raises it
             note_once(f"The decode step cannot be recorded, so it runs eagerly: {str(error).splitlines()[0]}")
@@ -123,9 +141,11 @@ class GraphRunner:
     def _record_on_cuda(self, step: Callable[[], Outputs]) -> tuple[torch.cuda.CUDAGraph, Outputs]:
         with _recording, torch.cuda.device(self._model.device):
             graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+            # Only one of a runner's graphs runs at a time, so they share their working memory.
+            pool = next((other.pool() for other, _ in self._graphs.values()), None)
             gc.disable()  # it might destroy an old graph, which would spoil this recording
             try:
-                with torch.cuda.graph(graph, stream=self._stream(), capture_error_mode="thread_local"):
+                with torch.cuda.graph(graph, pool=pool, stream=self._stream(), capture_error_mode="thread_local"):
                     outputs = step()
             finally:
                 if collecting:
@@ -181,53 +201,15 @@ def can_replay(model: GPT, cache: KVCache, step_name: str) -> bool:
     return not edited
 
 
-class FastDecode:
-    """`decode(token, input_pos)`, from Python numbers to Python numbers, as fast as the device allows.
-
-    The step is replayed from a recording. A GPU is also given the next step, on the token that it has just chosen,
-    before the host waits for that token, so it never stands idle (overlap scheduling).
-    No position from `end` on is run, and a recurrent model never runs ahead, as it could not take that step back.
-    """
-
-    def __init__(self, decode: Callable[[Tensor, Tensor], Outputs], model: GPT, cache: KVCache, end: int) -> None:
-        self._token, self._input_pos = torch.zeros(2, 1, dtype=torch.long, device=model.device)
-        self._runner = GraphRunner(partial(decode, self._token, self._input_pos), "generate.decode", model, cache)
-        self._end, self._overlaps = end, model.device.type == "cuda" and not cache.states
-        self._ahead: dict[tuple[int, int], Pending] = {}  # the step that is already running, by its inputs
-
-    def __call__(self, token: int, position: int) -> tuple[int, float]:
-        pending = self._ahead.get((token, position))
-        if pending is None or not self._runner.replays:
-            self._token.fill_(token)
-            self._input_pos.fill_(position)
-            pending = Pending(*self._runner()[:2])
-
-        following = None
-        if self._overlaps and self._runner.replays and position + 1 < self._end:
-            self._token.copy_(pending.on_device.clamp(min=0))  # -1 marks bad logits, which the host has not seen yet
-            self._input_pos.fill_(position + 1)
-            following = Pending(*self._runner()[:2])
-
-        token, logprob = pending.read()
-        self._ahead = {(token, position + 1): following} if following else {}
-        return token, logprob
-
-    def logits(self, token: int, position: int) -> Tensor:
-        """For a caller that chooses the token itself. The same recording serves, but nothing can run ahead."""
-        self._token.fill_(token)
-        self._input_pos.fill_(position)
-        return self._runner()[2]
-
-
 class Pending:
-    """A token and its log-probability on their way to the host. Only `read` waits for them."""
+    """Tokens and their log-probabilities on their way to the host. Only `read` waits for them."""
 
     def __init__(self, token: Tensor, logprob: Tensor) -> None:
         self.on_device = token
         self._token, self._logprob = (x.to("cpu", non_blocking=x.is_cuda, copy=True) for x in (token, logprob))
         self._arrival = torch.cuda.current_stream(token.device).record_event() if token.is_cuda else None
 
-    def read(self) -> tuple[int, float]:
+    def read(self) -> tuple[Tensor, Tensor]:
         if self._arrival:
             self._arrival.synchronize()
-        return to_numbers(self._token, self._logprob)
+        return self._token, self._logprob

@@ -15,6 +15,8 @@ from litmodel.tokenizer.stream import TextStream
 
 TokenLogprobs = list[tuple[int, float]]  # tokens, each with its log-probability
 
+PENDING = -1  # stands for a token that the device has been asked to draw, until the host has read it
+
 
 @dataclass
 class Completion:
@@ -98,13 +100,14 @@ class RequestState:
         if text and text.stopped:
             finish_reason = "stop"
 
-        delta = self._parser.push(spelled, is_last=finish_reason is not None)
-        if self.reply_format.one_call and self._parser.n_calls:
-            finish_reason = finish_reason or "stop"
         out.text += piece
-        out.reasoning += delta.get("reasoning_content", "")
-        out.content += delta.get("content", "")
-        out.tool_calls += delta.get("tool_calls", [])
+        delta = self._parser.push(spelled, is_last=finish_reason is not None) if spelled or finish_reason else {}
+        if delta:
+            out.reasoning += delta.get("reasoning_content", "")
+            out.content += delta.get("content", "")
+            out.tool_calls += delta.get("tool_calls", [])
+            if self.reply_format.one_call and self._parser.n_calls:
+                finish_reason = finish_reason or "stop"
         self.deltas.append(delta)
         self.pieces.append(piece)
         out.finish_reason = finish_reason
@@ -137,7 +140,7 @@ class RequestState:
         return TextStream(self.tokenizer, self.params.stop, context, markers) if self.tokenizer else None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     """What the scheduler runs. A request has one sequence, or one for each beam."""
 
@@ -151,10 +154,22 @@ class Sequence:
     paused: bool = False  # a beam that waits for its siblings
     priority: int = 0  # its place in the line: the lowest goes first
     guesses: list[int] = field(default_factory=list)  # a draft's, which this step runs after the tokens
+    slot: int | None = None  # its row of the tables on the device (slots.py)
+    slot_pages: list[int] = field(default_factory=list)  # its pages, as that row has them
 
-    @property
-    def adapter_id(self) -> int:
-        return self.request.adapter.id if self.request.adapter else 0
+    # Every step asks these of every sequence, so they are worked out once.
+    adapter_id: int = field(init=False)
+    penalised: bool = field(init=False)
+    needs_logits: bool = field(init=False)  # on the host. Otherwise the device draws its tokens by itself
+    max_length: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        request = self.request
+        self.adapter_id = request.adapter.id if request.adapter else 0
+        self.penalised = request.params.repetition_penalty != 1
+        scores = request.score_from is not None or request.last_token is not None or request.only_scores
+        self.needs_logits = bool(scores or request.n_top_logprobs or request.steering or request.params.num_beams > 1)
+        self.max_length = request.max_length
 
     @property
     def first_wanted(self) -> int:

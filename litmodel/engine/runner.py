@@ -1,22 +1,41 @@
-"""From a step's plan to its logits: a ragged model call for prompts, and one for decode tokens, on CUDA a graph."""
+"""From a step's plan to its tokens: a ragged model call for prompts, and one for decode tokens, on CUDA a graph.
 
-from collections.abc import Collection
+Nothing here waits for the device.
+"""
+
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
+from typing import Any, NamedTuple
 from weakref import proxy
 
 import torch
 from torch import Tensor
 
-from litmodel.engine.block_manager import PAGE_SIZE, pages_for
+from litmodel.engine.block_manager import PAGE_SIZE
 from litmodel.engine.caches import copy_rows, kv_buffers, make_paged_cache, state_buffers
-from litmodel.engine.graphs import GraphRunner
+from litmodel.engine.graphs import GraphRunner, Pending
 from litmodel.engine.lora_manager import LoRAManager
-from litmodel.engine.request import Sequence
+from litmodel.engine.request import PENDING, Sequence
 from litmodel.engine.scheduler import Plan
+from litmodel.engine.slots import Slots, upload
+from litmodel.engine.speculation import FEW_SEQUENCES, MOST_GUESSES
 from litmodel.model import GPT, KVCache
 
-Work = dict[Sequence, int]
+
+class Draw(NamedTuple):
+    """A next token for each of these sequences."""
+
+    sequences: list[Sequence]
+    tokens: Pending
+
+
+@dataclass
+class Output:
+    """Most sequences get their token on the device. One that `needs_logits` gets them from `first_wanted` on."""
+
+    draws: list[Draw] = field(default_factory=list)
+    logits: dict[Sequence, Tensor] = field(default_factory=dict)  # (rows, vocab) each. They hold until the next step
 
 
 class ModelRunner:
@@ -24,59 +43,79 @@ class ModelRunner:
         self.model, self.loras = model, loras
         # The extra page and the extra state take what padding rows write.
         self.cache = make_paged_cache(model, n_pages + 1, PAGE_SIZE, max_batch_size + 1)
-        self.graphs = (
-            DecodeGraphs(model, loras, self.cache, max_batch_size, max_length) if _pads_cheaply(model) else None
-        )
+        self.slots = Slots(model, max_batch_size, max_length, spare_page=n_pages)
+        self.graphs = DecodeGraphs(model, loras, self.cache, self.slots)
 
-    def run(self, plan: Plan) -> dict[Sequence, Tensor]:
-        """For each sequence, the (rows, vocab) logits of those of its new tokens from `first_wanted` on."""
-        copy_rows(kv_buffers(self.cache), plan.copies)
-        copy_rows(state_buffers(self.cache), plan.state_copies)
-        decoding = [s for s in plan.work if s.n_cached == len(s.tokens) - 1 and not s.guesses]
-        # On a CPU, one call that reads the weights once beats two. Its decode kernel takes the first sequences.
-        if len(decoding) < len(plan.work) and self.model.device.type == "cpu" and self.graphs is None:
-            decoding = []
-        chunks = {sequence: n for sequence, n in plan.work.items() if sequence not in decoding}
-        logits = self._ragged(dict(sorted(chunks.items(), key=lambda item: item[1]))) if chunks else {}
-        replays = self.graphs is not None and self.graphs.replays(plan)
+    def run(self, plan: Plan) -> Output:
+        if plan.copies or plan.state_copies:
+            copy_rows(kv_buffers(self.cache), upload(plan.copies, self.model.device))
+            copy_rows(state_buffers(self.cache), upload(plan.state_copies, self.model.device))
+        self.slots.update(plan)
+        decoding = [sequence for sequence in plan.work if sequence.n_cached == len(sequence.tokens) - 1]
+
+        output = Output()
+        if len(decoding) < len(plan.work):
+            # On a CPU, one call that reads the weights once beats two. Its decode kernel takes the shortest sequences,
+            # which go first.
+            decoding = decoding if _pads_cheaply(self.model) else []
+            chunks = dict(plan.work)
+            for sequence in decoding:
+                del chunks[sequence]
+            self._prefill(dict(sorted(chunks.items(), key=lambda item: item[1])), output)
         if decoding:
-            run = self.graphs.run if self.graphs and replays else self._decode
-            logits |= zip(decoding, run(decoding).split(1), strict=True)
-        return {
-            sequence: self.loras.own_vocabulary(logits[sequence], sequence.request.adapter) for sequence in plan.work
-        }
+            self._decode(decoding, output)
+        for sequence, logits in output.logits.items():
+            output.logits[sequence] = self.loras.own_vocabulary(logits, sequence.request.adapter)
+        return output
 
-    def _decode(self, sequences: list[Sequence]) -> Tensor:
-        """A token for each, as a (sequences, 1) batch, which is what the decode kernel takes."""
-        tensor = partial(torch.tensor, dtype=torch.long, device=self.model.device)
-        rows = tensor([(s.tokens[-1], s.n_cached, s.adapter_id) for s in sequences])
-        tokens, positions, adapter_ids = rows.T[..., None]  # (sequences, 1) each
-        logits = self.model(
-            tokens,
-            positions,
-            positions[:, 0] + 1,
-            kv_cache=self.cache,
-            page_table=tensor(_page_table(sequences)),
-            adapter_ids=adapter_ids if any(sequence.adapter_id for sequence in sequences) else None,
-            **({"state_rows": tensor([s.state_row for s in sequences])} if self.cache.states else {}),
+    def draw(self, sequences: list[Sequence], logits: Tensor, steered: Tensor | None = None) -> Draw:
+        """Choose each sequence's next token from its row of logits."""
+        slots, positions = upload([[s.slot for s in sequences], [len(s.tokens) for s in sequences]], logits.device)
+        tokens, logprobs = self.slots.sample(logits, slots, positions, *_options(sequences), steered)
+        self.slots.add_tokens(slots, tokens)
+        return Draw(sequences, Pending(tokens, logprobs))
+
+    def _decode(self, sequences: list[Sequence], output: Output) -> None:
+        """A (rows, 1) batch, which is what the decode kernel takes. A guess is one more row, on the same pages."""
+        drawing = [s for s in sequences if not (s.needs_logits or s.guesses)]
+        others = [s for s in sequences if s.needs_logits or s.guesses] if len(drawing) < len(sequences) else []
+        rows = Rows(
+            tokens=[s.tokens[-1] for s in drawing],
+            positions=[s.n_cached for s in drawing],
+            slots=[s.slot for s in drawing],
+            state_rows=[s.state_row or 0 for s in drawing],
         )
-        return logits[:, 0]
+        for sequence in others:
+            for position, token in enumerate([sequence.tokens[-1], *sequence.guesses], start=sequence.n_cached):
+                rows.append(token, position, sequence.slot, sequence.state_row or 0)
 
-    def _ragged(self, work: Work) -> dict[Sequence, Tensor]:
+        n_drawn, n_rows = len(drawing), [1 + len(sequence.guesses) for sequence in others]
+        logits, *drawn = self.graphs.run(rows, n_drawn, *_options(sequences))
+        if drawing:
+            tokens, logprobs = (each[:n_drawn] for each in drawn)
+            self.slots.add_tokens(self.graphs.inputs.slots[:n_drawn], tokens)
+            output.draws.append(Draw(drawing, Pending(tokens, logprobs)))
+        if others:
+            output.logits |= zip(others, logits[n_drawn : n_drawn + sum(n_rows)].split(n_rows), strict=True)
+
+    def _prefill(self, work: dict[Sequence, int], output: Output) -> None:
         """One model call on all these sequences' new tokens, end to end."""
         tokens: list[int] = []
         positions: list[int] = []
         adapter_ids: list[int] = []
-        wanted: list[range] = []  # for each sequence, those of the call's tokens that need logits
+        drawing: dict[Sequence, int] = {}  # each with the one of the call's tokens that its draw follows
+        wanted: dict[Sequence, range] = {}  # and for those that need logits, the tokens that they need them of
         for sequence, n_new in work.items():
             start, end = sequence.n_cached, sequence.n_cached + n_new
-            n_skipped = max(0, sequence.first_wanted - start)
-            wanted.append(range(len(tokens) + n_skipped, len(tokens) + n_new))
+            if sequence.needs_logits or sequence.guesses:
+                wanted[sequence] = range(len(tokens) + max(0, sequence.first_wanted - start), len(tokens) + n_new)
+            elif end == len(sequence.tokens):
+                drawing[sequence] = len(tokens) + n_new - 1
             tokens += sequence.tokens[start:end] + sequence.guesses
             positions += range(start, end)
             adapter_ids += [sequence.adapter_id] * n_new
 
-        tensor = partial(torch.tensor, dtype=torch.long, device=self.model.device)
+        tensor = partial(upload, device=self.model.device)
         extra = {}
         if self.model.config.rope_scaling == "longrope":  # every chunk must rotate as its whole sequence does
             extra["rope_length"] = tensor([len(s.tokens) for s in work])
@@ -88,67 +127,91 @@ class ModelRunner:
             tensor([s.n_cached + n for s, n in work.items()]),
             kv_cache=self.cache,
             cu_seqlens=tensor([0, *accumulate(work.values())]),
-            page_table=tensor(_page_table(work)),
+            page_table=self.slots.page_table[tensor([s.slot for s in work])],
             adapter_ids=tensor(adapter_ids) if any(adapter_ids) else None,
-            logits_at=tensor([row for rows in wanted for row in rows]),
+            logits_at=tensor([*drawing.values(), *(row for rows in wanted.values() for row in rows)]),
             **extra,
         )
-        return dict(zip(work, logits[0].split([len(rows) for rows in wanted]), strict=True))
+        to_draw_from, *others = logits[0].split([len(drawing), *map(len, wanted.values())])
+        if drawing:
+            width = self.slots.widest  # another sequence's adapter may have made the rows wider
+            output.draws.append(self.draw(list(drawing), to_draw_from[:, :width]))
+        output.logits |= zip(wanted, others, strict=True)
+
+
+class Rows(NamedTuple):
+    """All that a decode step needs from the host: as lists there, and as tensors on the device."""
+
+    tokens: Any
+    positions: Any
+    slots: Any
+    state_rows: Any
+
+    def append(self, *row: int | None) -> None:
+        for column, value in zip(self, row, strict=True):
+            column.append(value)
 
 
 class DecodeGraphs:
-    """Decode steps on fixed buffers, so that each can be a CUDA graph. A batch is padded up to one of a few sizes."""
+    """Decode steps on fixed buffers, so that each can be a CUDA graph. A batch is then padded to one of a few sizes."""
 
-    def __init__(self, model: GPT, loras: LoRAManager, cache: KVCache, max_batch_size: int, max_length: int) -> None:
-        self.model, self.loras, self.cache = model, loras, cache
-        rows, device = _padded(max_batch_size), model.device
-        self.inputs = torch.zeros(4, rows, dtype=torch.long, device=device)  # token, position, adapter, state row
-        self._spare_state = max_batch_size
-        self.page_table = torch.zeros(rows, pages_for(max_length), dtype=torch.long, device=device)
-        self._loras_version = -1
-
-    def replays(self, plan: Plan) -> bool:
-        """Whether this step's decode tokens can go through a graph."""
-        if self._loras_version != self.loras.version:  # a graph holds the addresses of the adapters that it saw
-            self._loras_version = self.loras.version
+    def __init__(self, model: GPT, loras: LoRAManager, cache: KVCache, slots: Slots) -> None:
+        self.model, self.loras, self.cache, self.slots = model, loras, cache, slots
+        most_rows = padded(max(slots.spare, FEW_SEQUENCES * (1 + MOST_GUESSES)))
+        self._inputs = torch.zeros(len(Rows._fields), most_rows, dtype=torch.long, device=model.device)
+        self.inputs = Rows(*self._inputs)
+        self._loras_version = loras.version
+        self._runner = None
+        if _pads_cheaply(model):
             # A strong reference would make a cycle, and the whole cache would wait for the garbage collector.
             step = partial(DecodeGraphs.step, proxy(self))
-            self._runner = GraphRunner(step, "engine/runner.DecodeGraphs.step", self.model, self.cache)
-        elif any(not sequence.request.completion.tokens for sequence in plan.work):
-            self._runner.look_again()  # a new request gets the model as it is now
-        return self._runner.replays
+            self._runner = GraphRunner(step, "engine/runner.DecodeGraphs.step", model, cache)
 
-    def run(self, sequences: list[Sequence]) -> Tensor:
-        size = _padded(len(sequences))
-        padding = size - len(sequences)
-        inputs = [(s.tokens[s.n_cached], s.n_cached, s.adapter_id, s.state_row or 0) for s in sequences]
-        inputs += [(0, 0, 0, self._spare_state)] * padding
-        pages = _page_table(sequences)
-        width, spare_page = len(pages[0]), len(self.cache.k[0]) - 1
-        pages += [[spare_page] * width] * padding
-        self.inputs[:, :size] = torch.tensor(inputs).T
-        self.page_table[:size, :width] = torch.tensor(pages)
+    @property
+    def replays(self) -> bool:
+        return self._runner is not None and self._runner.replays
 
-        (logits,) = self._runner(size, any(s.request.adapter for s in sequences), state_rows=self.inputs[3, :size])
-        return logits[: len(sequences)]
+    def look_again(self) -> None:
+        if self._runner:
+            self._runner.look_again()
 
-    def step(self, size: int, adapted: bool) -> tuple[Tensor]:
-        tokens, positions, adapter_ids, state_rows = self.inputs[:, :size, None]
+    def run(self, rows: Rows, n_drawn: int, adapted: bool, penalised: bool) -> tuple[Tensor, ...]:
+        """The rows' logits; and tokens with their log-probabilities, for at least the first `n_drawn`."""
+        if self._runner and self._loras_version != self.loras.version:  # a graph has the adapters' addresses in it
+            self._loras_version = self.loras.version
+            self._runner.forget()
+            self._runner.look_again()
+        runner = self._runner if self.replays else None
+        size = padded(len(rows.tokens)) if runner else len(rows.tokens)
+        for _ in range(size - len(rows.tokens)):
+            rows.append(0, 0, self.slots.spare, self.slots.spare)
+        self._inputs[:, :size] = upload(list(rows), self.model.device)
+        if runner is None:
+            return self.step(size, n_drawn, adapted, penalised, self.slots.widest)
+        return runner(size, size, adapted, penalised, self.slots.widest, state_rows=self.inputs.state_rows[:size])
+
+    def step(self, size: int, n_drawn: int, adapted: bool, penalised: bool, width: int) -> tuple[Tensor, ...]:
+        tokens, input_pos, slots, state_rows = self._inputs[:, :size]
+        tokens = torch.where(tokens == PENDING, self.slots.last_token[slots], tokens)
+        input_pos_maxp1 = input_pos + 1
         logits = self.model(
-            tokens,
-            positions,
-            positions[:, 0] + 1,
+            tokens[:, None],
+            input_pos[:, None],
+            input_pos_maxp1,
             kv_cache=self.cache,
-            page_table=self.page_table[:size],
-            adapter_ids=adapter_ids if adapted else None,
-            **({"state_rows": state_rows[:, 0]} if self.cache.states else {}),
-        )
-        return (logits[:, 0],)
+            page_table=self.slots.page_table[slots],
+            adapter_ids=self.slots.adapter_id[slots, None] if adapted else None,
+            **({"state_rows": state_rows} if self.cache.states else {}),
+        )[:, 0, :width]
+        if n_drawn == 0:
+            return (logits,)
+        first = slice(n_drawn)
+        return logits, *self.slots.sample(logits[first], slots[first], input_pos_maxp1[first], adapted, penalised)
 
 
-def _page_table(sequences: Collection[Sequence]) -> list[list[int]]:
-    width = max(len(sequence.pages) for sequence in sequences)
-    return [sequence.pages + [0] * (width - len(sequence.pages)) for sequence in sequences]
+def _options(sequences: list[Sequence]) -> tuple[bool, bool]:
+    """Whether any has an adapter, and whether any has a repetition penalty. A step with neither does less."""
+    return any(s.adapter_id for s in sequences), any(s.penalised for s in sequences)
 
 
 def _pads_cheaply(model: GPT) -> bool:
@@ -156,6 +219,6 @@ def _pads_cheaply(model: GPT) -> bool:
     return model.device.type == "cuda"
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     """1, 2, 4, 8, and then the multiples of 16."""
     return 1 << (size - 1).bit_length() if size <= 8 else (size + 15) // 16 * 16

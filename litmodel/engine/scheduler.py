@@ -19,12 +19,13 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from litmodel.engine.block_manager import PAGE_SIZE, BlockManager, hash_page, pages_for
-from litmodel.engine.request import Sequence
+from litmodel.engine.request import PENDING, Sequence
 
 
 @dataclass
 class Plan:
     work: dict[Sequence, int] = field(default_factory=dict)  # how many tokens each runs
+    allocated: list[Sequence] = field(default_factory=list)  # those whose pages may have changed
     copies: list[tuple[int, int]] = field(default_factory=list)  # pages to copy first: (from, to)
     state_copies: list[tuple[int, int]] = field(default_factory=list)  # and rows of states
 
@@ -56,6 +57,10 @@ class Scheduler:
                 continue
             if tokens_left == 0 or rows_left == 0 or len(plan.work) == self.max_batch_size:
                 break
+            if self._has_room_to_decode(sequence):  # most sequences, in most steps
+                plan.work[sequence] = 1
+                tokens_left, rows_left = tokens_left - 1, rows_left - 1
+                continue
             if not sequence.pages and not self._admit(sequence, plan):
                 break
             without_logits = sequence.first_wanted - sequence.n_cached  # these tokens only fill the cache
@@ -106,8 +111,16 @@ class Scheduler:
             self.evict(sequence)
 
     def _should_wait(self, sequence: Sequence, unfinished: list[list[int]]) -> bool:
-        """Whether, by starting a step later, it would find more of its pages in the prefix cache."""
+        """Whether its last token is not known yet, or it would find more of its pages cached a step later."""
+        if sequence.tokens[-1] == PENDING:
+            return True
         return not self.states and any(sequence.tokens[: len(start)] == start for start in unfinished)
+
+    def _has_room_to_decode(self, sequence: Sequence) -> bool:
+        """Whether it has just one token to run, and a place for it on a page that is already its own."""
+        if sequence.n_cached != len(sequence.tokens) - 1 or sequence.guesses:
+            return False
+        return sequence.n_cached % PAGE_SIZE != 0 and self.blocks.ref_count[sequence.pages[-1]] == 1
 
     def _admit(self, sequence: Sequence, plan: Plan) -> bool:
         """Start a sequence from its longest cached prefix, if the rest will fit without pre-empting anyone."""
@@ -146,6 +159,7 @@ class Scheduler:
             plan.copies.append((shared, sequence.pages[-1]))
             self.blocks.release(shared)
         sequence.pages += [self.blocks.allocate() for _ in range(missing)]
+        plan.allocated.append(sequence)
         if self.states and lacks_state():
             shared_row, sequence.state_row = sequence.state_row, self.states.allocate()
             if shared_row is not None:

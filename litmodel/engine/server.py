@@ -174,8 +174,10 @@ class EngineThread:
         try:
             while engine.requests or not closing:
                 if engine.requests and self._inbox.empty():
-                    if has_arrivals and self._changes and self._changes.has_changed(was_idle=was_idle):
-                        engine.scheduler.blocks.reset_prefix_cache()
+                    if has_arrivals and self._changes:
+                        has_changed = self._changes.has_changed(was_idle=was_idle)
+                        if has_changed or was_idle:
+                            engine.look_again(has_changed=has_changed)
                     was_idle = has_arrivals = False
                     self._notify(engine.step())
                     continue

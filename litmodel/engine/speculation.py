@@ -10,21 +10,20 @@ text is the same as with no guesses, sampled or greedy, and a wrong guess costs 
 """
 
 from array import array
-from functools import partial
 from itertools import takewhile
 
-import torch
 from torch import Tensor
 
 from litmodel.config import Config
-from litmodel.engine.graphs import FastDecode
+from litmodel.engine.fast_decode import FastDecode, make_cache
 from litmodel.errors import LitModelError
 from litmodel.generate import decode, prefill
 from litmodel.model import GPT, KVCache
 from litmodel.sampling import SamplingMetadata, SamplingParams
 
 MOST_GUESSES = 7
-_LONGEST_PAUSE = 16
+FEW_SEQUENCES = 4  # with more in a batch, a step is bound by arithmetic, and guesses would only slow it
+_LONGEST_PAUSE = 32  # a step with guesses can cost two plain ones, so a draft that is never right then costs 3%
 
 
 def check_can_rewind(config: Config, role: str) -> None:
@@ -40,7 +39,7 @@ class Draft:
     """The guesses for one request. It makes more while they are right, and rests for longer each time that all fail."""
 
     def __init__(self) -> None:
-        self.n_guessed = self.n_right = 0
+        self.n_steps = self.n_guessed = self.n_right = 0  # n_steps counts those that had guesses
         self._length, self._pause, self._next_pause = 3, 0, 0
         self._checked: list[tuple[int, Tensor]] = []  # in the plain loop: each guess, and the logits after it
         self._n_checked = 0
@@ -64,6 +63,7 @@ class Draft:
         return list(takewhile(lambda token: 0 <= token < config.vocab_size, self.propose(tokens, count, params)))
 
     def learn(self, n_guessed: int, n_right: int) -> None:
+        self.n_steps += 1
         self.n_guessed += n_guessed
         self.n_right += n_right
         self._length = min(self._length + 2, MOST_GUESSES) if n_right == n_guessed else max(self._length - 1, 2)
@@ -71,7 +71,7 @@ class Draft:
         self._next_pause = 0 if n_right else min(2 * self._next_pause + 1, _LONGEST_PAUSE)
 
     def next_logits(
-        self, model: GPT, cache: KVCache, tokens: list[int], max_length: int, params: SamplingParams
+        self, model: GPT, fast_decode: FastDecode, tokens: list[int], max_length: int, params: SamplingParams
     ) -> Tensor | None:
         """For the plain loop: the logits after `tokens`, or None if there is no guess and a usual step should run."""
         if self._checked and self._checked[0][0] == tokens[-1]:
@@ -84,12 +84,10 @@ class Draft:
             self.learn(self._n_checked, self._n_checked - len(self._checked))
             self._checked = []
 
-        room = min(max_length - 1, cache.row_length) - len(tokens)  # a cache that evicts could not take a guess back
+        room = min(max_length - 1, fast_decode.n_slots) - len(tokens)  # a cache that evicts could not take one back
         if not (guesses := self.guess(model, tokens, room, params)):
             return None
-        idx = torch.tensor([[tokens[-1], *guesses]], device=model.device)
-        input_pos = torch.arange(len(tokens) - 1, len(tokens) + len(guesses), device=model.device)
-        logits, *after_guesses = model(idx, input_pos, input_pos[-1] + 1, kv_cache=cache)[0].split(1)
+        logits, *after_guesses = fast_decode.logits_after_each([tokens[-1], *guesses], len(tokens) - 1).split(1)
         self._checked, self._n_checked = list(zip(guesses, after_guesses, strict=True)), len(guesses)
         return logits
 
@@ -103,7 +101,7 @@ class NgramDraft(Draft):
 
     def propose(self, tokens: list[int], count: int, params: SamplingParams) -> list[int]:
         text, size = array("i", tokens).tobytes(), array("i").itemsize  # so that Python's own search can look
-        for n in (8, 5, 3):
+        for n in (8, 5, 4):  # in open text, what follows a match of three is seldom right
             found = text.rfind(text[-n * size :], 0, len(text) - size)
             if found >= 0 and found % size == 0:
                 following = tokens[found // size + n :]
@@ -126,9 +124,9 @@ class ModelDraft(Draft):
     def propose(self, tokens: list[int], count: int, params: SamplingParams) -> list[int]:
         model = self._model
         if self._running is None:
-            cache = model.make_kv_cache(1, min(len(tokens) + params.max_new_tokens, model.config.block_size))
-            step = partial(decode, model, cache, SamplingMetadata.of([params], model.device), None)
-            self._running = cache, FastDecode(step, model, cache, end=0)
+            cache = make_cache(model, min(len(tokens) + params.max_new_tokens, model.config.block_size))
+            settings = SamplingMetadata.of([params], model.device)
+            self._running = cache, FastDecode(decode, model, cache, settings, None, end=0)
         cache, step_once = self._running
         if len(tokens) + count > cache.row_length or max(tokens) >= model.config.vocab_size:
             return []

@@ -1,11 +1,26 @@
-"""Has a model changed since the engine last ran it? Its cached prefixes would then be another model's."""
+"""Has a model changed since it last ran? Its cached prefixes, or its graphs, would then be another model's."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from litmodel.kernels import source
 from litmodel.kernels.backends import SHORTCUTS
 from litmodel.model import GPT
+
+
+def outline(model: GPT) -> object:
+    """All that a recorded step takes for granted: the modules, their settings, and where each tensor is.
+
+    The tensors' values are no part of it, as a replay reads them anew.
+    """
+    modules = list(model.modules())
+    configs = {id(config): config for each in modules if (config := vars(each).get("config"))}
+    return (
+        [(id(each), type(each), source.is_hooked(each), _settings(each)) for each in modules],
+        [repr(config) for config in configs.values()],
+        [(id(each), _address(each), each.dtype, each.shape, each.stride()) for each in _tensors(model)],
+        torch.get_num_threads(),  # the CPU kernels have scratch memory for each
+    )
 
 
 class ChangeDetector:
@@ -17,17 +32,27 @@ class ChangeDetector:
     def has_changed(self, *, was_idle: bool) -> bool:
         """Ask when requests arrive. To read every weight costs a decode step, so it is done only after a pause."""
         before = self._outline, self._checksum
-        modules, tensors = list(self._model.modules()), [*self._model.parameters(), *self._model.buffers()]
-        self._outline = (
-            [(id(each), source.is_hooked(each), getattr(each, "disabled", None)) for each in modules],
-            [(id(each), each.is_inference() or each._version) for each in tensors],  # it counts changes in place
-        )
+        tensors = _tensors(self._model)
+        versions = [each.is_inference() or each._version for each in tensors]  # it counts changes in place
+        self._outline = outline(self._model), versions
         if was_idle:
             # What a hook or a class of the user's does may depend on anything at all.
             files = source.files_behind(self._model)
             is_ours = files is not None and files <= set(SHORTCUTS["replay"])
             self._checksum = [_checksum(each) for each in tensors] if is_ours else object()  # `.data` has no count
         return before != (self._outline, self._checksum)
+
+
+def _settings(module: nn.Module) -> list[object]:
+    return [value for value in vars(module).values() if value is None or isinstance(value, (int, float, str))]
+
+
+def _tensors(model: GPT) -> list[Tensor]:
+    return [*model.parameters(), *model.buffers()]
+
+
+def _address(tensor: Tensor) -> int | None:
+    return tensor.data_ptr() if type(tensor) in (Tensor, nn.Parameter) else None  # a sharded weight has none
 
 
 def _checksum(tensor: Tensor) -> int:

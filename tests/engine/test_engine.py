@@ -91,15 +91,22 @@ def test_replayed_steps_give_the_same_and_a_later_hook_is_obeyed(llm, monkeypatc
     assert rows == [3] * 6
 
 
-def test_a_graphs_step_never_syncs(llm):
+def test_launching_a_step_never_syncs(llm, monkeypatch):
     compile_for = pytest.importorskip("litmodel.kernels.compile_only").compile_for
     llm.remove_adapter("grown")
     llm.remove_adapter("ends")
+    monkeypatch.setattr(runner, "_pads_cheaply", lambda model: True)
     llm.model.to("meta").kernels = "triton"
-    graphs = runner.DecodeGraphs(llm.model, frontend_of(llm).loras, llm.model.make_kv_cache(9, 16), 4, 128)
-    with compile_for("sm_90") as launches, torch.no_grad():
-        graphs.step(4, adapted=True)
-    assert any("lora" in launch.name for launch in launches)
+    engine = Engine(llm.model, frontend_of(llm).loras, 128)
+    for prompt, name, options in REQUESTS[1:4]:
+        engine.add(frontend_of(llm).make_request(prompt, {"max_new_tokens": 9} | options, adapter_name=name))
+    monkeypatch.setattr(runner, "Pending", lambda *_: None)  # the one copy to the host, which the host does not await
+    with compile_for("sm_90") as launches, torch.inference_mode():
+        for _ in range(2):  # the prompts, and then a decode step on tokens that nobody has read
+            launches.clear()
+            engine._launch(engine.scheduler.plan())
+    names = " ".join(launch.name for launch in launches)
+    assert "lora" in names and "decode" in names and "sampl" in names and "prefill" not in names
 
 
 def test_shared_prefixes_run_once_but_never_across_adapters(llm):

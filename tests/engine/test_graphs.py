@@ -10,8 +10,8 @@ import torch
 from tiny import DEVICE, assert_close, randomise, tiny_config, tiny_gpt
 
 from litmodel import SamplingParams, adapter_v2, lora, model
-from litmodel.engine import graphs
-from litmodel.engine.graphs import FastDecode, GraphRunner
+from litmodel.engine import fast_decode, graphs
+from litmodel.engine.graphs import GraphRunner
 from litmodel.generate import generate
 from litmodel.kernels.cpu.replay import CpuGraph
 from litmodel.quantize import quantize_linear
@@ -75,15 +75,9 @@ def test_a_model_whose_attention_steps_aside_is_not_replayed_and_others_still_ar
 
 @pytest.mark.parametrize("name", ["llama", "longrope"])
 def test_launching_a_step_ahead_changes_nothing_and_stays_inside_the_cache(name, monkeypatch):
-    gpt, start, steps = MODELS[name](), FastDecode.__init__, []
-    call = GraphRunner.__call__
-
-    def overlapping(self, *arguments, **options):
-        start(self, *arguments, **options)
-        self._overlaps = True
-
+    gpt, call, steps = MODELS[name](), GraphRunner.__call__, []
     expected = written(gpt, "torch")
-    monkeypatch.setattr(FastDecode, "__init__", overlapping)
+    monkeypatch.setattr(fast_decode, "_is_gpu", lambda model: True)
     monkeypatch.setattr(GraphRunner, "__call__", lambda self: (steps.append(1), call(self))[1])
     assert_close(written(gpt, "auto"), expected)
     assert len(steps) == 23  # one for each token but the first: LongRoPE wastes the one that its prefill replaces

@@ -15,20 +15,14 @@ def run(prompts):
     """Run prompts, each a length and a `score_from`. Gives the jobs, the rows of logits of each step, and the model."""
     llm = LLM(GPT(tiny_config(vocab_size=VOCAB, block_size=512, n_layer=1)))
     engine, rows = Engine(llm.model, frontend_of(llm).loras, 512, max_batch_tokens=4096), []
-    run_plan = engine.runner.run
-
-    def counting(plan):
-        logits = run_plan(plan)
-        rows.append(sum(map(len, logits.values())))
-        return logits
-
-    engine.runner.run = counting
+    hook = llm.model.lm_head.register_forward_hook(lambda module, inputs, logits: rows.append(len(logits)))
     jobs = [
         frontend_of(llm).make_request(torch.randint(VOCAB, (n,)).tolist(), {"max_new_tokens": 1}) for n, _ in prompts
     ]
     for job, (_, score_from) in zip(jobs, prompts, strict=True):
         job.score_from = score_from
     assert not any(job.error for job in engine.run(jobs))
+    hook.remove()
     return jobs, rows, llm.model
 
 

@@ -1,6 +1,7 @@
 """With a draft, the text is the same as without one, and takes fewer steps."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from tiny import load, save_model
 from tiny_adapters import save_adapter
 
 from litmodel import LitModelError, ModelServer
+from litmodel.engine import fast_decode, runner
 from litmodel.engine.frontend import frontend_of
 from litmodel.engine.speculation import NgramDraft
+from litmodel.kernels import attention
 
 
 @pytest.fixture(scope="module")
@@ -55,12 +58,27 @@ REQUESTS = st.fixed_dictionaries(
 CROWDED = {"max_new_tokens": 60, "seed": 0, "temperature": 0, "logit_bias": {64: 9, 65: 9}}  # three overfill the cache
 
 
+@pytest.fixture(params=["as on a CPU", "as on a GPU"])
+def device_style(request, monkeypatch):
+    """A GPU pads its batches, replays every step, those with guesses too, and launches a step ahead."""
+    if request.param == "as on a GPU":
+        monkeypatch.setattr(runner, "_pads_cheaply", lambda model: True)
+        monkeypatch.setattr(fast_decode, "_is_gpu", lambda model: True)
+        with_native = attention.with_native
+
+        def as_single_queries(q, k, v, sinks, batch, rule):  # a few queries then need no look at the lengths
+            is_few = batch.kv_cache is not None and (batch.tokens_each or 9) <= 8
+            return with_native(q, k, v, sinks, replace(batch, decoding=True) if is_few else batch, rule)
+
+        monkeypatch.setattr(attention, "with_native", as_single_queries)
+
+
 @pytest.mark.parametrize("draft", ["ngram", "model"])
-def test_the_output_is_that_of_plain_decoding(models, draft):
+def test_the_output_is_that_of_plain_decoding(models, draft, device_style):
     totals = torch.zeros(3, dtype=torch.long)
 
-    @settings(max_examples=30, derandomize=True, deadline=None)
-    @given(st.lists(REQUESTS, min_size=1, max_size=4), st.sampled_from([4, 9, 64]))
+    @settings(max_examples=12, derandomize=True, deadline=None)
+    @given(st.lists(REQUESTS, min_size=1, max_size=6), st.sampled_from([4, 9, 64]))
     @example([CROWDED | {"prompt": [64 + n] * 5} for n in range(3)], 64)
     def check(requests, max_batch_tokens):
         expected = [models[None].generate(**request) for request in requests]
@@ -96,7 +114,7 @@ def test_a_draft_that_is_always_wrong_is_seldom_asked(llama, monkeypatch):
     asked = []
     monkeypatch.setattr(NgramDraft, "propose", lambda self, tokens, count, _: asked.append(count) or [260] * count)
     load(llama, draft="ngram").generate([1], max_new_tokens=100, logit_bias={260: -100}, ignore_eos=True)
-    assert len(asked) <= 12 and asked[-1] == 2
+    assert len(asked) <= 8 and asked[-1] == 2
 
 
 def test_longrope_changes_its_angles_at_the_same_token(tmp_path):

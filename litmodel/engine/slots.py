@@ -1,0 +1,107 @@
+"""What the device knows of each running sequence: its page table, its sampling settings, and its tokens so far.
+
+A sequence has a slot, which is one row of every table here. The row is written when the sequence arrives, and after
+that only where it changes. So a decode step needs little more from the host than a list of slots.
+"""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from litmodel.engine.block_manager import pages_for
+from litmodel.engine.request import Sequence
+from litmodel.engine.scheduler import Plan
+from litmodel.model import GPT
+from litmodel.sampling import SamplingMetadata, SamplingParams, sample
+
+
+class Slots:
+    def __init__(self, model: GPT, n_slots: int, max_length: int, spare_page: int) -> None:
+        self._model, self._device = model, model.device
+        self.spare = n_slots  # one more slot, for the rows that pad a batch
+        self.widest = model.config.vocab_size  # an adapter may have more tokens
+        self._owners: list[Sequence | None] = [None] * n_slots
+
+        def table(*shape: int, value: int = 0) -> Tensor:
+            return torch.full((n_slots + 1, *shape), value, device=self._device)
+
+        self.page_table = table(pages_for(max_length), value=spare_page)
+        self.adapter_id, self.last_token, self._vocab_size = table(), table(), table(value=self.widest)
+        self._settings = SamplingMetadata.of([SamplingParams(temperature=0, seed=0)] * (n_slots + 1), self._device)
+        self._seen: Tensor | None = None  # the tokens that a repetition penalty falls on, once any request has one
+
+    def update(self, plan: Plan) -> None:
+        """Bring the tables up to date for this step."""
+        if arrivals := [sequence for sequence in plan.work if sequence.slot is None]:
+            self._assign(arrivals, plan.work)
+        self._write_pages(arrivals + plan.allocated)
+
+    def clear(self) -> None:
+        """Let go of the sequences, once none is running."""
+        self._owners = [None] * len(self._owners)
+
+    def sample(
+        self, logits: Tensor, slots: Tensor, positions: Tensor, adapted: bool, penalised: bool, steered: Any = None
+    ) -> tuple[Tensor, Tensor]:
+        """A token for each row, by its slot's settings. It changes nothing and never syncs, so a graph can hold it."""
+        if adapted:  # no request may emit a token that only another's adapter has
+            logits = logits[:, : self.widest]
+            token_ids = torch.arange(logits.size(1), device=self._device)
+            logits = logits.masked_fill(token_ids >= self._vocab_size[slots, None], -math.inf)
+        settings = SamplingMetadata(**{name: column[slots] for name, column in vars(self._settings).items()})
+        seen = self._seen[slots, : logits.size(1)] if penalised and self._seen is not None else None
+        return sample(logits, settings, positions, seen, steered=steered, kernels=self._model.kernels)
+
+    def add_tokens(self, slots: Tensor, tokens: Tensor) -> None:
+        """Note what was drawn, so that the next step can start from it before the host has seen it."""
+        tokens = tokens.clamp(min=0)  # -1 marks bad logits, and that request is about to fail
+        self.last_token[slots] = tokens
+        if self._seen is not None:
+            self._seen.view(-1).scatter_(0, slots * self.widest + tokens, True)
+
+    def _assign(self, arrivals: list[Sequence], running: Collection[Sequence]) -> None:
+        """They take the slots of sequences that are not in this step. If those come back, they are arrivals again."""
+        free = [slot for slot, owner in enumerate(self._owners) if owner not in running][: len(arrivals)]
+        for slot, sequence in zip(free, arrivals, strict=True):
+            if owner := self._owners[slot]:
+                owner.slot = None
+            self._owners[slot], sequence.slot, sequence.slot_pages = sequence, slot, []
+
+        requests = [sequence.request for sequence in arrivals]
+        vocab_sizes = [each.adapter.vocab_size if each.adapter else self._model.config.vocab_size for each in requests]
+        slots, *columns = upload([free, [sequence.adapter_id for sequence in arrivals], vocab_sizes], self._device)
+        self.adapter_id[slots], self._vocab_size[slots] = columns
+        settings = SamplingMetadata.of([request.params for request in requests], "cpu")
+        for name, column in vars(self._settings).items():
+            column[slots] = upload(getattr(settings, name), self._device)
+
+        if (n_more := max(vocab_sizes) - self.widest) > 0:
+            self._seen = None if self._seen is None else F.pad(self._seen, (0, n_more))
+            self.widest += n_more
+        for slot, sequence in zip(free, arrivals, strict=True):
+            if sequence.penalised:
+                if self._seen is None:
+                    self._seen = torch.zeros(self.spare + 1, self.widest, dtype=torch.bool, device=self._device)
+                self._seen[slot].zero_().scatter_(0, upload(sequence.tokens, self._device), True)
+
+    def _write_pages(self, sequences: list[Sequence]) -> None:
+        entries: list[tuple[Any, int, int]] = []  # a slot, a place in its page table, and the page
+        for sequence in sequences:
+            pages, n_written = sequence.pages, len(sequence.slot_pages)
+            first = n_written if pages[:n_written] == sequence.slot_pages else 0  # nearly always, it has one more
+            entries += [(sequence.slot, place, pages[place]) for place in range(first, len(pages))]
+            sequence.slot_pages = list(pages)
+        if entries:
+            slots, places, new_pages = upload(entries, self._device).T
+            self.page_table[slots, places] = new_pages
+
+
+def upload(values: Tensor | list, device: torch.device) -> Tensor:
+    """A tensor, or lists of integers, on the device. From pinned memory, the copy does not wait for earlier work."""
+    host = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, dtype=np.int64))
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
