@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from litmodel import config, model
+from litmodel import config, layers, model
 from litmodel.errors import LitModelError
 
 
@@ -34,13 +34,17 @@ class Config(config.Config):
             self.adapter_start_layer = self.n_layer // 16
         if not 0 <= (start := self.adapter_start_layer) < self.n_layer:
             raise LitModelError(f"adapter_start_layer must be from 0 to {self.n_layer - 1}, not {start}.")
+        for layer in range(start, self.n_layer):
+            if not self.recurs(layer) and (kind := layers.attention_class(self, layer)):
+                file = kind.__module__.rpartition(".")[2]
+                raise LitModelError(f"LLaMA-Adapter needs the usual attention, not that of layers/{file}.py. Use LoRA.")
 
 
 class GPT(model.GPT):
     config: Config
 
     def make_attention(self, layer: int) -> model.Attention:
-        if layer < (self.config.adapter_start_layer or 0):
+        if layer < (self.config.adapter_start_layer or 0) or self.config.recurs(layer):
             return super().make_attention(layer)
         return Attention(self, layer)
 

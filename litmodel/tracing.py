@@ -24,13 +24,20 @@ class Trace:
     @cached_property
     @torch.no_grad()
     def attention(self) -> Tensor:
-        """(n_layer, n_head, T, T): how much each query, down the rows, reads of each key."""
+        """(n_layer, n_head, T, T): how much each query, down the rows, reads of each key.
+
+        A recurrent layer has no such weights, so its part is NaN.
+        """
         weights = []
         for q, k, batch, *rule in self._attended:
             # If key j's value is the j-th unit vector, the weighted sum of the values is the weights themselves.
             unit_vectors = torch.eye(len(k), dtype=k.dtype, device=k.device)[:, None].expand(-1, k.size(1), -1)
             y = attention(q, k, unit_vectors, replace(batch, kernels=Kernels()), *rule)
             weights.append(y.transpose(0, 1).to(self.logits.device))
+        config, T = self._model.config, len(self.tokens)
+        none = self.hidden_states.new_full((config.n_head, T, T), torch.nan)
+        for layer in filter(config.recurs, range(config.n_layer)):
+            weights.insert(layer, none)
         return torch.stack(weights)
 
     @torch.no_grad()

@@ -1,6 +1,7 @@
 """Tiny random models, ours and those of `transformers`, in awkward sizes."""
 
 import json
+from itertools import chain
 
 import tokenizers
 import torch
@@ -36,6 +37,8 @@ SIZES = {
     "gpt_bigcode": _HEADS,
     "starcoder2": _LLAMA | _WINDOW,
     "glm": _LLAMA | {"head_dim": 20},
+    "glm4": _LLAMA | {"head_dim": 20},
+    "ministral": _LLAMA | _WINDOW | {"head_dim": 20, "layer_types": ["full_attention", "sliding_attention"]},
     "llama": _LLAMA | {"head_dim": 20},
     "gpt2": _HEADS,
     "gpt_neox": _HEADS | {"intermediate_size": 100, "rotary_pct": 0.5},
@@ -114,7 +117,7 @@ def assert_same_logits(model, reference, length=23):
 
 def poisoned_cache(model, rows, length):
     cache = model.make_kv_cache(rows, length)
-    for buffer in cache.k + cache.v:
+    for buffer in chain(cache.k, cache.v, *cache.states.values()):
         buffer.fill_(torch.nan)
     return cache
 

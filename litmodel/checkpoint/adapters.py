@@ -1,6 +1,8 @@
 """An adapter of any kind, in PEFT's format or ours, together with its base."""
 
 import math
+import re
+import shlex
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +18,7 @@ from litmodel.checkpoint.families import Family
 from litmodel.checkpoint.hf_config import GenerationDefaults, Settings
 from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.load import Checkpoint, resize_vocabulary
+from litmodel.checkpoint.multimodal import text_settings
 from litmodel.checkpoint.peft import ModuleUpdate, PeftSettings, read_updates
 from litmodel.checkpoint.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WeightFiles, map_weights, write_tensors
 from litmodel.devices import Placement
@@ -27,6 +30,8 @@ from litmodel.quantize import LinearWithLoRA
 from litmodel.tokenizer import Tokenizer, read_chat_template
 
 SharedAdapter = tuple[dict[str, Factors], dict[str, WeightAndBias]]  # what `LoRAManager.add` takes
+
+_BITSANDBYTES_COPY = re.compile(r"(?P<original>.+?)(-unsloth)?-bnb-[48]bit", re.IGNORECASE)  # as Unsloth names them
 
 
 def open_model(
@@ -101,7 +106,8 @@ class Adapter:
     ) -> GPT:
         """The adapted model. LoRA is merged on the way in, so that gives a plain GPT.
 
-        What rounding loses is added to `drift`, for the caller to report. Without one, a large loss is a warning.
+        With `drift`, the model is for saving: it is all merged, even if its base comes quantised, and what rounding
+        loses is added to `drift` for the caller to report. Without one, a large loss is a warning.
         """
         if self.peft is None:
             build = methods.builder(self.settings["method"], self.settings["settings"])
@@ -118,10 +124,12 @@ class Adapter:
                     warnings.warn(f"{self.source} adds tokens but has no {name}; they get its mean row.", stacklevel=2)
         # Rounding to a few bits would wipe out a small change, so beside a quantised layer LoRA stays unmerged.
         quantizable = self.base.family.blocks, str(self.base.family.names["lm_head"])
+        is_quantized = quantize or (self.base.quantization and drift is None)
+        always_merged = str(self.base.family.names.get(".attn.kv_up"))  # latent attention needs it as one matrix
         unmerged = {
             name: updates.pop(name)
             for name, update in list(updates.items())
-            if quantize and update.is_plain and name.startswith(quantizable)
+            if is_quantized and update.is_plain and name.startswith(quantizable) and not name.endswith(always_merged)
         }
         measured = drift or Drift(dtype)
         on_merge = measured.add if drift or dtype != torch.float32 else None
@@ -129,6 +137,7 @@ class Adapter:
             device,
             dtype,
             quantize=quantize,
+            dequantize=drift is not None,
             as_stored=as_stored,
             vocab_size=vocab_size,
             updates=updates,
@@ -183,7 +192,7 @@ class Adapter:
 
     def generation_defaults(self) -> GenerationDefaults:
         has_own = (self.folder / "generation_config.json").exists()
-        return GenerationDefaults.read(self.folder if has_own else self.base.folder, self.base.settings)
+        return GenerationDefaults.read(self.folder if has_own else self.base.folder, text_settings(self.base.settings))
 
     def _check_tokenizer(self, vocab_size: int) -> None:
         """Tokens are often added to an adapter's tokenizer while the rows that were trained for them are not saved."""
@@ -206,6 +215,14 @@ def _named_base(source: str | Path, settings: Settings) -> Checkpoint:
     name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
     if not name or not isinstance(name, str):
         raise LitModelError(f"The adapter {source} does not name its base model. {way_out}")
+    if found := _BITSANDBYTES_COPY.fullmatch(name):
+        command = shlex.join(
+            ["litmodel", "generate", found["original"], "--adapter", str(source), "--quantize", "int4"]
+        )
+        raise LitModelError(
+            f"The adapter names {name}, a bitsandbytes copy of its base, which litmodel does not read. "
+            f"Run it on the original: `{command}`. To merge it, give merge_lora --base {found['original']}."
+        )
     try:
         return Checkpoint.open(name, revision)
     except LitModelError as error:

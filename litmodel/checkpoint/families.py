@@ -8,12 +8,32 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
-from litmodel.checkpoint.hf_config import Settings, activation, refuse, rope, windows
+from litmodel.checkpoint.hf_config import (
+    Settings,
+    activation,
+    layers_of_kind,
+    refuse,
+    rope,
+    rope_parameters,
+    ropes_by_layer,
+    windows,
+)
+from litmodel.checkpoint.multimodal import TEXT_TYPES, text_settings
 from litmodel.config import Config
 from litmodel.errors import LitModelError
 
 Values = dict[str, Any]
 Names = dict[str, str | tuple[str, ...]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stacks:
+    """How `transformers` stacks a layer's experts. See stacks.py."""
+
+    module: str = "mlp.experts"
+    always: bool = False  # it cannot also read them one by one
+    transposed: bool = False  # each is (in, out)
+    interleaved: bool = False  # the rows go gate, up, gate, up, ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,9 +44,12 @@ class Family:
     blocks: str = "model.layers"  # where the blocks are; `names` gives a block's modules with a leading dot
     transposed: bool = False  # the blocks' linear weights are stored as (in, out)
     qkv_by_head: bool = False  # the fused qkv is stored as q k v, q k v, ..., one query group at a time
+    delta_by_head: bool = False  # likewise the two projections of a Gated DeltaNet, one key head at a time
+    stacks: Stacks = Stacks()
+    unused: Callable[[Config], str | None] = lambda config: None  # a regex for tensors that no token passes through
 
     # For writing the config.json of a model that was trained from scratch:
-    architecture: str | None = None  # the class in `transformers`, if there is one
+    architecture: str | None = None  # the class in `transformers`. With None, the family is not written
     keys: str = ""  # those of `to_hf_keys` that the class acts on. It would ignore any other, and give other logits
     accepts: Callable[[Config], bool] = lambda config: True  # what else the class demands of a shape
 
@@ -38,6 +61,8 @@ def _defaults(vocab: int, context: int, layers: int, width: int, heads: int, mlp
 
 
 # Llama and its kin
+
+_NO_ROPE = {"rope_parameters": None, "rope_scaling": None}  # for a family that reads its RoPE in its own way
 
 
 def _llama(hf: Settings) -> Values:
@@ -68,6 +93,26 @@ def _mixtral(hf: Settings) -> Values:
     return _mistral(hf) | {"n_expert": hf["num_local_experts"], "n_expert_per_token": hf["num_experts_per_tok"]}
 
 
+def _ministral3(hf: Settings) -> Values:
+    if not rope_parameters(hf):
+        yarn = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+        hf = hf | {"rope_parameters": yarn | {"original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1}}
+    given = rope_parameters(hf)
+    return _mistral(hf) | {
+        "query_growth": given["llama_4_scaling_beta"],
+        "rope_original_block_size": given["original_max_position_embeddings"],
+    }
+
+
+def _granite(hf: Settings) -> Values:
+    return _llama(hf) | {
+        "embedding_scale": hf.get("embedding_multiplier", 1.0),
+        "attention_scale": hf.get("attention_multiplier", 1.0),
+        "residual_scale": hf.get("residual_multiplier", 1.0),
+        "logit_scale": 1 / hf.get("logits_scaling", 1.0),
+    }
+
+
 def _qwen_windows(hf: Settings) -> Values:
     return windows(hf, lambda layer: layer >= hf["max_window_layers"]) if hf.get("use_sliding_window") else {}
 
@@ -81,8 +126,12 @@ def _qwen3(hf: Settings) -> Values:
 
 
 def _qwen3_moe(hf: Settings) -> Values:
+    return _qwen3(hf | {"max_window_layers": 0}) | _qwen_experts(hf)
+
+
+def _qwen_experts(hf: Settings) -> Values:
     step, dense = hf.get("decoder_sparse_step", 1), hf.get("mlp_only_layers") or ()
-    return _qwen3(hf | {"max_window_layers": 0}) | {
+    return {
         "n_expert": hf.get("num_local_experts", hf["num_experts"]),
         "n_expert_per_token": hf["num_experts_per_tok"],
         "expert_size": hf["moe_intermediate_size"],
@@ -110,17 +159,16 @@ def _gemma2(hf: Settings, pattern: int = 2) -> Values:
 
 def _gemma3(hf: Settings) -> Values:
     refuse(hf, "attn_logit_softcapping")
-    by_kind = hf.get("rope_parameters") or {}
-    sliding = {"rope_parameters": by_kind.get("sliding_attention"), "rope_scaling": None}
-    local = rope(hf | sliding | {"rope_theta": hf["rope_local_base_freq"]})
-    if "rope_scaling" in local:
-        raise LitModelError("config.json scales the RoPE of sliding layers, which litmodel does not implement.")
-    values = _gemma2(hf | {"rope_parameters": by_kind.get("full_attention")}, hf["sliding_window_pattern"])
-    return values | {"qk_norm": "head", "rope_local_base": local["rope_base"]}
+    values = _gemma2(hf | _NO_ROPE, hf["sliding_window_pattern"])
+    return values | ropes_by_layer(hf, hf["rope_local_base_freq"]) | {"qk_norm": "head"}
 
 
 def _olmo2(hf: Settings) -> Values:
     return _llama(hf) | {"qk_norm": "all", "pre_norms": False, "post_norms": True}
+
+
+def _olmo3(hf: Settings) -> Values:
+    return _olmo2(hf | _NO_ROPE) | ropes_by_layer(hf, hf["rope_theta"]) | windows(hf, lambda layer: layer % 4 != 3)
 
 
 def _smollm3(hf: Settings) -> Values:
@@ -133,6 +181,10 @@ def _smollm3(hf: Settings) -> Values:
 
 def _glm(hf: Settings) -> Values:
     return _llama(hf) | {"rope_interleaved": True, "proj_bias": False}
+
+
+def _glm4(hf: Settings) -> Values:
+    return _glm(hf) | {"post_norms": True}
 
 
 def _chatglm(hf: Settings) -> Values:
@@ -179,6 +231,11 @@ _POST_NORMS: Names = _LLAMA | {
     ".post_norm_1": "post_attention_layernorm",
     ".norm_2": "pre_feedforward_layernorm",
     ".post_norm_2": "post_feedforward_layernorm",
+}
+_EXPERTS: Names = _LLAMA | {
+    ".mlp.router": "mlp.gate",
+    ".mlp.experts.{}.gate_up": ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"),
+    ".mlp.experts.{}.down": "mlp.experts.{}.down_proj",
 }
 _GEMMA = {"head_dim": 256, "hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True}
 _GEMMA2 = _GEMMA | {"num_key_value_heads": 4, "query_pre_attn_scalar": 256, "sliding_window": 4096}
@@ -243,6 +300,244 @@ _GPT2: Names = {
 }
 _GPT2_DEFAULTS: Settings = {"vocab_size": 50257, "n_positions": 1024, "n_layer": 12, "n_embd": 768, "n_head": 12}
 _GPT2_DEFAULTS |= {"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5, "tie_word_embeddings": True}
+
+
+# Families with a kind of layer from layers/
+
+
+def _gpt_oss(hf: Settings) -> Values:
+    if not rope_parameters(hf):
+        yarn = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+        hf = hf | {"rope_parameters": yarn}
+    return (
+        _llama(hf)
+        | windows(hf, lambda layer: layer % 2 == 0)
+        | {
+            "attention_sinks": True,
+            "n_expert": hf["num_local_experts"],
+            "n_expert_per_token": hf["num_experts_per_tok"],
+            "router_bias": True,
+            "mlp_bias": True,
+            "swiglu_limit": hf.get("swiglu_limit", 7.0),
+            "swiglu_alpha": hf.get("swiglu_alpha", 1.702),
+        }
+    )
+
+
+def _deepseek_experts(hf: Settings, router: str) -> Values:
+    """Dense layers come first. The others have routed experts, in groups, and shared ones."""
+    if hf.get("scoring_func", router) != router or hf.get("moe_layer_freq", 1) != 1:
+        raise LitModelError(f"This family needs the scoring_func {router} and a moe_layer_freq of 1.")
+    return {
+        "n_expert": hf["n_routed_experts"],
+        "n_expert_per_token": hf["num_experts_per_tok"],
+        "expert_size": hf["moe_intermediate_size"],
+        "expert_layers": tuple(range(hf["first_k_dense_replace"], hf["num_hidden_layers"])),
+        "shared_expert_size": hf["moe_intermediate_size"] * (hf["n_shared_experts"] or 0),
+        "router": router,
+        "router_fp32": True,
+        "renormalize_experts": bool(hf["norm_topk_prob"]),
+        "expert_scale": hf["routed_scaling_factor"],
+        "n_expert_groups": hf.get("n_group") or 1,
+        "n_expert_groups_per_token": hf.get("topk_group") or 1,
+    }
+
+
+def _glm4_moe(hf: Settings) -> Values:
+    qk_norm = "head" if hf.get("use_qk_norm") else None
+    return _llama(hf) | _deepseek_experts(hf, "sigmoid") | {"proj_bias": False, "qk_norm": qk_norm}
+
+
+def _latent_attention(hf: Settings) -> Values:
+    values = _llama(hf | {"head_dim": hf["qk_rope_head_dim"]})
+    # A scaled RoPE sharpens only the rotated channels. This sharpens them all.
+    growth = 0.1 * math.log(max(values.get("rope_factor", 1), 1)) * rope_parameters(hf).get("mscale_all_dim", 0)
+    return values | {
+        "kv_latent_size": hf["kv_lora_rank"],
+        "q_latent_size": hf["q_lora_rank"] or 0,
+        "latent_key_size": hf["qk_nope_head_dim"],
+        "latent_value_size": hf["v_head_dim"],
+        "attention_scale": (hf["qk_nope_head_dim"] + hf["qk_rope_head_dim"]) ** -0.5 * (1 + growth) ** 2,
+        "rope_interleaved": bool(hf.get("rope_interleave", True)),
+    }
+
+
+def _deepseek_v2(hf: Settings) -> Values:
+    refuse(hf, "norm_topk_prob", "mlp_bias")
+    if (method := hf.get("topk_method", "greedy")) not in ("greedy", "group_limited_greedy"):
+        raise LitModelError(f"config.json has the topk_method {method!r}, which litmodel does not implement.")
+    no_groups = {"n_group": 1, "topk_group": 1} if method == "greedy" else {}
+    return _latent_attention(hf) | _deepseek_experts(hf | no_groups, "softmax")
+
+
+def _deepseek_v3(hf: Settings) -> Values:
+    return _latent_attention(hf) | _deepseek_experts(hf, "sigmoid")
+
+
+def _qwen3_5(hf: Settings) -> Values:
+    if not hf.get("attn_output_gate", True):
+        raise LitModelError("config.json turns off attn_output_gate, which litmodel does not implement.")
+    if hf.get("output_gate_type", "swish") not in ("swish", "silu"):
+        raise LitModelError("config.json has an output_gate_type other than swish, which litmodel does not implement.")
+    interval = hf.get("full_attention_interval", 4)
+    return _llama(hf) | {
+        "norm_plus_one": True,
+        "qk_norm": "head",
+        "attention_gate": True,
+        "recurrent": "delta_net",
+        "recurrent_layers": layers_of_kind(hf, "linear_attention", lambda layer: (layer + 1) % interval != 0),
+        "conv_size": hf["linear_conv_kernel_dim"],
+        "delta_key_heads": hf["linear_num_key_heads"],
+        "delta_value_heads": hf["linear_num_value_heads"],
+        "delta_key_size": hf["linear_key_head_dim"],
+        "delta_value_size": hf["linear_value_head_dim"],
+    }
+
+
+def _qwen3_next(hf: Settings) -> Values:
+    shared = {"shared_expert_size": hf["shared_expert_intermediate_size"], "shared_expert_gate": True}
+    return _qwen3_5(hf) | _qwen_experts(hf) | shared
+
+
+def _lfm2(hf: Settings) -> Values:
+    size = hf.get("block_ff_dim", hf["intermediate_size"])
+    if hf["block_auto_adjust_ff_dim"]:  # two thirds, since a gated MLP has three matrices and not two
+        size = 2 * size // 3
+        if (multiplier := hf["block_ffn_dim_multiplier"]) is not None:
+            size = math.ceil(int(multiplier * size) / hf["block_multiple_of"]) * hf["block_multiple_of"]
+    attending = hf.get("full_attn_idxs")
+    return _llama(hf | {"rms_norm_eps": hf["norm_eps"], "intermediate_size": size}) | {
+        "tie_embeddings": hf.get("tie_embedding", hf["tie_word_embeddings"]),
+        "qk_norm": "head",
+        "recurrent": "short_conv",
+        "recurrent_layers": layers_of_kind(hf, "conv", lambda layer: attending is not None and layer not in attending),
+        "conv_size": hf["conv_L_cache"],
+        "conv_bias": hf.get("conv_bias", False),
+    }
+
+
+def _gemma4(hf: Settings) -> Values:
+    if hf.get("use_bidirectional_attention") == "all":  # "vision" is only among an image's tokens
+        raise LitModelError("config.json sets use_bidirectional_attention, which litmodel does not implement.")
+    n_layer = hf["num_hidden_layers"]
+    sliding = [n for n in layers_of_kind(hf, "sliding_attention", lambda n: n % 6 != 5) if n != n_layer - 1]
+    n_making_kv = n_layer - hf["num_kv_shared_layers"]
+    if {n in sliding for n in range(n_making_kv)} != {n in sliding for n in range(n_layer)}:
+        raise LitModelError("num_kv_shared_layers leaves a kind of layer with no keys or values to read.")
+    if not hf.get("rope_parameters"):
+        full = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+        hf = hf | {"rope_parameters": {"full_attention": full}}
+    full_layers = hf | _gemma4_heads(hf, [layer for layer in range(n_layer) if layer not in sliding])
+    values = _llama(full_layers | _NO_ROPE | {"hidden_act": hf["hidden_activation"]}) | ropes_by_layer(hf, 10000.0)
+    if hf.get("enable_moe_block"):
+        values |= {"n_expert": hf["num_experts"], "n_expert_per_token": hf["top_k_experts"]}
+        values |= {"expert_size": hf["moe_intermediate_size"]}
+    return values | {
+        "block": "gemma4",
+        "post_norms": True,
+        "embedding_scale": math.sqrt(hf["hidden_size"]),
+        "attention_scale": 1.0,
+        "logit_softcap": hf.get("final_logit_softcapping"),
+        "sliding_window": hf["sliding_window"],
+        "sliding_layers": tuple(sliding),
+        "local_head_size": hf["head_dim"],
+        "local_query_groups": hf["num_key_value_heads"],
+        "keys_as_values": hf.get("attention_k_eq_v", False),
+        "n_kv_shared_layers": hf["num_kv_shared_layers"],
+        "kv_shared_mlp_size": 2 * hf["intermediate_size"] if hf.get("use_double_wide_mlp") else 0,
+        "layer_input_size": hf["hidden_size_per_layer_input"] or 0,
+        "layer_input_vocab_size": hf["vocab_size_per_layer_input"],
+    }
+
+
+def _gemma4_heads(hf: Settings, full_layers: list[int]) -> Settings:
+    """The keys that differ in the layers with no window. Newer files list them layer by layer."""
+    if "per_layer_config" not in hf:
+        n_groups = hf.get("attention_k_eq_v") and hf.get("num_global_key_value_heads")
+        return {
+            "head_dim": hf.get("global_head_dim", 512),
+            "num_key_value_heads": n_groups or hf["num_key_value_heads"],
+        }
+    by_layer = {int(layer): changes for layer, changes in (hf["per_layer_config"] or {}).items() if changes}
+    last = by_layer.get(full_layers[-1], {})
+    if by_layer not in ({}, dict.fromkeys(full_layers, last)) or last.keys() - {"head_dim", "num_key_value_heads"}:
+        raise LitModelError("per_layer_config may set only the heads, and alike in all the layers with no window.")
+    return last
+
+
+def _extra_layers(config: Config) -> str:
+    """Multi-token prediction is stored apart, or as one more layer. It is for drafting, and changes no logit."""
+    return rf"mtp\..*|model\.layers\.{config.n_layer}\..*"
+
+
+def _shared_kv(config: Config) -> str:
+    """Files may hold key and value weights for the layers that read another layer's."""
+    layers = "|".join(map(str, range(config.n_layer - config.n_kv_shared_layers, config.n_layer)))
+    return rf"model\.layers\.({layers})\.self_attn\.[kv]_(proj|norm)\..*"
+
+
+_DEEPSEEK: Names = _EXPERTS | {
+    ".mlp.shared.gate_up": ("mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"),
+    ".mlp.shared.down": "mlp.shared_experts.down_proj",
+}
+_LATENT: Names = _DEEPSEEK | {
+    ".attn.query": "self_attn.q_proj",
+    ".attn.q_down": "self_attn.q_a_proj",
+    ".attn.q_norm": "self_attn.q_a_layernorm",
+    ".attn.q_up": "self_attn.q_b_proj",
+    ".attn.kv_down": "self_attn.kv_a_proj_with_mqa",
+    ".attn.kv_norm": "self_attn.kv_a_layernorm",
+    ".attn.kv_up": "self_attn.kv_b_proj",
+}
+_QWEN3_5: Names = _EXPERTS | {  # in a recurrent layer, what is our `attn` goes by "recurrent"
+    ".recurrent": "linear_attn",
+    ".recurrent.qkvz": (*["linear_attn.in_proj_qkv"] * 3, "linear_attn.in_proj_z"),
+    ".recurrent.rates": ("linear_attn.in_proj_b", "linear_attn.in_proj_a"),
+    ".recurrent.conv": "linear_attn.conv1d",
+    ".recurrent.norm": "linear_attn.norm",
+    ".recurrent.proj": "linear_attn.out_proj",
+    ".mlp.shared.gate_up": ("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"),
+    ".mlp.shared.down": "mlp.shared_expert.down_proj",
+    ".mlp.shared_gate": "mlp.shared_expert_gate",
+}
+_LFM2: Names = _LLAMA | {
+    ".norm_1": "operator_norm",
+    ".attn.q_norm": "self_attn.q_layernorm",
+    ".attn.k_norm": "self_attn.k_layernorm",
+    ".attn.proj": "self_attn.out_proj",
+    ".recurrent.kqv": "conv.in_proj",
+    ".recurrent.conv": "conv.conv",
+    ".recurrent.proj": "conv.out_proj",
+    ".norm_2": "ffn_norm",
+    ".mlp.gate_up": ("feed_forward.w1", "feed_forward.w3"),
+    ".mlp.down": "feed_forward.w2",
+    "ln_f": "model.embedding_norm",
+}
+_GEMMA4: Names = _POST_NORMS | {  # our `moe`, which is beside the MLP, goes by "mlp" as other families' experts do
+    ".": "",  # the block itself, which has a scalar
+    ".mlp_norm": "post_feedforward_layernorm_1",
+    ".mlp": "router",
+    ".mlp.router": "router.proj",
+    ".mlp.experts.{}.gate_up": ("experts.{}.gate_proj", "experts.{}.up_proj"),
+    ".mlp.experts.{}.down": "experts.{}.down_proj",
+    ".mlp.norm": "pre_feedforward_layernorm_2",
+    ".mlp.post_norm": "post_feedforward_layernorm_2",
+    ".input_gate": "per_layer_input_gate",
+    ".input_proj": "per_layer_projection",
+    ".input_norm": "post_per_layer_input_norm",
+    "layer_inputs.table": "model.embed_tokens_per_layer",
+    "layer_inputs.linear": "model.per_layer_model_projection",
+    "layer_inputs.norm": "model.per_layer_projection_norm",
+}
+_DELTA_DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25, "linear_conv_kernel_dim": 4}
+_DELTA_DEFAULTS |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+_DELTA_DEFAULTS |= {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+_DELTA_EXPERTS = {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512, "norm_topk_prob": True}
+_GEMMA4_DEFAULTS = _defaults(262144, 131072, 30, 2304, 8, 9216, num_key_value_heads=4, head_dim=256, sliding_window=512)
+_GEMMA4_DEFAULTS |= {"hidden_activation": "gelu_pytorch_tanh", "tie_word_embeddings": True, "num_kv_shared_layers": 0}
+_GEMMA4_DEFAULTS |= {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262144}
+_LATENT_DEFAULTS = {"kv_lora_rank": 512, "q_lora_rank": 1536}
+_LATENT_DEFAULTS |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 
 
 # What their classes in `transformers` read from a config.json, and demand of a shape
@@ -320,12 +615,7 @@ FAMILIES = {
         read=_qwen3_moe,
         defaults=_defaults(151936, 32768, 24, 2048, 32, 6144, num_key_value_heads=4, sliding_window=4096)
         | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
-        names=_LLAMA
-        | {
-            ".mlp.router": "mlp.gate",
-            ".mlp.experts.{}.gate_up": ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"),
-            ".mlp.experts.{}.down": "mlp.experts.{}.down_proj",
-        },
+        names=_EXPERTS,
         architecture="Qwen3MoeForCausalLM",
         keys=f"{_QWEN_KEYS} attention_bias {_EXPERT_KEYS}",
     ),
@@ -465,6 +755,107 @@ FAMILIES = {
         architecture="Starcoder2ForCausalLM",
         keys=f"{_GROUPED_KEYS} norm_epsilon use_bias sliding_window",
     ),
+    "granite": Family(read=_granite, defaults=_defaults(32000, 2048, 32, 4096, 32, 11008), names=_LLAMA),
+    "olmo3": Family(
+        read=_olmo3,
+        defaults=_defaults(50304, 2048, 32, 4096, 32, 11008, rms_norm_eps=1e-5, rope_theta=5e5, sliding_window=4096),
+        names=_POST_NORMS,
+    ),
+    "ministral": Family(
+        read=_mistral,
+        defaults=_defaults(32000, 131072, 32, 4096, 32, 14336, num_key_value_heads=8, sliding_window=4096),
+        names=_LLAMA,
+    ),
+    "ministral3": Family(
+        read=_ministral3,
+        defaults=_defaults(131072, 262144, 34, 4096, 32, 14336, num_key_value_heads=8, head_dim=128, rms_norm_eps=1e-5),
+        names=_LLAMA,
+    ),
+    "glm4": Family(
+        read=_glm4,
+        defaults=_defaults(151552, 131072, 40, 4096, 32, 13696, num_key_value_heads=2, head_dim=128)
+        | {"rms_norm_eps": 1.5625e-7, "partial_rotary_factor": 0.5, "attention_bias": True},
+        names=_LLAMA
+        | {".mlp.gate_up": "mlp.gate_up_proj"}
+        | {".post_norm_1": "post_self_attn_layernorm", ".post_norm_2": "post_mlp_layernorm"},
+    ),
+    "glm4_moe": Family(
+        read=_glm4_moe,
+        defaults=_defaults(151552, 131072, 46, 4096, 96, 10944, num_key_value_heads=8, rms_norm_eps=1e-5)
+        | {"n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408, "n_shared_experts": 1}
+        | {"first_k_dense_replace": 1, "norm_topk_prob": True, "routed_scaling_factor": 1.0}
+        | {"partial_rotary_factor": 0.5},
+        names=_DEEPSEEK,
+        unused=_extra_layers,
+    ),
+    "deepseek_v2": Family(
+        read=_deepseek_v2,
+        defaults=_defaults(102400, 2048, 32, 4096, 32, 11008, **_LATENT_DEFAULTS)
+        | {"n_routed_experts": 64, "moe_intermediate_size": 1407, "n_shared_experts": 2}
+        | {"first_k_dense_replace": 0, "norm_topk_prob": False, "routed_scaling_factor": 1.0},
+        names=_LATENT,
+    ),
+    "deepseek_v3": Family(
+        read=_deepseek_v3,
+        defaults=_defaults(129280, 4096, 61, 7168, 128, 18432, num_key_value_heads=128, **_LATENT_DEFAULTS)
+        | {"n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048, "n_shared_experts": 1}
+        | {"first_k_dense_replace": 3, "norm_topk_prob": True, "routed_scaling_factor": 2.5}
+        | {"n_group": 8, "topk_group": 4},
+        names=_LATENT,
+        unused=_extra_layers,
+    ),
+    "gpt_oss": Family(
+        read=_gpt_oss,
+        defaults=_defaults(201088, 131072, 36, 2880, 64, 2880, num_key_value_heads=8, head_dim=64, rms_norm_eps=1e-5)
+        | {"num_local_experts": 128, "num_experts_per_tok": 4}
+        | {"sliding_window": 128, "rope_theta": 150000.0, "attention_bias": True},
+        names=_EXPERTS | {".attn": "self_attn", ".mlp.router": "mlp.router"},  # attention itself has the sinks
+        stacks=Stacks(always=True, transposed=True, interleaved=True),
+    ),
+    "qwen3_next": Family(
+        read=_qwen3_next,
+        defaults=_defaults(151936, 32768, 48, 2048, 16, 5632, num_key_value_heads=2, **_DELTA_DEFAULTS)
+        | _DELTA_EXPERTS
+        | {"num_experts": 512, "num_experts_per_tok": 10},
+        names=_QWEN3_5 | {".recurrent.qkvz": "linear_attn.in_proj_qkvz", ".recurrent.rates": "linear_attn.in_proj_ba"},
+        delta_by_head=True,
+        unused=_extra_layers,
+    ),
+    "qwen3_5_text": Family(
+        read=_qwen3_5,
+        defaults=_defaults(248320, 32768, 32, 4096, 16, 12288, num_key_value_heads=4, **_DELTA_DEFAULTS),
+        names=_QWEN3_5,
+        unused=_extra_layers,
+    ),
+    "qwen3_5_moe_text": Family(
+        read=_qwen3_next,
+        defaults=_defaults(248320, 32768, 40, 2048, 16, 0, num_key_value_heads=2, **_DELTA_DEFAULTS)
+        | _DELTA_EXPERTS
+        | {"num_experts": 256, "num_experts_per_tok": 8},
+        names=_QWEN3_5,
+        stacks=Stacks(always=True),
+        unused=_extra_layers,
+    ),
+    "lfm2": Family(
+        read=_lfm2,
+        defaults=_defaults(65536, 128000, 32, 2560, 32, 12288, num_key_value_heads=8, norm_eps=1e-5, rope_theta=1e6)
+        | {"block_auto_adjust_ff_dim": True, "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 256}
+        | {"tie_word_embeddings": True, "conv_L_cache": 3},
+        names=_LFM2,
+    ),
+    "gemma4_text": Family(
+        read=_gemma4,
+        defaults=_GEMMA4_DEFAULTS,
+        names=_GEMMA4,
+        stacks=Stacks(module="experts", always=True),
+        unused=_shared_kv,
+    ),
+    "gemma4_unified_text": Family(
+        read=lambda hf: _gemma4(hf | {"hidden_size_per_layer_input": 0, "enable_moe_block": False}),
+        defaults=_GEMMA4_DEFAULTS | {"max_position_embeddings": 262144, "sliding_window": 1024},
+        names=_GEMMA4,
+        unused=_shared_kv,
+    ),
 }
 
 
@@ -494,12 +885,12 @@ OWN = Family(read=_own, defaults={}, blocks="model.blocks", names={"wte": "model
 
 def read_config(hf: Settings) -> tuple[Family, Config]:
     """The family and the Config that the contents of a config.json describe."""
+    hf = text_settings(hf)
     model_type = hf.get("model_type")
     if not isinstance(model_type, str) or model_type not in (*FAMILIES, _OWN_TYPE):
-        supported = ", ".join(sorted(FAMILIES))
+        supported = ", ".join(sorted([*FAMILIES, *TEXT_TYPES]))
         raise LitModelError(f"The architecture {model_type!r} is not supported. Supported ones: {supported}.")
     family = OWN if model_type == _OWN_TYPE else FAMILIES[model_type]
-    refuse(hf, "quantization_config")
     try:
         return family, Config(**family.read(family.defaults | hf))
     except KeyError as error:

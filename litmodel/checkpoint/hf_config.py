@@ -38,10 +38,14 @@ def activation(name: str) -> str:
     return _ACTIVATIONS[name]
 
 
+def rope_parameters(hf: Settings) -> Settings:
+    given: Settings = hf.get("rope_scaling") or hf.get("rope_parameters") or {}
+    return {key: value for key, value in given.items() if value is not None}
+
+
 def rope(hf: Settings) -> dict[str, Any]:
     """Config's RoPE fields, from `rope_parameters` or from the older `rope_theta` and `rope_scaling`."""
-    given: Settings = hf.get("rope_scaling") or hf.get("rope_parameters") or {}
-    given = {key: value for key, value in given.items() if value is not None}
+    given = rope_parameters(hf)
     values = {
         "rope_base": float(given.get("rope_theta") or hf["rope_theta"]),
         "rotary_percentage": given.get("partial_rotary_factor", hf.get("partial_rotary_factor") or 1.0),
@@ -51,6 +55,9 @@ def rope(hf: Settings) -> dict[str, Any]:
         kind = "longrope"
     if kind == "default":
         return values
+    if kind == "proportional":  # here the share is of the pairs that turn, and the frequencies are a whole head's
+        turning = {"rope_turning_share": values["rotary_percentage"], "rotary_percentage": 1.0}
+        return values | turning | {"rope_scaling": kind, "rope_factor": given.get("factor", 1.0)}
 
     context = hf["max_position_embeddings"]
     original: Any = hf.get("original_max_position_embeddings") or given.get("original_max_position_embeddings", context)
@@ -77,17 +84,35 @@ def rope(hf: Settings) -> dict[str, Any]:
             "rope_long_factors": tuple(given["long_factor"]),
             "rope_magnitude": given.get("attention_factor", magnitude),
         }
-    raise LitModelError(f"RoPE scaling of type {kind!r} is not supported. Supported: linear, llama3, yarn, longrope.")
+    supported = "linear, llama3, yarn, longrope, proportional"
+    raise LitModelError(f"RoPE scaling of type {kind!r} is not supported. Supported: {supported}.")
+
+
+def ropes_by_layer(hf: Settings, local_base: float) -> dict[str, Any]:
+    """Config's RoPE fields in a family whose layers with a window have a RoPE of their own."""
+    by_kind = hf.get("rope_parameters") or {}
+    sliding = {"rope_parameters": by_kind.get("sliding_attention"), "rope_scaling": None, "rope_theta": local_base}
+    local = rope(hf | sliding)
+    if "rope_scaling" in local:
+        raise LitModelError("config.json scales the RoPE of sliding layers, which litmodel does not implement.")
+    return rope(hf | {"rope_parameters": by_kind.get("full_attention")}) | {"rope_local_base": local["rope_base"]}
+
+
+def layers_of_kind(hf: Settings, kind: str, is_of_kind: Callable[[int], bool]) -> tuple[int, ...]:
+    """The layers that are not plain attention: by `layer_types` or, in older files, by the family's own rule."""
+    layers = range(hf["num_hidden_layers"])
+    kinds = hf.get("layer_types") or [kind if is_of_kind(layer) else "full_attention" for layer in layers]
+    if len(kinds) != len(layers) or not set(kinds) <= {kind, "full_attention"}:
+        raise LitModelError(f"layer_types must give full_attention or {kind} for {len(layers)} layers.")
+    return tuple(layer for layer in layers if kinds[layer] == kind)
 
 
 def windows(hf: Settings, slides: Callable[[int], bool] = lambda layer: True) -> dict[str, Any]:
-    """The window and the layers that have it: by `layer_types` or, in older files, by the family's own rule."""
-    layers = range(hf["num_hidden_layers"])
-    kinds = hf.get("layer_types") or ["sliding_attention" if slides(layer) else "full_attention" for layer in layers]
-    if len(kinds) != len(layers) or not set(kinds) <= {"sliding_attention", "full_attention"}:
-        raise LitModelError(f"layer_types must give full_attention or sliding_attention for {len(layers)} layers.")
-    sliding = tuple(layer for layer in layers if kinds[layer] == "sliding_attention")
-    return {"sliding_window": hf.get("sliding_window"), "sliding_layers": sliding}
+    """The window and the layers that have it."""
+    return {
+        "sliding_window": hf.get("sliding_window"),
+        "sliding_layers": layers_of_kind(hf, "sliding_attention", slides),
+    }
 
 
 def to_hf_keys(config: Config) -> Settings:

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+from litmodel.checkpoint.multimodal import PROCESSOR_FILES
 from litmodel.checkpoint.weights import read_index, weight_file_names
 from litmodel.errors import LitModelError
 from litmodel.quantize import MODES
@@ -23,6 +24,7 @@ _EXTRAS = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    *PROCESSOR_FILES,
 )
 _TIMEOUT_SECONDS = 10
 _RETRY_SECONDS = (0.5, 2, 5)  # the waits before each further try, if the Hub is busy

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -15,25 +14,19 @@ from torch import Tensor, nn
 from litmodel.checkpoint.families import Family, read_config
 from litmodel.checkpoint.hf_config import GenerationDefaults, Settings
 from litmodel.checkpoint.hub import locate
+from litmodel.checkpoint.multimodal import text_settings
 from litmodel.checkpoint.peft import ModuleUpdate
-from litmodel.checkpoint.weights import (
-    ADAPTER_CONFIG,
-    WeightFiles,
-    WeightMapping,
-    map_weights,
-    tensors_of,
-    unstack_weights,
-)
+from litmodel.checkpoint.quantized import Format, read_format
+from litmodel.checkpoint.stored import StoredWeights
+from litmodel.checkpoint.weights import ADAPTER_CONFIG, WeightMapping, map_weights, tensors_of
 from litmodel.config import Config
 from litmodel.devices import Placement
 from litmodel.errors import LitModelError
 from litmodel.files import read_json
 from litmodel.model import GPT, Embedding, Linear
-from litmodel.quantize import quantize_linear, quantized_bytes
+from litmodel.quantize import concatenate, quantize_linear, quantized_bytes
 from litmodel.tokenizer import Tokenizer, chatglm_version
 
-# Older files also hold causal masks and RoPE frequencies. They follow from the config, so they are knowingly skipped.
-_DERIVED = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")
 _BY_TOKEN = ("wte", "lm_head")  # the modules with a row for each token
 
 
@@ -47,6 +40,7 @@ class Checkpoint:
     settings: Settings  # config.json
     family: Family
     config: Config
+    quantization: Format | None = None  # if it comes quantised
 
     @staticmethod
     def open(source: str | Path, revision: str | None = None) -> "Checkpoint":
@@ -59,7 +53,11 @@ class Checkpoint:
         settings = read_json(folder / "config.json")
         if settings.get("model_type") == "chatglm" and settings.get("rope_ratio", 1) != 1:
             settings |= {"chatglm_version": chatglm_version(folder)}  # each version means something else by it
-        return Checkpoint(str(source), revision, folder, settings, *read_config(settings))
+        family, config = read_config(settings)
+        quantization = text_settings(settings).get("quantization_config")
+        return Checkpoint(
+            str(source), revision, folder, settings, family, config, read_format(quantization) if quantization else None
+        )
 
     @property
     def name(self) -> str:
@@ -70,7 +68,7 @@ class Checkpoint:
         return Tokenizer(self.folder, self.generation_defaults().eos_ids) if Tokenizer.exists(self.folder) else None
 
     def generation_defaults(self) -> GenerationDefaults:
-        return GenerationDefaults.read(self.folder, self.settings)
+        return GenerationDefaults.read(self.folder, text_settings(self.settings))
 
     def load(
         self,
@@ -79,6 +77,7 @@ class Checkpoint:
         build: Callable[[Config], GPT] = GPT,
         *,
         quantize: str | None = None,
+        dequantize: bool = False,
         as_stored: bool = False,
         vocab_size: int | None = None,
         updates: Mapping[str, ModuleUpdate] | None = None,
@@ -91,24 +90,28 @@ class Checkpoint:
             dtype: The type of its parameters.
             build: May make a subclass. The parameters that it adds get memory but no values: the caller sets them.
             quantize: "int8" or "int4" for the blocks' linear layers. Each is quantised as soon as it has been read.
+            dequantize: Give plain weights in `dtype`, even if the checkpoint comes quantised.
             as_stored: Keep each matrix in the type that it is stored in, where that is narrower than `dtype`.
             vocab_size: Resizes the embedding and the head. New rows start as the mean of the old.
             updates: A LoRA adapter's, by the checkpoint's names of modules. Each is merged as its tensor streams in.
             on_merge: Is shown each such tensor before and after, not yet rounded to `dtype`.
         """
-        files, stored = self._open_weights()
-        tied = self.config.tie_embeddings and self._drop_tied_head(files, stored)
+        if quantize and self.quantization:
+            raise LitModelError(
+                f"{self.source} comes quantised, and would lose more by a second rounding. Leave out quantize."
+            )
+        stored = self.stored_weights()
+        tied = self.config.tie_embeddings and stored.tie_head()
         with torch.device("meta"):  # shapes without values: no memory, and no random initialisation
             plain = GPT(replace(self.config, tie_embeddings=tied))
             model = build(replace(plain.config, vocab_size=vocab_size or self.config.vocab_size))
         mappings = map_weights(self.family, model)
-        _check(plain, mappings, files, stored)
+        stored.check(plain, mappings)
 
         placement = device if isinstance(device, Placement) else Placement((device,))
-        loader = _Loader(model, files, stored, placement, dtype, quantize, as_stored, updates or {}, on_merge)
+        kept = None if dequantize else self.quantization
+        loader = _Loader(model, stored, placement, dtype, quantize, kept, as_stored, updates or {}, on_merge)
         wte, head = (self.family.names[name] for name in _BY_TOKEN)
-        if tied:
-            stored[f"{head}.weight"] = stored[f"{wte}.weight"]
         placement.require_fit(loader.n_bytes(mappings), model.config.n_layer)
         # An adapter may move a tied pair apart. Then both are read, and they stay tied only if they come out equal.
         shared = tied and wte not in loader.updates and head not in loader.updates
@@ -121,9 +124,8 @@ class Checkpoint:
 
     def digest(self) -> str:
         """A hash of config.json and of the weights' files."""
-        files, _ = self._open_weights()
         digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode())
-        for path in sorted({files.file(name) for name in files.shapes}):
+        for path in self.stored_weights().paths():
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
@@ -131,48 +133,29 @@ class Checkpoint:
     @torch.no_grad()
     def changed_parameters(self, model: GPT) -> list[str]:
         """Those of a loaded model's that no longer have the values in the files. Quantised weights are passed over."""
-        files, stored = self._open_weights()
-        wte, head = (f"{self.family.names[name]}.weight" for name in _BY_TOKEN)
-        if found := stored.get(wte) or stored.get(head):  # a tied pair is stored once
-            stored = {wte: found, head: found} | stored
-        changed = []
+        stored, changed = self.stored_weights(), []
+        stored.tie_head()
         for mapping in map_weights(self.family, model):
             for kind, parameter in tensors_of(model.get_submodule(mapping.ours), mapping.kinds).items():
-                now, name = torch.atleast_1d(parameter)[mapping.rows].cpu(), stored.get(f"{mapping.theirs}.{kind}")
-                then = torch.atleast_1d(mapping.orient(files.read(name))) if name else None
+                now, name = torch.atleast_1d(parameter)[mapping.rows].cpu(), f"{mapping.theirs}.{kind}"
+                then = torch.atleast_1d(_oriented(stored, mapping, kind)) if name in stored.names else None
                 if then is None or not torch.equal(now, then.to(now.dtype)):
                     changed.append(f"{mapping.ours}.{kind}")
         return changed
 
     def head_weight(self) -> Tensor:
         """(vocab_size, n_embd), as it is stored. Nothing else is read."""
-        files, stored = self._open_weights()
+        stored = self.stored_weights()
         wte, head = (f"{self.family.names[name]}.weight" for name in _BY_TOKEN)
-        if head not in stored and wte not in stored:
+        if head not in stored.names and wte not in stored.names:
             raise LitModelError(f"The weights lack {head}. They are damaged, or do not match config.json.")
-        return files.read(stored[head if head in stored else wte])
+        return stored.read(head if head in stored.names else wte)
 
-    def _open_weights(self) -> tuple[WeightFiles, dict[str, str]]:
-        """The files, and for each tensor's full name the name that they store it under."""
+    def stored_weights(self) -> StoredWeights:
+        """Fetch the weights' files, and open them."""
         if locate(self.source, revision=self.revision) != self.folder:
             raise LitModelError(f"{self.source} changed on the Hub while it was being fetched. Try again.")
-        files = WeightFiles(self.folder)
-        unstack_weights(files, self.family)
-        # A base model saved without its head leaves out the first part of every name.
-        prefix = self.family.blocks.split(".")[0] + "."
-        stored = {name: name for name in files.shapes if not _DERIVED.search(name)}
-        if not any(name.startswith(prefix) for name in stored):
-            stored = {name if name.startswith("lm_head") else prefix + name: name for name in stored}
-        return files, stored
-
-    def _drop_tied_head(self, files: WeightFiles, stored: dict[str, str]) -> bool:
-        """Keep one name of a tied pair. If the file holds both and they differ, they are not tied after all."""
-        wte, head = (f"{self.family.names[name]}.weight" for name in _BY_TOKEN)
-        if head in stored:
-            if wte in stored and not torch.equal(files.read(stored[wte]), files.read(stored[head])):
-                return False
-            stored.setdefault(wte, stored.pop(head))
-        return True
+        return StoredWeights(self.folder, self.family, self.config, self.quantization)
 
 
 @dataclass(frozen=True)
@@ -180,11 +163,11 @@ class _Loader:
     """Gives a model on the meta device its memory and its values. `Checkpoint.load` explains the fields."""
 
     model: GPT
-    files: WeightFiles
-    stored: dict[str, str]
+    stored: StoredWeights
     placement: Placement
     dtype: torch.dtype
     quantize: str | None
+    kept_format: Format | None  # that of the checkpoint's quantised layers, if they are to stay so
     as_stored: bool
     updates: Mapping[str, ModuleUpdate]
     on_merge: Callable[[Tensor, Tensor], None] | None
@@ -195,15 +178,17 @@ class _Loader:
         for pieces in _by_module(mappings):
             if (name := f"{pieces[0].ours}.weight") in sizes:
                 sizes[name] = self.model.get_parameter(name).numel() * self._dtype_of(pieces, "weight").itemsize
-        for name, module in self.model.named_modules():
-            if self.quantize and _is_quantizable(module, name):
-                sizes[f"{name}.weight"] = quantized_bytes(module.out_features, module.in_features, self.quantize)
+            module = self.model.get_submodule(pieces[0].ours)
+            if self.quantize and _is_quantizable(module, name.removesuffix(".weight")):
+                sizes[name] = quantized_bytes(module.out_features, module.in_features, self.quantize)
+            elif self.kept_format and self._stays_quantized(module, pieces):
+                sizes[name] = self.kept_format.n_bytes(module.out_features, module.in_features)
         return sizes
 
     def fill(self, mappings: list[WeightMapping], skip_head: bool) -> None:
         """Read module after module, a shard at a time, and hand each block over as soon as it is whole."""
         modules = _by_module(mappings)
-        modules.sort(key=lambda pieces: self.files.file(self.stored[f"{pieces[0].theirs}.{pieces[0].kinds[0]}"]))
+        modules.sort(key=lambda pieces: self._file_of(pieces[0]))
         last_of = {_block_of(pieces[0].ours): pieces for pieces in modules}
         for pieces in modules:
             self._fill_module(pieces, skip_weight=skip_head and pieces[0].ours == "lm_head")
@@ -224,32 +209,55 @@ class _Loader:
         module = self.model.get_submodule(name)
         if any(self.updates[mapping.theirs].B_bias is not None for mapping in pieces if mapping.theirs in self.updates):
             module.bias = nn.Parameter(torch.empty(len(tensors_of(module)["weight"]), device="meta"))
+        if self._stays_quantized(module, pieces):
+            self._fill_quantized(module, pieces)
         for kind, placeholder in tensors_of(module, pieces[0].kinds).items():
             if skip_weight and kind == "weight":
                 continue
             tensor = self._empty(name, placeholder, self._dtype_of(pieces, kind))
             for mapping in pieces:
                 _copy(torch.atleast_1d(tensor), mapping.rows, self._read(mapping, kind))
-            setattr(module, kind, nn.Parameter(tensor))
+            setattr(module, kind, nn.Parameter(tensor) if isinstance(placeholder, nn.Parameter) else tensor)
         if self.quantize and _is_quantizable(module, name):
             quantize_linear(module, self.quantize)
 
+    def _file_of(self, mapping: WeightMapping) -> Path:
+        first_kind = next(iter(tensors_of(self.model.get_submodule(mapping.ours), mapping.kinds)))
+        return self.stored.file(f"{mapping.theirs}.{first_kind}")
+
+    def _stays_quantized(self, module: nn.Module, pieces: list[WeightMapping]) -> TypeGuard[Linear]:
+        """Not if only some of its parts are, nor if an adapter is merged into it."""
+        if self.kept_format is None or not _is_quantizable(module, pieces[0].ours):
+            return False
+        return all(
+            self.stored.is_quantized(f"{each.theirs}.weight") and each.theirs not in self.updates for each in pieces
+        )
+
+    def _fill_quantized(self, module: Linear, pieces: list[WeightMapping]) -> None:
+        weight = concatenate([self.stored.read_quantized(f"{mapping.theirs}.weight") for mapping in pieces])
+        if isinstance(rows := pieces[0].rows, Tensor):  # their rows are in another order
+            weight = weight.select_rows(rows.argsort())
+        module.quantized = weight.to(self._device_of(pieces[0].ours))
+        del module.weight
+
     def _dtype_of(self, pieces: list[WeightMapping], kind: str) -> torch.dtype:
         """The stored type if it loses nothing: not where an adapter is merged in, nor for parts of unlike types."""
+        if kind == "e_score_correction_bias":  # its values are large, and experts are chosen by their small differences
+            return torch.promote_types(self.dtype, torch.float32)
         is_matrix = kind == "weight" and isinstance(self.model.get_submodule(pieces[0].ours), Linear | Embedding)
         if not (self.as_stored and is_matrix) or any(mapping.theirs in self.updates for mapping in pieces):
             return self.dtype
-        first, *others = {self.files.dtype(self.stored[f"{mapping.theirs}.weight"]) for mapping in pieces}
+        first, *others = {self.stored.dtype(f"{mapping.theirs}.weight") for mapping in pieces}
         return first if not others and first.itemsize < self.dtype.itemsize else self.dtype
 
     def _read(self, mapping: WeightMapping, kind: str) -> Tensor:
-        if (name := f"{mapping.theirs}.{kind}") in self.stored:
-            tensor = mapping.orient(self.files.read(self.stored[name]))
+        if f"{mapping.theirs}.{kind}" in self.stored.names:
+            tensor = _oriented(self.stored, mapping, kind)
         else:  # a bias that only the adapter has
             tensor = torch.zeros(mapping.shape(tensors_of(self.model.get_submodule(mapping.ours))[kind]))
         if mapping.ours in _BY_TOKEN:
             tensor = resize_vocabulary(tensor, self.model.config.vocab_size)
-        if mapping.theirs not in self.updates:
+        if mapping.theirs not in self.updates or kind not in ("weight", "bias"):
             return tensor
         before = tensor.to(self._device_of(mapping.ours))
         after = self.updates[mapping.theirs].apply(kind, before)
@@ -288,36 +296,19 @@ def _block_of(name: str) -> str:
 
 
 def _is_quantizable(module: nn.Module, name: str) -> TypeGuard[Linear]:
-    """The blocks' linear layers, but for routers: they are tiny, and one wrong choice of expert is a large error."""
-    return name.startswith("blocks.") and isinstance(module, Linear) and "router" not in module.parts
+    """The blocks' linear layers, but for a few small ones.
+
+    One wrong choice of expert, or rate of decay, is a large error. And latent attention needs `kv_up` as a matrix.
+    """
+    if not (name.startswith("blocks.") and isinstance(module, Linear)):
+        return False
+    return module.parts.keys().isdisjoint(("router", "decay")) and not name.endswith(".kv_up")
+
+
+def _oriented(stored: StoredWeights, mapping: WeightMapping, kind: str) -> Tensor:
+    name = f"{mapping.theirs}.{kind}"
+    return stored.read(name) if stored.is_quantized(name) else mapping.orient(stored.read(name))
 
 
 def _copy(target: Tensor, rows: slice | Tensor, source: Tensor) -> None:
     target[rows] = source if isinstance(rows, slice) else source.to(target)
-
-
-def _check(model: GPT, mappings: list[WeightMapping], files: WeightFiles, stored: dict[str, str]) -> None:
-    """Before any work: every tensor that we need is there, in the right shape, and there is no other."""
-    expected = {}
-    for mapping in mappings:
-        for kind, placeholder in tensors_of(model.get_submodule(mapping.ours), mapping.kinds).items():
-            if not (mapping.ours == "lm_head" and placeholder is model.wte.weight):
-                shape = mapping.shape(placeholder)
-                expected[f"{mapping.theirs}.{kind}"] = shape[::-1] if mapping.transposed else shape
-
-    def some(names: list[str]) -> str:
-        return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-    if missing := [name for name in expected if name not in stored]:
-        raise LitModelError(f"The weights lack {some(missing)}. They are damaged, or do not match config.json.")
-    if extra := [stored[name] for name in stored if name not in expected]:
-        raise LitModelError(f"{files.file(extra[0])} holds {some(extra)}, which config.json has no place for.")
-    for name, shape in expected.items():
-        name = stored[name]
-        if files.shapes[name] != shape:
-            found = f"{name} in {files.file(name)} has the shape {files.shapes[name]}"
-            raise LitModelError(f"{found}, but config.json calls for {shape}.")
-        if not files.dtype(name).is_floating_point or files.dtype(name).itemsize < 2:
-            raise LitModelError(
-                f"{name} in {files.file(name)} is stored as {files.dtype(name)}; use unquantised weights."
-            )

@@ -3,7 +3,7 @@
 import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,19 +12,18 @@ import torch
 from torch import Tensor
 
 from litmodel import lora
-from litmodel.checkpoint.families import Family
 from litmodel.checkpoint.hf_config import Settings
+from litmodel.checkpoint.multimodal import OTHER_SENSES, is_multimodal, is_of_other_senses, outer_name, text_name
+from litmodel.checkpoint.stacks import DOWN, GATE_UP, stack_lora, unstack_lora
 from litmodel.checkpoint.weights import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     WeightFiles,
     WeightMapping,
-    expert_parts,
     map_weights,
     tensors_of,
     write_tensors,
 )
-from litmodel.config import Config
 from litmodel.errors import LitModelError
 from litmodel.files import write_json
 from litmodel.model import GPT, Embedding, Linear
@@ -35,7 +34,7 @@ if TYPE_CHECKING:
 
 # adapter_config.json: what it asks for, and what we refuse
 
-_STACKED = ("gate_up_proj", "down_proj", "gate.weight")  # the tensors of a mixture of experts
+_STACKED = (GATE_UP, DOWN, "gate.weight", "router.weight")  # the tensors of a mixture of experts
 _READ = """peft_type task_type base_model_name_or_path revision r lora_alpha rank_pattern alpha_pattern use_rslora
     use_dora init_lora_weights target_modules exclude_modules layers_to_transform modules_to_save ensure_weight_tying
     trainable_token_indices"""
@@ -192,9 +191,14 @@ def read_updates(settings: PeftSettings, files: WeightFiles, base: "Checkpoint")
     wte, head = (str(base.family.names[name]) for name in ("wte", "lm_head"))
     found, paths = {}, {}  # by the checkpoint's name of a module: its tensors, and the name that the settings use
     for stored_as, stored in _group(files).items():
-        for name, path, tensors in _unstack_lora(stored_as, stored, base.family, base.config):
+        if is_of_other_senses(stored_as):  # it changes nothing that text passes through
+            continue
+        for name, path, tensors in unstack_lora(stored_as, stored, base.family, base.config):
+            name = text_name(name)
             name = head if name == "lm_head" else name  # transformers may rename the file's head
             found[name], paths[name] = tensors, path
+    if not found:
+        raise LitModelError("The adapter changes only the layers for images or sound, and litmodel runs only text.")
     whole = [found[name].get(role) for name in (wte, head) if name in paths for role in ("weight", "base_weight")]
     # Only these shapes say that the vocabulary was resized.
     vocab_size = next((len(w) for w in whole if w is not None and w.ndim == 2), base.config.vocab_size)
@@ -212,7 +216,9 @@ def read_updates(settings: PeftSettings, files: WeightFiles, base: "Checkpoint")
                 raise LitModelError(f"it changes {path}, and the model has no such module")
             updates[name] = _update(path, found[name], mapping_of[name], model, settings)
         for name, mapping in mapping_of.items():
-            if name not in paths and isinstance(model.get_submodule(mapping.ours), Linear) and settings.targets(name):
+            is_linear = isinstance(model.get_submodule(mapping.ours), Linear)
+            is_stacked = base.family.stacks.always and ".experts." in mapping.ours  # so PEFT had no such module
+            if name not in paths and is_linear and not is_stacked and settings.targets(name):
                 raise LitModelError(f"its target_modules cover the model's {name}, but it has no tensors for that")
     except LitModelError as error:
         trained_on = f"; it names {settings.base}" if settings.base else ""
@@ -245,7 +251,9 @@ def _update(path: str, tensors: _Tensors, mapping: WeightMapping, model: GPT, se
     """Check one module's tensors against the model, and put them in our orientation."""
     module = model.get_submodule(mapping.ours)
     is_embedding = isinstance(module, Embedding)
-    shapes = {kind: mapping.shape(tensor) for kind, tensor in tensors_of(module).items()}
+    shapes = {kind: mapping.shape(tensor) for kind, tensor in tensors_of(module, ("weight", "bias")).items()}
+    if "weight" not in shapes:
+        raise LitModelError(f"it changes {path}, which has no weight")
     weight = shapes["weight"]
     shapes["weight"] = weight[::-1] if mapping.transposed else weight
     shapes |= {f"base_{kind}": shape for kind, shape in shapes.items()}
@@ -298,31 +306,6 @@ def _share(updates: dict[str, ModuleUpdate], wte: str, head: str, settings: Peft
                 updates[taker] = replace(taken, **shared)
 
 
-def _unstack_lora(
-    path: str, tensors: dict[str, Tensor], family: Family, config: Config
-) -> Iterator[tuple[str, str, dict[str, Tensor]]]:
-    """For each module that an adapter's `path` stands for: its name, the name that PEFT's settings use, its tensors."""
-    found = re.fullmatch(r"(.*\.\d+)\.mlp\.(gate|experts)(\.base_layer)?", path)
-    if not found or not config.n_expert:
-        yield path, path, tensors
-    elif found[2] == "gate":
-        yield f"{found[1]}.{family.names['.mlp.router']}", path, tensors
-    else:  # PEFT wraps one stack around the other and names neither, so only the shapes tell them apart
-        stacks = {
-            (2 * config.expert_size, config.n_embd): _STACKED[0],
-            (config.n_embd, config.expert_size): _STACKED[1],
-        }
-        A, B = tensors.get("A"), tensors.get("B")
-        if A is None or B is None or (stack := stacks.get((len(B), A.size(-1)))) is None or len(A) % config.n_expert:
-            raise LitModelError(
-                f"The adapter's tensors for {path} (target_parameters) do not fit this model's experts."
-            )
-        for e, own_A in enumerate(A.chunk(config.n_expert)):
-            for part, rows in expert_parts(family, stack, len(B)).items():
-                own = tensors | {"A": own_A, "B": B[rows, e :: config.n_expert]}
-                yield f"{found[1]}.{part.format(e)}", f"{found[1]}.mlp.experts.{stack}", own
-
-
 # Writing
 
 
@@ -331,6 +314,7 @@ def write_peft(model: lora.GPT, base: "Checkpoint", whole: list[str], folder: Pa
     config = model.config
     tensors: dict[str, Tensor] = {}
     ranks: dict[str, int] = {}  # for each of their modules; 0 if it has no factors
+    factors: dict[str, tuple[Tensor, Tensor]] = {}
     saved, with_rows = [], []
     for mapping in map_weights(base.family, model):
         module = model.get_submodule(mapping.ours)
@@ -350,14 +334,18 @@ def write_peft(model: lora.GPT, base: "Checkpoint", whole: list[str], folder: Pa
         elif isinstance(module, lora.Linear):
             A, B = _factors(module, mapping, config.lora_r)
             if len(A):
-                ranks[name] = len(A)
-                tensors |= {f"{name}.lora_A.weight": A.float(), f"{name}.lora_B.weight": B.float()}
+                factors[name] = A, B
 
-    targets = {_short_name(name, ranks): rank for name, rank in ranks.items() if rank}
-    if not targets:
+    stacked = stack_lora(factors, base.family, config) if base.family.stacks.always else {}
+    for name, (A, B) in (factors | stacked).items():
+        tensors |= {f"{name}.lora_A.weight": A.float(), f"{name}.lora_B.weight": B.float()}
+    ranks |= {name: len(A) for name, (A, _) in factors.items()}
+    targets = _target_names(ranks)
+    parameters = {f"experts.{GATE_UP}": 2 * config.lora_r, f"experts.{DOWN}": config.lora_r} if stacked else {}
+    if not (targets or parameters):
         raise LitModelError("PEFT's format cannot hold LoRA on a trained head alone. Adapt another layer too.")
     # A layer that is fused in the checkpoint holds several of our rank-r changes; its alpha grows to keep the scale.
-    fused = {name: rank for name, rank in targets.items() if rank != config.lora_r}
+    fused = {name: rank for name, rank in (targets | parameters).items() if rank != config.lora_r}
     growth = math.sqrt if config.lora_rslora else float
     settings: Settings = {
         "peft_type": "LORA",
@@ -367,7 +355,9 @@ def write_peft(model: lora.GPT, base: "Checkpoint", whole: list[str], folder: Pa
         "inference_mode": True,
         "r": config.lora_r,
         "lora_alpha": config.lora_alpha,
-        "lora_dropout": config.lora_dropout,
+        "lora_dropout": 0.0
+        if config.n_expert and config.lora_mlp
+        else config.lora_dropout,  # PEFT has none for experts
         "use_rslora": config.lora_rslora,
         "target_modules": list(targets),
         "rank_pattern": fused,
@@ -376,6 +366,10 @@ def write_peft(model: lora.GPT, base: "Checkpoint", whole: list[str], folder: Pa
         "bias": "none",
         "modules_to_save": [name.rpartition(".")[2] for name in saved] or None,
     }
+    if parameters:
+        settings["target_parameters"] = list(parameters)
+    if is_multimodal(base.settings):  # its other layers have the same last names
+        settings["exclude_modules"] = OTHER_SENSES
     if with_rows:  # a plain list means the embedding, and with it a tied head
         by_module = dict.fromkeys(with_rows, config.lora_tokens)
         settings["trainable_token_indices"] = config.lora_tokens if config.tie_embeddings else by_module
@@ -384,7 +378,10 @@ def write_peft(model: lora.GPT, base: "Checkpoint", whole: list[str], folder: Pa
         settings["ensure_weight_tying"] = True
     write_json(folder / ADAPTER_CONFIG, settings)
     # Copies, as a file cannot hold one tensor under two names.
-    copies = {f"base_model.model.{name}": tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
+    copies = {
+        f"base_model.model.{outer_name(name, base.settings)}": tensor.to("cpu", copy=True)
+        for name, tensor in tensors.items()
+    }
     write_tensors(folder / ADAPTER_WEIGHTS, copies)
 
 
@@ -397,9 +394,17 @@ def _factors(module: lora.Linear, mapping: WeightMapping, r: int) -> tuple[Tenso
     return A[used], B[mapping.rows][:, used]
 
 
-def _short_name(name: str, ranks: dict[str, int]) -> str:
-    """PEFT matches the end of a path. The last word will do, unless a module that is adapted otherwise shares it."""
-    last = name.rpartition(".")[2]
-    if all(rank == ranks[name] for other, rank in ranks.items() if other.rpartition(".")[2] == last):
-        return last
-    return re.sub(r"^.*?\.\d+\.", "", name)  # the path within its block
+def _target_names(ranks: dict[str, int]) -> dict[str, int]:
+    """A name for each kind of adapted module, and its rank.
+
+    PEFT matches the end of a path. The last word will do, unless a module that is adapted otherwise shares it.
+    """
+    ranks_by_word = defaultdict(set)
+    for name, rank in ranks.items():
+        ranks_by_word[name.rpartition(".")[2]].add(rank)
+    targets = {}
+    for name, rank in ranks.items():
+        last_word, within_block = name.rpartition(".")[2], re.sub(r"^.*?\.\d+\.", "", name)
+        if rank:
+            targets[last_word if len(ranks_by_word[last_word]) == 1 else within_block] = rank
+    return targets

@@ -1,24 +1,25 @@
 """Write a model: LoRA in PEFT's format, other methods in ours, and a whole model in Hugging Face's."""
 
-import math
+import shutil
 import warnings
-from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import asdict
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from litmodel import attach, lora
 from litmodel.checkpoint.adapters import Adapter, Drift, write_own_format
 from litmodel.checkpoint.families import FAMILIES, OWN, Family, own_settings, read_config
 from litmodel.checkpoint.hf_config import GenerationDefaults, Settings, to_hf_keys
-from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.load import Checkpoint
+from litmodel.checkpoint.multimodal import PROCESSOR_FILES, is_multimodal, outer_name, with_text_settings
 from litmodel.checkpoint.peft import write_peft
-from litmodel.checkpoint.weights import WeightFiles, map_weights, tensors_of, write_tensors
+from litmodel.checkpoint.stacks import stack_weights
+from litmodel.checkpoint.weights import map_weights, tensors_of, write_tensors
 from litmodel.config import Config
 from litmodel.devices import explain_out_of_memory
 from litmodel.errors import LitModelError
@@ -98,9 +99,11 @@ def _save_weights(model: GPT, base: Checkpoint, folder: Path) -> None:
         )
 
     shards: list[list[str]] = []
-    for shard in _shards(model, base):
+    size = 0
+    for shard in _shards(_their_tensors(model, base)):
         write_tensors(folder / f"shard-{len(shards)}", shard)  # its name must wait until they are all counted
         shards.append(list(shard))
+        size += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
     if len(shards) == 1:
         (folder / "shard-0").rename(folder / "model.safetensors")
@@ -110,24 +113,35 @@ def _save_weights(model: GPT, base: Checkpoint, folder: Path) -> None:
         file = f"model-{number + 1:05}-of-{len(shards):05}.safetensors"
         (folder / f"shard-{number}").rename(folder / file)
         shard_of |= dict.fromkeys(names, file)
-    size = sum(parameter.numel() for parameter in model.parameters()) * _widest_dtype(model).itemsize
     write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": shard_of})
 
 
-def _shards(model: GPT, base: Checkpoint) -> Iterator[dict[str, Tensor]]:
-    """The model's tensors under their names and in their layout, a file's worth at a time."""
+def _their_tensors(model: GPT, base: Checkpoint) -> Iterator[tuple[str, Tensor]]:
+    """The model's tensors under their names and in their layout, and then those of the base that we have no use for."""
+    dtype = _widest_dtype(model)
+    for _, of_one_block in groupby(map_weights(base.family, model), key=lambda mapping: mapping.ours.split(".")[:2]):
+        tensors = {}
+        for mapping in of_one_block:
+            for kind, ours in tensors_of(model.get_submodule(mapping.ours), mapping.kinds).items():
+                if not (mapping.ours == "lm_head" and ours is model.wte.weight):
+                    tensor = mapping.orient(ours[mapping.rows] if ours.ndim else ours)
+                    tensors[f"{mapping.theirs}.{kind}"] = tensor.to(dtype) if isinstance(ours, nn.Parameter) else tensor
+        for name, tensor in stack_weights(tensors, base.family, model.config):
+            yield outer_name(name, base.settings), tensor
+    if is_multimodal(base.settings) or base.family.unused(base.config):
+        yield from base.stored_weights().unused()
+
+
+def _shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    """A file's worth at a time."""
     shard: dict[str, Tensor] = {}
-    size, dtype = 0, _widest_dtype(model)
-    for mapping in map_weights(base.family, model):
-        for kind, parameter in tensors_of(model.get_submodule(mapping.ours), mapping.kinds).items():
-            if mapping.ours == "lm_head" and parameter is model.wte.weight:
-                continue
-            tensor = mapping.orient(parameter[mapping.rows] if parameter.ndim else parameter).to(dtype)
-            if shard and size + tensor.nbytes > _SHARD_BYTES:
-                yield shard
-                shard, size = {}, 0
-            shard[f"{mapping.theirs}.{kind}"] = tensor
-            size += tensor.nbytes
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > _SHARD_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor
+        size += tensor.nbytes
     yield shard
 
 
@@ -144,7 +158,17 @@ def _save_settings(model: GPT, base: Checkpoint, folder: Path) -> None:
         "dtype": dtype,
         "torch_dtype": dtype,  # the older spelling
     }
-    write_json(folder / "config.json", base.settings | (own_settings(model.config) if base.family is OWN else changes))
+    settings = with_text_settings(base.settings, own_settings(model.config) if base.family is OWN else changes)
+    write_json(folder / "config.json", _unquantized(settings))
+    for name in PROCESSOR_FILES if is_multimodal(settings) else ():
+        if (base.folder / name).exists():
+            shutil.copyfile(base.folder / name, folder / name)
+
+
+def _unquantized(settings: Settings) -> Settings:
+    """What we write is never quantised, even if its base was."""
+    kept = {key: value for key, value in settings.items() if key != "quantization_config"}
+    return kept | {"text_config": _unquantized(kept["text_config"])} if is_multimodal(kept) else kept
 
 
 def save_merged(adapter: Adapter, out_dir: Path, dtype: torch.dtype | None = None) -> Drift:
@@ -159,7 +183,7 @@ def save_merged(adapter: Adapter, out_dir: Path, dtype: torch.dtype | None = Non
         )
     with new_folder(_absent_or_empty(out_dir)) as folder:
         tokenizer = adapter.tokenizer()
-        drift = Drift(dtype or _stored_dtype(adapter.base))
+        drift = Drift(dtype or adapter.base.stored_weights().main_dtype())
         with explain_out_of_memory("Merging holds one copy of the model; --precision bf16-true halves fp32."):
             model = adapter.load(torch.device("cpu"), drift.dtype, drift=drift)
             if dtype is None and drift.share > _MOST_DRIFT:
@@ -171,16 +195,6 @@ def save_merged(adapter: Adapter, out_dir: Path, dtype: torch.dtype | None = Non
                 model = adapter.load(torch.device("cpu"), torch.float32, drift=(drift := Drift(torch.float32)))
         save_result(model, adapter.base, tokenizer, folder, defaults=adapter.generation_defaults())
     return drift
-
-
-def _stored_dtype(base: Checkpoint) -> torch.dtype:
-    """The type of most of the weights. What config.json says of it is often out of date."""
-    files = WeightFiles(locate(base.source, revision=base.revision))
-    sizes: Counter[torch.dtype] = Counter()
-    for name, shape in files.shapes.items():
-        if name.endswith(".weight"):
-            sizes[files.dtype(name)] += math.prod(shape)
-    return max(sizes, key=sizes.__getitem__, default=torch.float32)  # with no weights, loading will say so
 
 
 def to_hf_config(config: Config) -> Settings:

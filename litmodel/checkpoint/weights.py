@@ -2,9 +2,11 @@
 
 import pickle
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -21,7 +23,9 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 
 # Pages of a mapped file stay resident until it is unmapped, so a file is mapped afresh after this many bytes.
 _REMAP_BYTES = 64 * 2**20
-_USUAL = ("weight", "bias")
+# A module's tensors have the same last names here as in `transformers`.
+_KINDS: tuple[str, ...] = "weight", "bias", "sinks", "A_log", "dt_bias", "e_score_correction_bias"
+_KINDS += "layer_scalar", "scale", "per_expert_scale"
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
@@ -64,7 +68,7 @@ class WeightFiles:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._dtypes: dict[str, torch.dtype] = {}
         self._files: dict[str, Path] = {}
-        self._pieces: dict[str, tuple[str, tuple]] = {}  # see `divide`
+        self._pieces: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {}  # see `divide`
         self._shard: _Shard | None = None  # the only file that is open
         if found.suffix == ".json":
             self._add_shards(found)
@@ -81,16 +85,16 @@ class WeightFiles:
 
     def read(self, name: str) -> Tensor:
         """A tensor on the CPU. It may be a view of the file, which then stays mapped for as long as it is held."""
-        whole, index = self._pieces.get(name, (name, ()))
+        whole, view = self._pieces.get(name, (name, lambda tensor: tensor))
         if self._shard is not None and self._shard.can_read(whole):
-            return self._shard.read(whole)[index]
-        return self._open(self._files[name]).read(whole)[index]
+            return view(self._shard.read(whole))
+        return view(self._open(self._files[name]).read(whole))
 
-    def divide(self, name: str, pieces: dict[str, tuple]) -> None:
-        """From now on, show `tensor[index]` under each name of `pieces`, in place of the tensor `name`."""
+    def divide(self, name: str, pieces: Mapping[str, Callable[[Tensor], Tensor]]) -> None:
+        """From now on, show each of these views under its name, in place of the tensor `name`."""
         whole = torch.empty(self.shapes.pop(name), device="meta")
-        for piece, index in pieces.items():
-            self._pieces[piece], self.shapes[piece] = (name, index), tuple(whole[index].shape)
+        for piece, view in pieces.items():
+            self._pieces[piece], self.shapes[piece] = (name, view), tuple(view(whole).shape)
             self._dtypes[piece], self._files[piece] = self._dtypes[name], self._files[name]
 
     def _open(self, path: Path) -> "_Shard":
@@ -195,7 +199,7 @@ class WeightMapping:
     ours: str
     rows: slice | Tensor
     transposed: bool = False
-    kinds: tuple[str, ...] = _USUAL  # the parameters that the module may have in a checkpoint
+    kinds: tuple[str, ...] = _KINDS  # the tensors that the module may have in a checkpoint
 
     def orient(self, tensor: Tensor) -> Tensor:
         """Their weight in our orientation, or ours in theirs."""
@@ -216,23 +220,31 @@ def map_weights(family: Family, model: GPT) -> list[WeightMapping]:
     found = []
     for ours, module in model.named_modules():
         numbers = re.findall(r"\.(\d+)", ours)
-        pattern = re.sub(r"\.\d+", ".{}", ours).removeprefix("blocks.{}")
-        if pattern not in family.names:
+        pattern = re.sub(r"\.\d+", ".{}", ours)
+        if in_block := pattern.startswith("blocks.{}"):
+            pattern = pattern.removeprefix("blocks.{}").replace(".moe", ".mlp") or "."
+            pattern = pattern.replace(".attn", ".recurrent") if model.config.recurs(int(numbers[0])) else pattern
+        if pattern not in family.names or not (isinstance(module, Linear) or tensors_of(module)):
             continue
-        in_block = pattern.startswith(".")
-        names = family.names[pattern]
         transposed = family.transposed and in_block and isinstance(module, Linear)
-        pieces: list[tuple[str, slice | Tensor]]
-        if isinstance(names, tuple):
-            pieces = list(zip(names, module.parts.values(), strict=True))
-        elif pattern == ".attn.qkv" and family.qkv_by_head:
-            pieces = [(names, _rows_by_head(model.config))]
-        else:
-            pieces = [(names, slice(None))]
-        for name, rows in pieces:
-            theirs = (family.blocks + ".{}." + name if in_block else name).format(*numbers)
-            found.append(WeightMapping(theirs, ours, rows, transposed))
+        for name, rows in _pieces(family, pattern, module, model.config).items():
+            theirs = f"{family.blocks}.{{}}.{name}".rstrip(".") if in_block else name
+            found.append(WeightMapping(theirs.format(*numbers), ours, rows, transposed))
     return found
+
+
+def _pieces(family: Family, pattern: str, module: Any, config: Config) -> dict[str, slice | Tensor]:
+    """Their modules that make up one of ours, and our rows for each."""
+    names = family.names[pattern]
+    if isinstance(names, tuple):  # a layer may lack its last parts, and one of theirs may be several parts in a row
+        starts: dict[str, int] = {}
+        pairs = zip(names, module.parts.values(), strict=False)
+        return {name: slice(starts.setdefault(name, rows.start), rows.stop) for name, rows in pairs}
+    if pattern == ".attn.qkv" and family.qkv_by_head:
+        return {names: _rows_by_head(module, config.n_query_groups)}
+    if pattern in (".recurrent.qkvz", ".recurrent.rates") and family.delta_by_head:
+        return {names: _rows_by_head(module, config.delta_key_heads)}
+    return {names: slice(None)}
 
 
 def _map_own_weights(config: Config) -> list[WeightMapping]:
@@ -240,45 +252,19 @@ def _map_own_weights(config: Config) -> list[WeightMapping]:
     with torch.device("meta"):
         plain = GPT(config)
     return [
-        WeightMapping(f"model.{ours}".rstrip("."), ours, slice(None), kinds=(*kinds, *_USUAL))
+        WeightMapping(f"model.{ours}".rstrip("."), ours, slice(None), kinds=(*kinds, *_KINDS))
         for ours, module in plain.named_modules()
-        if (kinds := dict(module.named_parameters(recurse=False)))
+        if (kinds := dict(module.named_parameters(recurse=False)) | tensors_of(module))
     ]
 
 
-def tensors_of(module: nn.Module, kinds: tuple[str, ...] = _USUAL) -> dict[str, Tensor]:
+def tensors_of(module: nn.Module, kinds: tuple[str, ...] = _KINDS) -> dict[str, Tensor]:
     """The tensors that a checkpoint holds for a module: not those that a subclass added."""
-    return {kind: tensor for kind, tensor in module.named_parameters(recurse=False) if kind in kinds}
+    own = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+    return {kind: tensor for kind, tensor in own if kind in kinds}
 
 
-def _rows_by_head(config: Config) -> Tensor:
+def _rows_by_head(linear: Linear, n_groups: int) -> Tensor:
     """Our row (all q, then all k, then all v) for each of theirs (one group's q, k and v, then the next group's)."""
-    sizes = [heads * config.head_size for heads in (config.n_head, config.n_query_groups, config.n_query_groups)]
-    q_k_v = torch.arange(sum(sizes)).split(sizes)
-    return torch.cat([rows.view(config.n_query_groups, -1) for rows in q_k_v], dim=1).flatten()
-
-
-def expert_parts(family: Family, stack: str, n_rows: int) -> dict[str, slice]:
-    """The family's names for what one expert has in a stack, and the rows of each."""
-    if stack == "down_proj":
-        return {str(family.names[".mlp.experts.{}.down"]): slice(None)}
-    gate, up = cast(tuple[str, str], family.names[".mlp.experts.{}.gate_up"])
-    return {gate: slice(n_rows // 2), up: slice(n_rows // 2, None)}
-
-
-def unstack_weights(files: WeightFiles, family: Family) -> None:
-    """Newer files stack all of a layer's experts in two tensors. Show them an expert at a time, as older files do."""
-    if ".mlp.router" not in family.names:
-        return
-    for name, shape in list(files.shapes.items()):
-        if router := re.fullmatch(r"(.*\.\d+)\.mlp\.gate\.weight", name):
-            files.divide(name, {f"{router[1]}.{family.names['.mlp.router']}.weight": ()})
-        stack = re.fullmatch(r"(.*\.\d+)\.mlp\.experts\.(gate_up_proj|down_proj)", name)
-        if stack and len(shape) == 3:
-            n_experts, n_rows, _ = shape
-            pieces = {
-                f"{stack[1]}.{part.format(expert)}.weight": (expert, rows)
-                for expert in range(n_experts)
-                for part, rows in expert_parts(family, stack[2], n_rows).items()
-            }
-            files.divide(name, pieces)
+    rows = torch.arange(linear.out_features, device="cpu")
+    return torch.cat([rows[part].view(n_groups, -1) for part in linear.parts.values()], dim=1).flatten()

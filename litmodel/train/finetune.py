@@ -108,9 +108,9 @@ def finetune(
     def load(placement: Placement) -> GPT:
         build = GPT if method == "full" else builder(method, start.settings)
         weight_dtype = torch.float32 if method == "full" else dtype  # whatever is trained is in fp32
-        return base.load(
-            placement, weight_dtype, build, quantize=quantize, vocab_size=start.vocab_size, updates=start.updates
-        )
+        needs_plain = method == "full" or run.strategy == "fsdp"  # quantised weights are neither trained nor sharded
+        from_start: dict[str, Any] = {"vocab_size": start.vocab_size, "updates": start.updates}
+        return base.load(placement, weight_dtype, build, quantize=quantize, dequantize=needs_plain, **from_start)
 
     def make_objective(model: GPT) -> SFT:
         if objective.objective == "dpo":

@@ -82,7 +82,8 @@ def pretrain(
         def load(placement: Placement) -> GPT:
             if given is None:
                 return _random_model(base.config, run.seed, placement)
-            return base.load(placement, torch.float32, vocab_size=max(base.config.vocab_size, chosen.vocab_size))
+            vocab_size = max(base.config.vocab_size, chosen.vocab_size)
+            return base.load(placement, torch.float32, dequantize=True, vocab_size=vocab_size)
 
         with OutDir(run, schedule, base, chosen, resumed, identity=identity, settings=options) as out:
             if out.is_finished:

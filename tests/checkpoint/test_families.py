@@ -6,10 +6,12 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
+from shrunk import MODELS, real_settings
 from tiny import SIZES, VOCAB, assert_close, assert_same_logits, edit_json, in_chunks, load, oracle, save_model, tokens
 
 from litmodel import LitModelError
 from litmodel.checkpoint.families import FAMILIES, read_config
+from litmodel.checkpoint.multimodal import text_settings
 from litmodel.cli.chat import Conversation
 
 SCALINGS = [
@@ -91,13 +93,15 @@ def test_what_we_lack_is_refused_by_name(changes, message, tmp_path):
 
 
 def test_every_family_is_tested():
-    assert set(SIZES) | {"chatglm"} == set(FAMILIES)  # ChatGLM has a file of its own
+    shrunk = {text_settings(real_settings(name))["model_type"] for name in MODELS}
+    assert set(SIZES) | shrunk | {"chatglm"} == set(FAMILIES)  # the last two have files of their own
 
 
-@pytest.mark.parametrize("model_type", SIZES)
+@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"chatglm"}))
 def test_a_key_that_is_absent_takes_the_default_of_transformers(model_type):
-    spelled_out = transformers.AutoConfig.for_model(model_type).to_dict()
-    assert read_config({"model_type": model_type})[1] == read_config(spelled_out)[1]
+    given = {"num_experts_per_tok": 2} if model_type == "deepseek_v2" else {}  # it has no default
+    spelled_out = transformers.AutoConfig.for_model(model_type, **given).to_dict()
+    assert read_config({"model_type": model_type} | given)[1] == read_config(spelled_out)[1]
 
 
 @pytest.mark.parametrize("model_type", SIZES)
@@ -113,6 +117,8 @@ def test_the_older_spelling_of_every_family(model_type, tmp_path):
     older |= {"rotary_pct": 0.5} if model_type == "gpt_neox" else {}
     older |= {"num_experts": 5} if model_type == "qwen3_moe" else {}
     newer = ["rope_parameters", "layer_types", "no_rope_layers", "dtype"]
+    if model_type == "ministral":  # it never had a rule in place of the list
+        newer.remove("layer_types")
     edit_json(file, drop=newer + ["num_local_experts"] * (model_type == "qwen3_moe"), **older)
     assert_same_logits(load(tmp_path).model, reference)
 

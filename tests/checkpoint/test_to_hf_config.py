@@ -7,7 +7,7 @@ import transformers
 from tiny import DEVICE, SIZES, assert_same_logits, edit_json, oracle, randomise, tiny_config, tokens
 
 from litmodel import GPT, LitModelError
-from litmodel.checkpoint.families import read_config
+from litmodel.checkpoint.families import FAMILIES, read_config
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.save import save_result, to_hf_config, to_hf_configs
 
@@ -26,7 +26,7 @@ def config_of(model_type):
     return read_config(transformers.AutoConfig.for_model(model_type, vocab_size=61, **SIZES[model_type]).to_dict())[1]
 
 
-@pytest.mark.parametrize("model_type", SIZES)
+@pytest.mark.parametrize("model_type", [name for name in SIZES if FAMILIES[name].architecture])
 def test_each_family_is_found_and_transformers_agrees(model_type, tmp_path):
     config = config_of(model_type)
     (settings,) = [each for each in to_hf_configs(config) if each["model_type"] == model_type]
