@@ -1,15 +1,20 @@
-"""Weight-only quantisation: keep W as small integers, and turn them back into numbers at the moment of use.
+"""Weight-only quantisation: keep W as small codes, and turn them back into numbers at the moment of use.
 
 ```
-    int8    W[n, k] = scale[n] * code[n, k]                                   codes from -127 to 127
-    int4    W[n, k] = scale[n, g] * (code[n, k] - 8) + zero[n, g]             codes from 0 to 15, g = k // 32
+    Int8         W[n, k] = scale[n] * code[n, k]                            codes from -127 to 127
+    Int4         W[n, k] = scale[n, g] * (code[n, k] - 8) + zero[n, g]      codes from 0 to 15
+    ZeroPoint    W[n, k] = scale[n, g] * (code[n, k] - zero[n, g])          codes from 0 to 15, or to 255
+    Float8       W[n, k] = scale[n, g] * code[n, k]                         codes are 8-bit floats
+    MXFP4        W[n, k] = 2 ** exponent[n, g] * code[n, k]                 codes are 4-bit floats
 ```
 
-Scales and zero points are bf16, which has the range of fp32. They are kept as raw bits, so that `model.half()` cannot
+Neighbouring inputs share a scale: g = k // group_size. The first two formats are rounded here, and the others hold
+checkpoints that come quantised (checkpoint/quantized.py). Scales are kept as raw bits, so that `model.half()` cannot
 change them. The weights are frozen, but gradients pass through them to x, which is all that QLoRA needs.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +24,7 @@ from litmodel import lora, model
 from litmodel.errors import LitModelError
 from litmodel.kernels import quantized
 from litmodel.kernels.dispatch import Kernels
+from litmodel.kernels.quantized import Layout
 
 MODES = ("int8", "int4")
 
@@ -37,9 +43,7 @@ def quantize_linear(linear: model.Linear, mode: str) -> None:
 def quantized_bytes(out_features: int, in_features: int, mode: str) -> int:
     """The size of everything that `quantize_linear` keeps of a weight."""
     _check(mode)
-    if mode == "int8":
-        return out_features * (in_features + 2)
-    return out_features * ((in_features + 1) // 2 + 4 * ((in_features + _GROUP - 1) // _GROUP))
+    return Layout.of(mode, in_features, in_features if mode == "int8" else _GROUP).n_bytes(out_features)
 
 
 def _check(mode: str) -> None:
@@ -62,19 +66,16 @@ class LinearWithLoRA(lora.Linear):
 class Quantized(nn.Module):
     """x Wᵀ + b for x of shape (rows, in_features), whatever the format of W."""
 
-    codes: Tensor
-    scale_bits: Tensor
-
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, out_features: int, in_features: int) -> None:
         super().__init__()
-        self.out_features, self.in_features = weight.shape
+        self.out_features, self.in_features = out_features, in_features
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """W, as (out_features, in_features)."""
         raise NotImplementedError
 
-    def operands(self) -> tuple[Tensor, Tensor]:
-        """The codes and the scales, as the kernels take them."""
+    def select_rows(self, rows: slice | Tensor) -> "Quantized":
+        """A copy of W[rows], with nothing rounded again."""
         raise NotImplementedError
 
     def forward(self, x: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
@@ -90,64 +91,196 @@ class Quantized(nn.Module):
             return fast
         return F.linear(x, self.dequantize(x.dtype), bias)
 
+    def input_gradient(self, dy: Tensor, kernels: Kernels) -> Tensor:
+        if (fast := quantized.matmul(kernels, dy, self, None, backward=True)) is not None:
+            return fast
+        return dy @ self.dequantize(dy.dtype)
+
 
 class _FrozenProduct(torch.autograd.Function):
     """Autograd would hold every layer's dequantised W until the backward pass. This makes it again there instead."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: Quantized, kernels: Kernels) -> Tensor:
-        ctx.weight = weight
+        ctx.weight, ctx.kernels = weight, kernels
         return weight.matmul(x, bias, kernels)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
-        dx = dy @ ctx.weight.dequantize(dy.dtype) if ctx.needs_input_grad[0] else None
+        dx = ctx.weight.input_gradient(dy, ctx.kernels) if ctx.needs_input_grad[0] else None
         return dx, dy.sum(0) if ctx.needs_input_grad[1] else None, None, None
 
 
-class Int8(Quantized):
-    """`codes` is int8 (out_features, in_features), and `scale_bits` the bits of each channel's scale."""
+class Packed(Quantized):
+    """The formats that the kernels read. Each row stands alone, so rows can be picked and joined freely.
 
-    def __init__(self, weight: Tensor) -> None:
-        super().__init__(weight)
-        codes, scales = zip(*map(_round_to_int8, _slabs(weight)), strict=True)
-        self.register_buffer("codes", torch.cat(codes).contiguous())
-        self.register_buffer("scale_bits", torch.cat(scales).view(torch.int16))
-
-    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        codes, scale = self.operands()
-        return codes.float().mul_(scale.float()[:, None]).to(dtype)
-
-    def operands(self) -> tuple[Tensor, Tensor]:
-        return self.codes, self.scale_bits.view(torch.bfloat16)
-
-
-class Int4(Quantized):
-    """`codes` holds two to a byte, and `scale_bits` (out_features, groups) a scale and a zero point in each int32.
-
-    A byte holds neighbours in a row, the first in its low half.
+    `codes` is (out_features, bytes). With 4 bits, a byte holds two neighbours in a row, the first in its low half.
+    `scale_bits` is (out_features, groups), of integers whose meaning each subclass gives.
     """
 
+    def __init__(self, codes: Tensor, scale_bits: Tensor, layout: Layout) -> None:
+        super().__init__(len(codes), layout.in_features)
+        self.codes, self.scale_bits = nn.Buffer(codes.contiguous()), nn.Buffer(scale_bits.contiguous())
+        self.layout = layout
+
+    def operands(self) -> tuple[Tensor, Tensor, Layout]:
+        """W, as the kernels take it."""
+        return self.codes, self.scale_bits, self.layout
+
+    def with_rows(self, codes: Tensor, scale_bits: Tensor) -> Self:
+        """Another matrix in the same format."""
+        other = type(self).__new__(type(self))
+        Packed.__init__(other, codes, scale_bits, self.layout)
+        return other
+
+    def select_rows(self, rows: slice | Tensor) -> Self:
+        index = torch.arange(self.out_features, device=self.codes.device)[rows]
+        return self.with_rows(self.codes[index], self.scale_bits[index])
+
+    def by_group(self, values: Tensor) -> Tensor:
+        """(out_features, in_features) -> (out_features, groups, group_size), in fp32. The last group is padded."""
+        padding = self.layout.n_groups * self.layout.group_size - values.size(1)
+        values = F.pad(values, (0, padding)) if padding else values
+        return values.float().unflatten(1, (self.layout.n_groups, -1))
+
+    def by_row(self, groups: Tensor, dtype: torch.dtype) -> Tensor:
+        """The way back from `by_group`."""
+        return groups.flatten(1)[:, : self.in_features].to(dtype).contiguous()
+
+
+class Int8(Packed):
+    """`scale_bits` is int16: a bf16 for each row, which has the range of fp32."""
+
     def __init__(self, weight: Tensor) -> None:
-        super().__init__(weight)
-        importance = _importance(weight)
-        codes, scales = zip(*(_round_to_int4(slab, importance) for slab in _slabs(weight)), strict=True)
-        self.register_buffer("codes", _pair_up(torch.cat(codes)))
-        self.register_buffer("scale_bits", torch.cat(scales).view(torch.int32).squeeze(2))
+        codes, scales = zip(*map(_round_to_int8, _slabs(weight)), strict=True)
+        layout = Layout.of("int8", weight.size(1), group_size=weight.size(1))
+        super().__init__(torch.cat(codes), torch.cat(scales).view(torch.int16)[:, None], layout)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        codes = torch.stack((self.codes & 15, self.codes >> 4), dim=2).flatten(1)
-        codes = F.pad(codes, (0, -codes.size(1) % _GROUP)).unflatten(1, (-1, _GROUP))
+        return self.codes.float().mul_(self.scale_bits.view(torch.bfloat16).float()).to(dtype)
+
+
+class Int4(Packed):
+    """`scale_bits` is int32: a bf16 scale in the low half, and a bf16 zero point in the high."""
+
+    def __init__(self, weight: Tensor) -> None:
+        importance = _importance(weight)
+        codes, scales = zip(*(_round_to_int4(slab, importance) for slab in _slabs(weight)), strict=True)
+        layout = Layout.of("int4", weight.size(1), _GROUP)
+        super().__init__(pack_nibbles(torch.cat(codes)), torch.cat(scales).view(torch.int32).squeeze(2), layout)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        codes = self.by_group(unpack_nibbles(self.codes))
         scale, zero = self.scale_bits[..., None].view(torch.bfloat16).float().split(1, dim=2)
-        return codes.float().sub_(8).mul_(scale).add_(zero).flatten(1)[:, : self.in_features].to(dtype).contiguous()
-
-    def operands(self) -> tuple[Tensor, Tensor]:
-        return self.codes, self.scale_bits
+        return self.by_row(codes.sub_(8).mul_(scale).add_(zero), dtype)
 
 
-def _pair_up(codes: Tensor) -> Tensor:
+class ZeroPoint(Packed):
+    """AWQ's and GPTQ's weights, in the layout "uint4" or "uint8".
+
+    `scale_bits` is int32: the scale as an fp32, with the zero point in its lowest byte. A scale that was fp16 or bf16
+    has nothing there.
+    """
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        codes = self.by_group(unpack_nibbles(self.codes) if self.layout.bits == 4 else self.codes)
+        bits = self.scale_bits[..., None]
+        scale, zero = (bits & ~255).view(torch.float32), bits & 255
+        return self.by_row(codes.sub_(zero).mul_(scale), dtype)
+
+
+class Float8(Packed):
+    """A code has a sign, 4 bits of exponent and 3 of fraction (E4M3). `scale_bits` is int32: an fp32."""
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        values = self.by_group(_small_floats(self.codes, exponent_bits=4, fraction_bits=3))
+        return self.by_row(values.mul_(self.scale_bits.view(torch.float32)[..., None]), dtype)
+
+
+class MXFP4(Packed):
+    """A code has a sign, 2 bits of exponent and 1 of fraction (E2M1). `scale_bits` is uint8: the exponent plus 127."""
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        values = self.by_group(_small_floats(unpack_nibbles(self.codes), exponent_bits=2, fraction_bits=1))
+        return self.by_row(values.mul_((self.scale_bits[..., None].float() - 127).exp2()), dtype)
+
+
+class ActOrder(Quantized):
+    """GPTQ's act-order groups inputs that are not neighbours. `sorted` is W[:, order], in which they are."""
+
+    def __init__(self, sorted: Quantized, order: Tensor) -> None:
+        super().__init__(sorted.out_features, sorted.in_features)
+        self.sorted, self.order = sorted, nn.Buffer(order)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.sorted.dequantize(dtype)[:, self.order.argsort()]
+
+    def select_rows(self, rows: slice | Tensor) -> Quantized:
+        return ActOrder(self.sorted.select_rows(rows), self.order)
+
+    def forward(self, x: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
+        return self.sorted(x.index_select(1, self.order), bias, kernels)
+
+
+class Concatenated(Quantized):
+    """Matrices that cannot be stored as one, and so take a matmul each. W is cat(parts)[rows]."""
+
+    def __init__(self, parts: Sequence[Quantized], rows: Tensor) -> None:
+        super().__init__(len(rows), parts[0].in_features)
+        self.parts: Any = nn.ModuleList(parts)
+        self.rows = nn.Buffer(rows)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.cat([part.dequantize(dtype) for part in self.parts])[self.rows]
+
+    def select_rows(self, rows: slice | Tensor) -> Quantized:
+        kept, new_rows = self.rows[rows].unique(return_inverse=True)
+        parts, start = [], 0
+        for part in self.parts:
+            if len(own := kept[(start <= kept) & (kept < start + part.out_features)]):
+                parts.append(part.select_rows(own - start))
+            start += part.out_features
+        return parts[0].select_rows(new_rows) if len(parts) == 1 else Concatenated(parts, new_rows)
+
+    def forward(self, x: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
+        y = torch.cat([part(x, None, kernels) for part in self.parts], dim=1).index_select(1, self.rows)
+        return y if bias is None else y + bias.to(y.dtype)
+
+
+def concatenate(parts: Sequence[Quantized]) -> Quantized:
+    """One matrix with the rows of all, as when q, k and v are fused. Nothing is rounded again."""
+    first = parts[0]
+    if len(widths := {part.in_features for part in parts}) > 1:
+        raise LitModelError(f"Layers with {' and '.join(map(str, sorted(widths)))} inputs cannot be fused.")
+    alike: list[Any] = [part for part in parts if type(part) is type(first)]
+    if len(alike) == len(parts):
+        if isinstance(first, Packed) and all(part.layout == first.layout for part in alike):
+            codes, scale_bits = [part.codes for part in alike], [part.scale_bits for part in alike]
+            return first.with_rows(torch.cat(codes), torch.cat(scale_bits))
+        if isinstance(first, ActOrder) and all(torch.equal(part.order, first.order) for part in alike):
+            return ActOrder(concatenate([part.sorted for part in alike]), first.order)
+    n_rows = sum(part.out_features for part in parts)
+    return Concatenated(parts, torch.arange(n_rows, device=next(first.buffers()).device))
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    """Two 4-bit codes to a byte, along each row."""
     codes = F.pad(codes, (0, codes.size(1) % 2))
-    return (codes[:, 0::2] | codes[:, 1::2] << 4).contiguous()
+    return codes[:, 0::2] | codes[:, 1::2] << 4
+
+
+def unpack_nibbles(codes: Tensor) -> Tensor:
+    return torch.stack((codes & 15, codes >> 4), dim=2).flatten(1)
+
+
+def _small_floats(codes: Tensor, exponent_bits: int, fraction_bits: int) -> Tensor:
+    """The value of each code, from a table of them all. Not every device has such a type of its own."""
+    magnitude = torch.arange(2 ** (exponent_bits + fraction_bits), device=codes.device)
+    exponent, fraction = magnitude >> fraction_bits, magnitude % 2**fraction_bits / 2**fraction_bits
+    leading_one = exponent > 0  # the smallest numbers, the subnormals, do without it
+    bias = 2 ** (exponent_bits - 1) - 1
+    values = (fraction + leading_one) * 2 ** exponent.clamp(min=1) / 2**bias
+    return torch.cat((values, -values))[codes.int()]
 
 
 def _slabs(weight: Tensor) -> tuple[Tensor, ...]:

@@ -1,21 +1,71 @@
-"""When a kernel may stand in for quantize.py's lines."""
+"""How the kernels are told the format of a quantised W, and when they may stand in for quantize.py's lines."""
 
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from litmodel.kernels import source
 from litmodel.kernels.dispatch import Kernels, rows_like
 
-if TYPE_CHECKING:
-    from litmodel.quantize import Quantized
+
+class _Format(NamedTuple):
+    kind: str  # its class in quantize.py, which says what the bits mean
+    bits: int  # of a code
+    scale_bytes: int  # of a group
 
 
-def matmul(kernels: Kernels, x: Tensor, weight: "Quantized", bias: Tensor | None) -> Tensor | None:
-    if not kernels.backends:
+FORMATS = {
+    "int8": _Format("Int8", 8, 2),
+    "int4": _Format("Int4", 4, 4),
+    "uint8": _Format("ZeroPoint", 8, 4),
+    "uint4": _Format("ZeroPoint", 4, 4),
+    "fp8": _Format("Float8", 8, 4),
+    "mxfp4": _Format("MXFP4", 4, 1),
+}
+
+
+class Layout(NamedTuple):
+    """How each row of W is stored. A Triton kernel takes this as a constant, and so every size is a field."""
+
+    format: str
+    in_features: int
+    group_size: int  # a multiple of 32, unless a row is one group
+    bits: int
+    row_bytes: int
+    n_groups: int
+
+    @staticmethod
+    def of(format: str, in_features: int, group_size: int) -> "Layout":
+        if group_size % 32 and group_size < in_features:
+            raise ValueError(f"The kernels need groups of a multiple of 32 inputs, not of {group_size}.")
+        if group_size >= in_features:
+            group_size = in_features + -in_features % 32
+        bits = FORMATS[format].bits
+        row_bytes, n_groups = (in_features * bits + 7) // 8, (in_features + group_size - 1) // group_size
+        return Layout(format, in_features, group_size, bits, row_bytes, n_groups)
+
+    def n_bytes(self, out_features: int) -> int:
+        return out_features * (self.row_bytes + self.n_groups * FORMATS[self.format].scale_bytes)
+
+
+def is_stock(weight: Any) -> bool:
+    """Whether `weight.operands()` means to the kernels what it means to `weight.dequantize`."""
+    layout = getattr(weight, "layout", None)
+    return layout is not None and source.is_stock(weight, f"quantize.{FORMATS[layout.format].kind}.dequantize")
+
+
+def matmul(kernels: Kernels, x: Tensor, weight: Any, bias: Tensor | None, backward: bool = False) -> Tensor | None:
+    """x Wᵀ + b. With `backward`, x is the gradient of the outputs, and this is x W."""
+    if not kernels.backends or not is_stock(weight):
         return None
-    kind = next((kind for kind in ("Int8", "Int4") if source.is_stock(weight, f"quantize.{kind}.dequantize")), None)
-    if kind is None or x.shape[1:] != (weight.in_features,):
+    if x.shape[1:] != (weight.out_features if backward else weight.in_features,):
         return None
+    if backward and torch.is_grad_enabled() and x.requires_grad:  # the kernels have no second derivative
+        return None
+    if backward or weight.layout.format not in ("int8", "int4"):
+        return None
+    codes, scales, _ = weight.operands()
+    scales = scales[:, 0].view(torch.bfloat16) if weight.layout.format == "int8" else scales
     shapes = rows_like(x), weight.out_features, weight.in_features, type(weight), bias is not None
-    return kernels.run("quantized_matmul", shapes, x, *weight.operands(), bias)
+    return kernels.run("quantized_matmul", shapes, x, codes, scales, bias)
