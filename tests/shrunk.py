@@ -82,6 +82,8 @@ def save_shrunk(name, folder, **changes):
     settings = json.dumps(shrunk_settings(name, **changes))
     (folder / "config.json").write_text(settings)
     config = transformers.AutoConfig.from_pretrained(folder)
+    if name == "Mistral-Small-3.1-24B":  # it has a head of its own, though its config.json does not say so
+        config.tie_word_embeddings = False
     model = randomise(_auto_class(config).from_config(config))
     for buffer_name, buffer in model.named_buffers():
         if buffer_name.endswith(("layer_scalar", "e_score_correction_bias")):

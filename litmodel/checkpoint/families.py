@@ -403,8 +403,9 @@ def _lfm2(hf: Settings) -> Values:
     size = hf.get("block_ff_dim", hf["intermediate_size"])
     if hf["block_auto_adjust_ff_dim"]:  # two thirds, since a gated MLP has three matrices and not two
         size = 2 * size // 3
-        if (multiplier := hf["block_ffn_dim_multiplier"]) is not None:
-            size = math.ceil(int(multiplier * size) / hf["block_multiple_of"]) * hf["block_multiple_of"]
+        if hf["block_ffn_dim_multiplier"] is not None:
+            size = int(hf["block_ffn_dim_multiplier"] * size)
+            size = math.ceil(size / hf["block_multiple_of"]) * hf["block_multiple_of"]
     attending = hf.get("full_attn_idxs")
     return _llama(hf | {"rms_norm_eps": hf["norm_eps"], "intermediate_size": size}) | {
         "tie_embeddings": hf.get("tie_embedding", hf["tie_word_embeddings"]),

@@ -368,8 +368,10 @@ def write_peft(model: lora.GPT, base: "Checkpoint", whole: list[str], folder: Pa
     }
     if parameters:
         settings["target_parameters"] = list(parameters)
-    if is_multimodal(base.settings):  # its other layers have the same last names
-        settings["exclude_modules"] = OTHER_SENSES
+    if is_multimodal(base.settings):
+        # Its other layers have the same last names. And on the text model alone, whose paths differ, PEFT would find
+        # none of our tensors and only warn. With those paths excluded, it refuses.
+        settings["exclude_modules"] = rf"{OTHER_SENSES}|model\.layers\..*"
     if with_rows:  # a plain list means the embedding, and with it a tied head
         by_module = dict.fromkeys(with_rows, config.lora_tokens)
         settings["trainable_token_indices"] = config.lora_tokens if config.tie_embeddings else by_module

@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from shrunk import CONFIGS, MODELS, real_settings, save_shrunk, whole_oracle
 from tiny import VOCAB, assert_close, assert_same_logits, edit_json, in_chunks, load, oracle, tokens
-from tiny_adapters import finetune
+from tiny_adapters import finetune, save_adapter
 from torch.utils.checkpoint import checkpoint
 
 from litmodel import GPT, LitModelError
@@ -37,9 +37,9 @@ def test_at_its_real_size_it_has_as_many_weights_as_in_transformers(name, tmp_pa
     config = Checkpoint.open(tmp_path).config
     text_config = transformers.AutoConfig.from_pretrained(tmp_path).get_text_config()
     if config.n_expert:  # thousands of modules would take long
-        config.n_expert = 8
+        config.n_expert = 16
         for key in {"num_experts", "num_local_experts", "n_routed_experts"} & vars(text_config).keys():
-            setattr(text_config, key, 8)
+            setattr(text_config, key, 16)
     with torch.device("meta"):
         ours, theirs = GPT(config), transformers.AutoModel.from_config(text_config)
     head = 0 if config.tie_embeddings else ours.lm_head.weight.numel()
@@ -71,18 +71,20 @@ def test_batched_equals_alone(name, saved):
 
 @every_model
 def test_finetune_lora_learns_and_peft_and_the_merged_model_agree(name, saved, cli, tmp_path):
-    base, data, adapter = saved(name), tmp_path / "rows.csv", tmp_path / "final"
+    base, data, adapter, merged = saved(name), tmp_path / "rows.csv", tmp_path / "final", tmp_path / "merged"
     data.write_text("prompt,completion\nHi,Hello\nBye,Farewell\n")
     flags = ["--data", data, "--out_dir", tmp_path, "--train.max_steps", 6, "--train.lr", 0.01]
-    assert cli("finetune_lora", base, *flags, "--eval.max_new_tokens", 1, "--lora_tokens", "[]")[0] == 0
+    assert cli("finetune_lora", base, *flags, "--eval.max_new_tokens", 1)[0] == 0
 
     tuned = load(adapter)
     row = tuned.tokenizer.encode("<|start|>user\nHi<|end|>\n<|start|>assistant\nHello")
     assert tuned.logprobs([row])[0][-5:].sum() > load(base).logprobs([row])[0][-5:].sum()
-    assert_same_logits(tuned.model, peft.PeftModel.from_pretrained(whole_oracle(base), adapter))
-    assert cli("merge_lora", adapter, "--out_dir", tmp_path / "merged")[0] == 0
-    assert_same_logits(tuned.model, whole_oracle(tmp_path / "merged"))
-    assert_same_logits(load(tmp_path / "merged").model, whole_oracle(tmp_path / "merged"))
+    assert cli("merge_lora", adapter, "--out_dir", merged)[0] == 0
+    idx = tokens(2, 23, vocab=VOCAB)
+    expected = tuned.model.double()(idx).float()  # so that each of the others is charged only with its own rounding
+    assert_close(peft.PeftModel.from_pretrained(whole_oracle(base), adapter)(idx).logits, expected)
+    assert_close(whole_oracle(merged)(idx).logits, expected)
+    assert_close(load(merged).model(idx), expected)
 
 
 @every_model
@@ -115,6 +117,7 @@ def test_an_adapter_that_peft_made(name, saved, tmp_path):
 def test_packed_rows_have_the_gradients_of_separate_ones(name, checkpointing, saved):
     llm, reference = load(saved(name), kernels="auto", trainable=True), whole_oracle(saved(name))
     rows = [tokens(n) for n in (9, 2, 14)]
+    reference.get_input_embeddings().padding_idx = None  # or that row would get no gradient
     for block in llm.model.blocks if checkpointing else ():
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     torch.cat(llm.logprobs([row.tolist() for row in rows])).sum().backward()
@@ -169,10 +172,13 @@ def test_what_no_token_passes_through_is_skipped_and_saved_again(name, unused, s
         load(base)
 
 
-@pytest.mark.parametrize("name", ["Qwen3.5-27B", "Qwen3.6-35B-A3B"])
-def test_peft_also_loads_our_adapter_onto_the_text_model_alone(name, saved, tmp_path):
-    model = finetune(saved(name), tmp_path / "out", "lora")
-    assert_same_logits(model, peft.PeftModel.from_pretrained(oracle(saved(name)), tmp_path / "out"))
+def test_peft_refuses_our_adapter_on_the_text_model_alone_and_we_read_one_made_there(saved, tmp_path):
+    base = saved("Qwen3.5-27B")
+    finetune(base, tmp_path / "ours", "lora")
+    with pytest.raises(ValueError, match="exclude"):
+        peft.PeftModel.from_pretrained(oracle(base), tmp_path / "ours")
+    theirs = save_adapter(base, tmp_path / "theirs", target_modules="all-linear")
+    assert_same_logits(load(tmp_path / "theirs").model, theirs)
 
 
 def test_a_multimodal_model_is_saved_with_a_larger_vocabulary(saved, tmp_path):
@@ -243,7 +249,7 @@ def test_an_adapter_of_a_bitsandbytes_copy_gets_a_command_that_runs_it(copy, lla
     edit_json(tmp_path / "my adapter" / "adapter_config.json", base_model_name_or_path=copy)
     shutil.copytree(llama, tmp_path / "unsloth" / "Qwen3-4B")
     monkeypatch.chdir(tmp_path)
-    status, _, said = cli("generate", "my adapter")
+    status, _, said = cli("generate", "my adapter", "--prompt", "Hi")
     command = " ".join(said.split("`")[1].split())
     assert (status, command) == (1, "litmodel generate unsloth/Qwen3-4B --adapter 'my adapter' --quantize int4")
-    assert cli(*shlex.split(command)[1:], "--max_new_tokens", 2)[0] == 0
+    assert cli(*shlex.split(command)[1:], "--prompt", "Hi", "--max_new_tokens", 2)[0] == 0
