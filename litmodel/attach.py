@@ -1,6 +1,6 @@
-"""Put LoRA on a model that is already loaded, and switch it off for a while."""
+"""An adapter on a model that is already loaded: put it on, freeze the rest, and switch it off for a while."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -29,9 +29,7 @@ def add_lora(model: Any, settings: dict[str, Any]) -> None:
     for name, layer in layers.items():
         _extend(model.get_submodule(name), layer)
     model.__class__, model.config = _both(lora.GPT, type(model)), wanted.config
-    for module in model.modules():
-        if isinstance(module, lora.Linear | lora.GPT):
-            module.reset_adapter()
+    reset_adapters(model.modules())
     train_only_the_adapter(model)
 
 
@@ -53,10 +51,18 @@ def _both(ours: type, present: type) -> type:
     return ours if issubclass(ours, present) else type(ours.__name__, (ours, present), {})
 
 
-def train_only_the_adapter(model: GPT, also_trained: tuple[str, ...] = ()) -> None:
-    for name, parameter in model.named_parameters():
+def reset_adapters(modules: Iterable[nn.Module]) -> None:
+    """Give an adapter's parameters their first values. No checkpoint of the base has any for them."""
+    for module in modules:
+        if reset_adapter := getattr(module, "reset_adapter", None):
+            reset_adapter()
+
+
+def train_only_the_adapter(model: GPT, also_trained: Collection[str] = (), part: str = "") -> None:
+    """Freeze the base, but for the names in `also_trained`: all of it, or only within the module named `part`."""
+    for name, parameter in model.get_submodule(part).named_parameters(prefix=part):
         parameter.requires_grad = model.is_trainable(name) or name in also_trained
-        if parameter.requires_grad:
+        if parameter.requires_grad and parameter.dtype != torch.float32:
             parameter.data = parameter.data.float()  # in half precision, a small update would round to nothing
 
 

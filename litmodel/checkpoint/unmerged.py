@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litmodel import methods
-from litmodel.attach import train_only_the_adapter
+from litmodel.attach import reset_adapters, train_only_the_adapter
 from litmodel.checkpoint.adapters import Adapter
 from litmodel.checkpoint.peft import ModuleUpdate, PeftSettings
 from litmodel.checkpoint.weights import WeightMapping, map_weights
@@ -52,9 +52,7 @@ def load_unmerged(adapter: Adapter, placement: Placement, dtype: torch.dtype, **
     build = methods.builder(method, start.settings)
     merged = start.updates if start.trains_vocabulary else {}
     model = adapter.base.load(placement, dtype, build, vocab_size=start.vocab_size, updates=merged, **options)
-    for each in model.modules():
-        if reset_adapter := getattr(each, "reset_adapter", None):
-            reset_adapter()
+    reset_adapters(model.modules())
     train_only_the_adapter(model, start.also_trained)
     for name in ("wte", "lm_head") if not merged else ():  # so that the base's own rows are there to switch back to
         module: Any = model.get_submodule(name)

@@ -19,6 +19,8 @@ from litmodel.errors import LitModelError
 from litmodel.files import read_json
 from litmodel.model import GPT, Linear
 
+View = Callable[[Tensor], Tensor]  # some of a tensor, with no copy
+
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 # Pages of a mapped file stay resident until it is unmapped, so a file is mapped afresh after this many bytes.
@@ -68,7 +70,7 @@ class WeightFiles:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._dtypes: dict[str, torch.dtype] = {}
         self._files: dict[str, Path] = {}
-        self._pieces: dict[str, tuple[str, Callable[[Tensor], Tensor]]] = {}  # see `divide`
+        self._pieces: dict[str, tuple[str, View]] = {}  # see `divide`
         self._shard: _Shard | None = None  # the only file that is open
         if found.suffix == ".json":
             self._add_shards(found)
@@ -87,10 +89,10 @@ class WeightFiles:
         """A tensor on the CPU. It may be a view of the file, which then stays mapped for as long as it is held."""
         whole, view = self._pieces.get(name, (name, lambda tensor: tensor))
         if self._shard is not None and self._shard.can_read(whole):
-            return view(self._shard.read(whole))
-        return view(self._open(self._files[name]).read(whole))
+            return self._shard.read(whole, view)
+        return self._open(self._files[name]).read(whole, view)
 
-    def divide(self, name: str, pieces: Mapping[str, Callable[[Tensor], Tensor]]) -> None:
+    def divide(self, name: str, pieces: Mapping[str, View]) -> None:
         """From now on, show each of these views under its name, in place of the tensor `name`."""
         whole = torch.empty(self.shapes.pop(name), device="meta")
         for piece, view in pieces.items():
@@ -158,8 +160,8 @@ class _Shard:
         """A view, which costs no memory until its values are touched."""
         return self._unpickled[name] if self._safetensors is None else self._safetensors.get_tensor(name)
 
-    def read(self, name: str) -> Tensor:
-        tensor = self.peek(name)
+    def read(self, name: str, view: View) -> Tensor:
+        tensor = view(self.peek(name))
         if not self._mapped and name != self._last_read:
             self._unpickled.pop(self._last_read, None)  # the file's copy shrinks as the model's grows
         self._last_read = name

@@ -6,6 +6,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from datetime import date, time, timedelta
+from functools import cached_property
 from itertools import islice
 from numbers import Number
 from pathlib import Path
@@ -81,7 +82,7 @@ class Rows(list[Row]):
             way_out = f"""If one belongs in the prompt, name it: --columns '{{"input": "{next(iter(unused))}"}}'"""
             warnings.warn(f"Columns of {name} that are not used: {listed}. {way_out}.", stacklevel=2)
 
-    @property
+    @cached_property
     def conversations(self) -> list[Conversation]:
         parts = (part for row in self for part in (row if isinstance(row, tuple) else [row]))
         return [part for part in parts if isinstance(part, Conversation)]

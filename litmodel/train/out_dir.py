@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 _PARTIAL = re.compile(r"\.(final|step-\d{6,})\.partial-(\d+|old)")
 _IN_A_RESULT = re.compile(
     r"(adapter_|generation_|tokenizer_)?config\.json|(adapter_model|model(-\d+-of-\d+)?)\.safetensors(\.index\.json)?"
-    r"|tokenizer\.(json|model)|chat_template\.jinja|training_state\.pt"
+    r"|tokenizer\.(json|model)|chat_template\.jinja|training_state\.pt|(video_)?(pre)?processor_config\.json"
 )
 _LOGS = ("csv/version_*", "tensorboard/events.out.tfevents.*", "wandb/*run-*", "wandb/debug*.log", "wandb/latest-run")
 
@@ -208,6 +208,9 @@ class OutDir:
         for name, weight in weights.items():
             path, _, kind = name.rpartition(".")
             setattr(bare.get_submodule(path), kind, nn.Parameter(weight))
+        for name, buffer in list(bare.named_buffers()):  # such as a router's correction, which is saved but not trained
+            path, _, kind = name.rpartition(".")
+            setattr(bare.get_submodule(path), kind, model.get_buffer(name) if buffer.is_meta else buffer)
         if model.config.tie_embeddings:
             bare.lm_head.weight = bare.wte.weight
         save.save_result(bare, self.base, self.tokenizer, folder)

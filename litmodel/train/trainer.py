@@ -20,6 +20,7 @@ from lightning.fabric import Fabric
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from litmodel.attach import reset_adapters, train_only_the_adapter
 from litmodel.devices import Placement
 from litmodel.errors import LitModelError
 from litmodel.logprobs import pack
@@ -195,8 +196,9 @@ def load_for_training(
     """Call `load`, give the adapter its first values, and freeze the base, but for the names in `also_trained`."""
 
     def prepare(model: GPT, part: str) -> None:
-        _init_adapters(model, part, run.seed)
-        _freeze_base(model, part, also_trained)
+        torch.manual_seed(hash((run.seed, zlib.crc32(part.encode()))))  # by name, so the order of parts does not matter
+        reset_adapters(model.get_submodule(part).modules() if part else [model])
+        train_only_the_adapter(model, also_trained, part)
 
     # This goes part by part only for FSDP, which shards each block as soon as it is loaded and prepared.
     if distributed.is_sharded(fabric):
@@ -211,18 +213,3 @@ def load_for_training(
     prepare(model, "")  # the root module's own parameters, if a subclass has any
     model.kernels = run.kernels
     return model
-
-
-def _init_adapters(model: GPT, part: str, seed: int) -> None:
-    """An adapter's parameters are not in the base's checkpoint, so loading gave them no values."""
-    torch.manual_seed(hash((seed, zlib.crc32(part.encode()))))  # by name, so it does not matter when a part is loaded
-    for module in model.get_submodule(part).modules() if part else [model]:
-        if reset_adapter := getattr(module, "reset_adapter", None):
-            reset_adapter()
-
-
-def _freeze_base(model: GPT, part: str, also_trained: Collection[str]) -> None:
-    for name, parameter in model.get_submodule(part).named_parameters(prefix=part, recurse=bool(part)):
-        parameter.requires_grad = model.is_trainable(name) or name in also_trained
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()  # in half precision, a small update would round to nothing

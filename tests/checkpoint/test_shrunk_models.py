@@ -87,6 +87,17 @@ def test_finetune_lora_learns_and_peft_and_the_merged_model_agree(name, saved, c
     assert_close(load(merged).model(idx), expected)
 
 
+@pytest.mark.parametrize("name", ["gemma-4-26B-A4B", "DeepSeek-V3", "gpt-oss-20b", "Qwen3-Next-80B-A3B"])
+def test_finetune_full_changes_every_parameter_and_no_buffer(name, saved, cli, tmp_path):
+    (data := tmp_path / "rows.csv").write_text("prompt,completion\nHi,Hello there\nBye,Farewell for now\n")
+    flags = ["--data", data, "--out_dir", tmp_path, "--train.max_steps", 2, "--train.lr", 0.01]
+    assert cli("finetune_full", saved(name), *flags, "--eval.max_new_tokens", 1)[0] == 0
+    before, after = whole_oracle(saved(name)), whole_oracle(tmp_path / "final")
+    for key, parameter in before.named_parameters():
+        assert torch.equal(parameter, after.get_parameter(key)) == is_of_other_senses(key), key
+    assert all(torch.equal(buffer, after.get_buffer(key)) for key, buffer in before.named_buffers())
+
+
 @every_model
 def test_random_lora_is_the_same_in_peft_unmerged_and_in_a_shared_batch(name, saved, tmp_path):
     base, out = saved(name), tmp_path / "out"
