@@ -60,6 +60,18 @@ OPERATIONS = {
         ("model.GPT.predict", "model.Linear.forward", "model.soft_cap", "model.scaled"),
         {"triton": "cross_entropy.linear_cross_entropy", "fallback": "fallback.linear_cross_entropy"},
     ),
+    "experts": Operation(
+        (
+            "layers/experts.run_experts",
+            "layers/experts.ClampedMLP.forward",
+            "model.MLP.forward",
+            "model.gated_activation",
+            "model.ACTIVATIONS",
+            "model.Linear.forward",
+        ),
+        {"triton": "experts.with_triton", "native": "experts.with_native"},
+        probe="probes.experts.probe",
+    ),
     "multi_lora": Operation(
         ("engine/lora_manager.StackedLoRA.forward", "lora.add_low_rank"),
         {"triton": "multi_lora.add_lora", "native": "cpu.launchers.add_lora"},
