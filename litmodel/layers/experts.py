@@ -6,12 +6,13 @@ A model then has many weights, and a token reads few of them.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from litmodel.kernels import experts as fast_experts
-from litmodel.model import GPT, MLP, Batch, scaled
+from litmodel.model import ACTIVATIONS, GPT, MLP, Batch, scaled
 
 _n_loops = 0
 
@@ -69,23 +70,24 @@ class MixtureOfExperts(nn.Module):
 
 def run_experts(experts: nn.ModuleList, x: Tensor, weights: Tensor, chosen: Tensor, batch: Batch) -> Tensor:
     """Each token's weighted sum of its chosen experts' outputs."""
-    if (fast := fast_experts.run(batch.kernels, experts, x, weights, chosen, batch)) is not None:
+    if (fast := fast_experts.run(batch.kernels, experts, x, weights, chosen, ACTIVATIONS)) is not None:
         return fast
     # Which experts run depends on the tokens, so the host has to look, and no recording can replay this step.
-    # In training idle ones run too, on no tokens, so that every process has a gradient for every weight.
-    run_all = experts.training or torch.compiler.is_compiling()
     y = torch.zeros_like(x)
-    for expert in range(len(experts)) if run_all else _busy_experts(chosen):
+    for expert in _experts_to_run(experts, chosen):
         tokens, slot = torch.where(chosen == expert)
         output = experts[expert](x[tokens], batch.select(tokens))
         y.index_add_(0, tokens, (output * weights[tokens, slot, None]).to(y.dtype))
     return y
 
 
-def _busy_experts(chosen: Tensor) -> list[int]:
+def _experts_to_run(experts: nn.ModuleList, chosen: Tensor) -> Sequence[int]:
+    """In training idle ones run too, on no tokens, so that every process has a gradient for every weight."""
     global _n_loops
+    if torch.compiler.is_compiling():
+        return range(len(experts))
     _n_loops += 1
-    return chosen.unique().tolist()
+    return range(len(experts)) if experts.training else chosen.unique().tolist()
 
 
 def times_looped() -> int:

@@ -1,0 +1,360 @@
+"""A mixture of experts, as two grouped matmuls: each row of the input meets the weights of its own expert.
+
+    y[t] = Σ_s weights[t, s] down_e(act(gate_up_e(x[t])))        e = chosen[t, s]
+
+A token and one of its experts are a pair, whose number is t * per_token + s. There are four launches:
+
+    sort       list the pairs expert by expert. A single token needs no list: each of its pairs is a tile
+    gate_up    a tile is some of one expert's pairs, so they share one reading of its weights. It ends with `act`
+    down       likewise
+    combine    add each token's pairs up in a fixed order: atomics would differ from run to run
+
+The host never learns what was chosen. The grid has as many tiles as any choice could need, and spare ones end at once.
+The backward pass is for frozen experts. It works the activations out again, so only the inputs are kept for it.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from litmodel.kernels.activation import _switch
+from litmodel.kernels.experts import Activation, StackedLinear, tile_height
+from litmodel.kernels.launch import hardware, launch, needs_small_tiles
+
+_NONE = Activation("none", gated=False)
+_BLOCK = tl.constexpr(1024)  # for the kernels that have no matmul
+
+
+class _Groups(NamedTuple):
+    """Which pairs each expert has. For a single token, the last three are None."""
+
+    chosen: Tensor  # (n_tokens, per_token)
+    order: Tensor | None  # the pairs' numbers, sorted by expert
+    starts: Tensor | None  # (n_expert,) where each expert's pairs begin in `order`
+    counts: Tensor | None  # (n_expert,)
+
+
+class _Spec(NamedTuple):
+    """The constants of a matmul's compilation."""
+
+    in_features: int
+    out_features: int
+    pairs_per_row: int  # of the input. A token's row serves all of its pairs
+    block_m: int  # pairs
+    block_n: int  # rows of W
+    block_k: int  # columns of W
+    block_e: int  # experts
+
+
+@triton.jit(do_not_specialize=["n_tokens"])
+def sort_pairs_kernel(groups: tl.tuple, n_tokens: tl.tensor, PER_TOKEN: tl.constexpr) -> None:
+    """A counting sort, with a program for each expert."""
+    chosen, order, starts, counts = groups
+    expert, n_pairs = tl.program_id(0), n_tokens * PER_TOKEN
+    earlier = tl.zeros((_BLOCK,), tl.int32)
+    for first in range(0, n_pairs, _BLOCK):
+        pair = first + tl.arange(0, _BLOCK)
+        earlier += (tl.load(chosen + pair, mask=pair < n_pairs, other=expert) < expert).to(tl.int32)
+    start, count = tl.sum(earlier, 0), 0
+    for first in range(0, n_pairs, _BLOCK):
+        pair = first + tl.arange(0, _BLOCK)
+        is_own = tl.load(chosen + pair, mask=pair < n_pairs, other=-1) == expert
+        rank = tl.cumsum(is_own.to(tl.int32), 0)
+        tl.store(order + start + count + rank - 1, pair, mask=is_own)
+        count += tl.max(rank, 0)
+    tl.store(starts + expert, start)
+    tl.store(counts + expert, count)
+
+
+@triton.jit
+def _tile_and_block() -> tuple:
+    """Programs that run at the same time take a few tiles by a few blocks, and so share their operands in the cache."""
+    n_blocks, n_tiles = tl.num_programs(0), tl.num_programs(1)
+    return tl.swizzle2d(tl.program_id(1), tl.program_id(0), n_tiles, n_blocks, 8)
+
+
+@triton.jit
+def _find_pairs(groups: tl.tuple, n_expert: tl.tensor, tile: tl.tensor, spec: tl.constexpr) -> tuple:
+    """A tile's expert, its pairs, and how many of those are real. A spare tile has none."""
+    chosen, order, starts, counts = groups
+    m = tl.arange(0, spec.block_m)
+    if order is None:
+        expert = tl.load(chosen + tile)
+        height = ((expert >= 0) & (expert < n_expert)).to(tl.int32)
+        pairs = tile + 0 * m
+    else:
+        e = tl.arange(0, spec.block_e)
+        n_tiles = tl.cdiv(tl.load(counts + e, mask=e < n_expert, other=0), spec.block_m)
+        is_earlier = tl.cumsum(n_tiles, 0) <= tile
+        expert = tl.minimum(tl.sum(is_earlier.to(tl.int32), 0), n_expert - 1)
+        n_done = (tile - tl.sum(tl.where(e < expert, n_tiles, 0), 0)) * spec.block_m  # by this expert's earlier tiles
+        height = tl.load(counts + expert) - n_done
+        pairs = tl.load(order + tl.load(starts + expert) + n_done + m, mask=m < height, other=0)
+    return expert.to(tl.int64), pairs.to(tl.int64), height
+
+
+@triton.jit
+def _load_weights(
+    weight: tl.tensor, expert: tl.tensor, n: tl.tensor, first_k: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    """Rows n of an expert's W, from column `first_k` on: (block_n, block_k)."""
+    k = (first_k + tl.arange(0, spec.block_k))[None, :]
+    rows = weight + (expert * spec.out_features + n[:, None]) * spec.in_features
+    return tl.load(rows + k, mask=(n[:, None] < spec.out_features) & (k < spec.in_features), other=0)
+
+
+@triton.jit
+def _add_bias(sums: tl.tensor, bias: tl.tensor, expert: tl.tensor, n: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    if bias is not None:
+        own = tl.load(bias + expert * spec.out_features + n, mask=n < spec.out_features, other=0)
+        sums += own.to(tl.float32)[:, None]
+    return sums
+
+
+@triton.jit
+def _activate(gate: tl.tensor, up: tl.tensor, act: tl.constexpr) -> tuple:
+    """The hidden values, and their derivatives by gate and by up. With no gating, `up` is 1."""
+    if act.name == "clamped":
+        gate_is_free, up_is_free = gate <= act.limit, tl.abs(up) <= act.limit
+        gate = tl.where(gate > act.limit, act.limit, gate)
+        up = tl.where(up > act.limit, act.limit, tl.where(up < -act.limit, -act.limit, up)) + 1
+        p, slope = _switch(act.alpha * gate, "silu")
+        by_gate = tl.where(gate_is_free, (p + act.alpha * gate * slope) * up, 0)
+        by_up = tl.where(up_is_free, gate * p, 0)
+    else:
+        p, slope = _switch(gate, act.name)
+        by_gate, by_up = (p + gate * slope) * up, gate * p
+    return gate * p * up, by_gate, by_up
+
+
+@triton.jit(do_not_specialize=["n_expert"])
+def grouped_matmul_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    groups: tl.tuple,
+    n_expert: tl.tensor,
+    spec: tl.constexpr,
+    act: tl.constexpr,
+) -> None:
+    """Computes yᵀ = act(W xᵀ + b), as a tensor core's left operand is the taller one, and a tile may have few pairs."""
+    tile, block = _tile_and_block()
+    expert, pairs, height = _find_pairs(groups, n_expert, tile, spec)
+    if height <= 0:
+        return
+    block_m: tl.constexpr = spec.block_m
+    block_n: tl.constexpr = spec.block_n
+    size: tl.constexpr = spec.out_features // 2 if act.gated else spec.out_features
+    is_real = (tl.arange(0, block_m) < height)[None, :]
+    n = block * block_n + tl.arange(0, block_n)
+    rows = x + (pairs // spec.pairs_per_row)[None, :] * spec.in_features
+
+    sums = tl.zeros((block_n, block_m), tl.float32)
+    up = tl.zeros((block_n, block_m), tl.float32) if act.gated else 1.0
+    for first_k in range(0, spec.in_features, spec.block_k):
+        k = (first_k + tl.arange(0, spec.block_k))[:, None]
+        inputs = tl.load(rows + k, mask=is_real & (k < spec.in_features), other=0)
+        w = _load_weights(weight, expert, n, first_k, spec)
+        sums = tl.dot(w.to(inputs.dtype), inputs, sums, input_precision="ieee")
+        if act.gated:
+            w = _load_weights(weight, expert, size + n, first_k, spec)
+            up = tl.dot(w.to(inputs.dtype), inputs, up, input_precision="ieee")
+
+    sums = _add_bias(sums, bias, expert, n, spec)
+    if act.gated:
+        up = _add_bias(up, bias, expert, size + n, spec)
+    if act.name != "none":
+        sums, _, _ = _activate(sums, up, act)
+    tl.store(y + pairs[None, :] * size + n[:, None], sums, mask=is_real & (n[:, None] < size))
+
+
+@triton.jit(do_not_specialize=["n_expert"])
+def combine_pairs_kernel(
+    outputs: tl.tensor,
+    weights: tl.tensor,  # None for a plain sum
+    chosen: tl.tensor,
+    y: tl.tensor,
+    n_expert: tl.tensor,
+    PER_TOKEN: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    c = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    total = tl.zeros((_BLOCK,), tl.float32)
+    for slot in tl.static_range(PER_TOKEN):
+        pair = token * PER_TOKEN + slot
+        output = tl.load(outputs + pair * SIZE + c, mask=c < SIZE, other=0).to(tl.float32)
+        if weights is not None:
+            output *= tl.load(weights + pair).to(tl.float32)
+        expert = tl.load(chosen + pair)
+        total += tl.where((expert >= 0) & (expert < n_expert), output, float("nan"))  # a kernel cannot raise
+    tl.store(y + token * SIZE + c, total, mask=c < SIZE)
+
+
+@triton.jit(do_not_specialize=["n_expert"])
+def grouped_matmul_backward_kernel(
+    dy: tl.tensor, weight: tl.tensor, dx: tl.tensor, groups: tl.tuple, n_expert: tl.tensor, spec: tl.constexpr
+) -> None:
+    """dx = dy W, for each pair."""
+    tile, block = _tile_and_block()
+    expert, pairs, height = _find_pairs(groups, n_expert, tile, spec)
+    if height <= 0:
+        return
+    block_m: tl.constexpr = spec.block_m
+    block_k: tl.constexpr = spec.block_k
+    is_real = (tl.arange(0, block_m) < height)[:, None]
+    rows = dy + (pairs // spec.pairs_per_row)[:, None] * spec.out_features
+
+    sums = tl.zeros((block_m, block_k), tl.float32)
+    for first_n in range(0, spec.out_features, spec.block_n):
+        n = first_n + tl.arange(0, spec.block_n)
+        grads = tl.load(rows + n[None, :], mask=is_real & (n[None, :] < spec.out_features), other=0)
+        w = _load_weights(weight, expert, n, block * block_k, spec)
+        sums = tl.dot(grads, w.to(grads.dtype), sums, input_precision="ieee")
+    k = (block * block_k + tl.arange(0, block_k))[None, :]
+    tl.store(dx + pairs[:, None] * spec.in_features + k, sums, mask=is_real & (k < spec.in_features))
+
+
+@triton.jit
+def activate_backward_kernel(
+    gate_up: tl.tensor,
+    d_hidden: tl.tensor,  # as it would be if the pair's weight were 1
+    weights: tl.tensor,
+    d_gate_up: tl.tensor,
+    d_weights: tl.tensor,
+    SIZE: tl.constexpr,
+    act: tl.constexpr,
+) -> None:
+    pair = tl.program_id(0).to(tl.int64)
+    row = pair * SIZE * (2 if act.gated else 1)
+    weight = tl.load(weights + pair).to(tl.float32)
+    d_weight = tl.zeros((_BLOCK,), tl.float32)
+    for first in range(0, SIZE, _BLOCK):
+        c = first + tl.arange(0, _BLOCK)
+        gate = tl.load(gate_up + row + c, mask=c < SIZE, other=0)
+        up = tl.load(gate_up + row + SIZE + c, mask=c < SIZE, other=0) if act.gated else 1.0
+        grad = tl.load(d_hidden + pair * SIZE + c, mask=c < SIZE, other=0).to(tl.float32)
+        hidden, by_gate, by_up = _activate(gate, up, act)
+        d_weight += grad * hidden
+        tl.store(d_gate_up + row + c, weight * grad * by_gate, mask=c < SIZE)
+        if act.gated:
+            tl.store(d_gate_up + row + SIZE + c, weight * grad * by_up, mask=c < SIZE)
+    tl.store(d_weights + pair, tl.sum(d_weight, 0))
+
+
+def mix_experts(
+    x: Tensor, weights: Tensor, chosen: Tensor, gate_up: StackedLinear, down: StackedLinear, activation: Activation
+) -> Tensor:
+    """Each token's weighted sum of its chosen experts' outputs. It never syncs. x and `weights` get gradients.
+
+    Args:
+        x: (n_tokens, n_embd).
+        weights: (n_tokens, per_token).
+        chosen: Likewise, in int64. A token that names an expert which does not exist comes out as NaN.
+        gate_up: Every expert's first linear layer, contiguous.
+        down: And its second.
+        activation: What lies between the two.
+    """
+    return _Mixture.apply(x.contiguous(), weights.contiguous(), chosen.contiguous(), gate_up, down, activation)
+
+
+class _Mixture(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weights: Tensor,
+        chosen: Tensor,
+        gate_up: StackedLinear,
+        down: StackedLinear,
+        act: Activation,
+    ) -> Tensor:
+        n_expert = len(down.weight)
+        groups = _sort_pairs(chosen, n_expert)
+        ctx.save_for_backward(x, weights, *groups)
+        ctx.experts = gate_up, down, act
+        hidden = _multiply(x, gate_up, groups, act, x.dtype)
+        return _combine(_multiply(hidden, down, groups, _NONE, x.dtype), weights, chosen, n_expert)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weights, *saved = ctx.saved_tensors
+        (gate_up, down, act), groups, dy = ctx.experts, _Groups(*saved), dy.contiguous()
+        # In fp32, so that a value just inside a clamp is not rounded to the other side.
+        before_act = _multiply(x, gate_up, groups, _NONE, torch.float32)
+        d_hidden = _multiply_backward(dy, down, groups)
+        d_gate_up, d_weights = x.new_empty(before_act.shape), before_act.new_empty(weights.shape)
+        if len(x):
+            tensors = before_act, d_hidden, weights, d_gate_up, d_weights
+            launch(activate_backward_kernel, (weights.numel(),), *tensors, d_hidden.size(1), act)
+        del before_act, d_hidden
+        if down.bias is not None:  # a pair's weight scales its bias too
+            d_weights += (dy @ down.bias.to(dy.dtype).T).gather(1, groups.chosen)
+        dx = _combine(_multiply_backward(d_gate_up, gate_up, groups), None, groups.chosen, len(down.weight))
+        return dx, d_weights, None, None, None, None
+
+
+def _sort_pairs(chosen: Tensor, n_expert: int) -> _Groups:
+    if len(chosen) <= 1:
+        return _Groups(chosen, None, None, None)
+    order, starts, counts = (chosen.new_empty(size, dtype=torch.int32) for size in (chosen.numel(), n_expert, n_expert))
+    launch(sort_pairs_kernel, (n_expert,), (chosen, order, starts, counts), *chosen.shape)
+    return _Groups(chosen, order, starts, counts)
+
+
+def _multiply(x: Tensor, linear: StackedLinear, groups: _Groups, act: Activation, dtype: torch.dtype) -> Tensor:
+    """act(x Wᵀ + b), with a row for each pair. x has a row for each pair, or for each token."""
+    n_expert, out_features, _ = linear.weight.shape
+    y = x.new_empty(groups.chosen.numel(), out_features // (1 + act.gated), dtype=dtype)
+    if len(x):
+        spec, n_tiles, options = _plan(x, linear, groups)
+        spec = spec._replace(block_n=spec.block_n // (1 + act.gated))  # half of the rows for the gate, and half for up
+        grid = triton.cdiv(y.size(1), spec.block_n), n_tiles
+        launch(grouped_matmul_kernel, grid, x, *linear, y, tuple(groups), n_expert, spec, act, **options)
+    return y
+
+
+def _multiply_backward(dy: Tensor, linear: StackedLinear, groups: _Groups) -> Tensor:
+    """dy W, likewise."""
+    n_expert, _, in_features = linear.weight.shape
+    dx = dy.new_empty(groups.chosen.numel(), in_features)
+    if len(dy):
+        spec, n_tiles, options = _plan(dy, linear, groups)
+        spec = spec._replace(block_n=spec.block_k, block_k=spec.block_n)  # the sum now runs down W's rows
+        grid = triton.cdiv(in_features, spec.block_k), n_tiles
+        launch(grouped_matmul_backward_kernel, grid, dy, linear.weight, dx, tuple(groups), n_expert, spec, **options)
+    return dx
+
+
+def _combine(outputs: Tensor, weights: Tensor | None, chosen: Tensor, n_expert: int) -> Tensor:
+    (n_tokens, per_token), size = chosen.shape, outputs.size(1)
+    y = outputs.new_empty(n_tokens, size)
+    if n_tokens:
+        grid = n_tokens, triton.cdiv(size, _BLOCK.value)
+        launch(combine_pairs_kernel, grid, outputs, weights, chosen, y, n_expert, per_token, size)
+    return y
+
+
+def _plan(x: Tensor, linear: StackedLinear, groups: _Groups) -> tuple[_Spec, int, dict[str, int]]:
+    """A matmul's constants, the most tiles that it can need, and its warps and stages. Only shapes decide them."""
+    (n_expert, out_features, in_features), n_pairs = linear.weight.shape, groups.chosen.numel()
+    block_m = 16 if groups.order is None else tile_height(n_pairs, n_expert)
+    if needs_small_tiles(x):  # the operands must fit in registers
+        block_m, block_n, block_k, warps = min(block_m, 64), 64, 32, 4 if block_m == 16 else 8
+    elif block_m == 16:  # reading W takes the time, so there should be many programs
+        block_n, block_k, warps = 32 if groups.order is None else 64, 128, 4
+    else:
+        block_n, block_k, warps = 128, 64, 4
+    stage_bytes = block_k * (block_m * x.element_size() + block_n * linear.weight.element_size())
+    stages = min(4 if block_m == 16 else 3, hardware(x.device).shared_memory // stage_bytes)
+
+    block_e = max(512, triton.next_power_of_2(n_expert))  # so that the probe's few experts get the same compilation
+    spec = _Spec(in_features, out_features, n_pairs // len(x), block_m, block_n, block_k, block_e)
+    n_tiles = n_pairs if groups.order is None else min(n_pairs, n_pairs // block_m + n_expert)
+    return spec, n_tiles, {"num_warps": warps, "num_stages": stages}

@@ -1,0 +1,294 @@
+"""The experts' kernels equal the loop, whatever is done to the model. tests/workbench has their edge cases."""
+
+import copy
+import weakref
+
+import pytest
+import safetensors.torch
+import torch
+from tiny import DEVICE, assert_close, in_chunks, randomise, tiny_config, tiny_gpt, tokens
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from litmodel import GPT, LitModelError, attach
+from litmodel.kernels import experts as fast_experts
+from litmodel.kernels.cpu.replay import CpuGraph
+from litmodel.kernels.dispatch import Kernels
+from litmodel.kernels.probes import batch_with
+from litmodel.kernels.stacking import times_stacked
+from litmodel.layers.experts import run_experts, times_looped
+from litmodel.model import ACTIVATIONS, MLP
+
+SIZES = {"n_layer": 1, "n_expert": 6, "expert_size": 28}
+GROUPS = {"router": "sigmoid", "n_expert_groups": 3, "n_expert_groups_per_token": 2, "shared_expert_size": 20}
+CLAMPED = {"swiglu_limit": 0.5, "mlp_bias": True, "router_bias": True}
+
+fast_kernels = pytest.mark.parametrize("kernels", ["native", "triton"], indirect=True)
+
+
+def mixture(**changes):
+    return tiny_gpt(**SIZES | changes).blocks[0].mlp
+
+
+def batch_for(kernels, device=DEVICE):
+    return batch_with(Kernels.choose(kernels, torch.device(device)))
+
+
+def inputs(layer, n=9):
+    like = layer.router.weight
+    return torch.randn(n, like.size(1), dtype=like.dtype, device=like.device)
+
+
+def compare(layer, kernels="auto", n=9):
+    """Checks the layer against its own lines, and says whether a kernel ran its experts."""
+    x = inputs(layer, n)
+    with torch.no_grad():
+        expected = layer(x, batch_for("torch"))
+        layer(x, batch_for(kernels))  # the check on first use runs the loop too
+    with torch.inference_mode():
+        before, y = times_looped(), layer(x, batch_for(kernels))
+    assert_close(y, expected)
+    return times_looped() == before
+
+
+@pytest.mark.parametrize("changes", [{}, GROUPS, CLAMPED, {"block": "gemma4", "post_norms": True}], ids=str)
+def test_a_model_prefills_and_decodes_as_the_loop_does(changes):
+    model, idx = tiny_gpt(**SIZES | changes), tokens(1, 9)
+    expected = model(idx)
+    model.kernels = "auto"
+    in_chunks(model, idx, [7, 1, 1])
+    before = times_looped()
+    assert_close(in_chunks(model, idx, [7, 1, 1]), expected)
+    assert times_looped() == before
+
+
+@fast_kernels
+def test_a_token_does_not_depend_on_the_others(kernels):
+    layer, batch = mixture(n_expert=2, **CLAMPED), batch_for(kernels)
+    assert compare(layer, kernels, n=20)
+    x = inputs(layer, 20)
+    together = layer(x, batch)
+    assert_close(layer(x[7:8], batch), together[7:8])
+    x[3] = torch.nan
+    others = torch.arange(20) != 3
+    assert torch.equal(layer(x, batch)[others], together[others])
+
+
+@fast_kernels
+@pytest.mark.parametrize("chosen", [[[0, 6]], [[-1, 2], [5, 5], [2**40, 1]]])
+def test_an_expert_that_does_not_exist_spoils_only_its_token(kernels, chosen):
+    layer, chosen = mixture(), torch.tensor(chosen, device=DEVICE)
+    x, weights = inputs(layer, len(chosen)), torch.rand(chosen.shape, device=DEVICE)
+    y = run_experts(layer.experts, x, weights, chosen, batch_for(kernels))
+    assert y[0::2].isnan().all()
+    assert_close(y[1:2], run_experts(layer.experts, x[1:2], weights[1:2], chosen[1:2], batch_for("torch")))
+
+
+def take_a_step(layer):
+    optimizer = torch.optim.AdamW(layer.requires_grad_().parameters(), lr=0.1)
+    layer(inputs(layer), batch_for("auto")).square().sum().backward()
+    assert any(expert.down.weight.grad is not None for expert in layer.experts)
+    optimizer.step()
+
+
+def replace_a_weight(layer):
+    layer.experts[2].down.weight = nn.Parameter(torch.randn_like(layer.experts[2].down.weight))
+
+
+def swap_two(layer):
+    layer.experts[0], layer.experts[3] = layer.experts[3], layer.experts[0]
+
+
+def transpose_in_place(layer):
+    layer.experts[1].down.weight.data = layer.experts[1].down.weight.data.T
+
+
+def new_weights():
+    return mixture(expert_size=40, **CLAMPED).state_dict()
+
+
+CHANGES = {  # and whether the weights must be stacked again
+    "an edit in place": (lambda layer: layer.experts[2].gate_up.weight.data.neg_(), False),
+    "load_state_dict": (lambda layer: layer.load_state_dict(new_weights()), False),
+    "an optimiser's step": (take_a_step, False),
+    "assign=True": (lambda layer: layer.load_state_dict(new_weights(), assign=True), True),
+    "to": (lambda layer: layer.experts.to(torch.bfloat16), True),
+    "a replaced weight": (replace_a_weight, True),
+    "swapped experts": (swap_two, True),
+    "a transposed weight": (transpose_in_place, True),
+}
+
+
+@pytest.mark.parametrize(("change", "moves"), CHANGES.values(), ids=CHANGES)
+def test_the_stack_follows_a_change(change, moves):
+    layer = mixture(expert_size=40, **CLAMPED)
+    assert compare(layer)
+    before = times_stacked()
+    change(layer)
+    assert compare(layer, n=30)
+    assert (times_stacked() > before) == moves
+
+
+def test_a_copy_and_a_replaced_weight_keep_their_values():
+    layer = mixture()
+    with torch.inference_mode():
+        layer(inputs(layer), batch_for("auto"))
+    twin, old = copy.deepcopy(layer), layer.experts[2].down.weight
+    assert not old.is_inference()
+    replace_a_weight(layer)
+    assert compare(layer) and compare(twin)
+    layer.experts[2].down.weight.data.zero_()
+    assert torch.equal(old, twin.experts[2].down.weight) and old.any()
+
+
+def test_stacked_weights_are_saved_like_any_others(tmp_path):
+    layer, other = mixture(**CLAMPED), mixture(**CLAMPED)
+    expected = copy.deepcopy(layer.state_dict())
+    assert compare(layer) and compare(other)
+    safetensors.torch.save_model(layer, tmp_path / "layer")
+    safetensors.torch.load_model(other, tmp_path / "layer")
+    torch.testing.assert_close(other.state_dict(), expected, rtol=0, atol=0)
+    torch.save(layer.experts[1].down.weight, tmp_path / "one")
+    assert torch.load(tmp_path / "one").untyped_storage().nbytes() == layer.experts[1].down.weight.nbytes
+
+
+def test_memory_that_the_weights_have_left_is_freed():
+    layer = mixture()
+    weights = [expert.down.weight for expert in layer.experts]
+    first_memory = weakref.ref(weights[0].untyped_storage())
+    stack = weakref.ref(fast_experts.stack_in_place(weights))
+    assert first_memory() is None and torch.equal(stack(), torch.stack(weights))
+    layer.half()
+    assert stack() is None
+
+
+class Doubled(MLP):
+    def forward(self, x, batch):
+        return 2 * super().forward(x, batch)
+
+
+class Positive(nn.Module):
+    def forward(self, weight):
+        return weight.abs()
+
+
+EDITS = {
+    "a hook": lambda expert: expert.register_forward_hook(lambda module, inputs, y: 2 * y),
+    "a hook within": lambda expert: expert.down.register_forward_pre_hook(lambda module, xs: (-xs[0], xs[1])),
+    "a subclass": lambda expert: setattr(expert, "__class__", Doubled),
+    "a forward": lambda expert: setattr(expert.down, "forward", lambda x, batch: x.new_ones(len(x), 40)),
+    "a config": lambda expert: setattr(expert, "config", tiny_config(activation="relu")),
+    "a bias": lambda expert: setattr(expert.down, "bias", nn.Parameter(torch.ones(40, device=DEVICE))),
+    "a parametrization": lambda expert: nn.utils.parametrize.register_parametrization(
+        expert.down, "weight", Positive()
+    ),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_one_edited_expert_takes_the_loop(edit):
+    layer = mixture()
+    assert compare(layer)
+    edit(layer.experts[2])
+    assert not compare(layer, n=30)
+
+
+@pytest.mark.parametrize("reason", ["differ in shape", "are tied", "views of a larger tensor"])
+def test_weights_that_cannot_be_stacked_take_the_loop_with_a_note(reason, first_use):
+    layer = mixture()
+    if reason == "differ in shape":
+        narrow = mixture(expert_size=12).experts[0]
+        layer.experts[2].gate_up, layer.experts[2].down = narrow.gate_up, narrow.down
+    elif reason == "are tied":
+        layer.experts[2].down.weight = layer.experts[0].down.weight
+    else:
+        nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(layer.parameters()), layer.parameters())
+    with pytest.warns(UserWarning, match=reason):
+        assert not compare(layer)
+
+
+def test_lora_takes_the_loop_until_it_is_off_or_merged():
+    model = tiny_gpt(**SIZES)
+    attach.add_lora(model, {"lora_r": 2})
+    layer = randomise(model).blocks[0].mlp
+    assert not compare(layer)
+    with attach.lora_disabled(model):
+        assert compare(layer)
+    model.merge()
+    assert compare(layer)
+
+
+def test_a_kernel_that_differs_from_the_source_steps_aside(first_use, monkeypatch):
+    monkeypatch.setitem(ACTIVATIONS, "silu", torch.tanh)
+    layer = mixture(gated_mlp=False)
+    with pytest.warns(UserWarning, match="experts kernel steps aside.*differs from the source"):
+        assert not compare(layer)
+    with pytest.raises(LitModelError, match="experts kernel steps aside"):
+        compare(layer, "native" if DEVICE == "cpu" else "triton")
+
+
+@pytest.mark.parametrize("changes", [GROUPS, CLAMPED], ids=str)
+@torch.inference_mode()
+def test_a_replay_on_a_cpu_follows_the_router(changes):
+    layer, batch = mixture(**changes).cpu(), batch_for("native", "cpu")
+    x = inputs(layer, 2)
+    layer(x, batch)
+    with CpuGraph() as graph:
+        y = layer(x, batch)
+    choices = set()
+    for _ in range(4):
+        x.normal_()
+        layer.experts[1].down.weight.neg_()
+        graph.replay()
+        assert_close(y, layer(x, batch_for("torch")))
+        choices.add(str(layer.route(x, batch)[1]))
+    assert len(choices) > 1
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names.append(str(function))
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("n", "n_launches"), [(1, 3), (64, 4)])
+@pytest.mark.parametrize("changes", [{}, GROUPS | {"shared_expert_size": 0}], ids=str)
+@torch.no_grad()
+def test_the_host_never_looks_at_the_choices(changes, n, n_launches, monkeypatch):
+    """Meta tensors have no values, so a look raises, and no grid or scalar can depend on them."""
+    grouped_matmul, launches = pytest.importorskip("litmodel.kernels.grouped_matmul"), []
+    from litmodel.kernels.compile_only import compile_for
+
+    monkeypatch.setattr(grouped_matmul, "launch", lambda kernel, *args, **options: launches.append(kernel))
+    with torch.device("meta"):
+        layer = GPT(tiny_config(**SIZES | changes)).blocks[0].mlp
+    x = inputs(layer, n)
+    with compile_for("sm_90"), Operations() as operations:
+        layer(x, batch_for("triton", "meta"))
+    assert len(launches) == n_launches
+    assert not [name for name in operations.names if "nonzero" in name or "lift_fresh" in name or "index." in name]
+    with pytest.raises((RuntimeError, NotImplementedError)):
+        layer(x, batch_for("torch", "meta"))
+
+
+def test_gradients_pass_through_frozen_experts_with_no_loop():
+    pytest.importorskip("triton")
+    layer = mixture(n_expert=3, **CLAMPED).train()
+    leaves = inputs(layer, 5).requires_grad_(), layer.router.weight.requires_grad_()
+
+    def gradients(kernels):
+        return torch.autograd.grad(layer(leaves[0], batch_for(kernels)).square().sum(), leaves)
+
+    expected = gradients("torch")
+    gradients("triton")
+    before = times_looped()
+    assert_close(gradients("triton"), expected)
+    assert times_looped() == before
+
+    layer.experts[1].down.bias.requires_grad_()
+    assert_close(gradients("triton"), expected)
+    assert times_looped() > before
