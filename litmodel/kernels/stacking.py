@@ -7,6 +7,8 @@ Each tensor stays the object that its module and its optimiser know, with the va
 Nothing is assumed from one call to the next: the addresses say whether the tensors are still in place.
 """
 
+import ctypes
+import platform
 from weakref import WeakKeyDictionary
 
 import torch
@@ -73,4 +75,7 @@ def _move(tensors: list[Tensor]) -> Tensor:
             place = stack.new_empty(0).set_(memory[number * size : (number + 1) * size], 0, tensor.shape)
             tensor.data = place.copy_(tensor)
     _stacks[first.untyped_storage()] = stack
+    # glibc keeps the small blocks that were just freed, and no stack fits in them, so the process would double in size.
+    if first.is_cpu and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
     return stack
