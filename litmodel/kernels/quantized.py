@@ -13,13 +13,14 @@ class _Format(NamedTuple):
     kind: str  # its class in quantize.py, which says what the bits mean
     bits: int  # of a code
     scale_bytes: int  # of a group
+    has_offsets: bool = False  # whether a group has a zero point too
 
 
 FORMATS = {
     "int8": _Format("Int8", 8, 2),
-    "int4": _Format("Int4", 4, 4),
-    "uint8": _Format("ZeroPoint", 8, 4),
-    "uint4": _Format("ZeroPoint", 4, 4),
+    "int4": _Format("Int4", 4, 4, has_offsets=True),
+    "uint8": _Format("ZeroPoint", 8, 4, has_offsets=True),
+    "uint4": _Format("ZeroPoint", 4, 4, has_offsets=True),
     "fp8": _Format("Float8", 8, 4),
     "mxfp4": _Format("MXFP4", 4, 1),
 }
@@ -30,8 +31,9 @@ class Layout(NamedTuple):
 
     format: str
     in_features: int
-    group_size: int  # a multiple of 32, unless a row is one group
+    group_size: int  # a multiple of 32. The last group may be cut short
     bits: int
+    has_offsets: bool
     row_bytes: int
     n_groups: int
 
@@ -41,9 +43,9 @@ class Layout(NamedTuple):
             raise ValueError(f"The kernels need groups of a multiple of 32 inputs, not of {group_size}.")
         if group_size >= in_features:
             group_size = in_features + -in_features % 32
-        bits = FORMATS[format].bits
+        bits, has_offsets = FORMATS[format].bits, FORMATS[format].has_offsets
         row_bytes, n_groups = (in_features * bits + 7) // 8, (in_features + group_size - 1) // group_size
-        return Layout(format, in_features, group_size, bits, row_bytes, n_groups)
+        return Layout(format, in_features, group_size, bits, has_offsets, row_bytes, n_groups)
 
     def n_bytes(self, out_features: int) -> int:
         return out_features * (self.row_bytes + self.n_groups * FORMATS[self.format].scale_bytes)
@@ -63,9 +65,5 @@ def matmul(kernels: Kernels, x: Tensor, weight: Any, bias: Tensor | None, backwa
         return None
     if backward and torch.is_grad_enabled() and x.requires_grad:  # the kernels have no second derivative
         return None
-    if backward or weight.layout.format not in ("int8", "int4"):
-        return None
-    codes, scales, _ = weight.operands()
-    scales = scales[:, 0].view(torch.bfloat16) if weight.layout.format == "int8" else scales
-    shapes = rows_like(x), weight.out_features, weight.in_features, type(weight), bias is not None
-    return kernels.run("quantized_matmul", shapes, x, codes, scales, bias)
+    shapes = rows_like(x), weight.out_features, weight.layout, bias is not None, backward
+    return kernels.run("quantized_matmul", shapes, x, *weight.operands(), bias, backward)

@@ -1,17 +1,18 @@
-"""A linear layer, straight from int8 or int4 codes.
+"""A linear layer, straight from the codes of any format in quantize.py. To these kernels, all are
 
-    int8    y[m, n] = b[n] + scale[n] Σ_k x[m, k] code[n, k]
-    int4    y[m, n] = b[n] + Σ_k x[m, k] (scale[n, g] (code[n, k] - 8) + zero[n, g])        g = k // 32
+    W[n, k] = scale[n, g] value(code[n, k]) + offset[n, g]        g = k // group_size
 
 W exists only in registers, so a matmul with few rows takes the time to read the codes. They are read in chunks of 16
-bytes, the widest load that a thread has: 16 int8 codes, or one int4 group.
+bytes, the widest load that a thread has: 16 or 32 codes, all of one group.
 
 One row needs no tensor cores, and a program takes just a few channels, so there are enough programs to fill a GPU.
 More rows go through `tl.dot`, whose tiles are larger. If that leaves too few programs, k is split among several, and a
 last kernel adds their sums in a fixed order: atomics would make the result differ from run to run.
+
+The backward pass has a row for every token of a batch, so arithmetic sets its pace. It writes W out once, for cuBLAS.
 """
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -19,85 +20,139 @@ import triton.language as tl
 from torch import Tensor
 
 from litmodel.kernels.launch import hardware, launch, needs_small_tiles
+from litmodel.kernels.quantized import Layout
 
 _MAX_SPLITS = 8
 
 
-class _Spec(NamedTuple):
-    """The constants of a compilation. A model has only a few shapes of weight, and knowing them folds masks away."""
-
-    in_features: int
-    out_features: int
-    int4: bool
-    row_bytes: int
-    chunk: int  # codes in 16 bytes
-    block_m: int
-    block_n: int
-    chunks: int  # along k, in one step of the loop
-
-
 @triton.jit
-def _zeros(HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Triton 3.6 cannot put the fields of a `_Spec` straight into a shape."""
-    return tl.zeros((HEIGHT, WIDTH), tl.float32)
-
-
-@triton.jit
-def _to_float(code: tl.tensor, MIDDLE: tl.constexpr) -> tl.tensor:
-    """code - MIDDLE. A GPU converts integers slowly, but with these exponent bits the code already is 2²³ + code."""
-    return (code | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + MIDDLE)
-
-
-@triton.jit
-def _load_codes(codes: tl.tensor, n: tl.tensor, first_chunk: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """(channels, chunks, codes in a chunk), in fp32 and centred on 0."""
-    # Loaded as whole rows and reshaped after, which makes neighbouring threads read neighbouring chunks.
-    byte = (first_chunk * 16 + tl.arange(0, spec.chunks * 16))[None, :]
-    mask = (n[:, None] < spec.out_features) & (byte < spec.row_bytes)
-    bits = tl.load(codes + n[:, None].to(tl.int64) * spec.row_bytes + byte, mask=mask, other=0)
-    bits = bits.to(tl.uint8).to(tl.int32)
-    if spec.int4:
-        centred = tl.interleave(_to_float(bits & 15, 8), _to_float(bits >> 4, 8))
+def _decode(word: tl.tensor, SHIFT: tl.constexpr, layout: tl.constexpr) -> tl.tensor:
+    """The value, in fp32, of the code that starts at bit SHIFT of an int32."""
+    if layout.format == "fp8" or layout.format == "mxfp4":
+        # Put the sign, exponent and fraction where an fp32 has them, and make up for the exponents' unlike biases.
+        exponent_bits: tl.constexpr = 4 if layout.format == "fp8" else 2
+        magnitude: tl.constexpr = (2 ** (layout.bits - 1) - 1) << (24 + exponent_bits - layout.bits)
+        bits = word << (32 - layout.bits - SHIFT) >> (8 - exponent_bits) & (magnitude - 2**31)
+        value = bits.to(tl.float32, bitcast=True) * (2.0**120 if layout.format == "fp8" else 2.0**126)
     else:
-        centred = _to_float(bits ^ 128, 128)  # flipping the sign bit adds 128
-    return tl.reshape(centred, spec.block_n, spec.chunks, spec.chunk)
+        # A GPU converts integers slowly. But in an fp32 near 2 ** (23 - at), bit `at` is worth 1. So the code stays
+        # where it is, and with that exponent above it, it already is the number 2 ** (23 - at) + code.
+        at: tl.constexpr = SHIFT % 16  # the upper half of the word would overlap the exponent
+        half = word >> (SHIFT - at)
+        if layout.format == "int8":
+            half ^= 0x8080  # flipping a sign bit adds 128
+        bits = half & ((2**layout.bits - 1) << at) | ((127 + 23 - at) << 23)
+        value = bits.to(tl.float32, bitcast=True) - (2.0 ** (23 - at) + 2 ** (layout.bits - 1))
+    return value
 
 
 @triton.jit
-def _load_groups(scales: tl.tensor, n: tl.tensor, first_group: tl.tensor, spec: tl.constexpr) -> tuple:
-    """The int4 scales and zero points, (channels, groups) each. A bf16 is the high half of an fp32."""
-    group = first_group + tl.arange(0, spec.chunks)
-    n_groups: tl.constexpr = (spec.in_features + spec.chunk - 1) // spec.chunk
-    mask = (n[:, None] < spec.out_features) & (group[None, :] < n_groups)
-    bits = tl.load(scales + n[:, None].to(tl.int64) * n_groups + group[None, :], mask=mask, other=0)
-    return (bits << 16).to(tl.float32, bitcast=True), (bits >> 16 << 16).to(tl.float32, bitcast=True)
+def _unpack(
+    words: tl.tensor, SHIFT: tl.constexpr, STEP: tl.constexpr, END: tl.constexpr, layout: tl.constexpr
+) -> tl.tensor:
+    """The values of each word's codes at bits range(SHIFT, END, STEP), side by side."""
+    if SHIFT + STEP >= END:
+        values = _decode(words, SHIFT, layout)
+    else:
+        even, odd = _unpack(words, SHIFT, 2 * STEP, END, layout), _unpack(words, SHIFT + STEP, 2 * STEP, END, layout)
+        values = tl.interleave(even, odd)
+    return values
 
 
 @triton.jit
-def _load_channels(vector: tl.tensor, n: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    return tl.load(vector + n, mask=n < spec.out_features, other=0).to(tl.float32)
+def _load_values(
+    codes: tl.tensor,
+    n: tl.tensor,
+    n_mask: tl.tensor,
+    first_k: tl.tensor,
+    layout: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    WORD: tl.constexpr,
+) -> tl.tensor:
+    """(channels, BLOCK_K) values of codes, which are taken apart WORD bits at a time. Integers are centred on 0."""
+    words = codes.to(tl.pointer_type(tl.int32 if WORD == 32 else tl.uint8))
+    per_word: tl.constexpr = WORD // layout.bits
+    row_words: tl.constexpr = layout.row_bytes * 8 // WORD
+    word = (first_k // BLOCK_K * (BLOCK_K // per_word) + tl.arange(0, BLOCK_K // per_word))[None, :]
+    mask = n_mask[:, None] & (word < row_words)
+    bits = tl.load(words + n[:, None].to(tl.int64) * row_words + word, mask=mask, other=0).to(tl.int32)
+    return _unpack(bits, 0, layout.bits, WORD, layout)
+
+
+@triton.jit
+def _load_scales(scales: tl.tensor, n: tl.tensor, n_mask: tl.tensor, k: tl.tensor, layout: tl.constexpr) -> tuple:
+    """The scales and the offsets of the inputs k, (channels, len(k)) each."""
+    group = (k // layout.group_size)[None, :]
+    mask = n_mask[:, None] & (group < layout.n_groups)
+    bits = tl.load(scales + n[:, None].to(tl.int64) * layout.n_groups + group, mask=mask, other=0).to(tl.int32)
+    offset = tl.zeros(bits.shape, tl.float32)
+    if layout.format == "fp8":
+        scale = bits.to(tl.float32, bitcast=True)
+    elif layout.format == "mxfp4":
+        scale = tl.maximum(bits << 23, 1 << 22).to(tl.float32, bitcast=True)  # the least, 2 ** -127, is subnormal
+    elif layout.format == "uint4" or layout.format == "uint8":
+        scale = (bits & -256).to(tl.float32, bitcast=True)
+        offset = scale * (2 ** (layout.bits - 1) - (bits & 255)).to(tl.float32)
+    else:  # a bf16 is the high half of an fp32
+        scale = (bits << 16).to(tl.float32, bitcast=True)
+        if layout.format == "int4":
+            offset = (bits >> 16 << 16).to(tl.float32, bitcast=True)
+    return scale, offset
+
+
+@triton.jit
+def load_weights(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    n: tl.tensor,
+    n_mask: tl.tensor,
+    first_k: tl.tensor,
+    layout: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tl.tensor:
+    """W[n, first_k : first_k + BLOCK_K] in fp32, for any kernel that needs a tile of W.
+
+    `codes`, `scales` and `layout` are a matrix's `operands()`. BLOCK_K is at least 32, and divides first_k. Rows
+    outside `n_mask` are 0. Columns past the last are finite, but may not be 0, so mask the inputs that meet them.
+    """
+    w = _load_values(codes, n, n_mask, first_k, layout, BLOCK_K, 8)
+    run: tl.constexpr = BLOCK_K if layout.group_size % BLOCK_K == 0 or layout.n_groups == 1 else 32  # with one scale
+    scale, offset = _load_scales(scales, n, n_mask, first_k + run * tl.arange(0, BLOCK_K // run), layout)
+    w = tl.reshape(w, (n.shape[0], BLOCK_K // run, run)) * scale[:, :, None]
+    if layout.has_offsets:
+        w += offset[:, :, None]
+    return tl.reshape(w, (n.shape[0], BLOCK_K))
 
 
 @triton.jit
 def quantized_matvec_kernel(
-    x: tl.tensor, codes: tl.tensor, scales: tl.tensor, bias: tl.tensor, y: tl.tensor, spec: tl.constexpr
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    layout: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    CHUNKS: tl.constexpr,
 ) -> None:
-    n = tl.program_id(0) * spec.block_n + tl.arange(0, spec.block_n)
-    sums = _zeros(spec.block_n, spec.chunks)  # a sum a chunk, so threads add theirs up only after the loop
-    for first in range(0, (spec.row_bytes + 15) // 16, spec.chunks):
-        k = first * spec.chunk + tl.arange(0, spec.chunks * spec.chunk)
-        inputs = tl.load(x + k, mask=k < spec.in_features, other=0).to(tl.float32).reshape(1, spec.chunks, spec.chunk)
-        products = tl.sum(_load_codes(codes, n, first, spec) * inputs, 2)
-        if spec.int4:  # scaling a group's sum is cheaper than scaling its 32 weights
-            scale, zero = _load_groups(scales, n, first, spec)
-            products = scale * products + zero * tl.sum(inputs, 2)
-        sums += products
+    chunk: tl.constexpr = 128 // layout.bits
+    word: tl.constexpr = 32 if layout.row_bytes % 4 == 0 else 8
+    n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    sums = tl.zeros((BLOCK_N, CHUNKS), tl.float32)  # a sum a chunk, so threads add theirs up only after the loop
+    for first_k in range(0, layout.in_features, CHUNKS * chunk):
+        k = first_k + tl.arange(0, CHUNKS * chunk)
+        inputs = tl.load(x + k, mask=k < layout.in_features, other=0).to(tl.float32).reshape(1, CHUNKS, chunk)
+        # Loaded as whole rows and reshaped after, which makes neighbouring threads read neighbouring chunks.
+        values = _load_values(codes, n, n < N, first_k, layout, CHUNKS * chunk, word).reshape(BLOCK_N, CHUNKS, chunk)
+        scale, offset = _load_scales(scales, n, n < N, first_k + chunk * tl.arange(0, CHUNKS), layout)
+        sums += scale * tl.sum(values * inputs, 2)  # scaling a chunk's sum is cheaper than scaling its weights
+        if layout.has_offsets:
+            sums += offset * tl.sum(inputs, 2)
     acc = tl.sum(sums, 1)
-    if not spec.int4:
-        acc *= _load_channels(scales, n, spec)
     if bias is not None:
-        acc += _load_channels(bias, n, spec)
-    tl.store(y + n, acc, mask=n < spec.out_features)
+        acc += tl.load(bias + n, mask=n < N, other=0).to(tl.float32)
+    tl.store(y + n, acc, mask=n < N)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -107,35 +162,53 @@ def quantized_matmul_kernel(
     codes: tl.tensor,
     scales: tl.tensor,
     bias: tl.tensor,
-    y: tl.tensor,  # (splits, rows, out_features)
+    y: tl.tensor,  # (splits, rows, N)
     rows: tl.tensor,
-    spec: tl.constexpr,
+    layout: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     """Computes yᵀ = W xᵀ, because a Hopper tensor core takes only its left operand from registers."""
-    m = tl.program_id(0).to(tl.int64) * spec.block_m + tl.arange(0, spec.block_m)
-    n = tl.program_id(1) * spec.block_n + tl.arange(0, spec.block_n)
-    block_n: tl.constexpr = spec.block_n
-    block_k: tl.constexpr = spec.chunks * spec.chunk
-    split, steps = tl.program_id(2), tl.cdiv(spec.in_features, block_k)
+    m = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    split, steps = tl.program_id(2), tl.cdiv(layout.in_features, BLOCK_K)
     share = tl.cdiv(steps, tl.num_programs(2))
+    scale_last: tl.constexpr = layout.n_groups == 1 and not layout.has_offsets  # once an output, not once a weight
 
-    acc = _zeros(spec.block_n, spec.block_m)
+    acc = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(split * share, tl.minimum(split * share + share, steps)):
-        first = step * spec.chunks
-        k = (step * block_k + tl.arange(0, block_k))[:, None]
-        inputs = tl.load(x + m[None, :] * x_stride + k, mask=(m[None, :] < rows) & (k < spec.in_features), other=0)
-        w = _load_codes(codes, n, first, spec)
-        if spec.int4:
-            scale, zero = _load_groups(scales, n, first, spec)
-            w = w * scale[:, :, None] + zero[:, :, None]
-        w = tl.reshape(w.to(inputs.dtype), (block_n, block_k))
-        acc = tl.dot(w, inputs, acc, input_precision="ieee")
-    if not spec.int4:
-        acc *= _load_channels(scales, n, spec)[:, None]
+        k = (step * BLOCK_K + tl.arange(0, BLOCK_K))[:, None]
+        inputs = tl.load(x + m[None, :] * x_stride + k, mask=(m[None, :] < rows) & (k < layout.in_features), other=0)
+        if scale_last:
+            w = _load_values(codes, n, n < N, step * BLOCK_K, layout, BLOCK_K, 8)
+        else:
+            w = load_weights(codes, scales, n, n < N, step * BLOCK_K, layout, BLOCK_K)
+        acc = tl.dot(w.to(inputs.dtype), inputs, acc, input_precision="ieee")
+    if scale_last:
+        acc *= _load_scales(scales, n, n < N, tl.arange(0, 1), layout)[0]
     if bias is not None:
-        acc += _load_channels(bias, n, spec)[:, None]
-    mask = (m[None, :] < rows) & (n[:, None] < spec.out_features)
-    tl.store(y + (split * rows + m[None, :]) * spec.out_features + n[:, None], acc, mask=mask)
+        acc += tl.load(bias + n, mask=n < N, other=0).to(tl.float32)[:, None]
+    mask = (m[None, :] < rows) & (n[:, None] < N)
+    tl.store(y + (split * rows + m[None, :]) * N + n[:, None], acc, mask=mask)
+
+
+@triton.jit
+def dequantize_kernel(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    w: tl.tensor,
+    layout: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    n = tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
+    first_k = tl.program_id(1) * BLOCK_K
+    k = (first_k + tl.arange(0, BLOCK_K))[None, :]
+    tile = load_weights(codes, scales, n, n < N, first_k, layout, BLOCK_K)
+    tl.store(w + n[:, None] * layout.in_features + k, tile, mask=(n[:, None] < N) & (k < layout.in_features))
 
 
 @triton.jit
@@ -152,45 +225,63 @@ def add_splits_kernel(
     tl.store(y + m * N + n, acc, mask=n < N)
 
 
+def dequantize(codes: Tensor, scales: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
+    """W, as (out_features, in_features), with one read of its codes and one write."""
+    w = codes.new_empty(len(codes), layout.in_features, dtype=dtype)
+    block_n, block_k = 128 if codes.is_cpu else 16, 256  # the interpreter pays by the program
+    grid = triton.cdiv(len(w), block_n), triton.cdiv(layout.in_features, block_k)
+    launch(dequantize_kernel, grid, codes, scales, w, layout=layout, N=len(w), BLOCK_N=block_n, BLOCK_K=block_k)
+    return w
+
+
 def quantized_linear(
-    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None = None, *, n_splits: int | None = None
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    layout: Layout,
+    bias: Tensor | None = None,
+    backward: bool = False,
+    *,
+    n_splits: int | None = None,
 ) -> Tensor:
-    """x Wᵀ + b, as (rows, out_features). It never syncs, and has no gradient: `quantize.py` adds that.
+    """x Wᵀ + b, as (rows, out_features). It never syncs, and autograd does not see it: `quantize.py` adds that.
 
     Args:
         x: (rows, in_features).
-        codes: int8 (out_features, in_features), or uint8 with two int4 codes a byte. Contiguous.
-        scales: For int8, bf16 (out_features,). For int4, int32 (out_features, groups), the scale's bits in the low
-            half and the zero point's in the high. Contiguous.
+        codes, scales, layout: W, as `Packed.operands` in quantize.py gives it.
+        backward: Take x for the gradient of the outputs, (rows, out_features), and return x W.
         n_splits: How many programs share k, if there are several rows. Default: enough to fill the GPU.
     """
-    (rows, in_features), (out_features, row_bytes) = x.shape, codes.shape
+    if backward:
+        return x @ dequantize(codes, scales, layout, x.dtype)
+    (rows, in_features), out_features = x.shape, len(codes)
     y = x.new_empty(rows, out_features)
     if rows == 0:
         return y
     x = x if x.stride(1) == 1 else x.contiguous()
     bias = None if bias is None else bias.contiguous()
-    int4 = codes.dtype == torch.uint8
-    shape = (in_features, out_features, int4, row_bytes, chunk := 32 if int4 else 16)
+    # A model has only a few shapes of weight, and compiling for each one folds masks away.
+    constants: dict[str, Any] = {"layout": layout, "N": out_features}
 
     if rows == 1:
         block_n = 256 if x.is_cpu else 8  # the interpreter pays by the program
-        spec = _Spec(*shape, 1, block_n, min(128, triton.next_power_of_2(triton.cdiv(row_bytes, 16))))
-        launch(quantized_matvec_kernel, (triton.cdiv(out_features, block_n),), x, codes, scales, bias, y, spec=spec)
+        chunks = min(128, triton.next_power_of_2(triton.cdiv(layout.row_bytes, 16)))
+        constants |= {"BLOCK_N": block_n, "CHUNKS": chunks}
+        launch(quantized_matvec_kernel, (triton.cdiv(out_features, block_n),), x, codes, scales, bias, y, **constants)
         return y
 
     block_m, block_n, block_k, warps = _choose_tiles(rows, needs_small_tiles(x))
-    spec, options = _Spec(*shape, block_m, block_n, block_k // chunk), {"num_warps": warps, "num_stages": 3}
+    constants |= {"BLOCK_M": block_m, "BLOCK_N": block_n, "BLOCK_K": block_k, "num_warps": warps, "num_stages": 3}
     tiles = triton.cdiv(rows, block_m), triton.cdiv(out_features, block_n)
     if n_splits is None:
         wanted = 4 * hardware(x.device).multiprocessors // (tiles[0] * tiles[1]) if block_m <= 64 else 1
         n_splits = max(1, min(wanted, in_features // (4 * block_k), _MAX_SPLITS))
     operands = (x, x.stride(0), codes, scales)
     if n_splits == 1:
-        launch(quantized_matmul_kernel, (*tiles, 1), *operands, bias, y, rows, spec=spec, **options)
+        launch(quantized_matmul_kernel, (*tiles, 1), *operands, bias, y, rows, **constants)
         return y
     partial = x.new_empty(n_splits, rows, out_features, dtype=torch.float32)
-    launch(quantized_matmul_kernel, (*tiles, n_splits), *operands, None, partial, rows, spec=spec, **options)
+    launch(quantized_matmul_kernel, (*tiles, n_splits), *operands, None, partial, rows, **constants)
     grid = (rows, triton.cdiv(out_features, 512))
     launch(add_splits_kernel, grid, partial, bias, y, N=out_features, SPLITS=n_splits, BLOCK=512)
     return y

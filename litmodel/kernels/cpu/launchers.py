@@ -4,15 +4,22 @@ C trusts its pointers, so every dtype, shape and stride is checked here. A launc
 kernel does not take. PyTorch then does the work, or says what is wrong with them.
 """
 
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from litmodel.kernels.cpu.build import call
 
+if TYPE_CHECKING:
+    from litmodel.kernels.quantized import Layout
+
 Pair = tuple[Tensor, Tensor]
 
-# As in the enums of the C files. Two int4 codes share a uint8.
-_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3, torch.uint8: 4}
+# As in the enums of the C files.
+_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_QUANTIZED = {"int8": 3, "int4": 4, "uint8": 5, "uint4": 6, "fp8": 7, "mxfp4": 8}
 _ACTIVATIONS = {"silu": 0, "gelu": 1, "gelu_tanh": 2, "relu": 3}
 
 DOT_ROWS = 12  # with more, matmul.c transposes x
@@ -27,52 +34,60 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | No
         return None
     if x.size(0) > FEW_ROWS and x.dtype == weight.dtype:  # there is nothing to widen, so this is `F.linear`
         return None
-    return linear_any_format(x, weight, None, bias)
+    return linear_any_format(x, weight, None, None, bias)
 
 
-def linear_any_format(x: Tensor, codes: Tensor, scales: Tensor | None, bias: Tensor | None = None) -> Tensor | None:
-    """The same from any format of W. `codes` and `scales` are contiguous, and laid out as in quantize.py."""
-    if x.ndim != 2 or x.dtype not in _FORMATS or codes.dtype not in _FORMATS:
+def linear_any_format(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor | None,
+    layout: "Layout | None",
+    bias: Tensor | None = None,
+    backward: bool = False,
+) -> Tensor | None:
+    """The same from any format of W, given as by `Packed.operands` in quantize.py. With `backward`, it is x W."""
+    if x.ndim != 2 or x.dtype not in _FORMATS or (layout is None and codes.dtype not in _FORMATS):
         return None
-    (M, K), N = x.shape, codes.size(0)
-    if bias is not None and bias.shape != (N,):
+    M, N, K = len(x), len(codes), layout.in_features if layout else codes.size(1)
+    if x.size(1) != (N if backward else K) or (bias is not None and bias.shape != (N,)):
         return None
-    inputs, y = _fp32(x), x.new_empty(M, N, dtype=torch.float32)
-    bias = None if bias is None else _fp32(bias)
-    if M <= FEW_ROWS:
+    inputs, bias = _fp32(x), None if bias is None else _fp32(bias)
+    if backward:
+        y = inputs.new_zeros(M, K)
+        for rows, slab in _widened_slabs(codes, scales, layout, K):
+            y.addmm_(inputs[:, rows], slab)
+    elif M > FEW_ROWS:
+        y = inputs.new_empty(M, N)
+        for rows, slab in _widened_slabs(codes, scales, layout, K):
+            torch.mm(inputs, slab.T, out=y[:, rows])
+        y = y if bias is None else y.add_(bias)
+    else:
+        y = inputs.new_empty(M, N)
         scratch = y.new_empty(torch.get_num_threads(), 12 * K + 512)
         transposed = y.new_empty(M + -M % 32, K) if M > DOT_ROWS else None
-        call(
-            "matmul",
-            inputs,
-            codes,
-            scales,
-            bias,
-            y,
-            scratch,
-            scratch.size(1),
-            transposed,
-            _FORMATS[codes.dtype],
-            M,
-            N,
-            K,
-        )
-    else:
-        _multiply_by_slabs(inputs, codes, scales, y)
-        y = y if bias is None else y.add_(bias)
+        memory = y, scratch, scratch.size(1), transposed
+        call("matmul", inputs, codes, scales, bias, *memory, *describe_matrix(codes, layout), M, N, K)
     return y if x.dtype == y.dtype else y.to(x.dtype)
 
 
-def _multiply_by_slabs(x: Tensor, codes: Tensor, scales: Tensor | None, y: Tensor) -> None:
-    """Widen some of W's rows to fp32, let the BLAS make their outputs, and use the same memory for the next rows."""
-    N, K = codes.size(0), x.size(1)
-    step = max(1, _SLAB // K)
-    wide = x.new_empty(min(step, N), K)
+def describe_matrix(codes: Tensor, layout: "Layout | None") -> tuple[int, int]:
+    """The format and the group size, as `Weights` in matmul.h has them. With no layout, W is not quantised."""
+    if layout is None:
+        return _FORMATS[codes.dtype], max(1, codes.size(-1))
+    return _QUANTIZED[layout.format], layout.group_size
+
+
+def _widened_slabs(
+    codes: Tensor, scales: Tensor | None, layout: "Layout | None", K: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """Some of W's rows at a time, in fp32 for the BLAS. Each slab takes the memory of the one before."""
+    N, step = len(codes), max(1, _SLAB // K)
+    wide = codes.new_empty(min(step, N), K, dtype=torch.float32)
     for start in range(0, N, step):
         rows, count = slice(start, start + step), min(step, N - start)
         own_scales = None if scales is None else scales[rows]
-        call("widen_weights", codes[rows], own_scales, wide, _FORMATS[codes.dtype], count, K)
-        torch.mm(x, wide[:count].T, out=y[:, rows])
+        call("widen_weights", codes[rows], own_scales, wide, *describe_matrix(codes, layout), count, K)
+        yield rows, wide[:count]
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, plus_one: bool) -> Tensor | None:

@@ -108,6 +108,44 @@ INLINE floats widen_int8(const void *source) {
 #endif
 }
 
+INLINE floats widen_uint8(const void *source) {
+#if LANES == 16
+  return to_floats((ints)_mm512_cvtepu8_epi32(_mm_loadu_si128(source)));
+#elif LANES == 8
+  return to_floats((ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(source)));
+#else
+  const uint8_t *codes = source;
+  return to_floats((ints){codes[0], codes[1], codes[2], codes[3]});
+#endif
+}
+
+// An E4M3 float over 256: that is the fp16 with the same sign, exponent and fraction.
+INLINE floats widen_fp8(const void *source) {
+#if LANES == 16
+  __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(source)), 7) & _mm256_set1_epi16(~0x4000);
+#elif LANES == 8
+  __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadl_epi64(source)), 7) & _mm_set1_epi16(~0x4000);
+#else
+  int16_t halves[LANES];
+  for (int i = 0; i < LANES; i++) halves[i] = ((const int8_t *)source)[i] * 128 & ~0x4000;
+#endif
+  return widen_fp16(&halves);
+}
+
+// Byte i is table[byte i of `index`], which must be under 16.
+INLINE words look_up_bytes(const int8_t table[16], words index) {
+#if LANES == 16
+  return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)index);
+#elif LANES == 8
+  return (words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (__m256i)index);
+#else
+  typedef int8_t bytes VECTOR;
+  bytes found = (bytes)index;
+  for (int i = 0; i < 16; i++) found[i] = table[found[i]];
+  return (words)found;
+#endif
+}
+
 // Lane i is a[2i] b[2i] + a[2i + 1] b[2i + 1], with the shorts taken as signed.
 INLINE ints dot_pairs(shorts a, shorts b) {
 #if LANES == 16
