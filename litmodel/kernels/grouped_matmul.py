@@ -24,6 +24,7 @@ from torch.autograd.function import once_differentiable
 from litmodel.kernels.activation import _switch
 from litmodel.kernels.experts import Activation, StackedLinear, tile_height
 from litmodel.kernels.launch import hardware, launch, needs_small_tiles
+from litmodel.kernels.quantized_matmul import load_weights
 
 _NONE = Activation("none", gated=False)
 _BLOCK = tl.constexpr(1024)  # for the kernels that have no matmul
@@ -99,12 +100,19 @@ def _find_pairs(groups: tl.tuple, n_expert: tl.tensor, tile: tl.tensor, spec: tl
 
 @triton.jit
 def _load_weights(
-    weight: tl.tensor, expert: tl.tensor, n: tl.tensor, first_k: tl.tensor, spec: tl.constexpr
+    matrix: tl.tuple, expert: tl.tensor, n: tl.tensor, first_k: tl.tensor, spec: tl.constexpr, layout: tl.constexpr
 ) -> tl.tensor:
-    """Rows n of an expert's W, from column `first_k` on: (block_n, block_k)."""
-    k = (first_k + tl.arange(0, spec.block_k))[None, :]
-    rows = weight + (expert * spec.out_features + n[:, None]) * spec.in_features
-    return tl.load(rows + k, mask=(n[:, None] < spec.out_features) & (k < spec.in_features), other=0)
+    """Rows n of an expert's W, from column `first_k` on: (block_n, block_k). The stack is one tall matrix."""
+    weight, scales = matrix
+    rows, is_row = expert * spec.out_features + n, n < spec.out_features
+    if scales is None:
+        k = (first_k + tl.arange(0, spec.block_k))[None, :]
+        mask = is_row[:, None] & (k < spec.in_features)
+        w = tl.load(weight + rows[:, None] * spec.in_features + k, mask=mask, other=0)
+    else:
+        block_k: tl.constexpr = spec.block_k
+        w = load_weights(weight, scales, rows, is_row, first_k, layout, block_k)
+    return w
 
 
 @triton.jit
@@ -134,12 +142,13 @@ def _activate(gate: tl.tensor, up: tl.tensor, act: tl.constexpr) -> tuple:
 @triton.jit(do_not_specialize=["n_expert"])
 def grouped_matmul_kernel(
     x: tl.tensor,
-    weight: tl.tensor,
+    matrix: tl.tuple,  # the weights or their codes, and any scales
     bias: tl.tensor,
     y: tl.tensor,
     groups: tl.tuple,
     n_expert: tl.tensor,
     spec: tl.constexpr,
+    layout: tl.constexpr,
     act: tl.constexpr,
 ) -> None:
     """Computes yᵀ = act(W xᵀ + b), as a tensor core's left operand is the taller one, and a tile may have few pairs."""
@@ -159,10 +168,10 @@ def grouped_matmul_kernel(
     for first_k in range(0, spec.in_features, spec.block_k):
         k = (first_k + tl.arange(0, spec.block_k))[:, None]
         inputs = tl.load(rows + k, mask=is_real & (k < spec.in_features), other=0)
-        w = _load_weights(weight, expert, n, first_k, spec)
+        w = _load_weights(matrix, expert, n, first_k, spec, layout)
         sums = tl.dot(w.to(inputs.dtype), inputs, sums, input_precision="ieee")
         if act.gated:
-            w = _load_weights(weight, expert, size + n, first_k, spec)
+            w = _load_weights(matrix, expert, size + n, first_k, spec, layout)
             up = tl.dot(w.to(inputs.dtype), inputs, up, input_precision="ieee")
 
     sums = _add_bias(sums, bias, expert, n, spec)
@@ -197,8 +206,34 @@ def combine_pairs_kernel(
 
 
 @triton.jit(do_not_specialize=["n_expert"])
+def reorder_inputs_kernel(
+    x: tl.tensor,
+    input_order: tl.tensor,
+    chosen: tl.tensor,
+    y: tl.tensor,
+    n_expert: tl.tensor,
+    PAIRS_PER_ROW: tl.constexpr,
+    SIZE: tl.constexpr,
+    BACKWARD: tl.constexpr,
+) -> None:
+    """For GPTQ's act-order: each pair's inputs, in the order of its expert's columns. Gradients go the other way."""
+    pair = tl.program_id(0).to(tl.int64)
+    expert = tl.minimum(tl.maximum(tl.load(chosen + pair), 0), n_expert - 1)
+    k = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    origin = tl.load(input_order + expert * SIZE + k, mask=k < SIZE, other=0)
+    values = tl.load(x + pair // PAIRS_PER_ROW * SIZE + (k if BACKWARD else origin), mask=k < SIZE, other=0)
+    tl.store(y + pair * SIZE + (origin if BACKWARD else k), values, mask=k < SIZE)
+
+
+@triton.jit(do_not_specialize=["n_expert"])
 def grouped_matmul_backward_kernel(
-    dy: tl.tensor, weight: tl.tensor, dx: tl.tensor, groups: tl.tuple, n_expert: tl.tensor, spec: tl.constexpr
+    dy: tl.tensor,
+    matrix: tl.tuple,
+    dx: tl.tensor,
+    groups: tl.tuple,
+    n_expert: tl.tensor,
+    spec: tl.constexpr,
+    layout: tl.constexpr,
 ) -> None:
     """dx = dy W, for each pair."""
     tile, block = _tile_and_block()
@@ -214,7 +249,7 @@ def grouped_matmul_backward_kernel(
     for first_n in range(0, spec.out_features, spec.block_n):
         n = first_n + tl.arange(0, spec.block_n)
         grads = tl.load(rows + n[None, :], mask=is_real & (n[None, :] < spec.out_features), other=0)
-        w = _load_weights(weight, expert, n, block * block_k, spec)
+        w = _load_weights(matrix, expert, n, block * block_k, spec, layout)
         sums = tl.dot(grads, w.to(grads.dtype), sums, input_precision="ieee")
     k = (block * block_k + tl.arange(0, block_k))[None, :]
     tl.store(dx + pairs[:, None] * spec.in_features + k, sums, mask=is_real & (k < spec.in_features))
@@ -310,26 +345,39 @@ def _sort_pairs(chosen: Tensor, n_expert: int) -> _Groups:
 
 def _multiply(x: Tensor, linear: StackedLinear, groups: _Groups, act: Activation, dtype: torch.dtype) -> Tensor:
     """act(x Wᵀ + b), with a row for each pair. x has a row for each pair, or for each token."""
-    n_expert, out_features, _ = linear.weight.shape
+    n_expert, out_features, _ = linear.shape
     y = x.new_empty(groups.chosen.numel(), out_features // (1 + act.gated), dtype=dtype)
     if len(x):
+        x = _reorder(x, linear, groups.chosen, backward=False)
         spec, n_tiles, options = _plan(x, linear, groups)
         spec = spec._replace(block_n=spec.block_n // (1 + act.gated))  # half of the rows for the gate, and half for up
         grid = triton.cdiv(y.size(1), spec.block_n), n_tiles
-        launch(grouped_matmul_kernel, grid, x, *linear, y, tuple(groups), n_expert, spec, act, **options)
+        tensors = x, (linear.weight, linear.scales), linear.bias, y, tuple(groups)
+        launch(grouped_matmul_kernel, grid, *tensors, n_expert, spec, linear.layout, act, **options)
     return y
 
 
 def _multiply_backward(dy: Tensor, linear: StackedLinear, groups: _Groups) -> Tensor:
     """dy W, likewise."""
-    n_expert, _, in_features = linear.weight.shape
+    n_expert, _, in_features = linear.shape
     dx = dy.new_empty(groups.chosen.numel(), in_features)
     if len(dy):
         spec, n_tiles, options = _plan(dy, linear, groups)
         spec = spec._replace(block_n=spec.block_k, block_k=spec.block_n)  # the sum now runs down W's rows
         grid = triton.cdiv(in_features, spec.block_k), n_tiles
-        launch(grouped_matmul_backward_kernel, grid, dy, linear.weight, dx, tuple(groups), n_expert, spec, **options)
+        tensors = dy, (linear.weight, linear.scales), dx, tuple(groups)
+        launch(grouped_matmul_backward_kernel, grid, *tensors, n_expert, spec, linear.layout, **options)
+        dx = _reorder(dx, linear, groups.chosen, backward=True)
     return dx
+
+
+def _reorder(x: Tensor, linear: StackedLinear, chosen: Tensor, backward: bool) -> Tensor:
+    if linear.input_order is None:
+        return x
+    (n_expert, size), n_pairs = linear.input_order.shape, chosen.numel()
+    y, grid = x.new_empty(n_pairs, size), (n_pairs, triton.cdiv(size, _BLOCK.value))
+    launch(reorder_inputs_kernel, grid, x, linear.input_order, chosen, y, n_expert, n_pairs // len(x), size, backward)
+    return y
 
 
 def _combine(outputs: Tensor, weights: Tensor | None, chosen: Tensor, n_expert: int) -> Tensor:
@@ -343,15 +391,15 @@ def _combine(outputs: Tensor, weights: Tensor | None, chosen: Tensor, n_expert: 
 
 def _plan(x: Tensor, linear: StackedLinear, groups: _Groups) -> tuple[_Spec, int, dict[str, int]]:
     """A matmul's constants, the most tiles that it can need, and its warps and stages. Only shapes decide them."""
-    (n_expert, out_features, in_features), n_pairs = linear.weight.shape, groups.chosen.numel()
+    (n_expert, out_features, in_features), n_pairs = linear.shape, groups.chosen.numel()
     block_m = 16 if groups.order is None else tile_height(n_pairs, n_expert)
     if needs_small_tiles(x):  # the operands must fit in registers
         block_m, block_n, block_k, warps = min(block_m, 64), 64, 32, 4 if block_m == 16 else 8
     elif block_m == 16:  # reading W takes the time, so there should be many programs
         block_n, block_k, warps = 32 if groups.order is None else 64, 128, 4
     else:
-        block_n, block_k, warps = 128, 64, 4
-    stage_bytes = block_k * (block_m * x.element_size() + block_n * linear.weight.element_size())
+        block_n, block_k, warps = 128, 64, 8 if block_m == 128 else 4
+    stage_bytes = block_k * (block_m * x.element_size() + block_n * max(2, linear.weight.element_size()))
     stages = min(4 if block_m == 16 else 3, hardware(x.device).shared_memory // stage_bytes)
 
     block_e = max(512, triton.next_power_of_2(n_expert))  # so that the probe's few experts get the same compilation

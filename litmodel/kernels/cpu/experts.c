@@ -8,18 +8,19 @@
 
 // From matmul.c and activation.c.
 void matmul(const float *x, const char *codes, const void *scales, const float *bias, float *y, float *scratch,
-            i64 scratch_size, float *transposed, i64 format, i64 M, i64 N, i64 K, i64 threads);
+            i64 scratch_size, float *transposed, i64 format, i64 group_size, i64 M, i64 N, i64 K, i64 threads);
 void gated_activation(const float *gate_up, float *y, i64 kind, i64 n_rows, i64 size, i64 threads);
 
-#define CLAMPED -1  // beside the kinds of activation.c
-#define DOT_ROWS 12
+#define CLAMPED -1   // beside the kinds of activation.c
+#define DOT_ROWS 12  // with more, `matmul` wants room to transpose them
 
 // The same linear layer of every expert.
 typedef struct {
-  const char *codes;
-  i64 codes_stride;  // in bytes, from one expert to the next
+  const char *codes, *scales;
+  i64 codes_stride, scales_stride;  // in bytes, from one expert to the next
   const float *bias;
-  i64 format, N, K;
+  const i64 *input_order;  // for GPTQ's act-order: the input that each column meets
+  i64 format, group_size, N, K;
 } StackedLinear;
 
 typedef struct {
@@ -27,11 +28,18 @@ typedef struct {
   i64 scratch_size, threads;
 } Workspace;
 
-static void multiply(StackedLinear w, i64 expert, const float *x, i64 M, float *y, Workspace space) {
+// M rows of x through one expert's layer. It may change x.
+static void multiply(StackedLinear w, i64 expert, float *x, i64 M, float *y, Workspace space) {
+  for (i64 m = 0; m < M && w.input_order; m++) {
+    memcpy(space.scratch, x + m * w.K, sizeof(float) * w.K);
+    for (i64 k = 0; k < w.K; k++) x[m * w.K + k] = space.scratch[w.input_order[expert * w.K + k]];
+  }
+  const char *codes = w.codes + expert * w.codes_stride;
+  const char *scales = w.scales ? w.scales + expert * w.scales_stride : NULL;
   const float *bias = w.bias ? w.bias + expert * w.N : NULL;
   float *transposed = M > DOT_ROWS ? space.transposed : NULL;
-  matmul(x, w.codes + expert * w.codes_stride, NULL, bias, y, space.scratch, space.scratch_size, transposed, w.format,
-         M, w.N, w.K, space.threads);
+  matmul(x, codes, scales, bias, y, space.scratch, space.scratch_size, transposed, w.format, w.group_size, M, w.N, w.K,
+         space.threads);
 }
 
 static void clamped_swiglu(const float *gate_up, float *y, float limit, float alpha, i64 M, i64 size, i64 threads) {
@@ -60,14 +68,18 @@ static void sort_pairs(const i64 *chosen, i64 n_pairs, i64 n_expert, i64 *order,
 // `order` for the pairs, `ends` for n_expert + 1, and `rows`, `before_act` and `hidden` for `most_rows` rows of n_embd,
 // 2 * size and size. `scratch` and `transposed` are as `matmul` wants them.
 void mix_experts(const float *x, const float *weights, const i64 *chosen, float *y,
-                 const char *up_codes, i64 up_stride, const float *up_bias, i64 up_format,
-                 const char *down_codes, i64 down_stride, const float *down_bias, i64 down_format,
+                 const char *up_codes, const char *up_scales, i64 up_codes_stride, i64 up_scales_stride,
+                 const float *up_bias, const i64 *up_order, i64 up_format, i64 up_group_size,
+                 const char *down_codes, const char *down_scales, i64 down_codes_stride, i64 down_scales_stride,
+                 const float *down_bias, const i64 *down_order, i64 down_format, i64 down_group_size,
                  i64 kind, i64 gated, double limit, double alpha,
                  i64 *order, i64 *ends, float *rows, float *before_act, float *hidden, i64 most_rows,
                  float *scratch, i64 scratch_size, float *transposed,
                  i64 n_tokens, i64 per_token, i64 n_expert, i64 n_embd, i64 size, i64 threads) {
-  StackedLinear gate_up = {up_codes, up_stride, up_bias, up_format, gated ? 2 * size : size, n_embd};
-  StackedLinear down = {down_codes, down_stride, down_bias, down_format, n_embd, size};
+  StackedLinear gate_up = {up_codes, up_scales, up_codes_stride, up_scales_stride, up_bias, up_order,
+                           up_format, up_group_size, gated ? 2 * size : size, n_embd};
+  StackedLinear down = {down_codes, down_scales, down_codes_stride, down_scales_stride, down_bias, down_order,
+                        down_format, down_group_size, n_embd, size};
   Workspace space = {scratch, transposed, scratch_size, threads};
 
   sort_pairs(chosen, n_tokens * per_token, n_expert, order, ends);

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from litmodel.kernels.cpu.build import call
-from litmodel.kernels.cpu.launchers import _ACTIVATIONS, _FORMATS, _fp32, _int64
+from litmodel.kernels.cpu.launchers import _ACTIVATIONS, _FORMATS, _fp32, _int64, describe_matrix
 from litmodel.kernels.experts import Activation, StackedLinear
 
 _KINDS = _ACTIVATIONS | {"clamped": -1}
@@ -15,9 +15,10 @@ def mix_experts(
     x: Tensor, weights: Tensor, chosen: Tensor, gate_up: StackedLinear, down: StackedLinear, activation: Activation
 ) -> Tensor | None:
     """The arguments are those of the Triton kernel in grouped_matmul.py."""
-    if not {x.dtype, gate_up.weight.dtype, down.weight.dtype} <= set(_FORMATS) or activation.name not in _KINDS:
+    dtypes = [x.dtype] + [linear.weight.dtype for linear in (gate_up, down) if linear.layout is None]
+    if not set(dtypes) <= set(_FORMATS) or activation.name not in _KINDS:
         return None
-    n_expert, n_embd, size = down.weight.shape
+    n_expert, n_embd, size = down.shape
     inputs, y = _fp32(x), x.new_empty(x.shape, dtype=torch.float32)
     most_rows, widest = min(max(len(x), 1), _MOST_ROWS), max(n_embd, size)
 
@@ -34,5 +35,9 @@ def mix_experts(
 
 
 def _arguments(linear: StackedLinear) -> tuple:
-    weight, bias = linear
-    return weight, weight.nbytes // len(weight), None if bias is None else _fp32(bias), _FORMATS[weight.dtype]
+    """The fields of `StackedLinear` in experts.c, all but its sizes."""
+    weight, bias, scales, layout, input_order = linear
+    strides = [0 if stack is None else stack.nbytes // len(stack) for stack in (weight, scales)]
+    bias = None if bias is None else _fp32(bias)
+    input_order = None if input_order is None else _int64(input_order)
+    return weight, scales, *strides, bias, input_order, *describe_matrix(weight, layout)

@@ -13,12 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from litmodel.kernels.dispatch import Kernels
-from litmodel.kernels.experts import Activation, StackedLinear
+from litmodel.kernels.experts import Activation, StackedLinear, Storage
 from litmodel.kernels.probes import Probe, Random, batch_with, linear_with
+from litmodel.kernels.probes.quantized import random_weight
+from litmodel.kernels.quantized import Layout
 from litmodel.layers.experts import ClampedMLP, run_experts
 from litmodel.model import MLP, Batch, Layer
+from litmodel.quantize import Int4, Int8, Packed
 
-_FEW_ROWS = 37
+_FEW_ROWS = 257  # with fewer, the largest output, against which errors are measured, could be small by chance
 
 
 class _Expert(nn.Module):
@@ -41,7 +44,7 @@ def probe(
     per_token: int,
     n_embd: int,
     size: int,
-    stored: tuple[tuple[torch.dtype, bool], ...],
+    stored: tuple[Storage, Storage],
     activation: Activation,
     function: Callable[[Tensor], Tensor] | None,
 ) -> Probe:
@@ -52,8 +55,8 @@ def probe(
     if random.device.type == "cpu":  # the real sizes would take long, and these end in the same way
         n_embd, size = min(n_embd, 128 + n_embd % 128), min(size, 128 + size % 128)
 
-    gate_up, gate_ups = _linears(random, n_expert, size * (1 + activation.gated), n_embd, *stored[0])
-    down, downs = _linears(random, n_expert, n_embd, size, *stored[1])
+    gate_up, gate_ups = _linears(random, n_expert, size * (1 + activation.gated), n_embd, stored[0])
+    down, downs = _linears(random, n_expert, n_embd, size, stored[1])
     experts = nn.ModuleList(map(partial(_Expert, activation), gate_ups, downs))
     # The last expert gets most of the tokens, which take it more than one tile.
     chosen = (random.normal(n_tokens, per_token).abs() * 2 * n_expert).long().clamp(max=n_expert - 1)
@@ -63,19 +66,39 @@ def probe(
             return kernels.run("experts", (), x, weights, chosen, gate_up, down, activation)
         return run_experts(experts, x, weights, chosen, batch_with(kernels))
 
-    return [3 * random.normal(n_tokens, n_embd), random.normal(n_tokens, per_token, dtype=torch.float32)], run
+    x = 3 * random.normal(n_tokens, n_embd)  # so that some sums reach a clamp
+    return [x, random.normal(n_tokens, per_token, dtype=torch.float32)], run
 
 
 def _linears(
-    random: Random, n_expert: int, out_features: int, in_features: int, dtype: torch.dtype, has_bias: bool
+    random: Random, n_expert: int, out_features: int, in_features: int, stored: Storage
 ) -> tuple[StackedLinear, list[Layer]]:
     """One linear layer of every expert: stacked for the kernel, and one by one for the source."""
-    weight = random.normal(n_expert, _FEW_ROWS, in_features, dtype=dtype) / in_features**0.5
-    bias = random.normal(n_expert, _FEW_ROWS) if has_bias else None
-    repeated = torch.arange(out_features, device=random.device) % _FEW_ROWS
+    first_rows = _FEW_ROWS * torch.arange(n_expert, device=random.device)[:, None]
+    rows = first_rows + torch.arange(out_features, device=random.device) % _FEW_ROWS  # (n_expert, out_features)
+    if isinstance(stored.format, Layout):
+        layout = Layout.of(stored.format.format, in_features, stored.format.group_size)
+        packed = random_matrix(layout, n_expert * _FEW_ROWS, random.device)
+        few = packed.dequantize()
+        stacked = StackedLinear(packed.codes[rows], scales=packed.scale_bits[rows], layout=layout)
+    else:
+        few = random.normal(n_expert * _FEW_ROWS, in_features, dtype=stored.format) / in_features**0.5
+        stacked = StackedLinear(few[rows])
+    bias = random.normal(len(few), dtype=stored.bias) if stored.bias else None
+    input_order = random.normal(n_expert, in_features).argsort() if stored.has_input_order else None
 
     def linear(expert: int, x: Tensor, batch: Batch) -> Tensor:
-        return linear_with(weight[expert], None if bias is None else bias[expert])(x, batch)[:, repeated]
+        x = x if input_order is None else x[:, input_order[expert]]
+        return linear_with(few, bias)(x, batch)[:, rows[expert]]
 
-    stacked = StackedLinear(weight.index_select(1, repeated), None if bias is None else bias.index_select(1, repeated))
+    stacked = stacked._replace(bias=None if bias is None else bias[rows], input_order=input_order)
     return stacked, [partial(linear, expert) for expert in range(n_expert)]
+
+
+def random_matrix(layout: Layout, out_features: int, device: torch.device) -> Packed:
+    """Quantised weights of about 1 / sqrt(in_features). Larger ones would overflow fp16 in an expert's second layer."""
+    matrix, halvings = random_weight(layout, out_features, device), layout.in_features.bit_length() // 2
+    if isinstance(matrix, Int8 | Int4):
+        return type(matrix)(matrix.dequantize() / 2**halvings)
+    matrix.scale_bits -= halvings << (0 if layout.format == "mxfp4" else 23)  # a scale is an exponent, or an fp32
+    return matrix

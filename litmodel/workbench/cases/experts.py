@@ -11,11 +11,15 @@ from litmodel.config import Config
 from litmodel.kernels import experts as fast_experts
 from litmodel.kernels.dispatch import Kernels
 from litmodel.kernels.probes import batch_with
+from litmodel.kernels.probes.experts import random_matrix
+from litmodel.kernels.quantized import Layout
 from litmodel.layers.experts import MixtureOfExperts, run_experts
 from litmodel.model import ACTIVATIONS, Linear
-from litmodel.workbench.case import Case, Cases, Draw, Pass, Problem, Work
+from litmodel.quantize import ActOrder
+from litmodel.workbench.case import Case, Cases, Draw, Pass, Problem, Tolerance, Work
 
 _MATRIX_BOUND = 256  # from about this many tokens an expert, the arithmetic outweighs reading the weights
+_GROUP_SIZES = {"int4": 32, "mxfp4": 32, "uint4": 128, "uint8": 32, "fp8": 128}  # int8 has a scale for each row
 
 
 def _config(n_expert: int, per_token: int, n_embd: int, size: int, **others: Any) -> Config:
@@ -28,21 +32,33 @@ MIXTRAL = _config(8, 2, 4096, 14336)
 GEMMA_26B = _config(128, 8, 2816, 704, activation="gelu_tanh")
 
 
-def _experts(draw: Draw, config: Config, stored: torch.dtype | None) -> nn.ModuleList:
+def _experts(draw: Draw, config: Config, stored: torch.dtype | str, act_order: bool) -> nn.ModuleList:
+    """`stored` is a dtype, or one of the quantised formats."""
     gpt: Any = SimpleNamespace(config=config, make_linear=Linear)
     with torch.device("meta"):
         experts = MixtureOfExperts(gpt).experts
-    for linear in experts.modules():
-        if isinstance(linear, Linear):
-            weight = draw.normal(linear.out_features, linear.in_features) / linear.in_features**0.5
-            linear.weight = nn.Parameter(weight.to(stored or draw.dtype))
+    for name in ("gate_up", "down"):
+        linears: list[Any] = [expert.get_submodule(name) for expert in experts]
+        out_features, in_features = linears[0].weight.shape
+        if isinstance(stored, str):
+            layout = Layout.of(stored, in_features, _GROUP_SIZES.get(stored, in_features))
+            tall = random_matrix(layout, len(linears) * out_features, draw.device)
+        for number, linear in enumerate(linears):
             if linear.bias is not None:
-                linear.bias = nn.Parameter(draw.normal(linear.out_features).clone())
+                linear.bias = nn.Parameter(draw.normal(out_features).clone())
+            if isinstance(stored, torch.dtype):
+                linear.weight = nn.Parameter((draw.normal(out_features, in_features) / in_features**0.5).to(stored))
+                continue
+            matrix = tall.select_rows(slice(number * out_features, (number + 1) * out_features))
+            linear.quantized = ActOrder(matrix, draw.ints(torch.randperm(in_features))) if act_order else matrix
+            del linear.weight
     return experts.requires_grad_(False).eval()
 
 
-def _mixture(draw: Draw, config: Config, n: int, train: bool = False, stored: torch.dtype | None = None) -> Problem:
-    experts, per_token = _experts(draw, config, stored), config.n_expert_per_token
+def _mixture(
+    draw: Draw, config: Config, n: int, train: bool = False, stored: Any = None, act_order: bool = False
+) -> Problem:
+    experts, per_token = _experts(draw, config, stored or draw.dtype, act_order), config.n_expert_per_token
     # As in a real model, some experts are far busier than others.
     popularity = torch.randn(config.n_expert) + torch.randn(n, config.n_expert)
     chosen = popularity.topk(per_token).indices
@@ -58,18 +74,23 @@ def _mixture(draw: Draw, config: Config, n: int, train: bool = False, stored: to
     def reference(x: Tensor, weights: Tensor) -> Tensor:
         return run_experts(experts, x, weights, chosen, batch_with(Kernels()))
 
-    n_weights = sum(parameter.numel() for parameter in experts[0].parameters())
+    n_weights = (2 + config.gated_mlp) * config.n_embd * config.expert_size
     n_bytes = sum(tensor.nbytes for tensor in experts[0].state_dict().values())
     if n * per_token >= _MATRIX_BOUND * config.n_expert:
         once = Work(flops=2 * n * per_token * n_weights)
     else:
         once = Work(bytes=n_busy * n_bytes + 2 * x.nbytes)
     work: dict[Pass, Work] = {"fwd": once, "bwd": once} if train else {"fwd": once}
-    return Problem((x, weights), kernel, reference, work, {"loop": reference})
+    # With a few tokens, matmul.c rounds the inputs of a 4-bit matrix to 16 bits. The limit is 2**-14 of twice the
+    # typical sum for one matmul, and a token goes through two.
+    rounds_x = draw.backend == "native" and stored in ("int4", "uint4", "mxfp4")
+    tolerance = Tolerance(fp32=2**-12) if rounds_x else Tolerance()
+    return Problem((x, weights), kernel, reference, work, {"loop": reference}, tolerance)
 
 
 _SMALL = _config(3, 2, 40, 28)
 _CLAMPED = replace(_SMALL, swiglu_limit=1.0, mlp_bias=True)
+_TWO = _config(2, 1, 70, 35)
 
 CASES = Cases(
     edge=[
@@ -79,12 +100,18 @@ CASES = Cases(
         Case("ungated gelu", _mixture, config=replace(_SMALL, gated_mlp=False, activation="gelu"), n=19, train=True),
         Case("relu, bf16 weights", _mixture, config=replace(_SMALL, activation="relu"), n=2, stored=torch.bfloat16),
         Case("300 tokens", _mixture, config=_config(2, 1, 24, 20), n=300),
+        Case("int8", _mixture, config=_TWO, n=3, stored="int8"),
+        Case("int4", _mixture, config=_TWO, n=9, stored="int4"),
+        Case("uint8", _mixture, config=_TWO, n=1, stored="uint8"),
+        Case("fp8", _mixture, config=replace(_TWO, n_embd=136), n=1, stored="fp8"),
+        Case("mxfp4, clamped", _mixture, config=replace(_TWO, swiglu_limit=1.0), n=30, stored="mxfp4"),
+        Case("uint4, act-order", _mixture, config=_TWO, n=2, stored="uint4", act_order=True, train=True),
         Case("no tokens", _mixture, config=_SMALL, n=0),
     ],
     real=[
         Case("Qwen3 30B, 1 token", _mixture, config=QWEN_30B, n=1),
         Case("Qwen3 30B, 2k tokens", _mixture, config=QWEN_30B, n=2048, train=True),
-        Case("gpt-oss 20B, 1 token", _mixture, config=GPT_OSS_20B, n=1),
+        Case("gpt-oss 20B, 1 token", _mixture, config=GPT_OSS_20B, n=1, stored="mxfp4"),
         Case("Gemma 4 26B, 64 tokens", _mixture, config=GEMMA_26B, n=64),
         Case("Mixtral, 4k tokens", _mixture, config=MIXTRAL, n=4096),
     ],
