@@ -14,6 +14,7 @@ class _Format(NamedTuple):
     bits: int  # of a code
     scale_bytes: int  # of a group
     has_offsets: bool = False  # whether a group has a zero point too
+    bias_gap: int = 0  # if the codes are floats: the bias of an fp32's exponent, less that of theirs
 
 
 FORMATS = {
@@ -21,8 +22,8 @@ FORMATS = {
     "int4": _Format("Int4", 4, 4, has_offsets=True),
     "uint8": _Format("ZeroPoint", 8, 4, has_offsets=True),
     "uint4": _Format("ZeroPoint", 4, 4, has_offsets=True),
-    "fp8": _Format("Float8", 8, 4),
-    "mxfp4": _Format("MXFP4", 4, 1),
+    "fp8": _Format("Float8", 8, 4, bias_gap=127 - 7),
+    "mxfp4": _Format("MXFP4", 4, 1, bias_gap=127 - 1),
 }
 
 
@@ -34,6 +35,7 @@ class Layout(NamedTuple):
     group_size: int  # a multiple of 32. The last group may be cut short
     bits: int
     has_offsets: bool
+    bias_gap: int
     row_bytes: int
     n_groups: int
 
@@ -43,9 +45,9 @@ class Layout(NamedTuple):
             raise ValueError(f"The kernels need groups of a multiple of 32 inputs, not of {group_size}.")
         if group_size >= in_features:
             group_size = in_features + -in_features % 32
-        bits, has_offsets = FORMATS[format].bits, FORMATS[format].has_offsets
+        _, bits, _, has_offsets, bias_gap = FORMATS[format]
         row_bytes, n_groups = (in_features * bits + 7) // 8, (in_features + group_size - 1) // group_size
-        return Layout(format, in_features, group_size, bits, has_offsets, row_bytes, n_groups)
+        return Layout(format, in_features, group_size, bits, has_offsets, bias_gap, row_bytes, n_groups)
 
     def n_bytes(self, out_features: int) -> int:
         return out_features * (self.row_bytes + self.n_groups * FORMATS[self.format].scale_bytes)

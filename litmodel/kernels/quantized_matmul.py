@@ -23,60 +23,74 @@ from litmodel.kernels.launch import hardware, launch, needs_small_tiles
 from litmodel.kernels.quantized import Layout
 
 _MAX_SPLITS = 8
+_SHRINK = tl.constexpr(53)  # see `_multiply`
 
 
 @triton.jit
-def _decode(word: tl.tensor, SHIFT: tl.constexpr, layout: tl.constexpr) -> tl.tensor:
-    """The value, in fp32, of the code that starts at bit SHIFT of an int32."""
-    if layout.format == "fp8" or layout.format == "mxfp4":
-        # Put the sign, exponent and fraction where an fp32 has them, and make up for the exponents' unlike biases.
-        exponent_bits: tl.constexpr = 4 if layout.format == "fp8" else 2
-        magnitude: tl.constexpr = (2 ** (layout.bits - 1) - 1) << (24 + exponent_bits - layout.bits)
-        bits = word << (32 - layout.bits - SHIFT) >> (8 - exponent_bits) & (magnitude - 2**31)
-        value = bits.to(tl.float32, bitcast=True) * (2.0**120 if layout.format == "fp8" else 2.0**126)
+def _tiny_float(word: tl.tensor, SHIFT: tl.constexpr, layout: tl.constexpr) -> tl.tensor:
+    """The float at bit SHIFT of an int32, with its sign, exponent and fraction moved to where an fp32 has them.
+
+    That needs no FP8 type. The result is too small by the difference of the exponents' biases, `layout.bias_gap`.
+    """
+    exponent_bits: tl.constexpr = 4 if layout.format == "fp8" else 2
+    magnitude: tl.constexpr = (2 ** (layout.bits - 1) - 1) << (24 + exponent_bits - layout.bits)
+    sign_first = word << (32 - layout.bits - SHIFT)
+    return ((sign_first >> (8 - exponent_bits)) & (magnitude - 2**31)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _decode(byte: tl.tensor, SHIFT: tl.constexpr, layout: tl.constexpr) -> tl.tensor:
+    """The value, in fp32, of the code at bit SHIFT of a byte. Integers are centred on 0."""
+    if layout.bias_gap:
+        value = _tiny_float(byte, SHIFT, layout) * 2.0**layout.bias_gap
     else:
-        # A GPU converts integers slowly. But in an fp32 near 2 ** (23 - at), bit `at` is worth 1. So the code stays
-        # where it is, and with that exponent above it, it already is the number 2 ** (23 - at) + code.
-        at: tl.constexpr = SHIFT % 16  # the upper half of the word would overlap the exponent
-        half = word >> (SHIFT - at)
+        code = (byte >> SHIFT) & (2**layout.bits - 1)
         if layout.format == "int8":
-            half ^= 0x8080  # flipping a sign bit adds 128
-        bits = half & ((2**layout.bits - 1) << at) | ((127 + 23 - at) << 23)
-        value = bits.to(tl.float32, bitcast=True) - (2.0 ** (23 - at) + 2 ** (layout.bits - 1))
+            code ^= 128  # flipping the sign bit adds 128
+        # A GPU converts integers slowly, but with these exponent bits the code already is 2²³ + code.
+        value = (code | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 2 ** (layout.bits - 1))
     return value
 
 
 @triton.jit
-def _unpack(
-    words: tl.tensor, SHIFT: tl.constexpr, STEP: tl.constexpr, END: tl.constexpr, layout: tl.constexpr
-) -> tl.tensor:
-    """The values of each word's codes at bits range(SHIFT, END, STEP), side by side."""
-    if SHIFT + STEP >= END:
-        values = _decode(words, SHIFT, layout)
+def _multiply(word: tl.tensor, SHIFT: tl.constexpr, x: tl.tensor, layout: tl.constexpr) -> tl.tensor:
+    """x times the code at bit SHIFT of an int32, over 2 ** _SHRINK. An integer costs just a mask and the product.
+
+    The lowest 24 bits of an fp32 count in steps of 2⁻¹⁴⁹, and a GPU multiplies such subnormal numbers at full speed.
+    So a code is masked where it lies, and x, which many channels share, carries the inverse shift. It cannot carry all
+    of it, or it would overflow. With _SHRINK left over, an x from 2⁻⁷³ up to 2³² loses nothing.
+    """
+    if layout.bias_gap:
+        product = _tiny_float(word, SHIFT, layout) * (x * 2.0 ** (layout.bias_gap - _SHRINK))
     else:
-        even, odd = _unpack(words, SHIFT, 2 * STEP, END, layout), _unpack(words, SHIFT + STEP, 2 * STEP, END, layout)
-        values = tl.interleave(even, odd)
-    return values
+        at: tl.constexpr = SHIFT % 24
+        code = (word.to(tl.uint32) >> (SHIFT - at)) & ((2**layout.bits - 1) << at)
+        product = code.to(tl.float32, bitcast=True) * (x * 2.0 ** (149 - at - _SHRINK))
+    return product
+
+
+@triton.jit
+def _load_words(
+    words: tl.tensor, n: tl.tensor, n_mask: tl.tensor, first: tl.tensor, ROW_WORDS: tl.constexpr, COUNT: tl.constexpr
+) -> tl.tensor:
+    """words[n, first : first + COUNT], and 0 past the end of a row."""
+    column = (first + tl.arange(0, COUNT))[None, :]
+    mask = n_mask[:, None] & (column < ROW_WORDS)
+    return tl.load(words + n[:, None].to(tl.int64) * ROW_WORDS + column, mask=mask, other=0)
 
 
 @triton.jit
 def _load_values(
-    codes: tl.tensor,
-    n: tl.tensor,
-    n_mask: tl.tensor,
-    first_k: tl.tensor,
-    layout: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    WORD: tl.constexpr,
+    codes: tl.tensor, n: tl.tensor, n_mask: tl.tensor, step: tl.tensor, layout: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
-    """(channels, BLOCK_K) values of codes, which are taken apart WORD bits at a time. Integers are centred on 0."""
-    words = codes.to(tl.pointer_type(tl.int32 if WORD == 32 else tl.uint8))
-    per_word: tl.constexpr = WORD // layout.bits
-    row_words: tl.constexpr = layout.row_bytes * 8 // WORD
-    word = (first_k // BLOCK_K * (BLOCK_K // per_word) + tl.arange(0, BLOCK_K // per_word))[None, :]
-    mask = n_mask[:, None] & (word < row_words)
-    bits = tl.load(words + n[:, None].to(tl.int64) * row_words + word, mask=mask, other=0).to(tl.int32)
-    return _unpack(bits, 0, layout.bits, WORD, layout)
+    """A tile of W before its scales. Only from bytes can Triton unpack straight into a tensor core's registers."""
+    n_bytes: tl.constexpr = BLOCK_K * layout.bits // 8
+    as_bytes = _load_words(codes, n, n_mask, step * n_bytes, layout.row_bytes, n_bytes)
+    as_bytes = as_bytes.to(tl.uint8).to(tl.int32)
+    values = _decode(as_bytes, 0, layout)
+    if layout.bits == 4:
+        values = tl.interleave(values, _decode(as_bytes, 4, layout))
+    return values
 
 
 @triton.jit
@@ -115,13 +129,21 @@ def load_weights(
     `codes`, `scales` and `layout` are a matrix's `operands()`. BLOCK_K is at least 32, and divides first_k. Rows
     outside `n_mask` are 0. Columns past the last are finite, but may not be 0, so mask the inputs that meet them.
     """
-    w = _load_values(codes, n, n_mask, first_k, layout, BLOCK_K, 8)
-    run: tl.constexpr = BLOCK_K if layout.group_size % BLOCK_K == 0 or layout.n_groups == 1 else 32  # with one scale
+    w = _load_values(codes, n, n_mask, first_k // BLOCK_K, layout, BLOCK_K)
+    one_group: tl.constexpr = layout.group_size % BLOCK_K == 0 or layout.n_groups == 1
+    run: tl.constexpr = BLOCK_K if one_group else 32  # so many neighbours are sure to share a scale
     scale, offset = _load_scales(scales, n, n_mask, first_k + run * tl.arange(0, BLOCK_K // run), layout)
     w = tl.reshape(w, (n.shape[0], BLOCK_K // run, run)) * scale[:, :, None]
     if layout.has_offsets:
         w += offset[:, :, None]
     return tl.reshape(w, (n.shape[0], BLOCK_K))
+
+
+@triton.jit
+def _pick(x: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    """x[:, :, INDEX], which Triton cannot say. If each thread holds that axis whole, this compiles to nothing."""
+    bits = tl.where(tl.arange(0, x.shape[2])[None, None, :] == INDEX, x.to(tl.int32, bitcast=True), 0)
+    return tl.sum(bits, 2).to(x.dtype, bitcast=True)
 
 
 @triton.jit
@@ -136,23 +158,42 @@ def quantized_matvec_kernel(
     BLOCK_N: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
-    chunk: tl.constexpr = 128 // layout.bits
-    word: tl.constexpr = 32 if layout.row_bytes % 4 == 0 else 8
+    """A thread takes one chunk of each of BLOCK_N channels, and works through it a word and a code at a time."""
+    word_bits: tl.constexpr = 32 if layout.row_bytes % 4 == 0 else 8  # or a row would start within a word
+    n_words: tl.constexpr = 128 // word_bits
+    per_word: tl.constexpr = word_bits // layout.bits
+    chunk: tl.constexpr = n_words * per_word
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    n_mask = (n < N) | (N % BLOCK_N == 0)
+    codes = codes.to(tl.pointer_type(tl.int32 if word_bits == 32 else tl.uint8))
+
     sums = tl.zeros((BLOCK_N, CHUNKS), tl.float32)  # a sum a chunk, so threads add theirs up only after the loop
-    for first_k in range(0, layout.in_features, CHUNKS * chunk):
-        k = first_k + tl.arange(0, CHUNKS * chunk)
-        inputs = tl.load(x + k, mask=k < layout.in_features, other=0).to(tl.float32).reshape(1, CHUNKS, chunk)
+    for first in range(0, (layout.row_bytes + 15) // 16, CHUNKS):
+        chunk_k = (first + tl.arange(0, CHUNKS)) * chunk
+        scale, offset = _load_scales(scales, n, n_mask, chunk_k, layout)
         # Loaded as whole rows and reshaped after, which makes neighbouring threads read neighbouring chunks.
-        values = _load_values(codes, n, n < N, first_k, layout, CHUNKS * chunk, word).reshape(BLOCK_N, CHUNKS, chunk)
-        scale, offset = _load_scales(scales, n, n < N, first_k + chunk * tl.arange(0, CHUNKS), layout)
-        sums += scale * tl.sum(values * inputs, 2)  # scaling a chunk's sum is cheaper than scaling its weights
+        words = _load_words(codes, n, n_mask, first * n_words, layout.row_bytes * 8 // word_bits, CHUNKS * n_words)
+        words = words.to(tl.int32).reshape(BLOCK_N, CHUNKS, n_words)
+        if layout.format == "int8":
+            words ^= -0x7F7F7F80  # flipping each byte's sign bit adds 128
+        products, input_sums = tl.zeros((BLOCK_N, CHUNKS), tl.float32), tl.zeros((1, CHUNKS), tl.float32)
+        for i in tl.static_range(n_words):
+            word = _pick(words, i)
+            k = chunk_k[:, None] + i * per_word + tl.arange(0, per_word)[None, :]
+            inputs = tl.load(x + k, mask=k < layout.in_features, other=0).to(tl.float32).reshape(1, CHUNKS, per_word)
+            input_sums += tl.sum(inputs, 2)
+            for j in tl.static_range(per_word):
+                products += _multiply(word, j * layout.bits, _pick(inputs, j), layout)
+        products *= 2.0**_SHRINK
+        if not layout.bias_gap:
+            products -= 2 ** (layout.bits - 1) * input_sums  # this centres the codes
+        sums += scale * products  # scaling a chunk's sum is cheaper than scaling its weights
         if layout.has_offsets:
-            sums += offset * tl.sum(inputs, 2)
+            sums += offset * input_sums
     acc = tl.sum(sums, 1)
     if bias is not None:
-        acc += tl.load(bias + n, mask=n < N, other=0).to(tl.float32)
-    tl.store(y + n, acc, mask=n < N)
+        acc += tl.load(bias + n, mask=n_mask, other=0).to(tl.float32)
+    tl.store(y + n, acc, mask=n_mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -182,7 +223,7 @@ def quantized_matmul_kernel(
         k = (step * BLOCK_K + tl.arange(0, BLOCK_K))[:, None]
         inputs = tl.load(x + m[None, :] * x_stride + k, mask=(m[None, :] < rows) & (k < layout.in_features), other=0)
         if scale_last:
-            w = _load_values(codes, n, n < N, step * BLOCK_K, layout, BLOCK_K, 8)
+            w = _load_values(codes, n, n < N, step, layout, BLOCK_K)
         else:
             w = load_weights(codes, scales, n, n < N, step * BLOCK_K, layout, BLOCK_K)
         acc = tl.dot(w.to(inputs.dtype), inputs, acc, input_precision="ieee")
@@ -265,8 +306,8 @@ def quantized_linear(
 
     if rows == 1:
         block_n = 256 if x.is_cpu else 8  # the interpreter pays by the program
-        chunks = min(128, triton.next_power_of_2(triton.cdiv(layout.row_bytes, 16)))
-        constants |= {"BLOCK_N": block_n, "CHUNKS": chunks}
+        warps = min(4, triton.next_power_of_2(triton.cdiv(layout.row_bytes, 16 * 32)))
+        constants |= {"BLOCK_N": block_n, "CHUNKS": 32 * warps, "num_warps": warps}  # a chunk a thread
         launch(quantized_matvec_kernel, (triton.cdiv(out_features, block_n),), x, codes, scales, bias, y, **constants)
         return y
 

@@ -1,6 +1,8 @@
 """What the compiler makes of a kernel at a real shape, for a GPU that need not be there."""
 
 import re
+import subprocess
+import tempfile
 from typing import TYPE_CHECKING
 
 from litmodel.workbench.case import Case
@@ -56,3 +58,24 @@ def load_widths(ptx: str) -> list[int]:
     amd_loads = re.findall(r"\b(?:global|buffer)_load_(?:[us](?=byte|short))?([a-z0-9]+)", ptx)
     widths |= {_AMD_WIDTHS[kind] for kind in amd_loads if kind in _AMD_WIDTHS}
     return sorted(widths, reverse=True)
+
+
+def loop_instructions(launch: "Launch") -> list[str]:
+    """The machine instructions (SASS) in one turn of the kernel's longest loop, on an NVIDIA GPU."""
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(launch.compiled.asm["cubin"])
+        cubin.flush()
+        listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name], text=True)
+    instructions: list[str] = []
+    labels: dict[str, int] = {}
+    loops: list[list[str]] = []
+    for line in listing.splitlines():
+        if label := re.fullmatch(r"(\S+):", line):
+            labels[label[1]] = len(instructions)
+        elif instruction := re.search(r"/\*[0-9a-f]+\*/\s+(.+?) ?;", line):
+            instructions.append(instruction[1])
+            if (jump := re.search(r"BRA.*`\((.+)\)", line)) and jump[1] in labels:  # a jump backward ends a loop
+                loops.append(instructions[labels[jump[1]] :])
+    return max(loops, key=len, default=[])

@@ -237,15 +237,20 @@ void dot_rows(Weights w, i64 start, i64 end, const float *x, i64 M, float *scrat
     const char *rows[STREAMS];
     for (int s = 0; s < STREAMS; s++) n[s] = MIN(start + s * per_stream + row, end - 1), rows[s] = row_of(w, n[s]);
     if (in_integers) {
-      for (i64 m = 0; m < M; m++) switch (w.format) {
-        case INT4: dots_4_bit(INT4, w, rows, n, rounded + m * n_blocks, y + m * w.N); break;
-        case UINT4: dots_4_bit(UINT4, w, rows, n, rounded + m * n_blocks, y + m * w.N); break;
-        case MXFP4: dots_4_bit(MXFP4, w, rows, n, rounded + m * n_blocks, y + m * w.N); break;
+      for (i64 m = 0; m < M; m++) {
+        if (w.format == INT4) dots_4_bit(INT4, w, rows, n, rounded + m * n_blocks, y + m * w.N);
+        if (w.format == UINT4) dots_4_bit(UINT4, w, rows, n, rounded + m * n_blocks, y + m * w.N);
+        if (w.format == MXFP4) dots_4_bit(MXFP4, w, rows, n, rounded + m * n_blocks, y + m * w.N);
       }
       continue;
     }
-    // For more rows, 4-bit weights are worth widening once, into the cache.
-    for (int s = 0; s < STREAMS && is_4_bit(w.format); s++)
+    if (M == 1 && (w.format == UINT8 || w.format == FP8)) {
+      if (w.format == UINT8) dots(UINT8, 1, w, rows, n, x, 1, y);
+      if (w.format == FP8) dots(FP8, 1, w, rows, n, x, 1, y);
+      continue;
+    }
+    // For more rows, weights in groups are worth widening once, into the cache.
+    for (int s = 0; s < STREAMS && w.format > INT8; s++)
       widen_row(w, n[s], scratch + s * K), rows[s] = (const char *)(scratch + s * K);
     for (i64 m = 0; m < M; m += MOST_ROWS) {
       i64 height = MIN(MOST_ROWS, M - m);
@@ -253,8 +258,6 @@ void dot_rows(Weights w, i64 start, i64 end, const float *x, i64 M, float *scrat
         case BF16: dots_of_any_height(BF16, w, rows, n, x + m * K, height, y + m * w.N); break;
         case FP16: dots_of_any_height(FP16, w, rows, n, x + m * K, height, y + m * w.N); break;
         case INT8: dots_of_any_height(INT8, w, rows, n, x + m * K, height, y + m * w.N); break;
-        case UINT8: dots_of_any_height(UINT8, w, rows, n, x + m * K, height, y + m * w.N); break;
-        case FP8: dots_of_any_height(FP8, w, rows, n, x + m * K, height, y + m * w.N); break;
         default: dots_of_any_height(FP32, w, rows, n, x + m * K, height, y + m * w.N);
       }
     }

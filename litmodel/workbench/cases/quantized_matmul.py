@@ -1,31 +1,36 @@
-"""Linear layers with int8 and int4 weights."""
+"""Linear layers with quantised weights, in every format."""
 
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from litmodel.kernels.dispatch import Kernels
-from litmodel.quantize import Int4, Int8, quantized_bytes
+from litmodel.kernels.probes.quantized import random_weight
+from litmodel.kernels.quantized import FORMATS, Layout
 from litmodel.workbench.case import Case, Cases, Draw, Problem, Tolerance, Work
 from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, SMOL_17B
 
 _MATRIX_BOUND = 256  # from about this many rows, the arithmetic outweighs reading the codes
 
 
-def _linear(draw: Draw, mode: str, shape: tuple[int, int, int], bias: bool = False) -> Problem:
+def _linear(
+    draw: Draw, format: str, shape: tuple[int, int, int], group: int = 128, bias: bool = False, backward: bool = False
+) -> Problem:
+    """`group` is the group size, for the formats that have a choice."""
     rows, out_features, in_features = shape
-    channel_sizes = torch.rand(out_features, 1, device=draw.device) + 0.1  # or a mix-up of scales would not show
-    weight = (Int8 if mode == "int8" else Int4)((draw.normal(out_features, in_features) + 0.3) * channel_sizes)
-    x = draw.normal(rows, in_features)
-    dense = cache(weight.dequantize)
+    group = {"int8": in_features, "int4": 32, "mxfp4": 32}.get(format, group)
+    weight = random_weight(Layout.of(format, in_features, group), out_features, draw.device)
+    x = draw.normal(rows, out_features if backward else in_features)
 
-    def kernel(x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return weight.matmul(x, bias, draw.kernels)
+    @cache
+    def dense(dtype: torch.dtype) -> Tensor:
+        return weight.dequantize(dtype).T if backward else weight.dequantize(dtype)
 
-    def reference(x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return weight.matmul(x, bias, Kernels())
+    def run(kernels: Kernels, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return weight.input_gradient(x, kernels) if backward else weight.matmul(x, bias, kernels)
 
     def unquantized(x: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, dense(x.dtype), bias)
@@ -34,38 +39,67 @@ def _linear(draw: Draw, mode: str, shape: tuple[int, int, int], bias: bool = Fal
         """Rounding W moves each sum by a share of the size of its terms, whatever they add up to."""
         return 2 * F.linear(x.double().square(), dense(torch.float64).square()).sqrt()
 
-    moved = quantized_bytes(out_features, in_features, mode) + rows * (in_features + out_features) * x.element_size()
+    kernel, reference = partial(run, draw.kernels), partial(run, Kernels())
+    baselines = {"F.linear": unquantized} | ({"eager": reference} if backward else {})
+    moved = weight.layout.n_bytes(out_features) + rows * (in_features + out_features) * x.element_size()
     work = Work(flops=2 * rows * out_features * in_features) if rows >= _MATRIX_BOUND else Work(bytes=moved)
     inputs = (x, draw.normal(out_features)) if bias else (x,)
-    rounds_x = draw.backend == "native" and mode == "int4" and rows <= 3  # to 16 bits: see `round_row` in matmul.c
+    # The CPU rounds a few rows of x to 16 bits: see `round_row` in matmul.c.
+    rounds_x = draw.backend == "native" and weight.layout.bits == 4 and rows <= 3 and not backward
     tolerance = Tolerance(forward=1, fp32=2**-14 if rounds_x else 2e-6, scale=two_terms)
-    return Problem(inputs, kernel, reference, {"fwd": work}, {"F.linear": unquantized}, tolerance)
+    return Problem(inputs, kernel, reference, {"fwd": work}, baselines, tolerance)
 
 
+def _edge(format: str, shape: tuple[int, int, int], **options: Any) -> Case:
+    label = f"{format} {'dx ' if options.get('backward') else ''}{' x '.join(map(str, shape))}"
+    return Case(label, _linear, format=format, shape=shape, **options)
+
+
+_OURS, _THEIRS = ("int8", "int4"), ("uint8", "uint4", "fp8", "mxfp4")
 _EDGE_SHAPES = [(0, 9, 40), (1, 261, 100), (1, 5, 4131), (1, 3, 7), (3, 100, 261), (17, 64, 96), (131, 133, 72)]
 _EDGE_SHAPES += [(7, 9, 70), (515, 5, 40)]
+# With their group sizes: one that is no power of two, one narrower than a tile, and a whole row.
+_GROUPED_SHAPES = {(1, 19, 328): 96, (5, 19, 165): 64, (17, 9, 72): 72}
+_UP, _DOWN = (2 * LLAMA_8B.intermediate_size, LLAMA_8B.n_embd), (LLAMA_8B.n_embd, LLAMA_8B.intermediate_size)
 _REAL = {
-    "8B up, 1 row": (1, 2 * LLAMA_8B.intermediate_size, LLAMA_8B.n_embd),
-    "8B down, 1 row": (1, LLAMA_8B.n_embd, LLAMA_8B.intermediate_size),
-    "8B down, 8 rows": (8, LLAMA_8B.n_embd, LLAMA_8B.intermediate_size),
-    "8B down, 2k rows": (2048, LLAMA_8B.n_embd, LLAMA_8B.intermediate_size),
+    "8B up, 1 row": (1, *_UP),
+    "8B down, 1 row": (1, *_DOWN),
+    "8B down, 8 rows": (8, *_DOWN),
+    "8B down, 2k rows": (2048, *_DOWN),
     "1B up, 1 row": (1, 2 * LLAMA_1B.intermediate_size, LLAMA_1B.n_embd),
 }
+_LAPTOP = SMOL_17B.n_embd, SMOL_17B.intermediate_size
 
 CASES = Cases(
     edge=[
-        Case(f"{mode} {' x '.join(map(str, shape))}", _linear, mode=mode, shape=shape, bias=i % 2 == 0, sliced=i > 3)
-        for mode in ("int8", "int4")
-        for i, shape in enumerate(_EDGE_SHAPES)
+        *(
+            _edge(format, shape, bias=i % 2 == 0, sliced=i > 3)
+            for format in _OURS
+            for i, shape in enumerate(_EDGE_SHAPES)
+        ),
+        *(
+            _edge(format, shape, group=group, bias=True, sliced=True)
+            for format in _THEIRS
+            for shape, group in _GROUPED_SHAPES.items()
+        ),
+        *(_edge(format, (5, 19, 301), backward=True, sliced=True) for format in FORMATS),
     ],
     real=[
-        Case(f"{mode} {label}", _linear, mode=mode, shape=shape)
-        for mode in ("int8", "int4")
-        for label, shape in _REAL.items()
+        *(
+            Case(f"{format} {label}", _linear, format=format, shape=shape)
+            for format in FORMATS
+            for label, shape in _REAL.items()
+            if format in _OURS or label in ("8B down, 1 row", "8B down, 2k rows")
+        ),
+        # With few rows, the time is that of our kernel and not of cuBLAS.
+        *(
+            Case(f"{format} 8B down, dx", _linear, format=format, shape=(16, *_DOWN), backward=True)
+            for format in FORMATS
+        ),
     ],
     laptop=[
-        Case(f"{mode} 1.7B down, {rows}", _linear, mode=mode, shape=(rows, SMOL_17B.n_embd, SMOL_17B.intermediate_size))
-        for mode in ("int8", "int4")
+        Case(f"{format} 1.7B down, {rows}", _linear, format=format, shape=(rows, *_LAPTOP))
+        for format in FORMATS
         for rows in (1, 32)
     ],
 )
