@@ -79,16 +79,11 @@ def run(
     inputs = x
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         inputs = x.to(torch.get_autocast_dtype(x.device.type))
-    route = len(x) == 1, tile_height(chosen.numel(), len(experts))
+    height = _tile_height(chosen, gate_up)
     stored = _storage_of(gate_up), _storage_of(down)
-    shapes = route, chosen.size(1), n_embd, size, stored, activation, functions.get(activation.name)
-    y = kernels.run("experts", shapes, inputs, weights, chosen.long(), gate_up, down, activation)
+    shapes = height, chosen.size(1), n_embd, size, stored, activation, functions.get(activation.name)
+    y = kernels.run("experts", shapes, inputs, weights, chosen.long(), gate_up, down, activation, height)
     return None if y is None else y.to(x.dtype)
-
-
-def tile_height(n_pairs: int, n_expert: int) -> int:
-    """How many of an expert's tokens share one reading of its weights. Few experts should need a second tile."""
-    return next((height for height in (16, 64) if 2 * n_pairs <= height * n_expert), 128)
 
 
 def with_triton(*arguments: Any) -> Tensor:
@@ -97,6 +92,14 @@ def with_triton(*arguments: Any) -> Tensor:
 
 def with_native(*arguments: Any) -> Tensor | None:
     return look_up("cpu.experts.mix_experts")(*arguments)
+
+
+def _tile_height(chosen: Tensor, linear: StackedLinear) -> int:
+    """How many of an expert's tokens share one reading of its weights. Few experts should need a second tile."""
+    average = chosen.numel() / len(linear.weight)
+    if len(chosen) == 1 or (linear.layout is not None and average <= 0.5):  # codes are quicker to unpack for one row
+        return 1
+    return next((height for height in (16, 64) if 2 * average <= height), 128)
 
 
 def _activation_of(mlp: Any) -> Activation:

@@ -2,11 +2,12 @@
 
     y[t] = Σ_s weights[t, s] down_e(act(gate_up_e(x[t])))        e = chosen[t, s]
 
-A token and one of its experts are a pair, whose number is t * per_token + s. There are four launches:
+A token and one of its experts are a pair, whose number is t * per_token + s. The launches are:
 
-    sort       list the pairs expert by expert. A single token needs no list: each of its pairs is a tile
-    gate_up    a tile is some of one expert's pairs, so they share one reading of its weights. It ends with `act`
-    down       likewise
+    sort       list the pairs expert by expert. Very few need no list: each pair is then a tile
+    gate_up    a tile is some of one expert's pairs, which share one reading of its weights
+    act        is the end of that launch, unless the weights are quantised
+    down       as gate_up
     combine    add each token's pairs up in a fixed order: atomics would differ from run to run
 
 The host never learns what was chosen. The grid has as many tiles as any choice could need, and spare ones end at once.
@@ -22,21 +23,23 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from litmodel.kernels.activation import _switch
-from litmodel.kernels.experts import Activation, StackedLinear, tile_height
+from litmodel.kernels.experts import Activation, StackedLinear
 from litmodel.kernels.launch import hardware, launch, needs_small_tiles
-from litmodel.kernels.quantized_matmul import load_weights
+from litmodel.kernels.quantized_matmul import load_weights, quantized_matvec_kernel
 
 _NONE = Activation("none", gated=False)
 _BLOCK = tl.constexpr(1024)  # for the kernels that have no matmul
 
 
 class _Groups(NamedTuple):
-    """Which pairs each expert has. For a single token, the last three are None."""
+    """Which pairs each expert has."""
 
     chosen: Tensor  # (n_tokens, per_token)
-    order: Tensor | None  # the pairs' numbers, sorted by expert
-    starts: Tensor | None  # (n_expert,) where each expert's pairs begin in `order`
-    counts: Tensor | None  # (n_expert,)
+    # The pairs' numbers in order of expert, where each expert's start in that list, and how many each has.
+    # With tiles of one pair, all three are None.
+    lists: tuple[Tensor | None, ...]
+    n_expert: int
+    tile_height: int
 
 
 class _Spec(NamedTuple):
@@ -52,9 +55,9 @@ class _Spec(NamedTuple):
 
 
 @triton.jit(do_not_specialize=["n_tokens"])
-def sort_pairs_kernel(groups: tl.tuple, n_tokens: tl.tensor, PER_TOKEN: tl.constexpr) -> None:
+def sort_pairs_kernel(chosen: tl.tensor, lists: tl.tuple, n_tokens: tl.tensor, PER_TOKEN: tl.constexpr) -> None:
     """A counting sort, with a program for each expert."""
-    chosen, order, starts, counts = groups
+    order, starts, counts = lists
     expert, n_pairs = tl.program_id(0), n_tokens * PER_TOKEN
     earlier = tl.zeros((_BLOCK,), tl.int32)
     for first in range(0, n_pairs, _BLOCK):
@@ -79,9 +82,9 @@ def _tile_and_block() -> tuple:
 
 
 @triton.jit
-def _find_pairs(groups: tl.tuple, n_expert: tl.tensor, tile: tl.tensor, spec: tl.constexpr) -> tuple:
+def _find_pairs(chosen: tl.tensor, lists: tl.tuple, n_expert: tl.tensor, tile: tl.tensor, spec: tl.constexpr) -> tuple:
     """A tile's expert, its pairs, and how many of those are real. A spare tile has none."""
-    chosen, order, starts, counts = groups
+    order, starts, counts = lists
     m = tl.arange(0, spec.block_m)
     if order is None:
         expert = tl.load(chosen + tile)
@@ -145,7 +148,8 @@ def grouped_matmul_kernel(
     matrix: tl.tuple,  # the weights or their codes, and any scales
     bias: tl.tensor,
     y: tl.tensor,
-    groups: tl.tuple,
+    chosen: tl.tensor,
+    lists: tl.tuple,
     n_expert: tl.tensor,
     spec: tl.constexpr,
     layout: tl.constexpr,
@@ -153,7 +157,7 @@ def grouped_matmul_kernel(
 ) -> None:
     """Computes yᵀ = act(W xᵀ + b), as a tensor core's left operand is the taller one, and a tile may have few pairs."""
     tile, block = _tile_and_block()
-    expert, pairs, height = _find_pairs(groups, n_expert, tile, spec)
+    expert, pairs, height = _find_pairs(chosen, lists, n_expert, tile, spec)
     if height <= 0:
         return
     block_m: tl.constexpr = spec.block_m
@@ -180,6 +184,44 @@ def grouped_matmul_kernel(
     if act.name != "none":
         sums, _, _ = _activate(sums, up, act)
     tl.store(y + pairs[None, :] * size + n[:, None], sums, mask=is_real & (n[:, None] < size))
+
+
+@triton.jit(do_not_specialize=["n_expert"])
+def grouped_matvec_kernel(
+    x: tl.tensor,
+    matrix: tl.tuple,
+    bias: tl.tensor,
+    y: tl.tensor,
+    chosen: tl.tensor,
+    n_expert: tl.tensor,
+    layout: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> None:
+    """For tiles of one pair. Unpacking codes for a tensor core would take several times as many instructions."""
+    codes, scales = matrix
+    pair = tl.program_id(1)
+    expert = tl.load(chosen + pair)
+    if (expert < 0) | (expert >= n_expert):
+        return
+    if bias is not None:
+        bias += expert * N
+    codes += expert * N * layout.row_bytes
+    scales += expert * N * layout.n_groups
+    x += pair // PAIRS_PER_ROW * layout.in_features
+    quantized_matvec_kernel(x, codes, scales, bias, y + pair * N, layout, N, BLOCK_N, CHUNKS)
+
+
+@triton.jit
+def activate_kernel(gate_up: tl.tensor, hidden: tl.tensor, SIZE: tl.constexpr, act: tl.constexpr) -> None:
+    pair = tl.program_id(0).to(tl.int64)
+    row = gate_up + pair * SIZE * (2 if act.gated else 1)
+    c = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    gate = tl.load(row + c, mask=c < SIZE, other=0).to(tl.float32)
+    up = tl.load(row + SIZE + c, mask=c < SIZE, other=0).to(tl.float32) if act.gated else 1.0
+    tl.store(hidden + pair * SIZE + c, _activate(gate, up, act)[0], mask=c < SIZE)
 
 
 @triton.jit(do_not_specialize=["n_expert"])
@@ -230,14 +272,15 @@ def grouped_matmul_backward_kernel(
     dy: tl.tensor,
     matrix: tl.tuple,
     dx: tl.tensor,
-    groups: tl.tuple,
+    chosen: tl.tensor,
+    lists: tl.tuple,
     n_expert: tl.tensor,
     spec: tl.constexpr,
     layout: tl.constexpr,
 ) -> None:
     """dx = dy W, for each pair."""
     tile, block = _tile_and_block()
-    expert, pairs, height = _find_pairs(groups, n_expert, tile, spec)
+    expert, pairs, height = _find_pairs(chosen, lists, n_expert, tile, spec)
     if height <= 0:
         return
     block_m: tl.constexpr = spec.block_m
@@ -283,7 +326,13 @@ def activate_backward_kernel(
 
 
 def mix_experts(
-    x: Tensor, weights: Tensor, chosen: Tensor, gate_up: StackedLinear, down: StackedLinear, activation: Activation
+    x: Tensor,
+    weights: Tensor,
+    chosen: Tensor,
+    gate_up: StackedLinear,
+    down: StackedLinear,
+    activation: Activation,
+    tile_height: int,
 ) -> Tensor:
     """Each token's weighted sum of its chosen experts' outputs. It never syncs. x and `weights` get gradients.
 
@@ -294,8 +343,12 @@ def mix_experts(
         gate_up: Every expert's first linear layer, contiguous.
         down: And its second.
         activation: What lies between the two.
+        tile_height: The most pairs in a tile: 1, 16, 64 or 128.
     """
-    return _Mixture.apply(x.contiguous(), weights.contiguous(), chosen.contiguous(), gate_up, down, activation)
+    if len(x) == 0:
+        return x * weights.sum()  # empty, with a gradient for each
+    groups = _sort_pairs(chosen.contiguous(), len(down.weight), tile_height)
+    return _Mixture.apply(x.contiguous(), weights.contiguous(), groups, gate_up, down, activation)
 
 
 class _Mixture(torch.autograd.Function):
@@ -304,99 +357,105 @@ class _Mixture(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         weights: Tensor,
-        chosen: Tensor,
+        groups: _Groups,
         gate_up: StackedLinear,
         down: StackedLinear,
         act: Activation,
     ) -> Tensor:
-        n_expert = len(down.weight)
-        groups = _sort_pairs(chosen, n_expert)
-        ctx.save_for_backward(x, weights, *groups)
-        ctx.experts = gate_up, down, act
-        hidden = _multiply(x, gate_up, groups, act, x.dtype)
-        return _combine(_multiply(hidden, down, groups, _NONE, x.dtype), weights, chosen, n_expert)
+        ctx.save_for_backward(x, weights)
+        ctx.others = groups, gate_up, down, act
+        if gate_up.layout is None:
+            hidden = _multiply(x, gate_up, groups, x.dtype, act)
+        else:  # unpacking the codes leaves no registers for both the gate's sums and up's
+            before_act, size = _multiply(x, gate_up, groups, torch.float32), down.shape[2]
+            hidden = x.new_empty(len(before_act), size)
+            launch(activate_kernel, _row_blocks(hidden), before_act, hidden, size, act)
+        return _combine(_multiply(hidden, down, groups, x.dtype), weights, groups)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weights, *saved = ctx.saved_tensors
-        (gate_up, down, act), groups, dy = ctx.experts, _Groups(*saved), dy.contiguous()
-        # In fp32, so that a value just inside a clamp is not rounded to the other side.
-        before_act = _multiply(x, gate_up, groups, _NONE, torch.float32)
-        d_hidden = _multiply_backward(dy, down, groups)
+        (x, weights), (groups, gate_up, down, act) = ctx.saved_tensors, ctx.others
+        before_act = _multiply(x, gate_up, groups, torch.float32)  # so that no value is rounded across a clamp
+        d_hidden = _multiply_backward(dy.contiguous(), down, groups)
         d_gate_up, d_weights = x.new_empty(before_act.shape), before_act.new_empty(weights.shape)
-        if len(x):
-            tensors = before_act, d_hidden, weights, d_gate_up, d_weights
-            launch(activate_backward_kernel, (weights.numel(),), *tensors, d_hidden.size(1), act)
+        grid, size = (len(d_hidden),), d_hidden.size(1)
+        launch(activate_backward_kernel, grid, before_act, d_hidden, weights, d_gate_up, d_weights, size, act)
         del before_act, d_hidden
         if down.bias is not None:  # a pair's weight scales its bias too
             d_weights += (dy @ down.bias.to(dy.dtype).T).gather(1, groups.chosen)
-        dx = _combine(_multiply_backward(d_gate_up, gate_up, groups), None, groups.chosen, len(down.weight))
+        dx = _combine(_multiply_backward(d_gate_up, gate_up, groups), None, groups)
         return dx, d_weights, None, None, None, None
 
 
-def _sort_pairs(chosen: Tensor, n_expert: int) -> _Groups:
-    if len(chosen) <= 1:
-        return _Groups(chosen, None, None, None)
+def _sort_pairs(chosen: Tensor, n_expert: int, tile_height: int) -> _Groups:
+    if tile_height == 1:
+        return _Groups(chosen, (None, None, None), n_expert, tile_height)
     order, starts, counts = (chosen.new_empty(size, dtype=torch.int32) for size in (chosen.numel(), n_expert, n_expert))
-    launch(sort_pairs_kernel, (n_expert,), (chosen, order, starts, counts), *chosen.shape)
-    return _Groups(chosen, order, starts, counts)
+    launch(sort_pairs_kernel, (n_expert,), chosen, (order, starts, counts), *chosen.shape)
+    return _Groups(chosen, (order, starts, counts), n_expert, tile_height)
 
 
-def _multiply(x: Tensor, linear: StackedLinear, groups: _Groups, act: Activation, dtype: torch.dtype) -> Tensor:
+def _multiply(x: Tensor, linear: StackedLinear, groups: _Groups, dtype: torch.dtype, act: Activation = _NONE) -> Tensor:
     """act(x Wᵀ + b), with a row for each pair. x has a row for each pair, or for each token."""
-    n_expert, out_features, _ = linear.shape
-    y = x.new_empty(groups.chosen.numel(), out_features // (1 + act.gated), dtype=dtype)
-    if len(x):
-        x = _reorder(x, linear, groups.chosen, backward=False)
-        spec, n_tiles, options = _plan(x, linear, groups)
-        spec = spec._replace(block_n=spec.block_n // (1 + act.gated))  # half of the rows for the gate, and half for up
-        grid = triton.cdiv(y.size(1), spec.block_n), n_tiles
-        tensors = x, (linear.weight, linear.scales), linear.bias, y, tuple(groups)
-        launch(grouped_matmul_kernel, grid, *tensors, n_expert, spec, linear.layout, act, **options)
+    x = _reorder(x, linear, groups, backward=False)
+    n_pairs, out_features = groups.chosen.numel(), linear.shape[1]
+    y = x.new_empty(n_pairs, out_features // (1 + act.gated), dtype=dtype)
+    tensors = x, (linear.weight, linear.scales), linear.bias, y, groups.chosen
+    if linear.layout is not None and groups.tile_height == 1:
+        block_n = 256 if x.is_cpu else 8  # the interpreter pays by the program
+        warps = min(4, triton.next_power_of_2(triton.cdiv(linear.layout.row_bytes, 16 * 32)))  # 16 bytes a thread
+        grid = triton.cdiv(out_features, block_n), n_pairs
+        constants = linear.layout, n_pairs // len(x), out_features, block_n, 32 * warps
+        launch(grouped_matvec_kernel, grid, *tensors, groups.n_expert, *constants, num_warps=warps)
+        return y
+
+    spec, n_tiles, options = _plan(x, linear, groups)
+    spec = spec._replace(block_n=spec.block_n // (1 + act.gated))  # half of the rows for the gate, and half for up
+    grid = triton.cdiv(y.size(1), spec.block_n), n_tiles
+    launch(grouped_matmul_kernel, grid, *tensors, groups.lists, groups.n_expert, spec, linear.layout, act, **options)
     return y
 
 
 def _multiply_backward(dy: Tensor, linear: StackedLinear, groups: _Groups) -> Tensor:
     """dy W, likewise."""
-    n_expert, _, in_features = linear.shape
-    dx = dy.new_empty(groups.chosen.numel(), in_features)
-    if len(dy):
-        spec, n_tiles, options = _plan(dy, linear, groups)
-        spec = spec._replace(block_n=spec.block_k, block_k=spec.block_n)  # the sum now runs down W's rows
-        grid = triton.cdiv(in_features, spec.block_k), n_tiles
-        tensors = dy, (linear.weight, linear.scales), dx, tuple(groups)
-        launch(grouped_matmul_backward_kernel, grid, *tensors, n_expert, spec, linear.layout, **options)
-        dx = _reorder(dx, linear, groups.chosen, backward=True)
-    return dx
+    spec, n_tiles, options = _plan(dy, linear, groups)
+    spec = spec._replace(block_n=spec.block_k, block_k=spec.block_n)  # the sum now runs down W's rows
+    dx = dy.new_empty(groups.chosen.numel(), spec.in_features)
+    grid = triton.cdiv(spec.in_features, spec.block_k), n_tiles
+    arguments = dy, (linear.weight, linear.scales), dx, groups.chosen, groups.lists, groups.n_expert
+    launch(grouped_matmul_backward_kernel, grid, *arguments, spec, linear.layout, **options)
+    return _reorder(dx, linear, groups, backward=True)
 
 
-def _reorder(x: Tensor, linear: StackedLinear, chosen: Tensor, backward: bool) -> Tensor:
+def _reorder(x: Tensor, linear: StackedLinear, groups: _Groups, backward: bool) -> Tensor:
     if linear.input_order is None:
         return x
-    (n_expert, size), n_pairs = linear.input_order.shape, chosen.numel()
-    y, grid = x.new_empty(n_pairs, size), (n_pairs, triton.cdiv(size, _BLOCK.value))
-    launch(reorder_inputs_kernel, grid, x, linear.input_order, chosen, y, n_expert, n_pairs // len(x), size, backward)
+    y = x.new_empty(groups.chosen.numel(), x.size(1))
+    arguments = x, linear.input_order, groups.chosen, y, groups.n_expert
+    launch(reorder_inputs_kernel, _row_blocks(y), *arguments, len(y) // len(x), x.size(1), backward)
     return y
 
 
-def _combine(outputs: Tensor, weights: Tensor | None, chosen: Tensor, n_expert: int) -> Tensor:
-    (n_tokens, per_token), size = chosen.shape, outputs.size(1)
+def _combine(outputs: Tensor, weights: Tensor | None, groups: _Groups) -> Tensor:
+    (n_tokens, per_token), size = groups.chosen.shape, outputs.size(1)
     y = outputs.new_empty(n_tokens, size)
-    if n_tokens:
-        grid = n_tokens, triton.cdiv(size, _BLOCK.value)
-        launch(combine_pairs_kernel, grid, outputs, weights, chosen, y, n_expert, per_token, size)
+    launch(combine_pairs_kernel, _row_blocks(y), outputs, weights, groups.chosen, y, groups.n_expert, per_token, size)
     return y
+
+
+def _row_blocks(y: Tensor) -> tuple[int, int]:
+    return len(y), triton.cdiv(y.size(1), _BLOCK.value)
 
 
 def _plan(x: Tensor, linear: StackedLinear, groups: _Groups) -> tuple[_Spec, int, dict[str, int]]:
     """A matmul's constants, the most tiles that it can need, and its warps and stages. Only shapes decide them."""
     (n_expert, out_features, in_features), n_pairs = linear.shape, groups.chosen.numel()
-    block_m = 16 if groups.order is None else tile_height(n_pairs, n_expert)
+    block_m = max(16, groups.tile_height)
     if needs_small_tiles(x):  # the operands must fit in registers
         block_m, block_n, block_k, warps = min(block_m, 64), 64, 32, 4 if block_m == 16 else 8
     elif block_m == 16:  # reading W takes the time, so there should be many programs
-        block_n, block_k, warps = 32 if groups.order is None else 64, 128, 4
+        block_n, block_k, warps = 32 if groups.tile_height == 1 else 64, 128, 4
     else:
         block_n, block_k, warps = 128, 64, 8 if block_m == 128 else 4
     stage_bytes = block_k * (block_m * x.element_size() + block_n * max(2, linear.weight.element_size()))
@@ -404,5 +463,5 @@ def _plan(x: Tensor, linear: StackedLinear, groups: _Groups) -> tuple[_Spec, int
 
     block_e = max(512, triton.next_power_of_2(n_expert))  # so that the probe's few experts get the same compilation
     spec = _Spec(in_features, out_features, n_pairs // len(x), block_m, block_n, block_k, block_e)
-    n_tiles = n_pairs if groups.order is None else min(n_pairs, n_pairs // block_m + n_expert)
+    n_tiles = n_pairs if groups.tile_height == 1 else min(n_pairs, n_pairs // block_m + n_expert)
     return spec, n_tiles, {"num_warps": warps, "num_stages": stages}

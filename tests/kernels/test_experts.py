@@ -10,14 +10,17 @@ from tiny import DEVICE, assert_close, in_chunks, randomise, tiny_config, tiny_g
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from litmodel import GPT, LitModelError, attach
+from litmodel import GPT, LitModelError, adapter_v2, attach
 from litmodel.kernels import experts as fast_experts
 from litmodel.kernels.cpu.replay import CpuGraph
 from litmodel.kernels.dispatch import Kernels
 from litmodel.kernels.probes import batch_with
+from litmodel.kernels.probes.experts import random_matrix
+from litmodel.kernels.quantized import FORMATS, Layout
 from litmodel.kernels.stacking import times_stacked
 from litmodel.layers.experts import run_experts, times_looped
-from litmodel.model import ACTIVATIONS, MLP
+from litmodel.model import ACTIVATIONS, MLP, Linear
+from litmodel.quantize import ActOrder, Int4
 
 SIZES = {"n_layer": 1, "n_expert": 6, "expert_size": 28}
 GROUPS = {"router": "sigmoid", "n_expert_groups": 3, "n_expert_groups_per_token": 2, "shared_expert_size": 20}
@@ -162,6 +165,25 @@ def test_memory_that_the_weights_have_left_is_freed():
     assert stack() is None
 
 
+@pytest.mark.parametrize("replaced", ["weights", "modules"])
+def test_nothing_keeps_what_was_replaced(replaced):
+    layer, other = mixture(), mixture()
+    assert compare(layer)
+    memory = weakref.ref(layer.experts[0].down.weight.untyped_storage())
+    if replaced == "weights":
+        layer.load_state_dict(other.state_dict(), assign=True)
+    else:
+        layer.experts[0] = other.experts[0]
+    assert memory() is None
+
+
+def test_a_patched_class_takes_the_loop(monkeypatch):
+    layer, forward = mixture(), Linear.forward
+    assert compare(layer)
+    monkeypatch.setattr(Linear, "forward", lambda self, x, batch: forward(self, x, batch).tanh())
+    assert not compare(layer)
+
+
 class Doubled(MLP):
     def forward(self, x, batch):
         return 2 * super().forward(x, batch)
@@ -178,6 +200,9 @@ EDITS = {
     "a subclass": lambda expert: setattr(expert, "__class__", Doubled),
     "a forward": lambda expert: setattr(expert.down, "forward", lambda x, batch: x.new_ones(len(x), 40)),
     "a config": lambda expert: setattr(expert, "config", tiny_config(activation="relu")),
+    "another module": lambda expert: setattr(
+        expert, "down", randomise(adapter_v2.Linear(28, {"down": 40}, False)).to(DEVICE)
+    ),
     "a bias": lambda expert: setattr(expert.down, "bias", nn.Parameter(torch.ones(40, device=DEVICE))),
     "a parametrization": lambda expert: nn.utils.parametrize.register_parametrization(
         expert.down, "weight", Positive()
@@ -214,8 +239,51 @@ def test_lora_takes_the_loop_until_it_is_off_or_merged():
     assert not compare(layer)
     with attach.lora_disabled(model):
         assert compare(layer)
+    assert not compare(layer)
     model.merge()
     assert compare(layer)
+
+
+def quantize_experts(layer, format, act_order=False):
+    """Each matrix gets random codes of its own."""
+    for name in ("gate_up", "down"):
+        linears = [expert.get_submodule(name) for expert in layer.experts]
+        rows, columns = linears[0].weight.shape
+        layout = Layout.of(format, columns, columns if format == "int8" else 32)
+        tall = random_matrix(layout, rows * len(linears), torch.device(DEVICE))
+        for number, linear in enumerate(linears):
+            matrix = tall.select_rows(slice(number * rows, (number + 1) * rows))
+            linear.quantized = ActOrder(matrix, torch.randperm(columns, device=DEVICE)) if act_order else matrix
+            del linear.weight
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "act-order"])
+def test_experts_that_are_quantised_after_their_first_use(format):
+    layer = mixture(**CLAMPED)
+    assert compare(layer)
+    quantize_experts(layer, "uint4" if format == "act-order" else format, act_order=format == "act-order")
+    assert compare(layer, n=1) and compare(layer, n=30) and compare(copy.deepcopy(layer))
+
+
+def test_a_few_tokens_read_quantised_experts_pair_by_pair():
+    pytest.importorskip("triton")
+    layer = mixture(n_expert=8, **CLAMPED)
+    quantize_experts(layer, "mxfp4")
+    assert compare(layer, "triton", n=2)
+
+
+@pytest.mark.parametrize("edit", ["a hook", "another format"])
+def test_one_odd_quantised_expert_takes_the_loop_with_a_note(edit, first_use):
+    layer = mixture()
+    quantize_experts(layer, "int8")
+    assert compare(layer)
+    down = layer.experts[2].down
+    if edit == "a hook":
+        down.quantized.register_forward_hook(lambda module, inputs, y: 2 * y)
+    else:
+        down.quantized = Int4(down.quantized.dequantize())
+    with pytest.warns(UserWarning, match="not all stored alike"):
+        assert not compare(layer, n=30)
 
 
 def test_a_kernel_that_differs_from_the_source_steps_aside(first_use, monkeypatch):

@@ -12,9 +12,15 @@ _MOST_ROWS = 256  # of one expert's tokens at a time, so that they stay in the c
 
 
 def mix_experts(
-    x: Tensor, weights: Tensor, chosen: Tensor, gate_up: StackedLinear, down: StackedLinear, activation: Activation
+    x: Tensor,
+    weights: Tensor,
+    chosen: Tensor,
+    gate_up: StackedLinear,
+    down: StackedLinear,
+    activation: Activation,
+    tile_height: int,
 ) -> Tensor | None:
-    """The arguments are those of the Triton kernel in grouped_matmul.py."""
+    """The arguments are those of the Triton kernel in grouped_matmul.py. `tile_height` is of no use here."""
     dtypes = [x.dtype] + [linear.weight.dtype for linear in (gate_up, down) if linear.layout is None]
     if not set(dtypes) <= set(_FORMATS) or activation.name not in _KINDS:
         return None

@@ -40,7 +40,7 @@ class _Expert(nn.Module):
 
 def probe(
     random: Random,
-    route: tuple[bool, int],
+    tile_height: int,
     per_token: int,
     n_embd: int,
     size: int,
@@ -48,10 +48,7 @@ def probe(
     activation: Activation,
     function: Callable[[Tensor], Tensor] | None,
 ) -> Probe:
-    """`route` is whether there is a single token, and the height of a tile. The probe's tokens go the same way."""
-    is_single, height = route
-    n_expert = max(3, (per_token + 3) // 4)
-    n_tokens = 1 if is_single else max(2, height * n_expert // (2 * per_token))
+    n_expert, n_tokens = 3, max(2, 2 * tile_height // per_token)
     if random.device.type == "cpu":  # the real sizes would take long, and these end in the same way
         n_embd, size = min(n_embd, 128 + n_embd % 128), min(size, 128 + size % 128)
 
@@ -63,7 +60,7 @@ def probe(
 
     def run(kernels: Kernels, x: Tensor, weights: Tensor) -> Tensor:
         if kernels.backends:
-            return kernels.run("experts", (), x, weights, chosen, gate_up, down, activation)
+            return kernels.run("experts", (), x, weights, chosen, gate_up, down, activation, tile_height)
         return run_experts(experts, x, weights, chosen, batch_with(kernels))
 
     x = 3 * random.normal(n_tokens, n_embd)  # so that some sums reach a clamp

@@ -63,7 +63,7 @@ def _mixture(
     popularity = torch.randn(config.n_expert) + torch.randn(n, config.n_expert)
     chosen = popularity.topk(per_token).indices
     n_busy, chosen = len(chosen.unique()), draw.ints(chosen)
-    x, weights = draw.normal(n, config.n_embd), draw.normal(n, per_token)
+    x, weights = draw.normal(n, config.n_embd), draw.normal(n, per_token).mul_(0.1).add_(0.5)
 
     def kernel(x: Tensor, weights: Tensor) -> Tensor:
         y = fast_experts.run(draw.kernels, experts, x, weights, chosen, ACTIVATIONS)
@@ -110,10 +110,9 @@ CASES = Cases(
     ],
     real=[
         Case("Qwen3 30B, 1 token", _mixture, config=QWEN_30B, n=1),
-        Case("Qwen3 30B, 2k tokens", _mixture, config=QWEN_30B, n=2048, train=True),
-        Case("gpt-oss 20B, 1 token", _mixture, config=GPT_OSS_20B, n=1, stored="mxfp4"),
-        Case("Gemma 4 26B, 64 tokens", _mixture, config=GEMMA_26B, n=64),
-        Case("Mixtral, 4k tokens", _mixture, config=MIXTRAL, n=4096),
+        Case("gpt-oss mxfp4, 1 token", _mixture, config=GPT_OSS_20B, n=1, stored="mxfp4"),
+        Case("Gemma 4 int4, 64 tokens", _mixture, config=GEMMA_26B, n=64, stored="int4"),
+        Case("Mixtral, 4k tokens", _mixture, config=MIXTRAL, n=4096, train=True),
     ],
     laptop=[
         Case(f"32 of Qwen3 30B's, {n}", _mixture, config=replace(QWEN_30B, n_expert=32), n=n, stored=torch.bfloat16)
