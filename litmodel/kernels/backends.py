@@ -52,6 +52,25 @@ OPERATIONS = {
     ),
     "prefill": _ATTENTION,
     "decode": _ATTENTION,
+    "causal_conv": Operation(
+        ("layers/short_conv.causal_conv", "layers/short_conv.read_state", "layers/short_conv.write_state"),
+        {"triton": "conv.causal_conv", "native": "cpu.recurrent.causal_conv"},
+        probe="probes.recurrent.causal_conv",
+    ),
+    "delta_rule": Operation(
+        (
+            "layers/delta_net.delta_rule",
+            "layers/delta_net.unit_length",
+            "layers/short_conv.read_state",
+            "layers/short_conv.write_state",
+        ),
+        {
+            "triton": "recurrent.with_triton",
+            "native": "cpu.recurrent.delta_rule",
+            "fallback": "recurrent.with_pytorch",
+        },
+        probe="probes.recurrent.delta_rule",
+    ),
     "activation": Operation(
         ("model.gated_activation", "model.ACTIVATIONS"),
         {"triton": "activation.gated_activation", "native": "cpu.launchers.gated_activation"},
