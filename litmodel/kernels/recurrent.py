@@ -1,10 +1,15 @@
 """The recurrent layers' operations: when a fast one may stand in for the source, and on which back end."""
 
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
-from litmodel.kernels.dispatch import Kernels
+from litmodel.errors import LitModelError
+from litmodel.kernels import delta_chunks
+from litmodel.kernels.cpu.replay import replayed_as_python
+from litmodel.kernels.dispatch import Kernels, _needs_grad
 
 if TYPE_CHECKING:
     from litmodel.model import Batch
@@ -13,7 +18,16 @@ if TYPE_CHECKING:
 def causal_conv(
     kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None, past: Tensor | None, batch: "Batch"
 ) -> Tensor | None:
-    return None
+    if not kernels.backends or x.ndim != 2:
+        return None
+    channels, size = x.size(1), weight.size(-1)
+    if weight.shape != (channels, 1, size) or (bias is not None and bias.shape != (channels,)):
+        return None
+    inputs = [x, weight] if bias is None else [x, weight, bias]
+    if not _can_take(inputs, past, (size - 1, channels), x.dtype, batch):
+        return None
+    shapes = channels, size, weight.dtype, bias is not None, past is not None, batch.decoding
+    return kernels.run("causal_conv", shapes, x, weight, bias, past, batch)
 
 
 def delta_rule(
@@ -26,4 +40,59 @@ def delta_rule(
     memory: Tensor | None,
     batch: "Batch",
 ) -> Tensor | None:
-    return None
+    if not kernels.backends or not q.dtype == k.dtype == v.dtype:
+        return None
+    (N, heads, value_size), (_, key_heads, key_size) = v.shape, k.shape
+    if not (q.shape == k.shape == (N, key_heads, key_size) and decay.shape == beta.shape == (N, heads)):
+        return None
+    inputs, dtype = [q, k, v, decay, beta], torch.promote_types(v.dtype, torch.float32)
+    if heads % key_heads or not _can_take(inputs, memory, (heads, key_size, value_size), dtype, batch):
+        return None
+    shapes = key_heads, heads, key_size, value_size, memory is not None, batch.decoding
+    return kernels.run("delta_rule", shapes, *inputs, memory, batch)
+
+
+def _can_take(
+    inputs: list[Tensor], states: Tensor | None, row_shape: tuple[int, ...], dtype: torch.dtype, batch: "Batch"
+) -> bool:
+    """Whether the inputs are the batch's tokens, and any states are laid out as `make_kv_cache` lays them out."""
+    if inputs[0].size(0) != batch.input_pos.size(0):
+        return False
+    if states is None:
+        return True
+    if _needs_grad([*inputs, states]):  # only the source has a gradient through a cache
+        return False
+    _check_rows(batch.cu_seqlens, batch.state_rows, states.size(0))
+    return states.shape[1:] == row_shape and states.dtype == dtype and states.is_contiguous()
+
+
+@replayed_as_python
+def _check_rows(cu_seqlens: Tensor, state_rows: Tensor | None, n_rows: int) -> None:
+    """Refuse rows that the cache lacks. Only a CPU looks at their values: on a GPU, that would be a sync."""
+    S = cu_seqlens.size(0) - 1
+    if state_rows is None:
+        if n_rows < S:
+            raise LitModelError(f"The batch has {S} sequences, but the cache has states for {n_rows}.")
+    elif state_rows.shape != (S,) or state_rows.device != cu_seqlens.device:
+        raise LitModelError(f"state_rows must have a row for each of the {S} sequences, and be on {cu_seqlens.device}.")
+    elif state_rows.is_cpu:
+        for row, (start, end) in zip(state_rows.tolist(), pairwise(cu_seqlens.tolist()), strict=True):
+            if start < end and not 0 <= row < n_rows:
+                raise LitModelError(f"state_rows names row {row}, but the cache has states for {n_rows} sequences.")
+
+
+def with_pytorch(
+    q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, memory: Tensor | None, batch: "Batch"
+) -> Tensor:
+    """The delta rule in chunks, one sequence after another."""
+    lengths = [len(span.positions) for span in batch.spans]
+    rows = None if batch.state_rows is None else batch.state_rows.tolist()
+    inputs = zip(*(x.split(lengths) for x in (q, k, v, decay, beta)), strict=True)
+    outputs = []
+    for span, own in zip(batch.spans, inputs, strict=True):
+        row = span.sequence if rows is None else rows[span.sequence]
+        y, S = delta_chunks.sequence(*own, None if memory is None or span.positions[0] == 0 else memory[row])
+        outputs.append(y)
+        if memory is not None:
+            memory[row] = S
+    return torch.cat(outputs)
