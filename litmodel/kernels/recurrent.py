@@ -81,6 +81,29 @@ def _check_rows(cu_seqlens: Tensor, state_rows: Tensor | None, n_rows: int) -> N
                 raise LitModelError(f"state_rows names row {row}, but the cache has states for {n_rows} sequences.")
 
 
+def with_triton(
+    q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, memory: Tensor | None, batch: "Batch"
+) -> Tensor | None:
+    """The delta rule for the whole batch at once. It never syncs."""
+    from litmodel.kernels import conv, delta_rule, delta_rule_backward, norm  # these need Triton
+
+    key_size = k.size(2)
+    if v.dtype == torch.float64 or key_size > delta_rule.LARGEST_KEY:
+        return None
+    decay, beta = decay.float().contiguous(), beta.float().contiguous()
+    if memory is not None and batch.decoding:
+        return delta_rule.step(q, k, v, decay, beta, memory, batch)
+
+    # To scale x to length one is to take its RMSNorm, and divide by the root of its size.
+    q = norm.rms_norm(q, decay.new_full((key_size,), 1 / key_size), 1e-6 / key_size, plus_one=False)
+    k = norm.rms_norm(k, decay.new_full((key_size,), key_size**-0.5), 1e-6 / key_size, plus_one=False)
+    cu_seqlens = batch.cu_seqlens.contiguous()
+    if memory is None:
+        return delta_rule_backward.Differentiable.apply(q, k, v, decay, beta, cu_seqlens)
+    prepared = delta_rule.prepare(q, k, v, decay, beta, cu_seqlens)
+    return delta_rule.scan(q, k, v, beta, prepared, cu_seqlens, memory, conv.state_arguments(memory, batch))
+
+
 def with_pytorch(
     q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, memory: Tensor | None, batch: "Batch"
 ) -> Tensor:
