@@ -20,7 +20,7 @@ from torch import Tensor
 
 from litmodel.kernels import flash
 from litmodel.kernels.conv import VARYING, find_state, state_arguments
-from litmodel.kernels.launch import launch, needs_small_tiles
+from litmodel.kernels.launch import hardware, launch, needs_small_tiles
 
 if TYPE_CHECKING:
     from litmodel.model import Batch
@@ -39,6 +39,13 @@ class Spec(NamedTuple):
     chunk: int  # tokens
 
 
+class Chunk(NamedTuple):
+    """Some neighbouring tokens of one sequence."""
+
+    first: Any  # where they start among the batch's N
+    mask: Any  # (chunk,): which are there. A sequence's last chunk may be short
+
+
 class Prepared(NamedTuple):
     """What `prepare_kernel` leaves for each chunk and head. Chunks are numbered as `flash.find_tile` says."""
 
@@ -54,14 +61,42 @@ def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_tile(tokens: tl.tensor, mask: tl.tensor, channel: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Some channels of the head at each of these pointers. Padding reads as 0, so it writes nothing to S."""
-    return tl.load(tokens[:, None] + channel[None, :], mask=mask[:, None] & (channel[None, :] < SIZE), other=0.0)
+def _locate_tile(x: tl.tuple, chunk: tl.tuple, head: tl.tensor, channel: tl.tensor, SIZE: tl.constexpr) -> tl.tuple:
+    """Pointers to some channels of one head of a chunk's tokens, and which of them are real."""
+    tokens = flash.head_tile(x, chunk.first, head, 0, chunk.mask.shape[0])
+    return tokens[:, None] + channel[None, :], chunk.mask[:, None] & (channel[None, :] < SIZE)
 
 
 @triton.jit
-def store_tile(tokens: tl.tensor, tile: tl.tensor, mask: tl.tensor, channel: tl.tensor, SIZE: tl.constexpr) -> None:
-    tl.store(tokens[:, None] + channel[None, :], tile, mask=mask[:, None] & (channel[None, :] < SIZE))
+def load_keys(x: tl.tuple, chunk: tl.tuple, head: tl.tensor, channel: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """Of q or k, for this value head. Padding reads as 0 everywhere, so it neither fades S nor writes to it."""
+    pointers, mask = _locate_tile(x, chunk, head // spec.group, channel, spec.key_size)
+    return tl.load(pointers, mask=mask, other=0.0)
+
+
+@triton.jit
+def load_values(x: tl.tuple, chunk: tl.tuple, head: tl.tensor, channel: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    pointers, mask = _locate_tile(x, chunk, head, channel, spec.value_size)
+    return tl.load(pointers, mask=mask, other=0.0)
+
+
+@triton.jit
+def store_tile(
+    x: tl.tuple, tile: tl.tensor, chunk: tl.tuple, head: tl.tensor, channel: tl.tensor, SIZE: tl.constexpr
+) -> None:
+    pointers, mask = _locate_tile(x, chunk, head, channel, SIZE)
+    tl.store(pointers, tile, mask=mask)
+
+
+@triton.jit
+def locate_gate(x: tl.tensor, chunk: tl.tuple, head: tl.tensor, n_heads: tl.tensor) -> tl.tensor:
+    """Pointers into `decay` or `beta`, which are (N, heads)."""
+    return x + (chunk.first + tl.arange(0, chunk.mask.shape[0])).to(tl.int64) * n_heads + head
+
+
+@triton.jit
+def load_gate(x: tl.tensor, chunk: tl.tuple, head: tl.tensor, n_heads: tl.tensor) -> tl.tensor:
+    return tl.load(locate_gate(x, chunk, head, n_heads), mask=chunk.mask, other=0.0)
 
 
 @triton.jit
@@ -163,10 +198,9 @@ def prepare_kernel(
     if start >= length:
         return
     i, key = tl.arange(0, spec.chunk), tl.arange(0, spec.block_k)
-    mask, gate = start + i < length, (first + start + i).to(tl.int64) * n_heads + head
-    Q = load_tile(flash.head_tile(q, first, head // spec.group, start, spec.chunk), mask, key, spec.key_size)
-    K = load_tile(flash.head_tile(k, first, head // spec.group, start, spec.chunk), mask, key, spec.key_size)
-    decays, betas = tl.load(decay + gate, mask=mask, other=0.0), tl.load(beta + gate, mask=mask, other=0.0)
+    chunk = Chunk(first + start, start + i < length)
+    Q, K = load_keys(q, chunk, head, key, spec), load_keys(k, chunk, head, key, spec)
+    decays, betas = load_gate(decay, chunk, head, n_heads), load_gate(beta, chunk, head, n_heads)
 
     vector, matrix = locate_prepared(number, spec)
     below = i[:, None] > i[None, :]
@@ -212,23 +246,22 @@ def scan_kernel(
     for start in range(0, length, spec.chunk):
         number = (first // spec.chunk + sequence + start // spec.chunk) * n_heads + head
         vector, matrix = locate_prepared(number, spec)
-        mask, gate = start + i < length, (first + start + i).to(tl.int64) * n_heads + head
-        K = load_tile(flash.head_tile(k, first, head // spec.group, start, spec.chunk), mask, key, spec.key_size)
-        V = load_tile(flash.head_tile(v, first, head, start, spec.chunk), mask, column, spec.value_size)
-        betas = tl.load(beta + gate, mask=mask, other=0.0)[:, None]
+        chunk = Chunk(first + start, start + i < length)
+        K, V = load_keys(k, chunk, head, key, spec), load_values(v, chunk, head, column, spec)
+        betas = load_gate(beta, chunk, head, n_heads)[:, None]
         from_start = tl.load(prepared.from_start + vector)[:, None]
 
         narrow_S = S.to(K.dtype)  # only the matmuls' copy is rounded, so the errors do not pile up in S
         errors = V - from_start * dot(K, narrow_S)
         U = dot(tl.load(prepared.inverse + matrix), (betas * errors).to(K.dtype))
         if states is None:
-            Q = load_tile(flash.head_tile(q, first, head // spec.group, start, spec.chunk), mask, key, spec.key_size)
+            Q = load_keys(q, chunk, head, key, spec)
             result = from_start * dot(Q, narrow_S) + dot(tl.load(prepared.scores + matrix), U.to(K.dtype))
         else:
             result = U
             saved, is_saved = locate_state(number, key, column, spec)
             tl.store(states + saved, narrow_S, mask=is_saved)
-        store_tile(flash.head_tile(out, first, head, start, spec.chunk), result, mask, column, spec.value_size)
+        store_tile(out, result, chunk, head, column, spec.value_size)
 
         written = (tl.load(prepared.to_end + vector)[:, None] * U).to(K.dtype)
         S = S * fade_across(prepared, number, spec) + dot(tl.trans(K), written)
@@ -256,11 +289,12 @@ def step(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, memory: T
 
 def prepare(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, cu_seqlens: Tensor) -> Prepared:
     """The first half of the chunked form. q and k have been scaled already."""
-    (N, n_heads, _), n_sequences, spec = v.shape, cu_seqlens.size(0) - 1, chunk_spec(k, v)
+    (N, n_heads, _), n_sequences = v.shape, cu_seqlens.size(0) - 1
+    spec, options = plan_chunks(k, v)
     shape = N // spec.chunk + n_sequences, n_heads, spec.chunk
     prepared = Prepared(*v.new_empty(2, *shape, spec.chunk), *decay.new_empty(2, *shape))
     tensors = flash.strided(q), flash.strided(k), decay, beta, prepared
-    launch(prepare_kernel, (shape[0] * n_heads,), *tensors, cu_seqlens, n_sequences, n_heads, spec)
+    launch(prepare_kernel, (shape[0] * n_heads,), *tensors, cu_seqlens, n_sequences, n_heads, spec, **options)
     return prepared
 
 
@@ -276,9 +310,9 @@ def scan(
     states: Tensor | None = None,
 ) -> Tensor:
     """The second half. It returns y; or, if it is to fill in `states`, the corrections."""
-    out, spec = v.new_empty(v.shape), chunk_spec(k, v)
+    out, (spec, options) = v.new_empty(v.shape), plan_chunks(k, v)
     tensors = *map(flash.strided, (q, k, v)), beta, prepared, flash.strided(out), states, memory
-    launch(scan_kernel, scan_grid(v, cu_seqlens, spec), *tensors, cu_seqlens, *rows, v.size(1), spec, **scan_options(k))
+    launch(scan_kernel, scan_grid(v, cu_seqlens, spec), *tensors, cu_seqlens, *rows, v.size(1), spec, **options)
     return out
 
 
@@ -286,17 +320,13 @@ def scan_grid(v: Tensor, cu_seqlens: Tensor, spec: Spec) -> tuple[int, int]:
     return (cu_seqlens.size(0) - 1) * v.size(1), triton.cdiv(spec.value_size, spec.block_v)
 
 
-def scan_options(k: Tensor) -> dict[str, int]:
-    return {"num_warps": 8, "num_stages": 1} if _is_tight(k) else {"num_warps": 4, "num_stages": 2}
-
-
-def chunk_spec(k: Tensor, v: Tensor) -> Spec:
-    return _spec(k, v, block_v=16, chunk=16) if _is_tight(k) else _spec(k, v, block_v=32, chunk=64)
-
-
-def _is_tight(k: Tensor) -> bool:
-    """Whether the usual tiles would not fit in registers and shared memory."""
-    return needs_small_tiles(k) or k.size(2) > 128
+def plan_chunks(k: Tensor, v: Tensor) -> tuple[Spec, dict[str, int]]:
+    """The constants and the launch options that all the chunked kernels share."""
+    if needs_small_tiles(k) or k.size(2) > 128:
+        return _spec(k, v, block_v=16, chunk=16), {"num_warps": 8, "num_stages": 1}
+    # An H100's tensor cores read their operands from shared memory. Others need them in registers, so more threads.
+    is_large = hardware(k.device).shared_memory >= 227 * 1024
+    return _spec(k, v, block_v=32, chunk=64), {"num_warps": 4 if is_large else 8, "num_stages": 2}
 
 
 def _spec(k: Tensor, v: Tensor, block_v: int, chunk: int) -> Spec:
