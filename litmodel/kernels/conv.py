@@ -176,9 +176,9 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, past: Tensor | N
     return _Conv.apply(x, weight.contiguous(), None if bias is None else bias.contiguous(), past, batch)
 
 
-def state_arguments(states: Tensor | None, batch: "Batch") -> tuple[Tensor | None, Tensor | None, int]:
+def state_arguments(states: Tensor | None, batch: "Batch | None") -> tuple[Tensor | None, Tensor | None, int]:
     """What `find_state` needs: input_pos, state_rows and n_rows."""
-    if states is None:
+    if states is None or batch is None:
         return None, None, 0
     return batch.input_pos, None if batch.state_rows is None else batch.state_rows.contiguous(), states.size(0)
 

@@ -13,7 +13,6 @@ tutorials/delta-net.md goes through all this step by step.
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -306,13 +305,17 @@ def scan(
     prepared: Prepared,
     cu_seqlens: Tensor,
     memory: Tensor | None = None,
-    rows: tuple = (None, None, 0),
+    batch: "Batch | None" = None,
     states: Tensor | None = None,
 ) -> Tensor:
-    """The second half. It returns y; or, if it is to fill in `states`, the corrections."""
+    """The second half. It returns y; or, if it is to fill in `states`, the corrections.
+
+    With a `memory`, `batch` says whose each row is.
+    """
     out, (spec, options) = v.new_empty(v.shape), plan_chunks(k, v)
     tensors = *map(flash.strided, (q, k, v)), beta, prepared, flash.strided(out), states, memory
-    launch(scan_kernel, scan_grid(v, cu_seqlens, spec), *tensors, cu_seqlens, *rows, v.size(1), spec, **options)
+    sequences = cu_seqlens, *state_arguments(memory, batch)
+    launch(scan_kernel, scan_grid(v, cu_seqlens, spec), *tensors, *sequences, v.size(1), spec, **options)
     return out
 
 
@@ -324,9 +327,9 @@ def plan_chunks(k: Tensor, v: Tensor) -> tuple[Spec, dict[str, int]]:
     """The constants and the launch options that all the chunked kernels share."""
     if needs_small_tiles(k) or k.size(2) > 128:
         return _spec(k, v, block_v=16, chunk=16), {"num_warps": 8, "num_stages": 1}
-    # An H100's tensor cores read their operands from shared memory. Others need them in registers, so more threads.
-    is_large = hardware(k.device).shared_memory >= 227 * 1024
-    return _spec(k, v, block_v=32, chunk=64), {"num_warps": 4 if is_large else 8, "num_stages": 2}
+    # NVIDIA's tensor cores, but for an H100's or a B200's, need their operands in registers. That takes more threads.
+    warps = 8 if 64 * 1024 < hardware(k.device).shared_memory < 227 * 1024 else 4
+    return _spec(k, v, block_v=32, chunk=64), {"num_warps": warps, "num_stages": 2}
 
 
 def _spec(k: Tensor, v: Tensor, block_v: int, chunk: int) -> Spec:

@@ -227,7 +227,7 @@ class Differentiable(torch.autograd.Function):
         states, d_states = v.new_empty(2, n_chunks, n_heads, spec.key_size, spec.value_size)
         u = delta_rule.scan(q, k, v, beta, prepared, cu_seqlens, states=states)
 
-        dz, dv = v.new_empty(v.shape), v.new_empty(v.shape)
+        dy, dz, dv = dy.contiguous(), v.new_empty(v.shape), v.new_empty(v.shape)
         tensors = *map(flash.strided, (q, k)), beta, prepared, *map(flash.strided, (dy, dz)), d_states
         grid = delta_rule.scan_grid(v, cu_seqlens, spec)
         launch(reverse_scan_kernel, grid, *tensors, cu_seqlens, n_heads, spec, **options)

@@ -85,7 +85,7 @@ def with_triton(
     q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, memory: Tensor | None, batch: "Batch"
 ) -> Tensor | None:
     """The delta rule for the whole batch at once. It never syncs."""
-    from litmodel.kernels import conv, delta_rule, delta_rule_backward, norm  # these need Triton
+    from litmodel.kernels import delta_rule, delta_rule_backward, norm  # these need Triton
 
     key_size = k.size(2)
     if v.dtype == torch.float64 or key_size > delta_rule.LARGEST_KEY:
@@ -101,7 +101,7 @@ def with_triton(
     if memory is None:
         return delta_rule_backward.Differentiable.apply(q, k, v, decay, beta, cu_seqlens)
     prepared = delta_rule.prepare(q, k, v, decay, beta, cu_seqlens)
-    return delta_rule.scan(q, k, v, beta, prepared, cu_seqlens, memory, conv.state_arguments(memory, batch))
+    return delta_rule.scan(q, k, v, beta, prepared, cu_seqlens, memory, batch)
 
 
 def with_pytorch(

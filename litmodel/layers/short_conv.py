@@ -58,7 +58,9 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, past: Tensor | N
     for sequence in batch.spans:
         before = read_state(past, sequence, batch, empty=x.new_zeros(size - 1, channels))
         inputs = torch.cat([before, x[sequence.tokens]])
-        outputs.append(F.conv1d(inputs.T, weight, bias, groups=channels).T)
+        # As an image one pixel high, it is read where it lies. `conv1d` would first transpose it, which is slow.
+        image = inputs[None, None].movedim(-1, 1)
+        outputs.append(F.conv2d(image, weight[:, :, None], bias, groups=channels)[0, :, 0].T)
         write_state(past, sequence, batch, inputs[len(inputs) - (size - 1) :])
     return torch.cat(outputs)
 

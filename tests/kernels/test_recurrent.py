@@ -1,5 +1,6 @@
 """The kernels of the recurrent layers. Their edge cases are checked with the others', in tests/workbench."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 import pytest
@@ -7,16 +8,17 @@ import torch
 from tiny import DEVICE, assert_close, tiny_gpt, tokens
 from transformers.models.qwen3_next import modeling_qwen3_next as qwen
 
-from litmodel import KVCache
+from litmodel import GPT, Config, KVCache
 from litmodel.errors import LitModelError
-from litmodel.kernels import dispatch
+from litmodel.kernels import dispatch, recurrent
 from litmodel.kernels.cpu.replay import CpuGraph
 from litmodel.kernels.dispatch import Kernels, Unchecked
 from litmodel.kernels.probes import batch_with
 from litmodel.layers.delta_net import delta_rule
 from litmodel.layers.short_conv import causal_conv
+from litmodel.model import Batch
 
-SIZES = {"delta_key_heads": 1, "delta_value_heads": 2, "delta_key_size": 12, "delta_value_size": 20}
+SIZES = {"delta_key_heads": 1, "delta_key_size": 12, "delta_value_size": 10}
 kinds = pytest.mark.parametrize("kind", ["delta_net", "short_conv"])
 
 
@@ -42,10 +44,14 @@ def batch_of(backend, new, starts=None):
     )
 
 
-def delta_inputs(n, heads=2, size=12):
-    q, k = torch.randn(2, n, 1, size, device=DEVICE)
+def over_a_chunk(backend):
+    return 20 if backend == "triton" else 70
+
+
+def delta_inputs(n, heads=2):
+    q, k = torch.randn(2, n, 1, 12, device=DEVICE)
     decay, beta = torch.rand(2, n, heads, device=DEVICE)
-    return [q, k, torch.randn(n, heads, 20, device=DEVICE), -decay / 8, beta]
+    return [q, k, torch.randn(n, heads, 10, device=DEVICE), -decay / 8, beta]
 
 
 def by_transformers(function, *inputs, memory=None):
@@ -66,22 +72,35 @@ def dirty_cache(model, rows):
 
 
 def test_a_prompt_and_then_a_step_equal_transformers(backend):
-    inputs, memory = delta_inputs(71), torch.randn(1, 2, 12, 20, device=DEVICE)
-    prompt, step = zip(*(x.split(70) for x in inputs), strict=True)
+    n = over_a_chunk(backend)
+    inputs, memory = delta_inputs(n + 1), torch.randn(1, 2, 12, 10, device=DEVICE)
+    prompt, step = zip(*(x.split(n) for x in inputs), strict=True)
     y, after_prompt = by_transformers(qwen.torch_chunk_gated_delta_rule, *prompt, memory=memory)
-    assert_close((delta_rule(*prompt, memory, batch_of(backend, [70], [3])), memory), (y, after_prompt))
+    assert_close((delta_rule(*prompt, memory, batch_of(backend, [n], [3])), memory), (y, after_prompt))
     y, after_step = by_transformers(qwen.torch_recurrent_gated_delta_rule, *step, memory=after_prompt)
-    assert_close((delta_rule(*step, memory, batch_of(backend, [1], [73])), memory), (y, after_step))
+    assert_close((delta_rule(*step, memory, batch_of(backend, [1], [n + 3])), memory), (y, after_step))
 
 
 def test_packed_gradients_equal_those_of_transformers_for_each_row(backend):
     if backend == "native":
         pytest.skip("the CPU kernels have no backward pass")
-    inputs, lengths = [x.requires_grad_() for x in delta_inputs(73)], [3, 70]
+    lengths = [3, over_a_chunk(backend)]
+    inputs = [x.requires_grad_() for x in delta_inputs(sum(lengths))]
     rows = zip(*(x.split(lengths) for x in inputs), strict=True)
     theirs = torch.cat([by_transformers(qwen.torch_chunk_gated_delta_rule, *row)[0] for row in rows])
     ours, dy = delta_rule(*inputs, None, batch_of(backend, lengths)), torch.randn_like(theirs)
     assert_close(ours, theirs)
+    assert_close(torch.autograd.grad(ours, inputs, dy), torch.autograd.grad(theirs, inputs, dy))
+
+
+def test_one_key_that_is_written_again_and_again_keeps_the_gradients_right(backend):
+    if backend == "native":
+        pytest.skip("the CPU kernels have no backward pass")
+    n = over_a_chunk(backend)
+    q, k, v, decay, beta = delta_inputs(n, heads=1)
+    inputs = [x.requires_grad_() for x in (q, k[:1].repeat(n, 1, 1), v, decay / 100, 1 - beta / 10)]
+    theirs, _ = by_transformers(qwen.torch_recurrent_gated_delta_rule, *inputs)
+    ours, dy = delta_rule(*inputs, None, batch_of(backend, [n])), torch.randn_like(theirs)
     assert_close(torch.autograd.grad(ours, inputs, dy), torch.autograd.grad(theirs, inputs, dy))
 
 
@@ -119,12 +138,11 @@ def test_packed_and_cached_both_equal_each_sequence_alone(kind, kernels):
 
 @kinds
 def test_training_gives_the_gradients_of_the_source(kind, kernels):
-    model, idx, dy = recurrent_gpt(kind, "torch").requires_grad_(), tokens(2, 19), torch.randn(2, 19, 61, device=DEVICE)
+    model, idx, dy = recurrent_gpt(kind, "torch").requires_grad_(), tokens(2, 9), torch.randn(2, 9, 61, device=DEVICE)
     expected = torch.autograd.grad(model(idx), list(model.parameters()), dy)
     model.kernels = kernels
-    torch.testing.assert_close(
-        torch.autograd.grad(model(idx), list(model.parameters()), dy), expected, atol=2e-4, rtol=1e-4
-    )
+    for ours, theirs in zip(torch.autograd.grad(model(idx), list(model.parameters()), dy), expected, strict=True):
+        assert_close(ours / theirs.abs().max(), theirs / theirs.abs().max())  # they differ widely in size
 
 
 @kinds
@@ -159,11 +177,46 @@ def test_a_row_that_the_cache_lacks_is_refused(kind, state_rows, cause):
         model(tokens(3, 2).cpu(), kv_cache=cache, state_rows=state_rows)
 
 
+@pytest.mark.parametrize("new", [[1, 1], [3, 2]], ids=["decode", "prefill"])
+def test_on_a_gpu_a_row_that_the_cache_lacks_touches_no_memory(new):
+    """The host cannot look at the rows there, so this calls the kernels as they would be called."""
+    conv = pytest.importorskip("litmodel.kernels.conv")
+    batch = replace(batch_of("triton", new, [5, 5]), state_rows=torch.tensor([-1, 2], device=DEVICE))
+    memory, past = torch.zeros(4, 2, 12, 10, device=DEVICE), torch.zeros(4, 3, 8, device=DEVICE)
+    recurrent.with_triton(*delta_inputs(sum(new)), memory[1:3], batch)
+    conv.causal_conv(past.new_ones(sum(new), 8), past.new_ones(8, 1, 4), None, past[1:3], batch)
+    assert not memory.any() and not past.any()
+
+
+@pytest.mark.parametrize(
+    ("n_tokens", "expected"),
+    [(1, ["conv", "step"]), (2048, ["conv", "rms_norm", "rms_norm", "prepare", "scan"])],
+    ids=["decode", "prefill"],
+)
+@torch.no_grad()
+def test_a_layer_never_syncs_and_has_nothing_baked_in(n_tokens, expected, monkeypatch):
+    """Meta tensors have no values, so no position or row can reach the host, a grid or a scalar."""
+    triton, launched = pytest.importorskip("triton"), []
+    with torch.device("meta"):
+        model = GPT(Config(n_layer=1, n_embd=64, n_head=16, recurrent="delta_net", delta_value_heads=48))
+    model.to("meta", torch.bfloat16).kernels = "triton"
+    idx, rows = (torch.empty(shape, dtype=torch.long, device="meta") for shape in [(1, n_tokens), (1,)])
+    batch = replace(Batch.gather(model, idx, idx, kv_cache=model.make_kv_cache(4, 8)), state_rows=rows)
+    x = torch.empty(n_tokens, 64, dtype=torch.bfloat16, device="meta")
+    with pytest.importorskip("litmodel.kernels.compile_only").compile_for("sm_90"), monkeypatch.context() as patch:
+        patch.setattr(triton.JITFunction, "run", lambda kernel, *_, **__: launched.append(kernel.__name__))
+        model.blocks[0].attn(x, batch)
+    assert launched == [f"{name}_kernel" for name in [*expected, "rms_norm"]]
+
+    with pytest.raises((RuntimeError, NotImplementedError), match="meta"):  # so the check can fail
+        model.blocks[0].attn(x, replace(batch, kernels=Kernels()))
+
+
 def test_the_chunks_keep_only_their_inputs_and_one_memory_each():
     inputs, kept = [x.requires_grad_() for x in delta_inputs(256)], []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()), lambda _: None):
         delta_rule(*inputs, None, batch_of("fallback", [256]))
-    assert 0 < sum(kept) <= sum(x.numel() for x in inputs) + 4 * (2 * 12 * 20)
+    assert 0 < sum(kept) <= sum(x.numel() for x in inputs) + 4 * (2 * 12 * 10)
 
 
 def test_autocast_does_not_round_the_chunks():

@@ -13,6 +13,7 @@ from litmodel.layers import delta_net, short_conv
 
 # The kernels are the same for any number of heads, and for a gradient the source keeps each head's S at every token.
 _KEY_HEADS = 2
+_CPU_CHANNELS = 300  # in fp64, PyTorch convolves them one by one
 _ROWS = [2, 0, 1]
 
 
@@ -20,6 +21,7 @@ def causal_conv(
     random: Random, channels: int, size: int, stored: torch.dtype, bias: bool, cached: bool, decoding: bool
 ) -> Probe:
     where = _where(random, cached, decoding)
+    channels = min(channels, _CPU_CHANNELS) if random.device.type == "cpu" else channels
     x = random.normal(len(where["input_pos"]), channels)
     parameters = [random.normal(channels, 1, size, dtype=stored)] + [random.normal(channels, dtype=stored)] * bias
     before = random.normal(len(_ROWS), size - 1, channels)

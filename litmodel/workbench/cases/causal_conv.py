@@ -45,7 +45,7 @@ CASES = Cases(
         Case("LFM2-350M, 8 x 1k", _conv, new=[1024] * 8, channels=1024, size=3),
     ],
     laptop=[
-        Case("0.8B, 1 token", _conv, new=[1], cached=[100], channels=6144),
-        Case("0.8B, 128 tokens", _conv, new=[128], cached=[100], channels=6144),
+        Case("6k wide, 1 token", _conv, new=[1], cached=[100], channels=6144),
+        Case("6k wide, 128 tokens", _conv, new=[128], cached=[100], channels=6144),
     ],
 )

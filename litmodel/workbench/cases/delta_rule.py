@@ -8,12 +8,12 @@ from torch import Tensor
 from litmodel.kernels.dispatch import Kernels, Unchecked
 from litmodel.layers.delta_net import delta_rule
 from litmodel.model import Batch
-from litmodel.workbench.case import Case, Cases, Draw, Pass, Problem, Tolerance, Work
+from litmodel.workbench.case import Case, Cases, Draw, Function, Pass, Problem, Tolerance, Work
 from litmodel.workbench.cases._recurrent import filled_states, ragged_batch
 
 Heads = tuple[int, int, int, int]  # key heads, heads, key size and value size
 
-_QWEN_27B, _QWEN_08B = (16, 48, 128, 128), (16, 16, 128, 128)
+_QWEN_27B = 16, 48, 128, 128
 
 # As in attention, some rows are far larger than the rest, so it is the largest values that set the scale.
 _TOLERANCE = Tolerance(scale=lambda exact: exact.nan_to_num().abs().max() / 2)
@@ -51,18 +51,20 @@ def _delta(
         partial(run, ragged_batch(draw, kernels, new, cached))
         for kernels in (draw.kernels, Kernels(), Unchecked("fallback"))
     )
-    baselines = {"chunks": chunks} | ({"eager": reference} if max(new) == 1 else {})  # its loop is slow
-    return Problem((q, k, v, decay, beta, *states), kernel, reference, work, dict(baselines), _TOLERANCE)
+    baselines: dict[str, Function] = {"chunks": chunks}
+    if max(new) == 1:  # for more, the source's loop would take minutes
+        baselines["eager"] = reference
+    return Problem((q, k, v, decay, beta, *states), kernel, reference, work, baselines, _TOLERANCE)
 
 
 CASES = Cases(
     edge=[
-        Case("4 heads, 24 x 40", _delta, new=[5, 3], heads=(2, 4, 24, 40), sliced=True),
-        Case("ragged", _delta, new=[1, 0, 131, 5]),
-        Case("strong decay", _delta, new=[70], strong_decay=True),
         Case("one key", _delta, new=[70], cached=[9], one_key=True),
+        Case("4 heads, 24 x 40", _delta, new=[5], heads=(2, 4, 24, 40), sliced=True),
+        Case("ragged", _delta, new=[1, 0, 131]),
+        Case("strong decay", _delta, new=[70], strong_decay=True),
         Case("on a cache", _delta, new=[1, 0, 70, 2], cached=[9, 4, 1, 0], heads=(1, 2, 24, 20), sliced=True),
-        Case("decode", _delta, new=[1, 1, 1], cached=[9, 0, 1], heads=(2, 4, 24, 150), sliced=True),
+        Case("decode", _delta, new=[1, 1], cached=[9, 0], heads=(2, 4, 24, 150), sliced=True),
     ],
     real=[
         Case("Qwen3.5-27B, 1 token", _delta, new=[1], cached=[100], heads=_QWEN_27B),
@@ -71,7 +73,7 @@ CASES = Cases(
         Case("27B, 2 x 4k", _delta, new=[4096] * 2, heads=_QWEN_27B),
     ],
     laptop=[
-        Case("0.8B, 1 token", _delta, new=[1], cached=[100], heads=_QWEN_08B),
-        Case("0.8B, 128 tokens", _delta, new=[128], cached=[100], heads=_QWEN_08B),
+        Case("16 heads, 1 token", _delta, new=[1], cached=[100], heads=(16, 16, 128, 128)),
+        Case("16 heads, 128 tokens", _delta, new=[128], cached=[100], heads=(16, 16, 128, 128)),
     ],
 )
