@@ -1,10 +1,10 @@
-"""Attention for one query a sequence, against a cache (Flash-Decoding).
+"""Attention for one query a sequence, or a few, against a cache (Flash-Decoding).
 
     y = Σ_j softmax_j(cap(q · k_j * scale)) v_j        over  p - window < j <= p  and  j < input_pos_maxp1
 
-All the time goes into reading the cache, so the heads of a query group are the rows of one tile, and read their
-key/value head once. A small batch would leave most of a GPU idle, so the keys are split among several programs, and a
-second kernel weighs each split's y_i by its share of the softmax's denominator:
+All the time goes into reading the cache, so the heads of a query group, of all a sequence's queries, are the rows of
+one tile, and read their key/value head once. A small batch would leave most of a GPU idle, so the keys are split among
+several programs, and a second kernel weighs each split's y_i by its share of the softmax's denominator:
 
     y = Σ_i 2^lse_i y_i / Σ_i 2^lse_i
 
@@ -19,64 +19,102 @@ from torch import Tensor
 from litmodel.kernels import flash
 from litmodel.kernels.launch import hardware, launch
 
-MAX_SPLITS = 64  # the merge holds all of a head's splits in registers
+MAX_SPLITS = 64  # the merge holds all the splits in registers
+MAX_CHANNELS = 128  # and of each, up to this many of a head's channels
 
 
-@triton.jit(do_not_specialize=["input_pos", "maxp1", "maxp1_stride", "page_table", "table_stride"])
+@triton.jit
+def find_queries(cu_seqlens: tl.tensor, sequence: tl.tensor, MOST: tl.constexpr) -> tl.tuple:
+    """A sequence's first token, and how many it has. One with more than MOST is not for us, and counts as empty."""
+    if cu_seqlens is None:
+        first, n_queries = sequence, 1
+    else:
+        first = tl.load(cu_seqlens + sequence).to(tl.int32)
+        n_queries = tl.load(cu_seqlens + sequence + 1).to(tl.int32) - first
+        n_queries = tl.where(n_queries > MOST, 0, n_queries)
+    return first, n_queries
+
+
+@triton.jit(do_not_specialize=["cu_seqlens", "input_pos", "maxp1", "maxp1_stride", "page_table", "table_stride"])
 def decode_kernel(
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
-    partial: tl.tensor,  # (S, n_head, splits, head_size)
-    lse: tl.tensor,  # (S, n_head, splits)
+    y: tl.tuple,
+    sinks: tl.tensor,
+    partial: tl.tensor,  # (S, MOST, n_head, splits, head_size), or None if there is a single split
+    lse: tl.tensor,  # (S, MOST, n_head, splits)
+    cu_seqlens: tl.tensor,
     input_pos: tl.tensor,
     maxp1: tl.tensor,
     maxp1_stride: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
+    MOST: tl.constexpr,
     spec: tl.constexpr,
 ) -> None:
     sequence, split, n_splits = tl.program_id(0), tl.program_id(2), tl.num_programs(2)
-    tiles_a_group: tl.constexpr = (spec.group + spec.block_q - 1) // spec.block_q  # 1, unless the group is huge
+    tiles_a_group: tl.constexpr = (MOST * spec.group + spec.block_q - 1) // spec.block_q  # 1, unless the group is large
     kv_head, tile = tl.program_id(1) // tiles_a_group, tl.program_id(1) % tiles_a_group
-    member = tile * spec.block_q + tl.arange(0, spec.block_q)
-    head = kv_head * spec.group + member
-    mask = member < spec.group
+    first, n_queries = find_queries(cu_seqlens, sequence, MOST)
+    if tile * spec.block_q >= n_queries * spec.group:
+        return
 
-    # Only the keys that the query sees are shared out, in whole tiles, so the size of the cache costs nothing.
-    position = tl.load(input_pos + sequence).to(tl.int32)
-    first = flash.window_start(position, spec)
-    last = tl.minimum(position + 1, tl.load(maxp1 + sequence * maxp1_stride).to(tl.int32))
-    share = tl.cdiv(tl.maximum(last - first, 0), n_splits * spec.block_k) * spec.block_k
-    start = first + split * share
-    end = tl.minimum(start + share, last)
+    row = tile * spec.block_q + tl.arange(0, spec.block_q)
+    mask = row < n_queries * spec.group
+    query = tl.minimum(row // spec.group, n_queries - 1)  # spare rows repeat the last query
+    head = kv_head * spec.group + row % spec.group
+    position = tl.load(input_pos + first + query).to(tl.int32)
 
-    queries = flash.load_heads(flash.select(q, sequence, head).pointer, mask, spec)
+    # Only the keys that the queries see are shared out, in whole tiles, so the size of the cache costs nothing.
+    keys_start = flash.window_start(tl.min(position), spec)
+    keys_end = tl.minimum(tl.max(position) + 1, tl.load(maxp1 + sequence * maxp1_stride).to(tl.int32))
+    share = tl.cdiv(tl.maximum(keys_end - keys_start, 0), n_splits * spec.block_k) * spec.block_k
+    start = keys_start + split * share
+    end = tl.minimum(start + share, keys_end)
+
+    queries = flash.load_heads(flash.select(q, first + query, head).pointer, mask, spec)
     kv = flash.select_kv(k, v, sequence, kv_head, page_table, table_stride)
-    positions = tl.full((spec.block_q,), position, tl.int32)
-    state = flash.attend(flash.start_softmax(spec), queries, positions, kv, start, end, spec, EDGE=True)
+    state = flash.start_softmax(sinks, head, split == 0, spec)
+    state = flash.attend(state, queries, position, kv, start, end, spec, EDGE=True)
 
     output, row_lse = flash.finish_softmax(state)
-    row = (sequence.to(tl.int64) * spec.n_head + head) * n_splits + split
-    flash.store_heads(partial + row * spec.head_size, output, mask, spec)
-    if lse is not None:
-        tl.store(lse + row, row_lse, mask=mask)
+    if partial is None:
+        flash.store_heads(flash.select(y, first + query, head).pointer, output, mask, spec)
+    else:
+        place = ((sequence.to(tl.int64) * MOST + query) * spec.n_head + head) * n_splits + split
+        flash.store_heads(partial + place * spec.head_size, output, mask, spec)
+        tl.store(lse + place, row_lse, mask=mask)
 
 
-@triton.jit(do_not_specialize=["n_splits"])
+@triton.jit(do_not_specialize=["cu_seqlens", "n_splits"])
 def merge_kernel(
-    partial: tl.tensor, lse: tl.tensor, y: tl.tensor, n_splits: tl.tensor, SPLITS: tl.constexpr, spec: tl.constexpr
+    partial: tl.tensor,
+    lse: tl.tensor,
+    y: tl.tuple,
+    cu_seqlens: tl.tensor,
+    n_splits: tl.tensor,
+    SPLITS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    MOST: tl.constexpr,
+    spec: tl.constexpr,
 ) -> None:
-    """One program a sequence and head. A split with no keys holds zeros and the lowest lse, so it counts for none."""
-    head, split = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS)
-    row = head * n_splits + split
-    mask = split < n_splits
-    row_lse = tl.load(lse + row, mask=mask, other=float("-inf"))
+    """A program takes one head of one query. A split with no keys has zeros and the lowest lse, and counts for none."""
+    sequence, query, head = tl.program_id(0) // MOST, tl.program_id(0) % MOST, tl.program_id(1)
+    first, n_queries = find_queries(cu_seqlens, sequence, MOST)
+    if query >= n_queries:
+        return
+
+    split = tl.arange(0, SPLITS)
+    place = (tl.program_id(0).to(tl.int64) * spec.n_head + head) * n_splits + split
+    row_lse = tl.load(lse + place, mask=split < n_splits, other=float("-inf"))
     weight = tl.exp2(row_lse - tl.max(row_lse))
-    outputs = flash.load_heads(partial + row * spec.head_size, mask, spec)
+
+    channel = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
+    mask = (split < n_splits)[:, None] & (channel < spec.head_size)
+    outputs = tl.load(partial + place[:, None] * spec.head_size + channel, mask=mask, other=0.0)
     merged = tl.sum(outputs * weight[:, None], 0) / tl.sum(weight)
-    channel = tl.arange(0, spec.block_d)
-    tl.store(y + head * spec.head_size + channel, merged, mask=channel < spec.head_size)
+    tl.store(flash.select(y, first + query, head).pointer + channel, merged, mask=channel < spec.head_size)
 
 
 def decode_attention(
@@ -90,6 +128,7 @@ def decode_attention(
     scale: float,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
     n_splits: int | None = None,
 ) -> Tensor:
     """Attention for the newest token of each of S sequences. Returns (S, n_head, head_size), and never syncs.
@@ -100,27 +139,48 @@ def decode_attention(
         input_pos: (S,), each query's slot in its sequence.
         input_pos_maxp1: (S,); no slot from there on is read. 0 marks a row of padding, which gives zeros.
         page_table: (S, pages), the cache rows that make up each sequence. Default: sequence s is row s.
+        sinks: (n_head,), a score that each head adds to its softmax, for a key whose value is zero.
         n_splits: How many programs share a sequence's keys. Default: enough for two on each multiprocessor.
     """
-    (S, n_head, head_size), (_, n_groups, row_length, _) = q.shape, k.shape
-    group, tiles = n_head // n_groups, flash.choose_tiles("decode", q)
-    tiles = tiles._replace(queries=min(tiles.queries, max(16, triton.next_power_of_2(group))))  # a dot needs 16 rows
-    tiles_a_sequence = n_groups * triton.cdiv(group, tiles.queries)
-    if n_splits is None:
-        capacity = row_length * (1 if page_table is None else page_table.size(1))
-        wanted = 2 * hardware(q.device).multiprocessors // (S * tiles_a_sequence)
-        n_splits = max(1, min(wanted, triton.cdiv(min(capacity, window or capacity), tiles.keys), MAX_SPLITS))
+    y, where = q.new_empty(q.shape), flash.Where(None, input_pos, input_pos_maxp1, page_table)
+    rule = flash.Rule(scale, window, softcap)
+    decode_into(y, q, k, v, flash.checked_sinks(sinks, q), where, rule, n_splits=n_splits)
+    return flash.NoGradient.apply(y, q, k, v, sinks) if flash.needs_grad(q, k, v, sinks) else y
 
-    y = q.new_empty(q.shape)
-    partial, lse = y, None  # a single split is the answer
+
+def decode_into(
+    y: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    where: flash.Where,
+    rule: flash.Rule,
+    most_queries: int = 1,
+    n_splits: int | None = None,
+) -> None:
+    """Write the rows of y of the sequences with up to `most_queries` queries. With no cu_seqlens, each has one."""
+    (N, n_head, head_size), (_, n_groups, row_length, _) = q.shape, k.shape
+    S = N if where.cu_seqlens is None else where.cu_seqlens.size(0) - 1
+    group, tiles = n_head // n_groups, flash.choose_tiles("decode", q)
+    rows = max(16, triton.next_power_of_2(most_queries * group))  # tensor cores take at least 16
+    tiles = tiles._replace(queries=min(tiles.queries, rows))
+    if n_splits is None:
+        capacity = row_length * (1 if where.page_table is None else where.page_table.size(1))
+        key_tiles = triton.cdiv(min(capacity, rule.window or capacity), tiles.keys)
+        busy_tiles = S * n_groups * triton.cdiv(min(triton.cdiv(N, S), most_queries) * group, tiles.queries)
+        n_splits = max(1, min(2 * hardware(q.device).multiprocessors // busy_tiles, key_tiles, MAX_SPLITS))
+
+    partial = lse = None
     if n_splits > 1:
-        partial = q.new_empty(S, n_head, n_splits, head_size, dtype=torch.float32)
-        lse = q.new_empty(S, n_head, n_splits, dtype=torch.float32)
-    grid = (S, tiles_a_sequence, n_splits)
-    lengths = (input_pos, *flash.with_stride(input_pos_maxp1), *flash.with_stride(page_table))
-    constants = flash.constants(q, k, flash.Rule(scale, window, softcap), tiles, paged=page_table is not None)
-    launch(decode_kernel, grid, *map(flash.strided, (q, k, v)), partial, lse, *lengths, **constants)
+        partial = q.new_empty(S, most_queries, n_head, n_splits, head_size, dtype=torch.float32)
+        lse = q.new_empty(S, most_queries, n_head, n_splits, dtype=torch.float32)
+    grid = S, n_groups * triton.cdiv(most_queries * group, tiles.queries), n_splits
+    tensors = *map(flash.strided, (q, k, v, y)), sinks, partial, lse
+    constants = flash.constants(q, k, rule, tiles, paged=where.page_table is not None)
+    launch(decode_kernel, grid, *tensors, *where.arguments(), MOST=most_queries, **constants)
     if n_splits > 1:
-        padded = triton.next_power_of_2(n_splits)
-        launch(merge_kernel, (S * n_head,), partial, lse, y, n_splits, SPLITS=padded, spec=constants["spec"])
-    return flash.NoGradient.apply(y, q, k, v) if flash.needs_grad(q, k, v) else y
+        splits, channels = triton.next_power_of_2(n_splits), min(triton.next_power_of_2(head_size), MAX_CHANNELS)
+        grid = S * most_queries, n_head, triton.cdiv(head_size, channels)
+        constants = {"SPLITS": splits, "CHANNELS": channels, "MOST": most_queries, "spec": constants["spec"]}
+        launch(merge_kernel, grid, partial, lse, flash.strided(y), where.cu_seqlens, n_splits, **constants)

@@ -7,6 +7,8 @@ softmax(s) v needs no row of scores s in memory. Walk the keys a tile at a time,
 When a tile raises the max, the sum and acc are rescaled by 2^(old max - new max). At the end the output is
 acc / running_sum, and lse = running_max + log2(running_sum) is the log of the softmax's denominator.
 Scores are in base 2, as exp2 is one instruction.
+
+An attention sink is one more key, with a learned score and a value of zero. The state starts from having seen it.
 """
 
 import math
@@ -22,6 +24,7 @@ from litmodel.kernels.launch import hardware
 
 # The running max before any key. With -inf, a tile in which a query sees nothing would give 2^(-inf + inf) = NaN.
 LOWEST = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Tiles(NamedTuple):
@@ -77,6 +80,21 @@ class Rule(NamedTuple):
     scale: float
     window: int | None
     softcap: float | None
+
+
+class Where(NamedTuple):
+    """Where a batch's queries and keys are. `prefill_attention` explains each field."""
+
+    cu_seqlens: Tensor | None
+    input_pos: Tensor | None = None
+    input_pos_maxp1: Tensor | None = None
+    page_table: Tensor | None = None
+
+    def arguments(self) -> tuple[Tensor | int | None, ...]:
+        """As the kernels take them, with the step from one sequence's entry to the next after each of the last two."""
+        maxp1_stride = 0 if self.input_pos_maxp1 is None else self.input_pos_maxp1.stride(0)
+        table_stride = 0 if self.page_table is None else self.page_table.stride(0)
+        return self.cu_seqlens, self.input_pos, self.input_pos_maxp1, maxp1_stride, self.page_table, table_stride
 
 
 class Spec(NamedTuple):
@@ -136,20 +154,22 @@ def strided(x: Tensor) -> Strided:
     return Strided(x, x.stride(0), x.stride(1), x.stride(2 if x.ndim == 4 else 0))
 
 
-def with_stride(table: Tensor | None) -> tuple[Tensor | None, int]:
-    """A tensor with an entry, or a row, for each sequence; and the step from one sequence's to the next."""
-    return table, 0 if table is None else table.stride(0)
+def checked_sinks(sinks: Tensor | None, q: Tensor) -> Tensor | None:
+    """The kernels read one sink for each head, side by side."""
+    if sinks is not None and sinks.numel() != q.size(1):
+        raise LitModelError(f"There must be one sink for each of the {q.size(1)} heads, not {sinks.numel()}.")
+    return None if sinks is None else sinks.flatten().contiguous()
 
 
-def needs_grad(*inputs: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+def needs_grad(*inputs: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
 class NoGradient(torch.autograd.Function):
     """Passes y on, and raises in a backward pass that would otherwise leave attention's inputs out in silence."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, y: Tensor, *inputs: Tensor | None) -> Tensor:
         return y.detach()
 
     @staticmethod
@@ -278,10 +298,15 @@ def find_tile(cu_seqlens: tl.tensor, n_sequences: tl.tensor, tile: tl.tensor, TI
 
 
 @triton.jit
-def start_softmax(spec: tl.constexpr) -> tl.tuple:
-    """(running_max, running_sum, acc) before any key."""
+def start_softmax(sinks: tl.tensor, head: tl.tensor, is_first: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """(running_max, running_sum, acc) before any key. Of the programs that share a query, the first counts its sink."""
     running_max = tl.full((spec.block_q,), LOWEST, tl.float32)
-    return running_max, tl.zeros_like(running_max), zero_heads(spec.block_q, spec)
+    running_sum = tl.zeros_like(running_max)
+    if sinks is not None:
+        sink = tl.where(is_first, tl.load(sinks + head).to(tl.float32) * LOG2_E, float("-inf"))
+        running_max = tl.maximum(running_max, sink)
+        running_sum = tl.exp2(sink - running_max)
+    return running_max, running_sum, zero_heads(spec.block_q, spec)
 
 
 @triton.jit

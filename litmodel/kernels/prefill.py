@@ -17,7 +17,7 @@ from torch.autograd.function import once_differentiable
 
 from litmodel.kernels import flash
 from litmodel.kernels.launch import launch
-from litmodel.kernels.prefill_backward import prefill_backward
+from litmodel.kernels.prefill_backward import prefill_backward, sinks_backward
 
 
 # Triton would compile anew whenever one of these changed between being 1, a multiple of 16, and neither.
@@ -31,6 +31,7 @@ from litmodel.kernels.prefill_backward import prefill_backward
         "table_stride",
         "n_sequences",
         "N",
+        "skip_up_to",
     ]
 )
 def prefill_kernel(
@@ -38,6 +39,7 @@ def prefill_kernel(
     k: tl.tuple,
     v: tl.tuple,
     y: tl.tuple,
+    sinks: tl.tensor,
     lse: tl.tensor,
     cu_seqlens: tl.tensor,
     input_pos: tl.tensor,
@@ -47,6 +49,7 @@ def prefill_kernel(
     table_stride: tl.tensor,
     n_sequences: tl.tensor,
     N: tl.tensor,
+    skip_up_to: tl.tensor,
     CACHED: tl.constexpr,
     spec: tl.constexpr,
 ) -> None:
@@ -54,7 +57,7 @@ def prefill_kernel(
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     tile, head = program // spec.n_head, program % spec.n_head
     sequence, first, length, start = flash.find_tile(cu_seqlens, n_sequences, tile, spec.block_q)
-    if start >= length:
+    if (start >= length) | (length <= skip_up_to):
         return
 
     index = start + tl.arange(0, spec.block_q)
@@ -70,7 +73,7 @@ def prefill_kernel(
     kv = flash.select_kv(k, v, sequence if CACHED else first, head // spec.group, page_table, table_stride)
     queries = flash.load_heads(flash.head_tile(q, first, head, start, spec.block_q), mask, spec)
     window_edge, inner, diagonal, end = flash.key_parts(lowest, highest, end, spec)
-    state = flash.start_softmax(spec)
+    state = flash.start_softmax(sinks, head, True, spec)
     if spec.window is not None:
         state = flash.attend(state, queries, position, kv, window_edge, inner, spec, EDGE=True)
     state = flash.attend(state, queries, position, kv, inner, diagonal, spec, EDGE=False)
@@ -94,6 +97,7 @@ def prefill_attention(
     scale: float,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Causal attention for the N tokens of S sequences. Returns (N, n_head, head_size), and never syncs.
 
@@ -106,47 +110,57 @@ def prefill_attention(
         input_pos: (N,), each query's slot in its sequence.
         input_pos_maxp1: (S,); no slot from there on is read.
         page_table: (S, pages), the cache rows that make up each sequence. Default: sequence s is row s.
+        sinks: (n_head,), a score that each head adds to its softmax, for a key whose value is zero.
     """
-    rule, needs_grad = flash.Rule(scale, window, softcap), flash.needs_grad(q, k, v)
-    if k.ndim == 4:
-        y = _forward(q, k, v, cu_seqlens, rule, input_pos, input_pos_maxp1, page_table)
-        return flash.NoGradient.apply(y, q, k, v) if needs_grad else y
-    return _Differentiable.apply(q, k, v, cu_seqlens, rule) if needs_grad else _forward(q, k, v, cu_seqlens, rule)
+    rule, needs_grad = flash.Rule(scale, window, softcap), flash.needs_grad(q, k, v, sinks)
+    is_cached, sinks = k.ndim == 4, flash.checked_sinks(sinks, q)
+    if needs_grad and not is_cached:
+        return _Differentiable.apply(q, k, v, sinks, cu_seqlens, rule)
+    where = flash.Where(cu_seqlens, input_pos, input_pos_maxp1, page_table) if is_cached else flash.Where(cu_seqlens)
+    y = q.new_empty(q.shape)
+    prefill_into(y, q, k, v, sinks, where, rule)
+    return flash.NoGradient.apply(y, q, k, v, sinks) if needs_grad else y
 
 
-def _forward(
+def prefill_into(
+    y: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    cu_seqlens: Tensor,
+    sinks: Tensor | None,
+    where: flash.Where,
     rule: flash.Rule,
-    input_pos: Tensor | None = None,
-    maxp1: Tensor | None = None,
-    page_table: Tensor | None = None,
     lse: Tensor | None = None,
-) -> Tensor:
-    (N, n_head, _), S = q.shape, cu_seqlens.size(0) - 1
-    y, tiles = q.new_empty(q.shape), flash.choose_tiles("prefill", q)
+    skip_up_to: int = 0,
+) -> None:
+    """Write the rows of y, and of any lse, of the sequences that have more than `skip_up_to` queries."""
+    assert where.cu_seqlens is not None
+    (N, n_head, _), S = q.shape, where.cu_seqlens.size(0) - 1
+    tiles = flash.choose_tiles("prefill", q)
     grid = ((triton.cdiv(N, tiles.queries) + S) * n_head,)
-    lengths = (cu_seqlens, input_pos, *flash.with_stride(maxp1), *flash.with_stride(page_table), S, N)
-    constants = flash.constants(q, k, rule, tiles, paged=page_table is not None)
-    launch(prefill_kernel, grid, *map(flash.strided, (q, k, v, y)), lse, *lengths, CACHED=k.ndim == 4, **constants)
-    return y
+    tensors = *map(flash.strided, (q, k, v, y)), sinks, lse
+    constants = flash.constants(q, k, rule, tiles, paged=where.page_table is not None)
+    launch(prefill_kernel, grid, *tensors, *where.arguments(), S, N, skip_up_to, CACHED=k.ndim == 4, **constants)
 
 
 class _Differentiable(torch.autograd.Function):
     """Saves one number a query and head, from which the backward pass rebuilds the attention weights."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, rule: flash.Rule) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, cu_seqlens: Tensor, rule: flash.Rule
+    ) -> Tensor:
+        y = q.new_empty(q.shape)
         lse = q.new_empty(q.size(1), q.size(0), dtype=torch.float32)  # (n_head, N)
-        y = _forward(q, k, v, cu_seqlens, rule, lse=lse)
-        ctx.save_for_backward(q, k, v, y, lse, cu_seqlens)
+        prefill_into(y, q, k, v, sinks, flash.Where(cu_seqlens), rule, lse)
+        ctx.save_for_backward(q, k, v, sinks, y, lse, cu_seqlens)
         ctx.rule = rule
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, y, lse, cu_seqlens = ctx.saved_tensors
-        return *prefill_backward(q, k, v, y, dy, lse, cu_seqlens, ctx.rule), None, None
+        q, k, v, sinks, y, lse, cu_seqlens = ctx.saved_tensors
+        dq, dk, dv, delta = prefill_backward(q, k, v, y, dy, lse, cu_seqlens, ctx.rule)
+        d_sinks = sinks_backward(sinks, lse, delta) if ctx.needs_input_grad[3] else None
+        return dq, dk, dv, d_sinks, None, None

@@ -6,7 +6,11 @@ where delta = Σ y * dy over a head's channels, and soft-capping multiplies ds b
 
 dq sums over keys, while dk and dv sum over queries, so there are two kernels, each owning the tile that it writes.
 That computes p twice, but needs no atomics, and gives the same bits every run.
+
+A sink is counted in lse, so neither kernel needs to know of it. Its own gradient is ds for a key whose v is zero.
 """
+
+import math
 
 import torch
 import triton
@@ -128,11 +132,12 @@ def dkdv_kernel(
 
 def prefill_backward(
     q: Tensor, k: Tensor, v: Tensor, y: Tensor, dy: Tensor, lse: Tensor, cu_seqlens: Tensor, rule: flash.Rule
-) -> tuple[Tensor, Tensor, Tensor]:
-    """dq, dk and dv, given the forward pass's output y, its (n_head, N) lse, and the gradient dy of y."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """dq, dk, dv and delta, given the forward pass's output y, its (n_head, N) lse, and the gradient dy of y."""
     (N, n_head, _), S = q.shape, cu_seqlens.size(0) - 1
     dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
-    shared = (lse, torch.empty_like(lse), cu_seqlens, S, N)  # the first kernel fills delta in for the second
+    delta = torch.empty_like(lse)  # the first kernel fills it in for the second
+    shared = lse, delta, cu_seqlens, S, N
 
     tiles = flash.choose_tiles("dq", q)
     grid = ((triton.cdiv(N, tiles.queries) + S) * n_head,)
@@ -141,4 +146,10 @@ def prefill_backward(
     tiles = flash.choose_tiles("dkdv", q)
     grid = ((triton.cdiv(N, tiles.keys) + S) * k.size(1),)
     launch(dkdv_kernel, grid, *map(flash.strided, (q, k, v, dy, dk, dv)), *shared, **flash.constants(q, k, rule, tiles))
-    return dq, dk, dv
+    return dq, dk, dv, delta
+
+
+def sinks_backward(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+    """Each head's sum of ds over its queries. There is one number a query and head, so PyTorch is fast enough."""
+    p = torch.exp2(sinks.float()[:, None] * math.log2(math.e) - lse)
+    return -(p * delta).sum(dim=1).to(sinks.dtype)

@@ -46,9 +46,14 @@ class Where(NamedTuple):
 
 
 def through_the_model(kernels: Kernels, where: Where, rule: dict[str, Any]) -> Function:
-    """`model.attention`, as a function of q, k and v."""
+    """`model.attention`, as a function of q, k, v and any sinks."""
     batch = cache(lambda k: where.batch(k, kernels))  # made in a benchmark's warm-up, and not charged to it
-    return lambda q, k, v: attention(q, k, v, batch(k), **rule)
+    return lambda q, k, v, sinks=None: attention(q, k, v, batch(k), sinks=sinks, **rule)
+
+
+def draw_sinks(draw: Draw, heads: Heads, wanted: bool) -> list[Tensor]:
+    """One more input, or none. They are large enough to take a fair share of the weight from a hundred keys."""
+    return [3 + draw.normal(heads[0])] if wanted else []
 
 
 def fused_qkv(draw: Draw, n_tokens: int, heads: Heads) -> tuple[Tensor, ...]:

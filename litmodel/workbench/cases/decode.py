@@ -1,4 +1,4 @@
-"""Attention for one query a sequence."""
+"""Attention for one query a sequence, or a few."""
 
 from functools import cache
 from typing import Any
@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from litmodel import kernels
+from litmodel.kernels.attention import FEW_QUERIES
 from litmodel.kernels.dispatch import Kernels
 from litmodel.workbench.case import Case, Cases, Draw, Problem, Work
 from litmodel.workbench.cases._attention import (
     TOLERANCE,
     Heads,
     Where,
+    draw_sinks,
     filled_cache,
     fused_qkv,
     sdpa_baselines,
@@ -29,25 +30,36 @@ def _decode(
     n_splits: int | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: bool = False,
+    new: list[int] | None = None,
 ) -> Problem:
+    """`new` is how many queries each sequence has. By default it has one."""
     _, n_groups, head_size = heads
-    q, (k, v, table) = fused_qkv(draw, len(lengths), heads)[0], filled_cache(draw, lengths, heads, page_size)
-    where = Where.of(draw, [1] * len(lengths), lengths, table)
+    counts = new or [1] * len(lengths)
+    q, (k, v, table) = fused_qkv(draw, sum(counts), heads)[0], filled_cache(draw, lengths, heads, page_size)
+    where = Where.of(draw, counts, lengths, table)
     rule: dict[str, Any] = {"scale": head_size**-0.5, "window": window, "softcap": softcap}
 
-    def triton(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        positions = where.input_pos, where.input_pos_maxp1, where.page_table
-        return kernels.decode_attention(q, k, v, *positions, n_splits=n_splits, **rule)
+    def triton(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+        from litmodel.kernels import decode, flash  # these need Triton, and the other back ends do not
+
+        if new is None:
+            in_cache = where.input_pos, where.input_pos_maxp1, where.page_table
+            return decode.decode_attention(q, k, v, *in_cache, sinks=sinks, n_splits=n_splits, **rule)
+        y = q.new_empty(q.shape)
+        decode.decode_into(y, q, k, v, sinks, flash.Where(*where), flash.Rule(**rule), FEW_QUERIES, n_splits)
+        return y
 
     @cache  # SDPA knows no pages, so it gets a dense copy, made in the warm-up and not charged to it
     def dense(x: Tensor) -> Tensor:
         return torch.stack([span.read(x) for span in where.batch(x, Kernels()).spans])
 
-    plain = not (window or softcap) and len(set(lengths)) == 1
+    plain = not (window or softcap or sinks or new) and len(set(lengths)) == 1
     baselines = sdpa_baselines(lambda q, k, v: (q[:, :, None], dense(k), dense(v)), is_causal=False) if plain else {}
     work = Work(bytes=2 * (sum(lengths) * n_groups * head_size + q.numel()) * q.element_size())
     kernel = triton if draw.backend == "triton" else through_the_model(draw.kernels, where, rule)
-    return Problem((q, k, v), kernel, through_the_model(Kernels(), where, rule), {"fwd": work}, baselines, TOLERANCE)
+    inputs = q, k, v, *draw_sinks(draw, heads, sinks)
+    return Problem(inputs, kernel, through_the_model(Kernels(), where, rule), {"fwd": work}, baselines, TOLERANCE)
 
 
 _LENGTHS = [1, 64, 259]
@@ -62,6 +74,9 @@ CASES = Cases(
         Case("14 heads of 24, pages", _decode, lengths=[70, 70], heads=(14, 2, 24), page_size=16, sliced=True),
         Case("3 heads of 70", _decode, lengths=[37], heads=(3, 1, 70)),
         Case("9 sequences, pages", _decode, lengths=[*range(1, 90, 10)], heads=(2, 1, 20), page_size=5),
+        Case("2 splits, sinks", _decode, lengths=[1, 70], n_splits=2, sinks=True),
+        Case("few queries, window 4", _decode, lengths=[70, 1, 5], new=[8, 0, 5], n_splits=2, window=4),
+        Case("few queries, sinks", _decode, lengths=[70], new=[7], heads=(11, 1, 16), n_splits=2, sinks=True),
     ],
     real=[
         Case("8B, 32k tokens", _decode, lengths=[32768], heads=heads(LLAMA_8B)),

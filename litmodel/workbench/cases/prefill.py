@@ -11,6 +11,7 @@ from litmodel.workbench.cases._attention import (
     TOLERANCE,
     Heads,
     Where,
+    draw_sinks,
     filled_cache,
     fused_qkv,
     sdpa_baselines,
@@ -27,7 +28,10 @@ def _prefill(
     page_size: int | None = None,
     window: int | None = None,
     softcap: float | None = None,
+    sinks: bool = False,
+    routed: bool = False,
 ) -> Problem:
+    """If `routed`, Triton is called as the model calls it, and its decode kernel takes the short sequences."""
     n_head, _, head_size = heads
     lengths = [n + old for n, old in zip(new, cached or [0] * len(new), strict=True)]
     (q, k, v), table = fused_qkv(draw, sum(new), heads), None
@@ -36,8 +40,8 @@ def _prefill(
     where = Where.of(draw, new, lengths, table)
     rule: dict[str, Any] = {"scale": head_size**-0.5, "window": window, "softcap": softcap}
 
-    def triton(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return kernels.prefill_attention(q, k, v, *where, **rule)
+    def triton(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+        return kernels.prefill_attention(q, k, v, *where, sinks=sinks, **rule)
 
     def arrange(*qkv: Tensor) -> tuple[Tensor, ...]:
         return tuple(x.unflatten(0, (len(new), -1)).transpose(1, 2) for x in qkv)
@@ -48,10 +52,11 @@ def _prefill(
     work: dict[Pass, Work] = {"fwd": Work(flops=2 * product)}
     if not cached:
         work["bwd"] = Work(flops=5 * product)
-    plain = not (cached or window or softcap) and len(set(new)) == 1  # all that SDPA's fast back ends can do
+    plain = not (cached or window or softcap or sinks) and len(set(new)) == 1  # all that SDPA does fast
     baselines = sdpa_baselines(arrange, is_causal=True) if plain else {}
-    kernel = triton if draw.backend == "triton" else through_the_model(draw.kernels, where, rule)
-    return Problem((q, k, v), kernel, through_the_model(Kernels(), where, rule), work, baselines, TOLERANCE)
+    kernel = triton if draw.backend == "triton" and not routed else through_the_model(draw.kernels, where, rule)
+    inputs = q, k, v, *draw_sinks(draw, heads, sinks)
+    return Problem(inputs, kernel, through_the_model(Kernels(), where, rule), work, baselines, TOLERANCE)
 
 
 _CHUNKS: dict[str, Any] = {"new": [40, 1, 7], "cached": [220, 69, 0], "heads": (4, 2, 16)}
@@ -67,8 +72,13 @@ CASES = Cases(
         Case("on a cache, window 4", _prefill, **_CHUNKS, window=4, sliced=True),
         Case("on pages", _prefill, **_CHUNKS, page_size=12),
         Case("on pages, window, cap", _prefill, **_CHUNKS, page_size=12, window=200, softcap=1.5),
-        Case("short ones first, pages", _prefill, new=[1, 3, 20], cached=[40, 0, 9], page_size=12, window=30),
-        Case("short ones, cap", _prefill, new=[2, 0, 5], cached=[40, 1, 0], softcap=1.5),
+        Case(
+            "short ones first, pages", _prefill, new=[1, 3, 20], cached=[40, 0, 9], page_size=12, window=30, routed=True
+        ),
+        Case("short ones, cap", _prefill, new=[2, 0, 5], cached=[40, 1, 0], softcap=1.5, routed=True),
+        Case("sinks", _prefill, new=[1, 37], heads=(4, 2, 16), sinks=True, sliced=True),
+        Case("sinks, window 4", _prefill, new=[37], sinks=True, window=4),
+        Case("sinks, mixed, pages", _prefill, new=[8, 9, 1], cached=[40, 9, 3], page_size=12, sinks=True, routed=True),
     ],
     real=[
         Case("8B, 8k tokens", _prefill, new=[8192], heads=heads(LLAMA_8B)),
