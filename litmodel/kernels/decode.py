@@ -162,7 +162,8 @@ def decode_into(
     """Write the rows of y of the sequences with up to `most_queries` queries. With no cu_seqlens, each has one."""
     (N, n_head, head_size), (_, n_groups, row_length, _) = q.shape, k.shape
     S = N if where.cu_seqlens is None else where.cu_seqlens.size(0) - 1
-    group, tiles = n_head // n_groups, flash.choose_tiles("decode", q)
+    group, paged = n_head // n_groups, where.page_table is not None
+    tiles = flash.choose_tiles("decode", q, paged)
     rows = max(16, triton.next_power_of_2(most_queries * group))  # tensor cores take at least 16
     tiles = tiles._replace(queries=min(tiles.queries, rows))
     if n_splits is None:
@@ -177,7 +178,7 @@ def decode_into(
         lse = q.new_empty(S, most_queries, n_head, n_splits, dtype=torch.float32)
     grid = S, n_groups * triton.cdiv(most_queries * group, tiles.queries), n_splits
     tensors = *map(flash.strided, (q, k, v, y)), sinks, partial, lse
-    constants = flash.constants(q, k, rule, tiles, paged=where.page_table is not None)
+    constants = flash.constants(q, k, v, rule, tiles, paged)
     launch(decode_kernel, grid, *tensors, *where.arguments(), MOST=most_queries, **constants)
     if n_splits > 1:
         splits, channels = triton.next_power_of_2(n_splits), min(triton.next_power_of_2(head_size), MAX_CHANNELS)

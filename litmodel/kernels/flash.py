@@ -9,6 +9,9 @@ acc / running_sum, and lse = running_max + log2(running_sum) is the log of the s
 Scores are in base 2, as exp2 is one instruction.
 
 An attention sink is one more key, with a learned score and a value of zero. The state starts from having seen it.
+
+A Triton block's sides are powers of two. So a tile of heads is a tuple of blocks, side by side: one for most head
+sizes, and two where that saves padding, as for 192 = 128 + 64 channels, or 576 = 512 + 64.
 """
 
 import math
@@ -37,21 +40,51 @@ class Tiles(NamedTuple):
 # By kernel, then by the largest head size that they serve, for fp16 and bf16. Wide heads take small tiles, or their
 # accumulators would spill from registers and their tiles overflow shared memory. These fit a consumer card's 99 KB,
 # and an MI300X's 64 KB too, since Triton keeps fewer tiles in shared memory there.
+# 576 is latent attention on a cache. Its keys are its values, and it needs no backward pass.
 TILES = {
-    "prefill": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(64, 32, 8, 2)},
-    "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 32, 4, 3), 256: Tiles(32, 16, 4, 2)},
-    "dkdv": {64: Tiles(32, 64, 4, 3), 128: Tiles(32, 64, 8, 2), 256: Tiles(16, 32, 8, 2)},
-    "decode": {64: Tiles(128, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(64, 32, 4, 2)},
+    "prefill": {
+        64: Tiles(128, 64, 8, 3),
+        128: Tiles(128, 32, 8, 3),
+        256: Tiles(64, 16, 8, 3),
+        576: Tiles(32, 16, 8, 2),
+    },
+    "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 32, 4, 3), 256: Tiles(32, 16, 8, 2), 512: Tiles(16, 16, 8, 1)},
+    "dkdv": {64: Tiles(32, 64, 4, 3), 128: Tiles(32, 64, 8, 2), 256: Tiles(16, 32, 8, 2), 512: Tiles(16, 16, 8, 1)},
+    "decode": {
+        64: Tiles(64, 64, 4, 3),
+        128: Tiles(32, 64, 4, 3),
+        256: Tiles(32, 32, 4, 3),
+        512: Tiles(16, 16, 8, 3),
+        576: Tiles(32, 16, 8, 3),
+    },
 }
-# An H100 has 227 KB, and its tensor cores take 64 rows for each 4 warps.
+# An H100 has 227 KB, and its fastest instruction takes 64 rows for each 4 warps. For the widest heads, so many rows of
+# accumulators would spill.
 LARGE_TILES = {
-    "prefill": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 3)},
-    "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 16, 4, 3)},
-    "dkdv": {64: Tiles(32, 64, 4, 3), 128: Tiles(32, 128, 8, 3), 256: Tiles(16, 32, 8, 2)},
-    "decode": {64: Tiles(128, 64, 4, 3), 128: Tiles(64, 64, 4, 3), 256: Tiles(64, 32, 4, 3)},
+    "prefill": {
+        64: Tiles(128, 64, 8, 3),
+        128: Tiles(128, 64, 8, 3),
+        256: Tiles(128, 32, 8, 3),
+        576: Tiles(32, 32, 8, 3),
+    },
+    "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 16, 4, 3), 512: Tiles(32, 16, 8, 3)},
+    "dkdv": {
+        64: Tiles(32, 64, 4, 3),
+        128: Tiles(32, 128, 8, 3),
+        192: Tiles(16, 64, 8, 3),
+        256: Tiles(16, 32, 8, 2),
+        512: Tiles(16, 16, 8, 3),
+    },
+    "decode": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3), 256: Tiles(32, 32, 4, 3), 576: Tiles(32, 32, 8, 3)},
 }
 # Exact fp32 matmuls do not run on tensor cores, and hold their operands in registers.
-FP32_TILES = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 2), 256: Tiles(16, 16, 4, 1)}
+_FP32_NARROW = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 2), 256: Tiles(16, 16, 4, 1)}
+FP32_TILES = {
+    "prefill": _FP32_NARROW | {576: Tiles(8, 16, 8, 1)},
+    "dq": _FP32_NARROW | {512: Tiles(8, 16, 8, 1)},
+    "dkdv": _FP32_NARROW | {512: Tiles(16, 8, 8, 1)},
+    "decode": _FP32_NARROW | {576: Tiles(8, 16, 8, 1)},
+}
 # For a T4 or one of AMD's consumer cards, in any dtype: both have 64 KB, and hold a matmul's operands in registers.
 SMALL_TILES = {
     "prefill": {64: Tiles(32, 32, 4, 1), 128: Tiles(32, 16, 8, 1), 256: Tiles(16, 16, 8, 1)},
@@ -61,17 +94,25 @@ SMALL_TILES = {
 }
 
 
-def choose_tiles(kernel: str, q: Tensor) -> Tiles:
+def choose_tiles(kernel: str, q: Tensor, paged: bool = False) -> Tiles:
     """Look the tiles up. A table, unlike autotuning, costs nothing at start-up and gives the same bits every run."""
-    width = max(64, triton.next_power_of_2(q.size(-1)))
-    if width > 256:
-        raise LitModelError(f"The Triton kernels take head sizes up to 256, not {q.size(-1)}. Use kernels=torch.")
-    gpu = hardware(q.device)
+    gpu, head_size = hardware(q.device), q.size(-1)
     if gpu.small_tiles:
-        return SMALL_TILES[kernel][width]
-    if q.element_size() == 4:
-        return FP32_TILES[width]
-    return (LARGE_TILES if gpu.shared_memory >= 227 * 1024 else TILES)[kernel][width]
+        by_width = SMALL_TILES[kernel]
+    elif q.element_size() == 4:
+        by_width = FP32_TILES[kernel]
+    else:
+        by_width = (LARGE_TILES if gpu.shared_memory >= 227 * 1024 else TILES)[kernel]
+    if head_size > max(by_width):
+        limit = f"takes head sizes up to {max(by_width)}, not {head_size}"
+        raise LitModelError(f"On this device, attention's {kernel} kernel {limit}.")
+    tiles = by_width[min(width for width in by_width if width >= head_size)]
+
+    if gpu.shared_memory <= 64 * 1024:  # no room for a second tile of the cache
+        return tiles._replace(stages=min(tiles.stages, 2)) if kernel == "decode" else tiles
+    # A page's number must arrive before its keys can be asked for, and Triton shares the stages between the two loads.
+    # Twice as many keep the keys double-buffered: one tile is on its way while the last is used.
+    return tiles._replace(stages=2 * tiles.stages - 1) if paged else tiles
 
 
 class Rule(NamedTuple):
@@ -103,31 +144,44 @@ class Spec(NamedTuple):
     n_head: int
     group: int  # query heads to a key/value head
     head_size: int
-    block_d: int  # head_size, padded to a power of two
+    block_d: int  # the channels in a head's first block
+    block_rest: int  # and in its second, or 0
     block_q: int
     block_k: int
     page_size: int | None
+    k_is_v: bool  # as in latent attention
     scale: float
     window: int | None
     softcap: float | None
     to_base_2: float  # turns what `raw_scores` returns into scores in base 2
 
 
-def constants(q: Tensor, k: Tensor, rule: Rule, tiles: Tiles, paged: bool = False) -> dict[str, Any]:
+def constants(q: Tensor, k: Tensor, v: Tensor, rule: Rule, tiles: Tiles, paged: bool = False) -> dict[str, Any]:
     """The keyword arguments of an attention kernel's launch."""
     _, n_head, head_size = q.shape
+    block_d, block_rest = _channel_blocks(head_size)
     spec = Spec(
         n_head=n_head,
         group=n_head // k.size(1),
         head_size=head_size,
-        block_d=max(16, triton.next_power_of_2(head_size)),  # a dot needs at least 16
+        block_d=block_d,
+        block_rest=block_rest,
         block_q=tiles.queries,
         block_k=tiles.keys,
         page_size=k.size(2) if paged else None,
+        k_is_v=k is v,
         to_base_2=(rule.softcap or rule.scale) * math.log2(math.e),
         **rule._asdict(),
     )
     return {"spec": spec, "num_warps": tiles.warps, "num_stages": tiles.stages}
+
+
+def _channel_blocks(head_size: int) -> tuple[int, int]:
+    """The widths of the two blocks that hold a head. A dot needs at least 16 channels."""
+    whole = max(16, triton.next_power_of_2(head_size))
+    half = whole // 2
+    rest = max(16, triton.next_power_of_2(max(1, head_size - half)))
+    return (half, rest) if rest < half else (whole, 0)
 
 
 class Strided(NamedTuple):
@@ -197,24 +251,56 @@ def select_kv(
 
 
 @triton.jit
-def load_heads(pointers: tl.tensor, mask: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """The head at each pointer, as a (pointers, block_d) tile. Padding, and rows outside `mask` if any, read as 0."""
-    channel = tl.arange(0, spec.block_d)[None, :]
-    inside = channel < spec.head_size
-    if mask is not None:
-        inside = inside & mask[:, None]
-    return tl.load(pointers[:, None] + channel, mask=inside, other=0.0)
+def channels(spec: tl.constexpr) -> tl.tuple:
+    """The channels of each block of a head, as a row."""
+    blocks = (tl.arange(0, spec.block_d)[None, :],)
+    if spec.block_rest > 0:
+        blocks += (spec.block_d + tl.arange(0, spec.block_rest)[None, :],)
+    return blocks
 
 
 @triton.jit
-def store_heads(pointers: tl.tensor, tile: tl.tensor, mask: tl.tensor, spec: tl.constexpr) -> None:
-    channel = tl.arange(0, spec.block_d)[None, :]
-    tl.store(pointers[:, None] + channel, tile, mask=mask[:, None] & (channel < spec.head_size))
+def load_heads(pointers: tl.tensor, mask: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """The head at each pointer, as the rows of a tile. Padding, and rows outside `mask` if any, read as 0."""
+    rows = True if mask is None else mask[:, None]
+    return [tl.load(pointers[:, None] + c, mask=(c < spec.head_size) & rows, other=0.0) for c in channels(spec)]
 
 
 @triton.jit
-def zero_heads(SIZE: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
-    return tl.full((SIZE, spec.block_d), 0, tl.float32)  # Triton 3.6's tl.zeros rejects a shape taken from `spec`
+def store_heads(pointers: tl.tensor, tile: tl.tuple, mask: tl.tensor, spec: tl.constexpr) -> None:
+    for i in tl.static_range(len(tile)):
+        c = channels(spec)[i]
+        tl.store(pointers[:, None] + c, tile[i], mask=mask[:, None] & (c < spec.head_size))
+
+
+@triton.jit
+def zero_heads(SIZE: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
+    return [tl.full((SIZE, c.shape[1]), 0, tl.float32) for c in channels(spec)]
+
+
+@triton.jit
+def times(tile: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    """tile * factor."""
+    return [block * factor for block in tile]
+
+
+@triton.jit
+def dot_heads(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """a bᵀ: the dot product of each head in a with each in b."""
+    products = tl.dot(a[0], tl.trans(b[0]), input_precision="ieee")  # or fp32 would be rounded to TF32
+    if len(a) > 1:
+        products = tl.dot(a[1], tl.trans(b[1]), products, input_precision="ieee")
+    return products
+
+
+@triton.jit
+def add_weighted(acc: tl.tuple, weights: tl.tensor, heads: tl.tuple) -> tl.tuple:
+    """acc + weights @ heads."""
+    weights = weights.to(heads[0].dtype)
+    total = (tl.dot(weights, heads[0], acc[0], input_precision="ieee"),)
+    if len(heads) > 1:
+        total += (tl.dot(weights, heads[1], acc[1], input_precision="ieee"),)
+    return total
 
 
 @triton.jit
@@ -241,13 +327,14 @@ def load_kv(kv: tl.tuple, start: tl.tensor, end: tl.tensor, spec: tl.constexpr, 
         offset = (slot % spec.page_size).to(tl.int64)
         keys = kv.k.pointer + page * kv.k.row_stride + offset * kv.k.slot_stride
         values = kv.v.pointer + page * kv.v.row_stride + offset * kv.v.slot_stride
-    return load_heads(keys, mask, spec), load_heads(values, mask, spec)
+    k = load_heads(keys, mask, spec)
+    return k, k if spec.k_is_v else load_heads(values, mask, spec)
 
 
 @triton.jit
-def raw_scores(a: tl.tensor, b: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+def raw_scores(a: tl.tuple, b: tl.tuple, spec: tl.constexpr) -> tl.tensor:
     """a bᵀ, or tanh(a bᵀ * scale / softcap). The last factor, `to_base_2`, is left to fuse with a subtraction."""
-    scores = tl.dot(a, tl.trans(b), input_precision="ieee")  # or fp32 would be rounded to TF32
+    scores = dot_heads(a, b)
     if spec.softcap is not None:
         scores = 2 * tl.sigmoid(scores * (2 * spec.scale / spec.softcap)) - 1
     return scores
@@ -312,7 +399,7 @@ def start_softmax(sinks: tl.tensor, head: tl.tensor, is_first: tl.tensor, spec: 
 @triton.jit
 def attend(
     state: tl.tuple,
-    q: tl.tensor,
+    q: tl.tuple,
     position: tl.tensor,
     kv: tl.tuple,
     start: tl.tensor,
@@ -332,7 +419,7 @@ def attend(
         weights = tl.exp2(scores * spec.to_base_2 - new_max[:, None])
         rescale = tl.exp2(running_max - new_max)
         running_sum = running_sum * rescale + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+        acc = add_weighted(times(acc, rescale[:, None]), weights, v)
         running_max = new_max
     return running_max, running_sum, acc
 
@@ -342,4 +429,4 @@ def finish_softmax(state: tl.tuple) -> tl.tuple:
     """The output and its lse. A query that saw no key gets zeros, and an lse of LOWEST."""
     running_max, running_sum, acc = state
     running_sum = tl.where(running_sum == 0, 1.0, running_sum)
-    return acc * (1 / running_sum)[:, None], running_max + tl.log2(running_sum)
+    return times(acc, 1 / running_sum[:, None]), running_max + tl.log2(running_sum)

@@ -136,10 +136,11 @@ def prefill_into(
     """Write the rows of y, and of any lse, of the sequences that have more than `skip_up_to` queries."""
     assert where.cu_seqlens is not None
     (N, n_head, _), S = q.shape, where.cu_seqlens.size(0) - 1
-    tiles = flash.choose_tiles("prefill", q)
+    paged = where.page_table is not None
+    tiles = flash.choose_tiles("prefill", q, paged)
     grid = ((triton.cdiv(N, tiles.queries) + S) * n_head,)
     tensors = *map(flash.strided, (q, k, v, y)), sinks, lse
-    constants = flash.constants(q, k, rule, tiles, paged=where.page_table is not None)
+    constants = flash.constants(q, k, v, rule, tiles, paged)
     launch(prefill_kernel, grid, *tensors, *where.arguments(), S, N, skip_up_to, CACHED=k.ndim == 4, **constants)
 
 

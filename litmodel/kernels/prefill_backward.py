@@ -58,7 +58,9 @@ def dq_kernel(
     d_outputs = flash.load_heads(flash.head_tile(dy, first, head, start, spec.block_q), mask, spec)
     statistic = head.to(tl.int64) * N + first + position
     row_lse = tl.load(lse + statistic, mask=mask, other=0.0)
-    row_delta = tl.sum(outputs.to(tl.float32) * d_outputs.to(tl.float32), 1)
+    row_delta = tl.zeros_like(row_lse)
+    for i in tl.static_range(len(outputs)):
+        row_delta += tl.sum(outputs[i].to(tl.float32) * d_outputs[i].to(tl.float32), 1)
     tl.store(delta + statistic, row_delta, mask=mask)
 
     kv = flash.select_kv(k, v, first, head // spec.group, None, 0)
@@ -72,10 +74,11 @@ def dq_kernel(
             p = tl.exp2(raw * spec.to_base_2 - row_lse[:, None])
             if part != 1:
                 p = tl.where(flash.sees(position[:, None], key_start + tl.arange(0, spec.block_k)[None, :], spec), p, 0)
-            dp = tl.dot(d_outputs, tl.trans(values), input_precision="ieee")
+            dp = flash.dot_heads(d_outputs, values)
             ds = score_gradient(raw, p, dp, row_delta[:, None], spec)
-            acc = tl.dot(ds.to(keys.dtype), keys, acc, input_precision="ieee")
-    flash.store_heads(flash.head_tile(dq, first, head, start, spec.block_q), acc * spec.scale, mask, spec)
+            acc = flash.add_weighted(acc, ds, keys)
+    acc = flash.times(acc, spec.scale)
+    flash.store_heads(flash.head_tile(dq, first, head, start, spec.block_q), acc, mask, spec)
 
 
 @triton.jit(do_not_specialize=["cu_seqlens", "n_sequences", "N"])
@@ -121,11 +124,11 @@ def dkdv_kernel(
         p = tl.exp2(raw * spec.to_base_2 - row_lse[None, :])
         if (query_start < last_slot) | (query_start + spec.block_q > start + reach):  # diagonal, or window's edge
             p = tl.where(flash.sees(position[None, :], slot[:, None], spec), p, 0)
-        dv_acc = tl.dot(p.to(d_outputs.dtype), d_outputs, dv_acc, input_precision="ieee")
-        dp = tl.dot(values, tl.trans(d_outputs), input_precision="ieee")
+        dv_acc = flash.add_weighted(dv_acc, p, d_outputs)
+        dp = flash.dot_heads(values, d_outputs)
         ds = score_gradient(raw, p, dp, row_delta[None, :], spec)
-        dk_acc = tl.dot(ds.to(queries.dtype), queries, dk_acc, input_precision="ieee")
-    dk_acc *= spec.scale
+        dk_acc = flash.add_weighted(dk_acc, ds, queries)
+    dk_acc = flash.times(dk_acc, spec.scale)
     flash.store_heads(flash.head_tile(dk, first, kv_head, start, spec.block_k), dk_acc, slot < length, spec)
     flash.store_heads(flash.head_tile(dv, first, kv_head, start, spec.block_k), dv_acc, slot < length, spec)
 
@@ -141,11 +144,13 @@ def prefill_backward(
 
     tiles = flash.choose_tiles("dq", q)
     grid = ((triton.cdiv(N, tiles.queries) + S) * n_head,)
-    launch(dq_kernel, grid, *map(flash.strided, (q, k, v, y, dy, dq)), *shared, **flash.constants(q, k, rule, tiles))
+    constants = flash.constants(q, k, v, rule, tiles)
+    launch(dq_kernel, grid, *map(flash.strided, (q, k, v, y, dy, dq)), *shared, **constants)
 
     tiles = flash.choose_tiles("dkdv", q)
     grid = ((triton.cdiv(N, tiles.keys) + S) * k.size(1),)
-    launch(dkdv_kernel, grid, *map(flash.strided, (q, k, v, dy, dk, dv)), *shared, **flash.constants(q, k, rule, tiles))
+    constants = flash.constants(q, k, v, rule, tiles)
+    launch(dkdv_kernel, grid, *map(flash.strided, (q, k, v, dy, dk, dv)), *shared, **constants)
     return dq, dk, dv, delta
 
 
