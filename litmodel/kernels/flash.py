@@ -149,7 +149,7 @@ class Spec(NamedTuple):
     block_q: int
     block_k: int
     page_size: int | None
-    k_is_v: bool  # as in latent attention
+    k_is_v: bool  # one cache is both, as in latent attention
     scale: float
     window: int | None
     softcap: float | None
@@ -169,7 +169,7 @@ def constants(q: Tensor, k: Tensor, v: Tensor, rule: Rule, tiles: Tiles, paged: 
         block_q=tiles.queries,
         block_k=tiles.keys,
         page_size=k.size(2) if paged else None,
-        k_is_v=k is v,
+        k_is_v=k is v and k.ndim == 4,
         to_base_2=(rule.softcap or rule.scale) * math.log2(math.e),
         **rule._asdict(),
     )

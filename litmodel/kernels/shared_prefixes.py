@@ -53,6 +53,7 @@ def may_share(model: "GPT") -> bool:
         return False
     if model.training and getattr(model.config, "lora_dropout", 0) > 0:
         return False
+    # A recurrent layer hands its state from each token to the next, so its file must never join the list.
     files = source.files_behind(model)
     if files is None or not files <= set(SHORTCUTS["shared prefixes"]):
         return False

@@ -5,12 +5,14 @@ from itertools import accumulate
 
 import pytest
 import torch
+from tiny import tiny_gpt, tokens
 
 pytest.importorskip("triton")
 
 from litmodel.errors import LitModelError
-from litmodel.kernels import decode_attention, prefill_attention
-from litmodel.kernels.dispatch import Kernels
+from litmodel.kernels import decode_attention, flash, prefill_attention
+from litmodel.kernels.compile_only import TARGETS
+from litmodel.kernels.dispatch import Kernels, Unchecked
 from litmodel.kernels.probes import batch_with
 from litmodel.model import KVCache, attention
 
@@ -32,12 +34,12 @@ def boundaries(lengths, dtype=torch.int64):
     return ints([0, *accumulate(lengths)], dtype)
 
 
-def reference(q, k, v, cu_seqlens, input_pos=None, maxp1=None, *, scale, window=None, softcap=None):
+def reference(q, k, v, cu_seqlens, input_pos=None, maxp1=None, *, scale, window=None, softcap=None, sinks=None):
     cache = KVCache([k], [v]) if k.ndim == 4 else None
     if cache is None:
         input_pos, maxp1 = torch.arange(len(q)), cu_seqlens.diff()
     batch = batch_with(Kernels(), input_pos=input_pos, input_pos_maxp1=maxp1, cu_seqlens=cu_seqlens, kv_cache=cache)
-    return attention(q.double(), k.double(), v.double(), batch, scale, window, softcap)
+    return attention(q.double(), k.double(), v.double(), batch, scale, window, softcap, sinks)
 
 
 def fused_qkv(n_tokens, n_head, n_groups, head_size, dtype):
@@ -109,6 +111,7 @@ def test_a_padding_row_gives_zeros(n_splits):
         (2, 1, 128, torch.float32),
         (2, 1, 256, torch.bfloat16),
         (2, 1, 256, torch.float32),
+        (1, 1, 512, torch.bfloat16),
     ],
     ids=str,
 )
@@ -165,9 +168,55 @@ def test_a_gradient_through_a_cache_is_refused_not_dropped():
             y.sum().backward()
 
 
-def test_a_head_too_wide_is_refused():
-    with pytest.raises(LitModelError, match="up to 256, not 512"):
-        prefill_attention(*fused_qkv(1, 1, 1, 512, torch.float32), ints([0, 1]), scale=1)
+def test_sinks_in_half_precision_that_take_all_of_the_weight_or_none():
+    q, k, v = fused_qkv(9, 4, 1, 16, torch.bfloat16)
+    sinks = torch.tensor([-math.inf, 1, 2, 200], dtype=q.dtype, device=DEVICE, requires_grad=True)
+    exact = sinks.double()
+    y = prefill_attention(q, k, v, boundaries([9]), scale=0.3, sinks=sinks)
+    expected = reference(q, k, v, boundaries([9]), scale=0.3, sinks=exact)
+    assert_close(y, expected)
+    (ours,), (theirs,) = torch.autograd.grad(y, sinks, q), torch.autograd.grad(expected, exact, q.double())
+    assert_close(ours, theirs, roundings=3)
+    check_decode(q[:1], *dense_cache([70], 1, 16, q.dtype), [70], n_splits=3, scale=0.3, sinks=sinks.detach())
+
+
+def test_the_wrong_number_of_sinks_is_refused():
+    q, k, v = fused_qkv(1, 2, 1, 16, torch.float32)
+    with pytest.raises(LitModelError, match="each of the 2 heads, not 3"):
+        prefill_attention(q, k, v, ints([0, 1]), scale=1, sinks=q.new_zeros(3))
+
+
+def test_short_and_long_sequences_in_any_order_with_split_keys(monkeypatch):
+    monkeypatch.setattr("litmodel.kernels.decode.hardware", lambda device: TARGETS["sm_89"]._replace(multiprocessors=8))
+    new, lengths = [9, 3, 0, 8, 1], [50, 80, 1, 8, 70]
+    positions = ints([*range(41, 50), 79, 2, 40, *range(8), 69])
+    q, (k, v) = fused_qkv(21, 2, 1, 16, torch.float32)[0], dense_cache(lengths, 1, 16, torch.float32)
+    where = {"cu_seqlens": boundaries(new), "input_pos": positions, "input_pos_maxp1": ints(lengths)}
+    batch, sinks = batch_with(Unchecked("triton"), kv_cache=KVCache([k], [v]), **where), q.new_tensor([1, 3])
+    expected = reference(q, k, v, *where.values(), scale=0.3, window=45, sinks=sinks)
+    assert_close(attention(q, k, v, batch, 0.3, 45, None, sinks), expected)
+
+
+@pytest.mark.parametrize(
+    ("head_size", "grad", "target", "limit"),
+    [(584, False, "sm_90", 576), (576, True, "sm_90", 512), (512, False, "sm_75", 256)],
+)
+def test_a_head_too_wide_for_the_gpu_is_left_to_pytorch(head_size, grad, target, limit, first_use, monkeypatch):
+    monkeypatch.setattr(flash, "hardware", lambda device: TARGETS[target])
+    q, k, v = (x.clone().requires_grad_(grad) for x in fused_qkv(3, 1, 1, head_size, torch.float32))
+    where = {"cu_seqlens": boundaries([3]), "input_pos": ints([0, 1, 2]), "input_pos_maxp1": ints([3])}
+    with pytest.warns(match=f"steps aside.*head sizes up to {limit}, not {head_size}"):
+        y = attention(q, k, v, batch_with(Kernels(("triton",)), **where), 0.05, None, None)
+    assert_close(y, reference(q, k, v, boundaries([3]), scale=0.05))
+
+
+@pytest.mark.parametrize("changes", [{"attention_sinks": True}, {"kv_latent_size": 16, "head_size": 8}], ids=str)
+def test_a_model_checks_a_few_guesses_as_it_would_without_a_cache(changes):
+    gpt, idx = tiny_gpt(n_layer=1, n_head=2, latent_key_size=8, latent_value_size=8, **changes), tokens(2, 14)
+    expected, cache, positions = gpt(idx), gpt.make_kv_cache(2, 14), ints(range(14))
+    gpt.kernels = "triton"
+    logits = [gpt(idx[:, part], positions[part], kv_cache=cache) for part in (slice(10), slice(10, 14))]
+    assert_close(torch.cat(logits, dim=1), expected.double())
 
 
 @pytest.mark.gpu

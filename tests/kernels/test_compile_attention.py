@@ -16,7 +16,10 @@ from triton.runtime.errors import OutOfResources
 from litmodel.errors import LitModelError
 from litmodel.kernels import decode_attention, flash, prefill_attention
 from litmodel.kernels.compile_only import TARGETS, compile_for
+from litmodel.kernels.dispatch import Unchecked
 from litmodel.kernels.launch import launch
+from litmodel.kernels.probes import batch_with
+from litmodel.model import KVCache, attention
 
 LLAMA_8B, LLAMA_1B = (32, 8, 128, torch.bfloat16), (32, 8, 64, torch.bfloat16)
 
@@ -37,7 +40,7 @@ class Layer:
 
     def cache(self, n_sequences, length, paged):
         rows = self.empty(1000, self.heads[1], 16) if paged else self.empty(n_sequences, self.heads[1], length)
-        return rows, rows, ints(n_sequences, triton.cdiv(length, 16)) if paged else None
+        return rows, torch.empty_like(rows), ints(n_sequences, triton.cdiv(length, 16)) if paged else None
 
     def train(self, n_tokens=4096, n_sequences=2):
         q, k, v = self.empty(n_tokens, sum(self.heads)).requires_grad_().split(self.heads, dim=1)
@@ -86,6 +89,49 @@ def test_lengths_1_to_40_and_any_batch_size_share_their_compilations():
             layer.decode(n, n_sequences=n)
     assert len(launches) == 40 * 6
     assert len({x.compiled.hash for x in launches}) == 6
+
+
+def tiles_in_flight(launch):
+    """For each operand that the compiler has pipelined, how many of its tiles are in shared memory at once."""
+    buffers = re.findall(r"local_alloc[^\n]*: \(\) -> !ttg.memdesc<(\d+)x\d+x\d+xbf16", launch.compiled.asm["ttgir"])
+    return [int(count) for count in buffers]
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_90"])
+def test_paged_decode_is_double_buffered(target):
+    with compile_for(target) as launches:
+        Layer(16, 8, 128, torch.bfloat16).decode(n_sequences=256, paged=True)
+    assert [tiles_in_flight(x) for x in launches] == [[2, 2]]
+
+
+def test_a_latent_is_read_once_and_fits_a_consumer_card():
+    layer = Layer(128, 1, 576, torch.bfloat16)
+    latents, _, table = layer.cache(64, 4096, paged=True)
+    with compile_for("sm_89") as launches:
+        decode_attention(layer.empty(64, 128), latents, latents, ints(64), ints(64), table, **layer.rule)
+    assert [(x.spills, tiles_in_flight(x)) for x in launches] == [(0, [2, 2])]  # its 512 channels, and its 64
+
+
+@pytest.mark.parametrize(
+    ("n_tokens", "n_sequences", "tokens_each", "expected"),
+    [
+        (16, 2, 8, ["decode", "merge"]),
+        (18, 2, 9, ["prefill"]),
+        (7, 3, None, ["decode", "merge"]),
+        (500, 1, None, ["prefill"]),
+        (500, 3, None, ["decode", "merge", "prefill"]),
+    ],
+)
+def test_a_few_queries_go_to_the_decode_kernel_with_no_sync(n_tokens, n_sequences, tokens_each, expected):
+    layer = Layer(*LLAMA_1B)
+    k, v, table = layer.cache(n_sequences, 512, paged=True)
+    where = {"cu_seqlens": ints(n_sequences + 1), "input_pos": ints(n_tokens), "input_pos_maxp1": ints(n_sequences)}
+    batch = batch_with(
+        Unchecked("triton"), kv_cache=KVCache([k], [v]), page_table=table, tokens_each=tokens_each, **where
+    )
+    with compile_for("sm_90") as launches:
+        attention(layer.empty(n_tokens, 32), k, v, batch, layer.rule["scale"], None, None)
+    assert [x.name.removesuffix("_kernel") for x in launches] == expected
 
 
 def test_a_batch_too_large_for_a_grids_second_axis():

@@ -14,9 +14,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from litmodel.kernels.dispatch import Kernels
 from litmodel.kernels.probes import batch_with
 from litmodel.model import Batch, KVCache, attention
-from litmodel.workbench.case import Draw, Function, Tolerance
+from litmodel.workbench.case import Draw, Function, Problem, Tolerance
 
 Heads = tuple[int, int, int]  # n_head, n_query_groups, head_size
+
+GPT_OSS: dict[str, Any] = {"heads": (64, 8, 64), "window": 128, "sinks": True}
+GEMMA_4 = 16, 2, 512  # the layers without a window, in the 26B
+DEEPSEEK_EXPANDED = 16, 16, 192  # the latent attention of DeepSeek-V2-Lite, in training
+DEEPSEEK_ABSORBED = 16, 1, 576  # and on a cache
 
 # The weights and the result are each rounded once, and the backward pass also reads that rounded result. A row that
 # sees few keys is far larger than the rest, so it is the largest values that set the scale.
@@ -53,7 +58,17 @@ def through_the_model(kernels: Kernels, where: Where, rule: dict[str, Any]) -> F
 
 def draw_sinks(draw: Draw, heads: Heads, wanted: bool) -> list[Tensor]:
     """One more input, or none. They are large enough to take a fair share of the weight from a hundred keys."""
-    return [3 + draw.normal(heads[0])] if wanted else []
+    return [3 + draw.normal(heads[0]).float()] if wanted else []  # a load of 2 bytes would look like lost alignment
+
+
+def with_keys_as_values(problem: Problem) -> Problem:
+    """The same problem with one tensor for both, as latent attention has it."""
+
+    def of_two(function: Function) -> Function:
+        return lambda q, latents: function(q, latents, latents)
+
+    q, k, _ = problem.inputs
+    return Problem((q, k), of_two(problem.kernel), of_two(problem.reference), problem.work, tolerance=TOLERANCE)
 
 
 def fused_qkv(draw: Draw, n_tokens: int, heads: Heads) -> tuple[Tensor, ...]:

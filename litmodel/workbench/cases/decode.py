@@ -10,6 +10,9 @@ from litmodel.kernels.attention import FEW_QUERIES
 from litmodel.kernels.dispatch import Kernels
 from litmodel.workbench.case import Case, Cases, Draw, Problem, Work
 from litmodel.workbench.cases._attention import (
+    DEEPSEEK_ABSORBED,
+    GEMMA_4,
+    GPT_OSS,
     TOLERANCE,
     Heads,
     Where,
@@ -18,6 +21,7 @@ from litmodel.workbench.cases._attention import (
     fused_qkv,
     sdpa_baselines,
     through_the_model,
+    with_keys_as_values,
 )
 from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, QWEN_06B, SMOL_17B, SMOL_135M, heads
 
@@ -32,6 +36,7 @@ def _decode(
     softcap: float | None = None,
     sinks: bool = False,
     new: list[int] | None = None,
+    latent: bool = False,
 ) -> Problem:
     """`new` is how many queries each sequence has. By default it has one."""
     _, n_groups, head_size = heads
@@ -56,10 +61,13 @@ def _decode(
 
     plain = not (window or softcap or sinks or new) and len(set(lengths)) == 1
     baselines = sdpa_baselines(lambda q, k, v: (q[:, :, None], dense(k), dense(v)), is_causal=False) if plain else {}
-    work = Work(bytes=2 * (sum(lengths) * n_groups * head_size + q.numel()) * q.element_size())
+    n_seen = sum(min(length, window or length) for length in lengths)
+    n_read = (1 if latent else 2) * n_seen * n_groups * head_size
+    work = Work(bytes=(n_read + 2 * q.numel()) * q.element_size())
     kernel = triton if draw.backend == "triton" else through_the_model(draw.kernels, where, rule)
     inputs = q, k, v, *draw_sinks(draw, heads, sinks)
-    return Problem(inputs, kernel, through_the_model(Kernels(), where, rule), {"fwd": work}, baselines, TOLERANCE)
+    problem = Problem(inputs, kernel, through_the_model(Kernels(), where, rule), {"fwd": work}, baselines, TOLERANCE)
+    return with_keys_as_values(problem) if latent else problem
 
 
 _LENGTHS = [1, 64, 259]
@@ -77,11 +85,16 @@ CASES = Cases(
         Case("2 splits, sinks", _decode, lengths=[1, 70], n_splits=2, sinks=True),
         Case("few queries, window 4", _decode, lengths=[70, 1, 5], new=[8, 0, 5], n_splits=2, window=4),
         Case("few queries, sinks", _decode, lengths=[70], new=[7], heads=(11, 1, 16), n_splits=2, sinks=True),
+        Case("latent of 576, pages", _decode, lengths=[37], heads=(2, 1, 576), page_size=16, n_splits=2, latent=True),
     ],
     real=[
         Case("8B, 32k tokens", _decode, lengths=[32768], heads=heads(LLAMA_8B)),
         Case("1B, 32k tokens", _decode, lengths=[32768], heads=heads(LLAMA_1B)),
         Case("0.6B, 256 x 1k paged", _decode, lengths=[1024] * 256, heads=heads(QWEN_06B), page_size=16),
+        Case("8B, 32k, 8 queries", _decode, lengths=[32768], new=[8], heads=heads(LLAMA_8B), page_size=16),
+        Case("gpt-oss, 256 x 1k", _decode, lengths=[1024] * 256, page_size=16, **GPT_OSS),
+        Case("Gemma 4, 128 x 4k", _decode, lengths=[4096] * 128, heads=GEMMA_4, page_size=16),
+        Case("DeepSeek, 4 x 32k", _decode, lengths=[32768] * 4, heads=DEEPSEEK_ABSORBED, page_size=16, latent=True),
     ],
     laptop=[
         Case("135M, 2k tokens", _decode, lengths=[2048], heads=heads(SMOL_135M)),

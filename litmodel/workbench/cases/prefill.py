@@ -8,6 +8,10 @@ from litmodel import kernels
 from litmodel.kernels.dispatch import Kernels
 from litmodel.workbench.case import Case, Cases, Draw, Pass, Problem, Work
 from litmodel.workbench.cases._attention import (
+    DEEPSEEK_ABSORBED,
+    DEEPSEEK_EXPANDED,
+    GEMMA_4,
+    GPT_OSS,
     TOLERANCE,
     Heads,
     Where,
@@ -16,6 +20,7 @@ from litmodel.workbench.cases._attention import (
     fused_qkv,
     sdpa_baselines,
     through_the_model,
+    with_keys_as_values,
 )
 from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, QWEN_06B, SMOL_17B, SMOL_135M, heads
 
@@ -30,6 +35,7 @@ def _prefill(
     softcap: float | None = None,
     sinks: bool = False,
     routed: bool = False,
+    latent: bool = False,
 ) -> Problem:
     """If `routed`, Triton is called as the model calls it, and its decode kernel takes the short sequences."""
     n_head, _, head_size = heads
@@ -46,8 +52,9 @@ def _prefill(
     def arrange(*qkv: Tensor) -> tuple[Tensor, ...]:
         return tuple(x.unflatten(0, (len(new), -1)).transpose(1, 2) for x in qkv)
 
-    # Two products over the pairs that the causal mask keeps. The backward pass needs five.
-    pairs = sum(n * length - n * (n - 1) // 2 for n, length in zip(new, lengths, strict=True))
+    # Two products over the pairs that the mask keeps. The backward pass needs five.
+    n_keys = (seen for n, length in zip(new, lengths, strict=True) for seen in range(length - n + 1, length + 1))
+    pairs = sum(min(seen, window or seen) for seen in n_keys)
     product = 2 * pairs * n_head * head_size
     work: dict[Pass, Work] = {"fwd": Work(flops=2 * product)}
     if not cached:
@@ -56,7 +63,8 @@ def _prefill(
     baselines = sdpa_baselines(arrange, is_causal=True) if plain else {}
     kernel = triton if draw.backend == "triton" and not routed else through_the_model(draw.kernels, where, rule)
     inputs = q, k, v, *draw_sinks(draw, heads, sinks)
-    return Problem(inputs, kernel, through_the_model(Kernels(), where, rule), work, baselines, TOLERANCE)
+    problem = Problem(inputs, kernel, through_the_model(Kernels(), where, rule), work, baselines, TOLERANCE)
+    return with_keys_as_values(problem) if latent else problem
 
 
 _CHUNKS: dict[str, Any] = {"new": [40, 1, 7], "cached": [220, 69, 0], "heads": (4, 2, 16)}
@@ -79,12 +87,18 @@ CASES = Cases(
         Case("sinks", _prefill, new=[1, 37], heads=(4, 2, 16), sinks=True, sliced=True),
         Case("sinks, window 4", _prefill, new=[37], sinks=True, window=4),
         Case("sinks, mixed, pages", _prefill, new=[8, 9, 1], cached=[40, 9, 3], page_size=12, sinks=True, routed=True),
+        Case("a head of 192", _prefill, new=[19], heads=(1, 1, 192)),
+        Case("latent of 576, pages", _prefill, new=[9], cached=[20], heads=(1, 1, 576), page_size=16, latent=True),
     ],
     real=[
         Case("8B, 8k tokens", _prefill, new=[8192], heads=heads(LLAMA_8B)),
         Case("1B, 2 x 4k", _prefill, new=[4096] * 2, heads=heads(LLAMA_1B)),
         Case("8B, 8k cached", _prefill, new=[8192], cached=[0], heads=heads(LLAMA_8B)),
         Case("0.6B, 8 x 1k paged", _prefill, new=[1024] * 8, cached=[0] * 8, heads=heads(QWEN_06B), page_size=16),
+        Case("gpt-oss, 4k tokens", _prefill, new=[4096], **GPT_OSS),
+        Case("Gemma 4, 4k tokens", _prefill, new=[4096], heads=GEMMA_4),
+        Case("DeepSeek, 4k tokens", _prefill, new=[4096], heads=DEEPSEEK_EXPANDED),
+        Case("DeepSeek, 4k cached", _prefill, new=[4096], cached=[0], heads=DEEPSEEK_ABSORBED, latent=True),
     ],
     laptop=[
         Case("135M, 2k tokens", _prefill, new=[2048], heads=heads(SMOL_135M)),
