@@ -7,6 +7,11 @@ softmax(s) v needs no row of scores s in memory. Walk the keys a tile at a time,
 When a tile raises the max, the sum and acc are rescaled by 2^(old max - new max). At the end the output is
 acc / running_sum, and lse = running_max + log2(running_sum) is the log of the softmax's denominator.
 Scores are in base 2, as exp2 is one instruction.
+
+An attention sink is one more key, with a learned score and a value of zero. The state starts from having seen it.
+
+A Triton block's sides are powers of two. So a tile of heads is a tuple of blocks, side by side: one for most head
+sizes, and two where that saves padding, as for 192 = 128 + 64 channels, or 576 = 512 + 64.
 """
 
 import math
@@ -22,6 +27,7 @@ from litmodel.kernels.launch import hardware
 
 # The running max before any key. With -inf, a tile in which a query sees nothing would give 2^(-inf + inf) = NaN.
 LOWEST = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Tiles(NamedTuple):
@@ -34,21 +40,51 @@ class Tiles(NamedTuple):
 # By kernel, then by the largest head size that they serve, for fp16 and bf16. Wide heads take small tiles, or their
 # accumulators would spill from registers and their tiles overflow shared memory. These fit a consumer card's 99 KB,
 # and an MI300X's 64 KB too, since Triton keeps fewer tiles in shared memory there.
+# 576 is latent attention on a cache. Its keys are its values, and it needs no backward pass.
 TILES = {
-    "prefill": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 32, 8, 3), 256: Tiles(64, 32, 8, 2)},
-    "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 32, 4, 3), 256: Tiles(32, 16, 4, 2)},
-    "dkdv": {64: Tiles(32, 64, 4, 3), 128: Tiles(32, 64, 8, 2), 256: Tiles(16, 32, 8, 2)},
-    "decode": {64: Tiles(128, 64, 4, 3), 128: Tiles(64, 64, 4, 2), 256: Tiles(64, 32, 4, 2)},
+    "prefill": {
+        64: Tiles(128, 64, 8, 3),
+        128: Tiles(128, 32, 8, 3),
+        256: Tiles(64, 16, 8, 3),
+        576: Tiles(32, 16, 8, 2),
+    },
+    "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 32, 4, 3), 256: Tiles(32, 16, 8, 2), 512: Tiles(16, 16, 8, 1)},
+    "dkdv": {64: Tiles(32, 64, 4, 3), 128: Tiles(32, 64, 8, 2), 256: Tiles(16, 32, 8, 2), 512: Tiles(16, 16, 8, 1)},
+    "decode": {
+        64: Tiles(64, 64, 4, 3),
+        128: Tiles(32, 64, 4, 3),
+        256: Tiles(32, 32, 4, 3),
+        512: Tiles(16, 16, 8, 3),
+        576: Tiles(32, 16, 8, 3),
+    },
 }
-# An H100 has 227 KB, and its tensor cores take 64 rows for each 4 warps.
+# An H100 has 227 KB, and its fastest instruction takes 64 rows for each 4 warps. For the widest heads, so many rows of
+# accumulators would spill.
 LARGE_TILES = {
-    "prefill": {64: Tiles(128, 64, 8, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(128, 32, 8, 3)},
-    "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 16, 4, 3)},
-    "dkdv": {64: Tiles(32, 64, 4, 3), 128: Tiles(32, 128, 8, 3), 256: Tiles(16, 32, 8, 2)},
-    "decode": {64: Tiles(128, 64, 4, 3), 128: Tiles(64, 64, 4, 3), 256: Tiles(64, 32, 4, 3)},
+    "prefill": {
+        64: Tiles(128, 64, 8, 3),
+        128: Tiles(128, 64, 8, 3),
+        256: Tiles(128, 32, 8, 3),
+        576: Tiles(32, 32, 8, 3),
+    },
+    "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 16, 4, 3), 512: Tiles(32, 16, 8, 3)},
+    "dkdv": {
+        64: Tiles(32, 64, 4, 3),
+        128: Tiles(32, 128, 8, 3),
+        192: Tiles(16, 64, 8, 3),
+        256: Tiles(16, 32, 8, 2),
+        512: Tiles(16, 16, 8, 3),
+    },
+    "decode": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3), 256: Tiles(32, 32, 4, 3), 576: Tiles(32, 32, 8, 3)},
 }
 # Exact fp32 matmuls do not run on tensor cores, and hold their operands in registers.
-FP32_TILES = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 2), 256: Tiles(16, 16, 4, 1)}
+_FP32_NARROW = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 2), 256: Tiles(16, 16, 4, 1)}
+FP32_TILES = {
+    "prefill": _FP32_NARROW | {576: Tiles(8, 16, 8, 1)},
+    "dq": _FP32_NARROW | {512: Tiles(8, 16, 8, 1)},
+    "dkdv": _FP32_NARROW | {512: Tiles(16, 8, 8, 1)},
+    "decode": _FP32_NARROW | {576: Tiles(8, 16, 8, 1)},
+}
 # For a T4 or one of AMD's consumer cards, in any dtype: both have 64 KB, and hold a matmul's operands in registers.
 SMALL_TILES = {
     "prefill": {64: Tiles(32, 32, 4, 1), 128: Tiles(32, 16, 8, 1), 256: Tiles(16, 16, 8, 1)},
@@ -58,17 +94,25 @@ SMALL_TILES = {
 }
 
 
-def choose_tiles(kernel: str, q: Tensor) -> Tiles:
+def choose_tiles(kernel: str, q: Tensor, paged: bool = False) -> Tiles:
     """Look the tiles up. A table, unlike autotuning, costs nothing at start-up and gives the same bits every run."""
-    width = max(64, triton.next_power_of_2(q.size(-1)))
-    if width > 256:
-        raise LitModelError(f"The Triton kernels take head sizes up to 256, not {q.size(-1)}. Use kernels=torch.")
-    gpu = hardware(q.device)
+    gpu, head_size = hardware(q.device), q.size(-1)
     if gpu.small_tiles:
-        return SMALL_TILES[kernel][width]
-    if q.element_size() == 4:
-        return FP32_TILES[width]
-    return (LARGE_TILES if gpu.shared_memory >= 227 * 1024 else TILES)[kernel][width]
+        by_width = SMALL_TILES[kernel]
+    elif q.element_size() == 4:
+        by_width = FP32_TILES[kernel]
+    else:
+        by_width = (LARGE_TILES if gpu.shared_memory >= 227 * 1024 else TILES)[kernel]
+    if head_size > max(by_width):
+        limit = f"takes head sizes up to {max(by_width)}, not {head_size}"
+        raise LitModelError(f"On this device, attention's {kernel} kernel {limit}.")
+    tiles = by_width[min(width for width in by_width if width >= head_size)]
+
+    if gpu.shared_memory <= 64 * 1024:  # no room for a second tile of the cache
+        return tiles._replace(stages=min(tiles.stages, 2)) if kernel == "decode" else tiles
+    # A page's number must arrive before its keys can be asked for, and Triton shares the stages between the two loads.
+    # Twice as many keep the keys double-buffered: one tile is on its way while the last is used.
+    return tiles._replace(stages=2 * tiles.stages - 1) if paged else tiles
 
 
 class Rule(NamedTuple):
@@ -79,37 +123,65 @@ class Rule(NamedTuple):
     softcap: float | None
 
 
+class Where(NamedTuple):
+    """Where a batch's queries and keys are. `prefill_attention` explains each field."""
+
+    cu_seqlens: Tensor | None
+    input_pos: Tensor | None = None
+    input_pos_maxp1: Tensor | None = None
+    page_table: Tensor | None = None
+
+    def arguments(self) -> tuple[Tensor | int | None, ...]:
+        """As the kernels take them, with the step from one sequence's entry to the next after each of the last two."""
+        maxp1_stride = 0 if self.input_pos_maxp1 is None else self.input_pos_maxp1.stride(0)
+        table_stride = 0 if self.page_table is None else self.page_table.stride(0)
+        return self.cu_seqlens, self.input_pos, self.input_pos_maxp1, maxp1_stride, self.page_table, table_stride
+
+
 class Spec(NamedTuple):
     """All that is fixed when a kernel compiles. No length is among them, so one compilation serves them all."""
 
     n_head: int
     group: int  # query heads to a key/value head
     head_size: int
-    block_d: int  # head_size, padded to a power of two
+    block_d: int  # the channels in a head's first block
+    block_rest: int  # and in its second, or 0
     block_q: int
     block_k: int
     page_size: int | None
+    k_is_v: bool  # one cache is both, as in latent attention
     scale: float
     window: int | None
     softcap: float | None
     to_base_2: float  # turns what `raw_scores` returns into scores in base 2
 
 
-def constants(q: Tensor, k: Tensor, rule: Rule, tiles: Tiles, paged: bool = False) -> dict[str, Any]:
+def constants(q: Tensor, k: Tensor, v: Tensor, rule: Rule, tiles: Tiles, paged: bool = False) -> dict[str, Any]:
     """The keyword arguments of an attention kernel's launch."""
     _, n_head, head_size = q.shape
+    block_d, block_rest = _channel_blocks(head_size)
     spec = Spec(
         n_head=n_head,
         group=n_head // k.size(1),
         head_size=head_size,
-        block_d=max(16, triton.next_power_of_2(head_size)),  # a dot needs at least 16
+        block_d=block_d,
+        block_rest=block_rest,
         block_q=tiles.queries,
         block_k=tiles.keys,
         page_size=k.size(2) if paged else None,
+        k_is_v=k is v and k.ndim == 4,
         to_base_2=(rule.softcap or rule.scale) * math.log2(math.e),
         **rule._asdict(),
     )
     return {"spec": spec, "num_warps": tiles.warps, "num_stages": tiles.stages}
+
+
+def _channel_blocks(head_size: int) -> tuple[int, int]:
+    """The widths of the two blocks that hold a head. A dot needs at least 16 channels."""
+    whole = max(16, triton.next_power_of_2(head_size))
+    half = whole // 2
+    rest = max(16, triton.next_power_of_2(max(1, head_size - half)))
+    return (half, rest) if rest < half else (whole, 0)
 
 
 class Strided(NamedTuple):
@@ -136,20 +208,22 @@ def strided(x: Tensor) -> Strided:
     return Strided(x, x.stride(0), x.stride(1), x.stride(2 if x.ndim == 4 else 0))
 
 
-def with_stride(table: Tensor | None) -> tuple[Tensor | None, int]:
-    """A tensor with an entry, or a row, for each sequence; and the step from one sequence's to the next."""
-    return table, 0 if table is None else table.stride(0)
+def checked_sinks(sinks: Tensor | None, q: Tensor) -> Tensor | None:
+    """The kernels read one sink for each head, side by side."""
+    if sinks is not None and sinks.numel() != q.size(1):
+        raise LitModelError(f"There must be one sink for each of the {q.size(1)} heads, not {sinks.numel()}.")
+    return None if sinks is None else sinks.flatten().contiguous()
 
 
-def needs_grad(*inputs: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+def needs_grad(*inputs: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
 class NoGradient(torch.autograd.Function):
     """Passes y on, and raises in a backward pass that would otherwise leave attention's inputs out in silence."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, y: Tensor, *inputs: Tensor | None) -> Tensor:
         return y.detach()
 
     @staticmethod
@@ -177,24 +251,56 @@ def select_kv(
 
 
 @triton.jit
-def load_heads(pointers: tl.tensor, mask: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """The head at each pointer, as a (pointers, block_d) tile. Padding, and rows outside `mask` if any, read as 0."""
-    channel = tl.arange(0, spec.block_d)[None, :]
-    inside = channel < spec.head_size
-    if mask is not None:
-        inside = inside & mask[:, None]
-    return tl.load(pointers[:, None] + channel, mask=inside, other=0.0)
+def channels(spec: tl.constexpr) -> tl.tuple:
+    """The channels of each block of a head, as a row."""
+    blocks = (tl.arange(0, spec.block_d)[None, :],)
+    if spec.block_rest > 0:
+        blocks += (spec.block_d + tl.arange(0, spec.block_rest)[None, :],)
+    return blocks
 
 
 @triton.jit
-def store_heads(pointers: tl.tensor, tile: tl.tensor, mask: tl.tensor, spec: tl.constexpr) -> None:
-    channel = tl.arange(0, spec.block_d)[None, :]
-    tl.store(pointers[:, None] + channel, tile, mask=mask[:, None] & (channel < spec.head_size))
+def load_heads(pointers: tl.tensor, mask: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """The head at each pointer, as the rows of a tile. Padding, and rows outside `mask` if any, read as 0."""
+    rows = True if mask is None else mask[:, None]
+    return [tl.load(pointers[:, None] + c, mask=(c < spec.head_size) & rows, other=0.0) for c in channels(spec)]
 
 
 @triton.jit
-def zero_heads(SIZE: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
-    return tl.full((SIZE, spec.block_d), 0, tl.float32)  # Triton 3.6's tl.zeros rejects a shape taken from `spec`
+def store_heads(pointers: tl.tensor, tile: tl.tuple, mask: tl.tensor, spec: tl.constexpr) -> None:
+    for i in tl.static_range(len(tile)):
+        c = channels(spec)[i]
+        tl.store(pointers[:, None] + c, tile[i], mask=mask[:, None] & (c < spec.head_size))
+
+
+@triton.jit
+def zero_heads(SIZE: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
+    return [tl.full((SIZE, c.shape[1]), 0, tl.float32) for c in channels(spec)]
+
+
+@triton.jit
+def times(tile: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    """tile * factor."""
+    return [block * factor for block in tile]
+
+
+@triton.jit
+def dot_heads(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """a bᵀ: the dot product of each head in a with each in b."""
+    products = tl.dot(a[0], tl.trans(b[0]), input_precision="ieee")  # or fp32 would be rounded to TF32
+    if len(a) > 1:
+        products = tl.dot(a[1], tl.trans(b[1]), products, input_precision="ieee")
+    return products
+
+
+@triton.jit
+def add_weighted(acc: tl.tuple, weights: tl.tensor, heads: tl.tuple) -> tl.tuple:
+    """acc + weights @ heads."""
+    weights = weights.to(heads[0].dtype)
+    total = (tl.dot(weights, heads[0], acc[0], input_precision="ieee"),)
+    if len(heads) > 1:
+        total += (tl.dot(weights, heads[1], acc[1], input_precision="ieee"),)
+    return total
 
 
 @triton.jit
@@ -221,13 +327,14 @@ def load_kv(kv: tl.tuple, start: tl.tensor, end: tl.tensor, spec: tl.constexpr, 
         offset = (slot % spec.page_size).to(tl.int64)
         keys = kv.k.pointer + page * kv.k.row_stride + offset * kv.k.slot_stride
         values = kv.v.pointer + page * kv.v.row_stride + offset * kv.v.slot_stride
-    return load_heads(keys, mask, spec), load_heads(values, mask, spec)
+    k = load_heads(keys, mask, spec)
+    return k, k if spec.k_is_v else load_heads(values, mask, spec)
 
 
 @triton.jit
-def raw_scores(a: tl.tensor, b: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+def raw_scores(a: tl.tuple, b: tl.tuple, spec: tl.constexpr) -> tl.tensor:
     """a bᵀ, or tanh(a bᵀ * scale / softcap). The last factor, `to_base_2`, is left to fuse with a subtraction."""
-    scores = tl.dot(a, tl.trans(b), input_precision="ieee")  # or fp32 would be rounded to TF32
+    scores = dot_heads(a, b)
     if spec.softcap is not None:
         scores = 2 * tl.sigmoid(scores * (2 * spec.scale / spec.softcap)) - 1
     return scores
@@ -278,16 +385,21 @@ def find_tile(cu_seqlens: tl.tensor, n_sequences: tl.tensor, tile: tl.tensor, TI
 
 
 @triton.jit
-def start_softmax(spec: tl.constexpr) -> tl.tuple:
-    """(running_max, running_sum, acc) before any key."""
+def start_softmax(sinks: tl.tensor, head: tl.tensor, is_first: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """(running_max, running_sum, acc) before any key. Of the programs that share a query, the first counts its sink."""
     running_max = tl.full((spec.block_q,), LOWEST, tl.float32)
-    return running_max, tl.zeros_like(running_max), zero_heads(spec.block_q, spec)
+    running_sum = tl.zeros_like(running_max)
+    if sinks is not None:
+        sink = tl.where(is_first, tl.load(sinks + head).to(tl.float32) * LOG2_E, float("-inf"))
+        running_max = tl.maximum(running_max, sink)
+        running_sum = tl.exp2(sink - running_max)
+    return running_max, running_sum, zero_heads(spec.block_q, spec)
 
 
 @triton.jit
 def attend(
     state: tl.tuple,
-    q: tl.tensor,
+    q: tl.tuple,
     position: tl.tensor,
     kv: tl.tuple,
     start: tl.tensor,
@@ -307,7 +419,7 @@ def attend(
         weights = tl.exp2(scores * spec.to_base_2 - new_max[:, None])
         rescale = tl.exp2(running_max - new_max)
         running_sum = running_sum * rescale + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+        acc = add_weighted(times(acc, rescale[:, None]), weights, v)
         running_max = new_max
     return running_max, running_sum, acc
 
@@ -317,4 +429,4 @@ def finish_softmax(state: tl.tuple) -> tl.tuple:
     """The output and its lse. A query that saw no key gets zeros, and an lse of LOWEST."""
     running_max, running_sum, acc = state
     running_sum = tl.where(running_sum == 0, 1.0, running_sum)
-    return acc * (1 / running_sum)[:, None], running_max + tl.log2(running_sum)
+    return times(acc, 1 / running_sum[:, None]), running_max + tl.log2(running_sum)
