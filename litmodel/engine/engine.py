@@ -118,9 +118,6 @@ class Engine:
         is_guessing = len(sequences) <= FEW_SEQUENCES and any(each.request.draft for each in sequences)
         failed = self._guess() if is_guessing else []
         plan = self.scheduler.plan()
-        for sequence in sequences if is_guessing else ():
-            if sequence not in plan.work:
-                sequence.guesses = []
         draws, self._unread = self._unread, []
         moved = [sequence for draw in draws for sequence in draw.sequences]
         try:
@@ -135,15 +132,9 @@ class Engine:
                 for draw in draws:
                     self._read(draw)
                 self._process_logits(output.logits)
-        except Exception as error:  # it ends the requests of this step, and no others
-            self.scheduler.blocks.reset_prefix_cache()  # some pages were hashed, and then never written
-            # A traceback would keep the step's activations alive, and they may be what filled the memory.
-            for each in (error, error.__cause__ or error):
-                clear_frames(each.__traceback__)
+        except Exception as error:
             moved += plan.work
-            for sequence in moved:
-                if not sequence.request.done:
-                    sequence.request.error = error
+            self._fail(moved, error)
 
         requests = list({each.request: None for each in moved if each.request in self.requests})
         for request in requests:
@@ -183,6 +174,16 @@ class Engine:
                 request.add(token, logprob)
             except Exception as error:
                 request.error = error
+
+    def _fail(self, sequences: list[Sequence], error: Exception) -> None:
+        """An error ends the requests of the steps that were under way, and no others."""
+        self.scheduler.blocks.reset_prefix_cache()  # some pages were hashed, and then never written
+        # A traceback would keep the step's activations alive, and they may be what filled the memory.
+        for each in (error, error.__cause__ or error):
+            clear_frames(each.__traceback__)
+        for sequence in sequences:
+            if not sequence.request.done:
+                sequence.request.error = error
 
     def _guess(self) -> list[RequestState]:
         """Have each draft guess. Returns the requests whose drafts raised an error."""

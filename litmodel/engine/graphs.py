@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from litmodel.engine.caches import is_small, state_buffers
 from litmodel.engine.staleness import outline
 from litmodel.kernels import source
-from litmodel.kernels.backends import OPERATIONS, SHORTCUTS
+from litmodel.kernels.backends import SHORTCUTS
 from litmodel.kernels.cpu.replay import CpuGraph
 from litmodel.kernels.dispatch import Kernels, note_once, times_stepped_aside
 from litmodel.layers.experts import times_looped
@@ -37,8 +37,8 @@ class GraphRunner:
     """Calls `step(*sizes)`, from a recording where it can. The outputs hold until the next call.
 
     A recording repeats the same kernels on the same addresses. So `step` must read its inputs from tensors that outlive
-    it, never look at their values on the host, and do no harm if it is run twice, but to the `state_rows` of the
-    cache's recurrent states, which are then put back. Each `sizes` has its own recording.
+    it, never look at their values on the host, and do no harm if it is run twice. The cache's recurrent states are the
+    exception: their `state_rows` are put back before a second run. Each `sizes` has its own recording.
     `name` is that of the step's function, as kernels/source.py writes it.
     """
 
@@ -188,8 +188,6 @@ def can_replay(model: GPT, cache: KVCache, step_name: str) -> bool:
         return False
     if any(parameter.device != device for parameter in model.parameters()):
         return False  # a graph is for one device
-    if cache.states and "causal_conv" not in OPERATIONS:  # with no kernel, a recurrent layer reads the lengths
-        return False
 
     files = source.files_behind(model, cache)
     if files is None or not files <= set(SHORTCUTS["replay"]):

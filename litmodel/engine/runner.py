@@ -134,8 +134,7 @@ class ModelRunner:
         )
         to_draw_from, *others = logits[0].split([len(drawing), *map(len, wanted.values())])
         if drawing:
-            width = self.slots.widest  # another sequence's adapter may have made the rows wider
-            output.draws.append(self.draw(list(drawing), to_draw_from[:, :width]))
+            output.draws.append(self.draw(list(drawing), to_draw_from))
         output.logits |= zip(wanted, others, strict=True)
 
 
@@ -157,7 +156,7 @@ class DecodeGraphs:
 
     def __init__(self, model: GPT, loras: LoRAManager, cache: KVCache, slots: Slots) -> None:
         self.model, self.loras, self.cache, self.slots = model, loras, cache, slots
-        most_rows = padded(max(slots.spare, FEW_SEQUENCES * (1 + MOST_GUESSES)))
+        most_rows = padded(slots.spare + FEW_SEQUENCES * MOST_GUESSES)
         self._inputs = torch.zeros(len(Rows._fields), most_rows, dtype=torch.long, device=model.device)
         self.inputs = Rows(*self._inputs)
         self._loras_version = loras.version
@@ -191,6 +190,7 @@ class DecodeGraphs:
         return runner(size, size, adapted, penalised, self.slots.widest, state_rows=self.inputs.state_rows[:size])
 
     def step(self, size: int, n_drawn: int, adapted: bool, penalised: bool, width: int) -> tuple[Tensor, ...]:
+        """Each set of arguments has its own graph. `width` is here only for that: the tables move when it grows."""
         tokens, input_pos, slots, state_rows = self._inputs[:, :size]
         tokens = torch.where(tokens == PENDING, self.slots.last_token[slots], tokens)
         input_pos_maxp1 = input_pos + 1
@@ -202,7 +202,7 @@ class DecodeGraphs:
             page_table=self.slots.page_table[slots],
             adapter_ids=self.slots.adapter_id[slots, None] if adapted else None,
             **({"state_rows": state_rows} if self.cache.states else {}),
-        )[:, 0, :width]
+        )[:, 0]
         if n_drawn == 0:
             return (logits,)
         first = slice(n_drawn)

@@ -46,11 +46,17 @@ class Slots:
         self._owners = [None] * len(self._owners)
 
     def sample(
-        self, logits: Tensor, slots: Tensor, positions: Tensor, adapted: bool, penalised: bool, steered: Any = None
+        self,
+        logits: Tensor,
+        slots: Tensor,
+        positions: Tensor,
+        adapted: bool,
+        penalised: bool,
+        steered: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """A token for each row, by its slot's settings. It changes nothing and never syncs, so a graph can hold it."""
+        logits = logits[:, : self.widest]
         if adapted:  # no request may emit a token that only another's adapter has
-            logits = logits[:, : self.widest]
             token_ids = torch.arange(logits.size(1), device=self._device)
             logits = logits.masked_fill(token_ids >= self._vocab_size[slots, None], -math.inf)
         settings = SamplingMetadata(**{name: column[slots] for name, column in vars(self._settings).items()})

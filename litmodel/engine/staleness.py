@@ -44,7 +44,10 @@ class ChangeDetector:
 
 
 def _settings(module: nn.Module) -> list[object]:
-    return [value for value in vars(module).values() if value is None or isinstance(value, (int, float, str))]
+    """Its numbers, flags and names, and the address of any tensor that it holds as a plain attribute."""
+    values = vars(module).values()
+    plain = [value for value in values if value is None or isinstance(value, (int, float, str))]
+    return [*plain, *(value.data_ptr() for value in values if type(value) is Tensor)]
 
 
 def _tensors(model: GPT) -> list[Tensor]:

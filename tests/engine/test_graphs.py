@@ -35,6 +35,8 @@ MODELS = {
         sliding_window=4, attention_softcap=2.0, logit_softcap=4.0, qk_norm="head", post_norms=True
     ),
     "longrope": lambda: tiny_gpt(**LONG, rope_original_block_size=17),
+    "experts": lambda: tiny_gpt(n_expert=4),
+    "delta_net": lambda: tiny_gpt(recurrent="delta_net", recurrent_layers=[0], delta_key_size=16, delta_value_size=16),
     "int8": lambda: quantized("int8"),
     "lora": lambda: randomise(lora.GPT(lora.Config(**vars(tiny_config())))).to(DEVICE),
     "adapter_v2": lambda: randomise(adapter_v2.GPT(adapter_v2.Config(**vars(tiny_config())))).to(DEVICE),
@@ -71,6 +73,13 @@ def test_a_model_whose_attention_steps_aside_is_not_replayed_and_others_still_ar
     assert len(notes) == 1 and not replays
     written(tiny_gpt(), "auto")
     assert len(replays) >= 20
+
+
+def test_a_step_in_which_the_host_looks_at_a_router_is_not_replayed(replays, monkeypatch):
+    monkeypatch.setattr("litmodel.kernels.experts.run", lambda *_: None)
+    gpt = MODELS["experts"]()
+    assert_close(written(gpt, "auto"), written(gpt, "torch"))
+    assert not replays
 
 
 @pytest.mark.parametrize("name", ["llama", "longrope"])
@@ -123,6 +132,16 @@ def made_up_cuda(monkeypatch):
 def test_a_cuda_recording_is_made_with_the_collector_off(made_up_cuda):
     _, collecting = runner_of(None)._record_on_cuda(gc.isenabled)
     assert not collecting and gc.isenabled()
+
+
+def test_a_runners_graphs_share_a_pool_until_they_are_dropped(made_up_cuda, monkeypatch):
+    runner, pools = runner_of(None), []
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph, pool, **_: nullcontext(pools.append(pool)))
+    first, _ = runner._graphs["first"] = runner._record_on_cuda(tuple)
+    runner._record_on_cuda(tuple)
+    runner.forget()
+    runner._record_on_cuda(tuple)
+    assert pools == [None, first.pool(), None]
 
 
 def test_live_runners_never_record_on_the_same_stream(made_up_cuda):

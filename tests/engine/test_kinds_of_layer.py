@@ -59,6 +59,7 @@ def test_chunks_preemption_samples_beams_and_scores(kind, like_a_gpu, monkeypatc
         assert alone.tokens == job.completion.tokens
         assert_is_the_models(llm.model, job.prompt, alone)
     assert jobs[-1].prompt_logprobs == pytest.approx(uncached_logprobs(llm.model, jobs[-1].prompt), abs=2e-4)
+    assert not like_a_gpu or (engine.runner.graphs.replays and engine.runner.graphs._runner._checked)
     scheduler = engine.scheduler
     assert scheduler.n_preemptions and (not scheduler.states or scheduler.states.n_free == 5)
 
@@ -72,8 +73,7 @@ def test_more_beams_than_states():
 
 @pytest.mark.filterwarnings("ignore:The decode step cannot be recorded")
 @pytest.mark.parametrize("reads_a_value", [False, True])
-def test_a_step_that_is_run_twice_moves_a_state_once(reads_a_value, first_use, monkeypatch):
-    monkeypatch.setattr("litmodel.engine.graphs.can_replay", lambda *_: True)
+def test_a_step_that_is_run_twice_moves_a_state_once(reads_a_value, first_use):
     gpt = tiny_gpt("auto", **KINDS["only short_conv"])
     cache, rows = gpt.make_kv_cache(1, 4, 3), torch.tensor([1], device=DEVICE)
     state = cache.states[0][0].zero_()
