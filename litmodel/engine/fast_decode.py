@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
+from typing import cast
 from weakref import WeakKeyDictionary, finalize, proxy
 
 import torch
@@ -29,12 +30,13 @@ class _Recording:
     def __init__(
         self, decode: Decode, model: GPT, cache: KVCache, settings: SamplingMetadata, seen: Tensor | None
     ) -> None:
+        model = cast(GPT, proxy(model))
         self.settings, self.seen = settings, seen
         self.token, self.input_pos = torch.zeros(2, 1, dtype=torch.long, device=model.device)
         self.guesses: dict[int, Tensor] = {}  # by their number: tokens to run from `input_pos` on
-        self._decode = partial(decode, proxy(model), cache, settings, seen, self.token, self.input_pos)
-        self._model = partial(proxy(model), kv_cache=cache)
-        self.runner = GraphRunner(partial(_Recording.step, proxy(self)), "generate.decode", proxy(model), cache)
+        self._decode = partial(decode, model, cache, settings, seen, self.token, self.input_pos)
+        self._model = partial(model, kv_cache=cache)
+        self.runner = GraphRunner(partial(_Recording.step, proxy(self)), "generate.decode", model, cache)
 
     def step(self, n_tokens: int = 1) -> Outputs:
         if n_tokens == 1:
