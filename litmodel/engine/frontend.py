@@ -29,7 +29,7 @@ from litmodel.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from litmodel.api import LLM
 
-_LENGTH_STEP = 256
+_LENGTH_STEP = 256  # an engine's longest sequence is a multiple of this
 
 
 class Frontend:

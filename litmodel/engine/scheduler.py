@@ -159,16 +159,16 @@ class Scheduler:
             plan.copies.append((shared, sequence.pages[-1]))
             self.blocks.release(shared)
         sequence.pages += [self.blocks.allocate() for _ in range(missing)]
-        plan.allocated.append(sequence)
         if self.states and lacks_state():
             shared_row, sequence.state_row = sequence.state_row, self.states.allocate()
             if shared_row is not None:
                 plan.state_copies.append((shared_row, sequence.state_row))
                 self.states.release(shared_row)
+        plan.allocated.append(sequence)
         return True
 
     def _cache_full_pages(self, sequence: Sequence, n_tokens: int) -> None:
-        if self.states:
+        if self.states:  # a recurrent model has no prefix caching
             return
         for page in sequence.pages[len(sequence.hashes) : n_tokens // PAGE_SIZE]:
             sequence.hashes.append(self._next_hash(sequence))

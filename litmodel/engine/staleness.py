@@ -45,7 +45,7 @@ class ChangeDetector:
 
 def _settings(module: nn.Module) -> list[object]:
     """Its numbers, flags and names, and the address of any tensor that it holds as a plain attribute."""
-    values = vars(module).values()
+    values = list(vars(module).values())
     plain = [value for value in values if value is None or isinstance(value, (int, float, str))]
     return [*plain, *(value.data_ptr() for value in values if type(value) is Tensor)]
 
