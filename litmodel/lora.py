@@ -165,7 +165,10 @@ class Linear(model.Linear):
         if self.merged or self.disabled:
             return y
         A, B = self.factors()
-        return add_low_rank(y, F.dropout(x, self.dropout, self.training), A, B, self.scale)
+        x = F.dropout(x, self.dropout, self.training)
+        if (fast := batch.kernels.low_rank(self, y, x, A, B, self.scale)) is not None:  # the same, in less memory
+            return fast
+        return add_low_rank(y, x, A, B, self.scale)
 
     @torch.no_grad()
     def merge(self) -> None:

@@ -178,12 +178,15 @@ def sample(
     `steered`, if given, has the logits to choose from.
     Returns the tokens (B,) and their log-probabilities (B,) under the model itself, before any setting applies.
     """
+    operations = Kernels.choose(kernels, logits.device)
+    if (fast := operations.fused_sampler(logits, settings, positions, seen, steered)) is not None:
+        return fast
     logprobs = logits.log_softmax(dim=-1, dtype=torch.float32)
     logits = logits if steered is None else steered
     if seen is not None:
         penalty = settings.repetition_penalty[:, None]
         logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
-    tokens = choose(logits, settings, positions, Kernels.choose(kernels, logits.device))
+    tokens = choose(logits, settings, positions, operations)
     return tokens, logprobs.gather(-1, tokens.clamp(min=0)[:, None])[:, 0]
 
 

@@ -7,6 +7,8 @@
     cpu/           the kernels for a CPU, in C
     fallback.py    PyTorch's own fused operations, for where there is no kernel
     head_loss.py   the matmuls and gradients around the cross-entropy, for every back end
+    block.py       one token through a block in few launches, where a timing shows that to be faster
+    low_rank.py    in training, LoRA's branch without keeping its input
     shared_prefixes.py   in training, compute the start that rows have in common only once
 
 The Triton kernels are here, one operation a file. Each is imported on first use, so litmodel starts quickly and runs

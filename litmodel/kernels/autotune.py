@@ -1,19 +1,63 @@
-"""Run `@triton.autotune` kernels with no stopwatch.
+"""Choices that only a GPU's stopwatch can make, and what becomes of them with no GPU.
 
-An autotuner times each of its configs on the GPU and keeps the fastest. With no GPU there is nothing to time, and any
+`is_faster` times a kernel against what it would replace. With no GPU, it has not been shown to be faster.
+
+`@triton.autotune` times each of a kernel's configs and keeps the fastest. With no GPU there is nothing to time, and any
 config may win on some card. So here it takes the config whose turn it is: the first, unless `for_each_config` runs.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from statistics import median
 from typing import Any, TypeVar
 from unittest.mock import patch
 
+import torch
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources
 
 Result = TypeVar("Result")
+Step = Callable[[], object]
+
+_ROUNDS = 9
+_HEAD_START = 8_000_000  # GPU cycles: about 4 ms
+
+_verdicts: dict[Hashable, bool] = {}
+
+
+def is_faster(ours: Step, theirs: Step, device: torch.device, shapes: Hashable) -> bool:
+    """Whether `ours` beats `theirs`, which is found out once for these shapes. It loses if it returns None."""
+    if torch.are_deterministic_algorithms_enabled():  # the two round differently, and a close race may go either way
+        return False
+    key = device, shapes
+    if key not in _verdicts and (seconds := timer_for(device)):
+        _verdicts[key] = False  # `theirs` may come back here to ask
+        if ours() is not None:  # this first run compiles
+            theirs()
+            our_times, their_times = zip(*[(seconds(ours), seconds(theirs)) for _ in range(_ROUNDS)], strict=True)
+            _verdicts[key] = median(our_times) < median(their_times)
+    return _verdicts.get(key, False)
+
+
+def timer_for(device: torch.device) -> Callable[[Step], float] | None:
+    """What times a step as it would run in a CUDA graph, with cold weights. None unless a GPU is free to do that."""
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return None
+    filler = torch.ones(torch.cuda.get_device_properties(device).L2_cache_size // 2, device=device, dtype=torch.float32)
+
+    def seconds(step: Step) -> float:
+        with torch.cuda.device(device):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            filler.sum()  # twice the size of the L2 cache
+            torch.cuda._sleep(_HEAD_START)  # meanwhile the host queues the step, so that Python's time is left out
+            start.record()
+            step()
+            end.record()
+            end.synchronize()
+        return start.elapsed_time(end) / 1e3
+
+    return seconds
 
 
 @dataclass

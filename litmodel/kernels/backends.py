@@ -24,6 +24,7 @@ class Operation(NamedTuple):
     reference: tuple[str, ...]  # the functions, within litmodel, whose lines it takes the place of
     functions: dict[str, str]  # by back end: its function, within litmodel.kernels
     probe: str | None = None  # what makes its inputs for the check on first use, if it has its own file in probes/
+    optional: bool = False  # it only joins operations that have kernels of their own, so its loss is never an error
 
     def function(self, backend: str) -> Callable[..., Any]:
         return look_up(self.functions[backend])
@@ -33,6 +34,8 @@ _ATTENTION = Operation(
     ("model.attention", "model.soft_cap", "model.KVCache.key_positions"),
     {"triton": "attention.with_triton", "native": "attention.with_native", "fallback": "attention.with_sdpa"},
 )
+_LAYERS = "experts", "gated_attention", "latent_attention", "delta_net", "short_conv", "gemma4"
+_SAMPLER_LINES = "sampling.choose", "sampling.filtered_weights", "sampling.draw", "sampling.uniform", "sampling._mix"
 
 OPERATIONS = {
     "matmul": Operation(("model.Linear.forward",), {"native": "cpu.launchers.linear", "fallback": "fallback.linear"}),
@@ -64,13 +67,20 @@ OPERATIONS = {
         ("engine/lora_manager.StackedLoRA.forward", "lora.add_low_rank"),
         {"triton": "multi_lora.add_lora", "native": "cpu.launchers.add_lora"},
     ),
-    "sampler": Operation(
-        ("sampling.choose", "sampling.filtered_weights", "sampling.draw", "sampling.uniform", "sampling._mix"),
-        {"triton": "sampler.sample", "native": "cpu.launchers.sample"},
+    "sampler": Operation(_SAMPLER_LINES, {"triton": "sampler.sample", "native": "cpu.launchers.sample"}),
+    "fused_sampler": Operation(
+        ("sampling.sample", *_SAMPLER_LINES), {"triton": "sampler.sample_with_logprobs"}, optional=True
+    ),
+    "rope_tables": Operation(("model.rope_tables",), {"triton": "rope_tables.rope_table"}),
+    # These two reach across the parts of a block, so they have whole files.
+    "matvec": Operation(("model",), {"triton": "matvec.matvec"}, probe="probes.block.matvec", optional=True),
+    "low_rank": Operation(
+        ("model", "lora", "quantize", *(f"layers/{kind}" for kind in _LAYERS)),
+        {"triton": "low_rank.add_low_rank"},
+        probe="probes.block.low_rank",
+        optional=True,
     ),
 }
-
-_LAYERS = "experts", "gated_attention", "latent_attention", "delta_net", "short_conv", "gemma4"
 
 # These skip Python too, though they are no kernels. A replayed step skips all of its own, so it has whole files.
 SHORTCUTS = {

@@ -20,8 +20,9 @@ from torch import Tensor, nn
 
 from litmodel.errors import LitModelError
 from litmodel.kernels import source
-from litmodel.kernels.backends import OPERATIONS, TITLES, backends_for, why_unavailable
+from litmodel.kernels.backends import OPERATIONS, TITLES, backends_for, look_up, why_unavailable
 from litmodel.kernels.cpu.launchers import DOT_ROWS, FEW_ROWS
+from litmodel.kernels.low_rank import Recipes
 
 if TYPE_CHECKING:
     from litmodel.engine.lora_manager import StackedLoRA
@@ -39,11 +40,12 @@ class Kernels:
     def __init__(self, backends: tuple[str, ...] = (), required: str | None = None) -> None:
         self.backends, self._required = backends, required
         self._edits: dict[str, str | None] = {}
+        self._recipes: Recipes | None = None  # of the block that is being trained
 
     @staticmethod
     def choose(choice: str, device: torch.device) -> "Kernels":
         """From the value of `GPT.kernels`."""
-        if _is_being_transformed():
+        if is_being_transformed():
             return _NoKernels()
         backends = backends_for(choice, device)
         if device.type == "cpu" and torch.is_autocast_enabled("cpu"):  # the CPU kernels would ignore it
@@ -54,10 +56,30 @@ class Kernels:
         return backend in self.backends and why_unavailable(backend, device.type) is None
 
     def block(self, block: nn.Module, x: Tensor, batch: "Batch") -> Tensor | None:
+        """A whole block, for one token. In training the block's own lines run, and this starts to follow them."""
+        if "triton" not in self.backends:
+            return None
+        self._recipes = Recipes(block) if torch.is_grad_enabled() else None
+        if self._recipes is None and batch.decoding and len(x) == 1 and self.uses("triton", x.device):
+            return look_up("block.decode")(block, x, batch)
         return None
 
     def rope_tables(self, gpt: "GPT", input_pos: Tensor, length: Tensor) -> "tuple[Rope, Rope] | None":
-        return None
+        config = gpt.config
+        if "triton" not in self.backends or config.rope_scaling == "longrope" or input_pos.is_floating_point():
+            return None
+
+        def table(frequencies: Tensor, magnitude: float) -> "Rope | None":
+            shapes = len(frequencies), magnitude
+            return self.run("rope_tables", shapes, gpt.activation, input_pos, frequencies, magnitude)
+
+        inv_freq, _, inv_freq_local = gpt.rope_bits.view(torch.float32)
+        if not len(inv_freq) or isinstance(config.rope_magnitude, Tensor):
+            return None
+        rope = local_rope = table(inv_freq, config.rope_magnitude)
+        if config.rope_local_base:
+            local_rope = table(inv_freq_local[: config.local_rope_size // 2], 1.0)
+        return (rope, local_rope) if rope and local_rope else None
 
     def matmul(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
         shapes = rows_like(x), *weight.shape, weight.dtype, bias is not None
@@ -67,7 +89,10 @@ class Kernels:
         if norm.bias is not None or x.ndim not in (2, 3):  # LayerNorm has no kernel
             return None
         settings = norm.config.norm_eps, norm.config.norm_plus_one
-        return self.run("norm", (x.shape[1:], norm.weight.dtype, *settings), x, norm.weight, *settings)
+        y = self.run("norm", (x.shape[1:], norm.weight.dtype, *settings), x, norm.weight, *settings)
+        if self._recipes and y is not None:
+            self._recipes.note(y, "norm", (x, norm.weight), settings)
+        return y
 
     def add_norm(self, x: Tensor, change: Tensor, norm: Any) -> tuple[Tensor, Tensor] | None:
         if not source.is_stock(norm, "model.Norm.forward") or source.is_hooked(norm):
@@ -75,7 +100,11 @@ class Kernels:
         if norm.bias is not None or change.shape != x.shape:
             return None
         settings = norm.config.norm_eps, norm.config.norm_plus_one
-        return self.run("add_norm", (x.shape[1:], norm.weight.dtype, *settings), x, change, norm.weight, *settings)
+        both = self.run("add_norm", (x.shape[1:], norm.weight.dtype, *settings), x, change, norm.weight, *settings)
+        if self._recipes and both is not None:
+            residual, y = both
+            self._recipes.note(y, "norm", (residual, norm.weight), settings)
+        return both
 
     def rope(
         self, q: Tensor, k: Tensor, v: Tensor, rope: "Rope | None", interleaved: bool, layer: int, batch: "Batch"
@@ -118,7 +147,18 @@ class Kernels:
         )
 
     def activation(self, gate_up: Tensor, name: str, function: Callable[[Tensor], Tensor]) -> Tensor | None:
-        return self.run("activation", (gate_up.size(-1), name, function), gate_up, name)
+        y = self.run("activation", (gate_up.size(-1), name, function), gate_up, name)
+        if self._recipes and y is not None:
+            self._recipes.note(y, "activation", (gate_up,), (name,))
+        return y
+
+    def low_rank(self, layer: nn.Module, y: Tensor, x: Tensor, A: Tensor, B: Tensor, scale: float) -> Tensor | None:
+        """LoRA's sum, in training. y is what the frozen layer has just made, and may be overwritten."""
+        if self._recipes is None or layer not in self._recipes.layers:
+            return None
+        if x.dtype != y.dtype or y._is_view() or isinstance(scale, Tensor):
+            return None
+        return self.run("low_rank", (), y, x, A, B, scale, self._recipes.find(x))
 
     def cross_entropy(
         self, gpt: "GPT", x: Tensor, batch: "Batch", targets: Tensor, chunk: int, reduction: str, temperature: float
@@ -153,6 +193,22 @@ class Kernels:
         by_row = settings.temperature, settings.top_k, settings.top_p, settings.min_p, settings.seed, positions
         return self.run("sampler", (logits.size(1),), logits.detach(), *by_row)
 
+    def fused_sampler(
+        self,
+        logits: Tensor,
+        settings: "SamplingMetadata",
+        positions: Tensor,
+        seen: Tensor | None,
+        steered: Tensor | None,
+    ) -> tuple[Tensor, Tensor] | None:
+        """The penalty, the sampler and the chosen tokens' log-probabilities."""
+        given = [x for x in (logits, seen, steered) if x is not None]
+        if "triton" not in self.backends or _needs_grad(given) or any(x.shape != logits.shape for x in given):
+            return None
+        shapes = logits.size(1), seen is not None, None if steered is None else steered.dtype
+        by_row = settings.temperature, settings.top_k, settings.top_p, settings.min_p, settings.seed, positions
+        return self.run("fused_sampler", shapes, logits, steered, seen, settings.repetition_penalty, *by_row)
+
     def run(self, name: str, shapes: tuple, *arguments: Any) -> Any:
         """The result from the first back end that takes these arguments. `shapes` is what its probe is given."""
         if self.backends:
@@ -171,7 +227,7 @@ class Kernels:
             if backend not in OPERATIONS[name].functions or (grad and backend == "native"):
                 continue
             if fault := self._fault(name, backend, (x.device, x.dtype, grad, shapes)):
-                if backend == self._required:
+                if backend == self._required and not OPERATIONS[name].optional:
                     raise LitModelError(f"{fault} With kernels=auto, PyTorch takes its place.")
                 _stepped_aside[name] += 1
                 note_once(f"{fault} PyTorch runs instead.")
@@ -202,7 +258,7 @@ class _NoKernels(Kernels):
         return None
 
     block = rope_tables = matmul = norm = add_norm = rope = attention = _decline  # type: ignore[assignment]
-    activation = cross_entropy = multi_lora = sampler = _decline  # type: ignore[assignment]
+    activation = low_rank = cross_entropy = multi_lora = sampler = fused_sampler = _decline  # type: ignore[assignment]
 
 
 class Declined(Exception):
@@ -235,7 +291,7 @@ def note_once(message: str) -> None:
         warnings.warn(message, stacklevel=1)
 
 
-def _is_being_transformed() -> bool:
+def is_being_transformed() -> bool:
     """torch.compile, tracing, torch.func and forward-mode gradients follow PyTorch's operations, and not a kernel."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return True

@@ -152,6 +152,11 @@ def _code(function: object) -> CodeType | None:
     return getattr(function, "__code__", None)
 
 
+def find(name: str) -> Any:
+    """What this name stands for now."""
+    return _look_up(*_split(name))
+
+
 def _look_up(owner: object, path: str) -> object:
     for part in path.split("."):
         owner = getattr(owner, part, None)

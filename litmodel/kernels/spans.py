@@ -8,6 +8,7 @@ from torch import Tensor
 
 from litmodel.errors import LitModelError
 from litmodel.kernels.cpu.replay import replayed_as_python
+from litmodel.kernels.dispatch import is_being_transformed
 
 if TYPE_CHECKING:
     from litmodel.model import Batch
@@ -29,10 +30,13 @@ def locate(idx: Tensor, input_pos: Tensor | None, input_pos_maxp1: Tensor | None
         raise LitModelError(f"idx must have the shape (B, T) and hold a token, not {tuple(idx.shape)}.")
     (B, T), device = idx.shape, idx.device
     tokens_each = T if cu_seqlens is None else None
-    if cu_seqlens is None:
-        cu_seqlens = torch.arange(0, B * T + 1, T, device=device)
+    if cu_seqlens is None and T == 1 and type(idx) is Tensor and not is_being_transformed():
+        cu_seqlens = _count_to(B, device)
+        token = cu_seqlens[:-1]
+    else:
+        cu_seqlens = torch.arange(0, B * T + 1, T, device=device) if cu_seqlens is None else cu_seqlens
+        token = torch.arange(B * T, device=device)
     S = cu_seqlens.size(0) - 1
-    token = torch.arange(B * T, device=device)
     sequence_ids = token if tokens_each == 1 else torch.bucketize(token, cu_seqlens[1:], right=True)
     if input_pos is None:
         input_pos = (token - cu_seqlens[sequence_ids]).view(B, T)
@@ -40,6 +44,21 @@ def locate(idx: Tensor, input_pos: Tensor | None, input_pos_maxp1: Tensor | None
     if input_pos_maxp1 is None:
         input_pos_maxp1 = input_pos.new_zeros(S).scatter_reduce(0, sequence_ids, input_pos + 1, "amax")
     return Layout(input_pos, input_pos_maxp1.expand(S), cu_seqlens, sequence_ids, tokens_each)
+
+
+_counts: dict[tuple[int, torch.device], Tensor] = {}
+
+
+def _count_to(n: int, device: torch.device) -> Tensor:
+    """0, 1, ..., n. It is made once and kept, which spares every decode step two launches."""
+    kept = _counts.get((n, device))
+    if kept is not None and kept._version == 0:  # or someone has changed it in place
+        return kept
+    with torch.inference_mode(False):  # training may use it too
+        numbers = torch.arange(n + 1, device=device)
+    if not (numbers.is_cuda and torch.cuda.is_current_stream_capturing()):  # a recording does not fill it in
+        _counts[n, device] = numbers
+    return numbers
 
 
 class Span(NamedTuple):

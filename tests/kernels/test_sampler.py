@@ -20,23 +20,33 @@ def randn(*shape):
 def assert_paths_agree(logits, options):
     params = [SamplingParams(seed=i, **row) for i, row in enumerate(options)]
     inputs = logits, SamplingMetadata.of(params, DEVICE), 1000 * torch.arange(len(options), device=DEVICE)
-    assert sample(*inputs, kernels="triton")[0].tolist() == sample(*inputs)[0].tolist()
+    (tokens, logprobs), expected = sample(*inputs, kernels="triton"), sample(*inputs)
+    assert tokens.tolist() == expected[0].tolist()
+    torch.testing.assert_close(logprobs, expected[1])
 
 
 def test_the_largest_vocabulary_equals_pytorch():
-    logits = 3 * randn(2, 262_144)
+    logits = 3 * randn(3, 262_144)
     logits[0, -1] = 20
-    assert_paths_agree(logits.bfloat16(), [{"temperature": 0}, {"top_k": 50, "top_p": 0.9, "temperature": 2.0}])
+    logits[2, 200_000:] += 4  # the draw falls in the second block of groups
+    assert_paths_agree(logits.bfloat16(), [{"temperature": 0}, {"top_k": 50, "top_p": 0.9, "temperature": 2.0}, {}])
 
 
-def test_likely_tokens_that_share_a_lane_equal_pytorch():
+def test_likely_tokens_that_share_a_group_equal_pytorch():
     logits = randn(4, 4 * 4096)
-    logits[:, 5::4096] += 12
+    logits[:, 4100:4104] += 12
     assert_paths_agree(logits, [{"top_k": 3, "temperature": 9.0}, {"top_p": 0.9}] * 2)
 
 
 def test_a_row_of_equal_logits_equals_pytorch():
     assert_paths_agree(torch.zeros(3, 5000, device=DEVICE), [{"top_k": 2}, {"top_p": 1e-9}, {"min_p": 1.0}])
+
+
+def test_logprobs_that_need_a_gradient_get_one():
+    logits, settings = randn(1, 50).requires_grad_(), SamplingMetadata.of([SamplingParams(seed=0)], DEVICE)
+    tokens, logprobs = sample(logits, settings, torch.tensor([0], device=DEVICE), kernels="triton")
+    expected = torch.nn.functional.one_hot(tokens, 50) - logits.softmax(dim=-1)
+    torch.testing.assert_close(torch.autograd.grad(logprobs, logits)[0], expected)
 
 
 def compile_sample(target, dtype, batch_sizes=(4,)):
@@ -45,7 +55,7 @@ def compile_sample(target, dtype, batch_sizes=(4,)):
         for B in batch_sizes:
             logits = torch.empty(B, 128_256, dtype=dtype, device="meta")
             settings = SamplingMetadata.of([SamplingParams()] * B, "meta")
-            seen = logits > 0 if dtype == torch.float32 else None  # the penalty hands the kernel fp32
+            seen = logits > 0 if dtype == torch.float32 else None
             sample(logits, settings, torch.arange(B, device="meta"), seen, kernels="triton")
     return launches
 
@@ -54,13 +64,14 @@ def compile_sample(target, dtype, batch_sizes=(4,)):
     ("target", "dtype"),
     [("sm_80", torch.bfloat16), ("sm_89", torch.float16), ("sm_90", torch.float32)],
 )
-def test_compiles_to_one_launch_with_wide_loads_and_no_spills(target, dtype):
-    [launch] = compile_sample(target, dtype)
-    assert launch.spills == 0
-    assert "ld.global.v4" in launch.ptx
-    assert "ld.global.b16" not in launch.ptx  # what half-precision logits fall back to when alignment is lost
+def test_many_programs_share_a_row_with_wide_loads_and_no_spills(target, dtype):
+    summarise, choose = compile_sample(target, dtype)
+    assert (summarise.grid, choose.grid) == ((4, 63), (4,))
+    for launch in (summarise, choose):
+        assert launch.spills == 0 and "ld.global.v4" in launch.ptx
+    assert "ld.global.b16" not in summarise.ptx  # what half-precision logits fall back to when alignment is lost
 
 
 def test_one_compilation_serves_every_batch_size():
     launches = compile_sample("sm_90", torch.bfloat16, batch_sizes=(1, 3, 16))
-    assert len({launch.compiled.hash for launch in launches}) == 1
+    assert len({launch.compiled.hash for launch in launches}) == 2  # one for each of the two kernels

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litmodel import model, sampling
+from litmodel.config import Config
 from litmodel.engine.lora_manager import StackedLoRA
 from litmodel.kernels.backends import OPERATIONS, look_up
 from litmodel.kernels.dispatch import Declined, Kernels, Unchecked
@@ -165,6 +166,18 @@ def _rope(random: Random, heads: Heads, pairs: int, interleaved: bool, cached_as
     return [random.normal(3, n_head + 2 * n_groups, head_size), *buffers], run
 
 
+def _rope_tables(random: Random, pairs: int, magnitude: float) -> Probe:
+    config = Config(n_head=1, n_embd=2 * pairs, rope_magnitude=magnitude)
+    rope_bits = model.rope_frequencies(config).view(torch.int32).to(random.device)
+    input_pos = random.ints([0, 1, 1000, 1_000_003])
+
+    def run(kernels: Kernels, activation: Tensor) -> tuple[Tensor, Tensor]:
+        gpt: Any = SimpleNamespace(config=config, rope_bits=rope_bits, activation=activation, dtype=activation.dtype)
+        return model.rope_tables(gpt, input_pos, input_pos, kernels)[0]
+
+    return [random.normal(0)], run
+
+
 def _attention(
     new: list[int], random: Random, heads: Heads, kv_dtype: torch.dtype, cached: bool, page_size: int | None, *rule: Any
 ) -> Probe:
@@ -225,7 +238,7 @@ def _multi_lora(random: Random, rows: int, in_features: int, out_features: int) 
     return [y, x, stack.A, stack.B], run
 
 
-def _sampler(random: Random, vocab_size: int) -> Probe:
+def _rows_to_sample(random: Random, vocab_size: int) -> tuple[Tensor, sampling.SamplingMetadata, Tensor]:
     """Few tokens are likely, so that rounding will not move a draw from one to the next."""
     rows: list[dict[str, Any]] = [
         {"temperature": 0},
@@ -233,10 +246,26 @@ def _sampler(random: Random, vocab_size: int) -> Probe:
         {"top_k": 5, "temperature": 4.0},
         {"top_p": 0.8, "min_p": 0.01},
     ]
-    params = [sampling.SamplingParams(seed=seed, **row) for seed, row in enumerate(rows)]
+    params = [sampling.SamplingParams(seed=seed, repetition_penalty=1.5, **row) for seed, row in enumerate(rows)]
     settings, positions = sampling.SamplingMetadata.of(params, random.device), random.ints(range(len(rows)))
-    logits = 5 * random.normal(len(rows), vocab_size)
+    return 5 * random.normal(len(rows), vocab_size), settings, positions
+
+
+def _sampler(random: Random, vocab_size: int) -> Probe:
+    logits, settings, positions = _rows_to_sample(random, vocab_size)
     return [logits], lambda kernels, logits: sampling.choose(logits, settings, positions, kernels)
+
+
+def _fused_sampler(random: Random, vocab_size: int, penalised: bool, steered_as: torch.dtype | None) -> Probe:
+    logits, settings, positions = _rows_to_sample(random, vocab_size)
+    seen = random.normal(*logits.shape) > 0 if penalised else None
+    steered = logits.flip(1).to(steered_as) if steered_as else None
+
+    def run(kernels: Kernels, logits: Tensor) -> Any:
+        fast = kernels.fused_sampler(logits, settings, positions, seen, steered)
+        return fast or sampling.sample(logits, settings, positions, seen, steered=steered)
+
+    return [logits], run
 
 
 _PROBES: dict[str, Callable[..., Probe]] = {
@@ -244,10 +273,12 @@ _PROBES: dict[str, Callable[..., Probe]] = {
     "norm": _norm,
     "add_norm": _add_norm,
     "rope": _rope,
+    "rope_tables": _rope_tables,
     "prefill": partial(_attention, [2, 11, 35]),
     "decode": partial(_attention, [1, 1, 1]),
     "activation": _activation,
     "cross_entropy": _cross_entropy,
     "multi_lora": _multi_lora,
     "sampler": _sampler,
+    "fused_sampler": _fused_sampler,
 }

@@ -44,6 +44,6 @@ CASES = Cases(
         for name in _STORED
         for i, shape in enumerate(_EDGE_SHAPES)
     ],
-    real=[],  # on a GPU this product is cuBLAS's
+    real=[],  # on a GPU this product is cuBLAS's, or that of matvec.py
     laptop=[Case(f"bf16 {label}", _linear, stored="bf16", shape=shape) for label, shape in _LAPTOP.items()],
 )

@@ -42,10 +42,10 @@ _FILTERS: list[dict[str, Any]] = [
     {},
     {"top_k": 1},
     {"top_k": 50, "temperature": 3.0},
-    {"top_k": 5000, "temperature": 3.0},  # more than there are lanes
+    {"top_k": 5000, "temperature": 3.0},  # more than there are groups
     {"top_p": 1e-60},
     {"top_p": 0.9, "temperature": 0.7},
-    {"top_p": 0.9, "temperature": 5.0},  # too flat for the lanes' best to reach top_p
+    {"top_p": 0.9, "temperature": 5.0},  # too flat for the groups' best to reach top_p
     {"min_p": 0.02, "temperature": 1.5},
 ]
 _COMBINED: list[dict[str, Any]] = [
