@@ -28,7 +28,7 @@ from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B
 
 
 class Launches(TorchDispatchMode):
-    """Counts each PyTorch operation that starts work on a GPU: all but views, allocations and questions about dtypes."""
+    """Counts the operations that start work on a GPU: all but views, allocations and questions about dtypes."""
 
     def __init__(self) -> None:
         super().__init__()

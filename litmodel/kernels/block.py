@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def decode(block: Any, x: Tensor, batch: "Batch") -> Tensor | None:
     """`block(x, batch)` for one token, if this way computes the same and is the faster."""
-    if not _is_plain(block, batch) or (not x.is_meta and torch.is_autocast_enabled(x.device.type)):
+    if not _is_plain(block, batch) or (x.is_cuda and torch.is_autocast_enabled("cuda")):  # it would be ignored
         return None
     # Timing runs the block many times. That does no harm, as it writes the same key and value to the same slot.
     folded, separate = partial(with_matvecs, block, x, batch), partial(block, x, batch)

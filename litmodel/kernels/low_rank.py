@@ -4,7 +4,7 @@
 
 A frozen W needs no x in the backward pass, so only dA keeps x alive. Most such x come from a norm or the gated
 activation, which keep their own inputs anyway. So x is dropped, and the backward pass runs that kernel again
-(recomputation). That saves three tenths of what a layer holds. The sum goes into y itself, which saves copying it.
+(recomputation). That saves 30% of what a Llama layer holds. The sum goes into y itself, which saves copying it.
 """
 
 from collections.abc import Callable
@@ -31,8 +31,8 @@ class Recipe(NamedTuple):
 class Recipes:
     """How the tensors in one block were made.
 
-    A hook or a subclass could change one behind PyTorch's back, by way of `.data` or a kernel, and the recipe would then
-    make something else. So `layers` is empty unless all the block's parts are litmodel's own, with no hooks.
+    A hook or a subclass could change one unseen, by way of `.data` or a kernel, and its recipe would then be wrong.
+    So `layers` is empty unless all the block's parts are litmodel's own, with no hooks.
     """
 
     def __init__(self, block: nn.Module) -> None:

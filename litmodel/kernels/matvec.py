@@ -79,7 +79,8 @@ def matvec_kernel(
     scale = 1.0 if norm_weight is None else tl.rsqrt(tl.sum(squares) / spec.in_features + spec.eps)
     outputs = _finish(products, scale, bias, row, row_mask)
     if spec.activation is not None:
-        outputs *= _switch(outputs, spec.activation)[0] * _finish(up_products, scale, bias, n_outputs + row, row_mask)
+        switch, _ = _switch(outputs, tl.constexpr(spec.activation))
+        outputs *= switch * _finish(up_products, scale, bias, n_outputs + row, row_mask)
     if residual is not None:
         outputs += tl.load(residual + row, mask=row_mask, other=0).to(tl.float32)
     tl.store(y + row, outputs, mask=row_mask)

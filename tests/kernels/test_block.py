@@ -159,8 +159,9 @@ def test_a_change_to_one_steps_sequence_ids_does_not_reach_the_next():
 
 
 def lora_gpt(dtype=torch.float32, **changes):
-    gpt = randomise(lora.GPT(lora.Config(**vars(tiny_config()) | changes))).to(DEVICE, dtype).train()
+    gpt = randomise(lora.GPT(lora.Config(**vars(tiny_config(n_layer=1)) | changes))).to(DEVICE, dtype).train()
     train_only_the_adapter(gpt)
+    gpt.wte.requires_grad_()  # so that the block's input needs a gradient, as that of a later block does
     return gpt
 
 
@@ -173,7 +174,7 @@ def gradients(gpt, kernels):
 @pytest.mark.parametrize("variant", ["plain", "checkpointed", "dropout", "quantised"])
 def test_loras_gradients_are_unchanged_to_the_last_bit(variant, monkeypatch):
     gpt = lora_gpt(torch.bfloat16, lora_dropout=0.3 * (variant == "dropout"))
-    block, answers, low_rank = gpt.blocks[1], [], dispatch.Kernels.low_rank
+    block, answers, low_rank = gpt.blocks[0], [], dispatch.Kernels.low_rank
     if variant == "checkpointed":
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     if variant == "quantised":
@@ -181,7 +182,7 @@ def test_loras_gradients_are_unchanged_to_the_last_bit(variant, monkeypatch):
 
     monkeypatch.setattr(dispatch.Kernels, "low_rank", lambda *args: answers.append(y := low_rank(*args)) or y)
     ours = gradients(gpt, "triton")
-    assert len(answers) >= 8 and all(y is not None for y in answers)
+    assert len(answers) >= 4 and all(y is not None for y in answers)
     monkeypatch.setattr(dispatch.Kernels, "low_rank", lambda *_: None)
     torch.testing.assert_close(ours, gradients(gpt, "triton"), rtol=0, atol=0)
 
@@ -190,14 +191,14 @@ def test_a_hook_that_pytorch_cannot_see_reaches_loras_gradients():
     def round_in_secret(module, inputs, y):
         y.data = y.data.round()
 
-    gpt = lora_gpt(n_layer=1)
+    gpt = lora_gpt()
     gpt.blocks[0].norm_2.register_forward_hook(round_in_secret)
     gpt.blocks[0].mlp.down.register_forward_pre_hook(lambda module, inputs: round_in_secret(module, (), inputs[0]))
     assert_close(gradients(gpt, "triton"), gradients(gpt, "torch"))
 
 
 def test_a_replaced_low_rank_sum_takes_effect_with_a_note(first_use, monkeypatch):
-    gpt = lora_gpt(n_layer=1)
+    gpt = lora_gpt()
     monkeypatch.setattr(lora, "add_low_rank", lambda y, x, A, B, scale: y + (x @ A.T).tanh() @ B.T)
     with pytest.warns(match="low_rank kernel steps aside: lora.py has changed"):
         assert_close(gradients(gpt, "triton"), gradients(gpt, "torch"))

@@ -17,18 +17,16 @@ from litmodel.workbench.cases._models import LLAMA_8B
 
 def _tables(draw: Draw, config: Config, n: int) -> Problem:
     rope_bits = rope_frequencies(config).view(torch.int32).to(draw.device)
-    input_pos = draw.ints(
-        [token**4 for token in range(n)]
-    )  # up to a million and more, where an angle is hard to reduce
+    input_pos = draw.ints([token**4 for token in range(n)])  # large angles are the hard ones
 
     def run(kernels: Kernels, activation: Tensor) -> tuple[Tensor, ...]:
         gpt: Any = SimpleNamespace(config=config, rope_bits=rope_bits, activation=activation, dtype=activation.dtype)
         rope, local_rope = rope_tables(gpt, input_pos, input_pos, kernels)
         return *rope, *local_rope
 
-    empty, reference = draw.normal(0), partial(run, Kernels())  # the only input is there to give the dtype
-    work = Work(bytes=n * config.rope_size * empty.element_size())
-    return Problem((empty,), partial(run, draw.kernels), reference, {"fwd": work}, {"eager": reference})
+    activation, reference = draw.normal(1), partial(run, Kernels())  # the only input is there to give the dtype
+    work = Work(bytes=n * config.rope_size * activation.element_size())
+    return Problem((activation,), partial(run, draw.kernels), reference, {"fwd": work}, {"eager": reference})
 
 
 _SMALL = Config(n_head=1, n_embd=24)
