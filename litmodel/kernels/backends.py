@@ -55,6 +55,25 @@ OPERATIONS = {
     ),
     "prefill": _ATTENTION,
     "decode": _ATTENTION,
+    "causal_conv": Operation(
+        ("layers/short_conv.causal_conv", "layers/short_conv.read_state", "layers/short_conv.write_state"),
+        {"triton": "conv.causal_conv", "native": "cpu.recurrent.causal_conv"},
+        probe="probes.recurrent.causal_conv",
+    ),
+    "delta_rule": Operation(
+        (
+            "layers/delta_net.delta_rule",
+            "layers/delta_net.unit_length",
+            "layers/short_conv.read_state",
+            "layers/short_conv.write_state",
+        ),
+        {
+            "triton": "recurrent.with_triton",
+            "native": "cpu.recurrent.delta_rule",
+            "fallback": "recurrent.with_pytorch",
+        },
+        probe="probes.recurrent.delta_rule",
+    ),
     "activation": Operation(
         ("model.gated_activation", "model.ACTIVATIONS"),
         {"triton": "activation.gated_activation", "native": "cpu.launchers.gated_activation"},
@@ -62,6 +81,18 @@ OPERATIONS = {
     "cross_entropy": Operation(
         ("model.GPT.predict", "model.Linear.forward", "model.soft_cap", "model.scaled"),
         {"triton": "cross_entropy.linear_cross_entropy", "fallback": "fallback.linear_cross_entropy"},
+    ),
+    "experts": Operation(
+        (
+            "layers/experts.run_experts",
+            "layers/experts.ClampedMLP.forward",
+            "model.MLP.forward",
+            "model.gated_activation",
+            "model.ACTIVATIONS",
+            "model.Linear.forward",
+        ),
+        {"triton": "experts.with_triton", "native": "experts.with_native"},
+        probe="probes.experts.probe",
     ),
     "multi_lora": Operation(
         ("engine/lora_manager.StackedLoRA.forward", "lora.add_low_rank"),
