@@ -268,6 +268,16 @@ def test_a_wrong_kernel_is_caught_and_named_and_the_text_is_right(name, backend,
         written(gpt, backend)
 
 
+@pytest.mark.parametrize("name", ["rope_tables", "fused_sampler"])
+def test_a_wrong_kernel_outside_the_layers_is_caught(name, backend, first_use, monkeypatch):
+    if backend == "native":
+        pytest.skip("only Triton has these")
+    gpt = tiny_gpt(n_layer=1)
+    break_kernel(monkeypatch, name, backend, lambda pair: (pair[0], pair[1] * 1.02))
+    with pytest.warns(match=f"{name} kernel steps aside: .* differs from the source"):
+        assert_close(written(gpt, "auto"), written(gpt, "torch"))
+
+
 def test_a_kernel_that_cannot_be_built_steps_aside(backend, first_use, monkeypatch):
     gpt = tiny_gpt(n_layer=1)
     break_kernel(monkeypatch, "rope", backend, lambda _: 1 / 0)

@@ -354,8 +354,8 @@ def _run(
     short_groups = logits.new_empty(B, n_groups, dtype=torch.int32)
     scratch = short_groups, adjusted.new_empty(adjusted.shape), short_groups.new_empty(adjusted.shape)
     tokens = logits.new_empty(B, dtype=torch.int64)
-    inputs = *own, adjusted, summaries, temperature, *others
-    launch(choose_kernel, (B,), *inputs, *scratch, tokens, logprobs, V, n_groups, num_warps=16)
+    rows = *own, adjusted, summaries, temperature, *others
+    launch(choose_kernel, (B,), *rows, *scratch, tokens, logprobs, V, n_groups, num_warps=16)
     return tokens
 
 

@@ -1,6 +1,7 @@
 """LoRA in training, with the outputs of the norms and the activation made again in the backward pass."""
 
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 from torch.func import functional_call
@@ -45,7 +46,7 @@ def _branch(draw: Draw, n: int, size: int, n_outputs: int, rank: int) -> Problem
     return Problem(inputs, partial(activate_and_adapt, draw.kernels), reference, work, {"eager": reference})
 
 
-_DOWN_8B = {"size": LLAMA_8B.intermediate_size, "n_outputs": LLAMA_8B.n_embd, "rank": 16}
+_DOWN_8B: dict[str, Any] = {"size": LLAMA_8B.intermediate_size, "n_outputs": LLAMA_8B.n_embd, "rank": 16}
 
 CASES = Cases(
     edge=[Case("7 x 52", _branch, n=7, size=52, n_outputs=40, rank=3, sliced=True), Case("a block", _block, n=7)],
