@@ -137,16 +137,6 @@ class Packed(Quantized):
         index = torch.arange(self.out_features, device=self.codes.device)[rows]
         return self.with_rows(self.codes[index], self.scale_bits[index])
 
-    def by_group(self, values: Tensor) -> Tensor:
-        """(out_features, in_features) -> (out_features, groups, group_size), in fp32. The last group is padded."""
-        padding = self.layout.n_groups * self.layout.group_size - values.size(1)
-        values = F.pad(values, (0, padding)) if padding else values
-        return values.float().unflatten(1, (self.layout.n_groups, -1))
-
-    def by_row(self, groups: Tensor, dtype: torch.dtype) -> Tensor:
-        """The way back from `by_group`."""
-        return groups.flatten(1)[:, : self.in_features].to(dtype).contiguous()
-
 
 class Int8(Packed):
     """`scale_bits` is int16: a bf16 for each row, which has the range of fp32."""
@@ -170,9 +160,9 @@ class Int4(Packed):
         super().__init__(pack_nibbles(torch.cat(codes)), torch.cat(scales).view(torch.int32).squeeze(2), layout)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        codes = self.by_group(unpack_nibbles(self.codes))
+        codes = _by_group(unpack_nibbles(self.codes), self.layout)
         scale, zero = self.scale_bits[..., None].view(torch.bfloat16).float().split(1, dim=2)
-        return self.by_row(codes.sub_(8).mul_(scale).add_(zero), dtype)
+        return _by_row(codes.sub_(8).mul_(scale).add_(zero), self.layout, dtype)
 
 
 class ZeroPoint(Packed):
@@ -183,26 +173,28 @@ class ZeroPoint(Packed):
     """
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        codes = self.by_group(unpack_nibbles(self.codes) if self.layout.bits == 4 else self.codes)
+        codes = unpack_nibbles(self.codes) if self.layout.bits == 4 else self.codes
         bits = self.scale_bits[..., None]
         scale, zero = (bits & ~255).view(torch.float32), bits & 255
-        return self.by_row(codes.sub_(zero).mul_(scale), dtype)
+        return _by_row(_by_group(codes, self.layout).sub_(zero).mul_(scale), self.layout, dtype)
 
 
 class Float8(Packed):
     """A code has a sign, 4 bits of exponent and 3 of fraction (E4M3). `scale_bits` is int32: an fp32."""
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        values = self.by_group(_small_floats(self.codes, exponent_bits=4, fraction_bits=3))
-        return self.by_row(values.mul_(self.scale_bits.view(torch.float32)[..., None]), dtype)
+        values = _small_floats(self.codes, exponent_bits=4, fraction_bits=3)
+        scale = self.scale_bits[..., None].view(torch.float32)
+        return _by_row(_by_group(values, self.layout).mul_(scale), self.layout, dtype)
 
 
 class MXFP4(Packed):
     """A code has a sign, 2 bits of exponent and 1 of fraction (E2M1). `scale_bits` is uint8: the exponent plus 127."""
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        values = self.by_group(_small_floats(unpack_nibbles(self.codes), exponent_bits=2, fraction_bits=1))
-        return self.by_row(values.mul_((self.scale_bits[..., None].float() - 127).exp2()), dtype)
+        values = _small_floats(unpack_nibbles(self.codes), exponent_bits=2, fraction_bits=1)
+        scale = (self.scale_bits[..., None].float() - 127).exp2()
+        return _by_row(_by_group(values, self.layout).mul_(scale), self.layout, dtype)
 
 
 class ActOrder(Quantized):
@@ -271,6 +263,18 @@ def pack_nibbles(codes: Tensor) -> Tensor:
 
 def unpack_nibbles(codes: Tensor) -> Tensor:
     return torch.stack((codes & 15, codes >> 4), dim=2).flatten(1)
+
+
+def _by_group(values: Tensor, layout: Layout) -> Tensor:
+    """(out_features, in_features) -> (out_features, groups, group_size), in fp32. The last group is padded."""
+    padding = layout.n_groups * layout.group_size - values.size(1)
+    values = F.pad(values, (0, padding)) if padding else values
+    return values.float().unflatten(1, (layout.n_groups, -1))
+
+
+def _by_row(groups: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
+    """The way back from `_by_group`."""
+    return groups.flatten(1)[:, : layout.in_features].to(dtype).contiguous()
 
 
 def _small_floats(codes: Tensor, exponent_bits: int, fraction_bits: int) -> Tensor:

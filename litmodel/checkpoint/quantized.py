@@ -24,6 +24,7 @@ class Format:
 
     suffixes: ClassVar[tuple[str, ...]]  # the tensors that together store one weight, the codes first
     optional: ClassVar[tuple[str, ...]] = ()  # those that a layer may have too. Give `read` any that it has
+    n_axes: ClassVar[int] = 2  # of one matrix's codes
 
     def stores(self, layer: str, names: Container[str]) -> bool:
         """Whether this layer is quantised. Every such checkpoint leaves some as they were."""
@@ -47,7 +48,7 @@ class Format:
                 f"The weights lack {', '.join(missing)}. They are damaged, or do not match config.json."
             )
         stored, codes = _Stored(tensors, name), tensors[self.suffixes[0]]
-        if codes.ndim != (3 if isinstance(self, _MXFP4) else 2) or not codes.numel():
+        if codes.ndim != self.n_axes or not codes.numel():
             raise stored.error(self.suffixes[0], f"has the shape {tuple(codes.shape)}, which is not one matrix's")
         out_features, in_features = self.matrix_shape(codes.shape)
         return self._convert(stored, out_features, self.layout(in_features))
@@ -67,7 +68,7 @@ def read_format(quantization_config: Mapping[str, Any]) -> Format:
         value = value.lower() if isinstance(value, str) else value
         if value not in supported:
             raise _unsupported(key, value, " or ".join(map(repr, supported)))
-        return value
+        return supported[supported.index(value)]
 
     def group_size() -> int | None:
         size = quantization_config.get("group_size", 128)
@@ -94,6 +95,8 @@ def read_format(quantization_config: Mapping[str, Any]) -> Format:
 
     setting("pack_dtype", "int32")
     setting("dynamic", None, {})  # other settings for some layers
+    setting("rotation", None)  # a Hadamard transform of some layers' inputs
+    setting("adapter", None)  # a low-rank correction, in a file of its own
     if method == "awq":
         for key in ("version", "format", "checkpoint_format"):  # each writer has its own name for it
             setting(key, "gemm")
@@ -104,7 +107,8 @@ def read_format(quantization_config: Mapping[str, Any]) -> Format:
     setting("is_marlin_format", False)
     versions = setting("checkpoint_format", "gptq", "gptq_v2"), setting("format", "gptq", "gptq_v2")
     version = versions[0] if "checkpoint_format" in quantization_config else versions[1]
-    return _GPTQ(setting("bits", 4, 8), group_size(), zeros_less_one=version == "gptq")
+    act_order = bool(quantization_config.get("desc_act"))
+    return _GPTQ(setting("bits", 4, 8), group_size(), version == "gptq", act_order)
 
 
 def _is_count(value: Any, multiple_of: int = 1) -> bool:
@@ -169,6 +173,7 @@ class _MXFP4(Format):
     """gpt-oss's experts. A file stacks all of a layer's in each tensor, and `read` takes one expert's slice."""
 
     suffixes = "_blocks", "_scales"
+    n_axes = 3
 
     def matrix_shape(self, codes: Shape) -> tuple[int, int]:
         return codes[0], 32 * codes[1]
@@ -233,6 +238,7 @@ class _GPTQ(_Integers):
     """An int32 holds the codes of neighbouring inputs, or the zero points of neighbouring outputs."""
 
     zeros_less_one: bool  # as the first version of the format stores them
+    act_order: bool
 
     optional = (".g_idx",)  # the group of each input
 
@@ -246,6 +252,8 @@ class _GPTQ(_Integers):
             words = words + (0x11111111 if self.bits == 4 else 0x01010101)
         zeros = self._unpack(words)
 
+        if self.act_order and layout.n_groups > 1 and ".g_idx" not in stored.tensors:
+            raise stored.error(".g_idx", "is missing, and config.json sets desc_act, which needs it")
         if (order := _act_order(stored, layout)) is None:
             return self._assemble(stored, codes, zeros, layout)
         return ActOrder(self._assemble(stored, codes[:, order], zeros, layout), order)

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 
 from litmodel.kernels import backends
 from litmodel.kernels.cpu import build, launchers
+from litmodel.quantize import Int4
 
 CHECK = [sys.executable, "-m", "litmodel", "kernels", "check", "--kernels", "native"]
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="its flags are for x86")
@@ -127,6 +128,13 @@ def test_many_rows_go_through_the_blas_a_slab_at_a_time(monkeypatch):
     monkeypatch.setattr(launchers, "_SLAB", 7 * 40)
     x, weight, bias = torch.randn(600, 40), torch.randn(31, 40).bfloat16(), torch.randn(31)
     torch.testing.assert_close(launchers.linear(x, weight, bias), F.linear(x, weight.float(), bias))
+
+
+def test_the_backward_pass_adds_up_its_slabs(monkeypatch):
+    monkeypatch.setattr(launchers, "_SLAB", 7 * 40)
+    dy, weight = torch.randn(5, 31), Int4(torch.randn(31, 40))
+    dx = launchers.linear_any_format(dy, *weight.operands(), backward=True)
+    torch.testing.assert_close(dx, dy @ weight.dequantize())
 
 
 def test_every_fp16_and_bf16_weight_is_widened_exactly():

@@ -9,9 +9,12 @@ pytest.importorskip("triton")
 
 from litmodel.kernels import quantized_linear
 from litmodel.kernels.compile_only import compile_for
+from litmodel.kernels.probes.quantized import random_weight as random_in_layout
+from litmodel.kernels.quantized import Layout
 from litmodel.quantize import Int4, Int8
+from litmodel.workbench.resources import loop_instructions
 
-pytestmark = pytest.mark.parametrize("kind", [Int8, Int4])
+each_kind = pytest.mark.parametrize("kind", [Int8, Int4])
 
 
 def assert_right(y, x, weight, bias):
@@ -30,6 +33,7 @@ def random_weight(kind, out_features, in_features):
 
 
 @pytest.mark.parametrize("rows", [1, 5])
+@each_kind
 def test_strides_are_honoured(kind, rows):
     weight, bias = random_weight(kind, 20, 72), torch.randn(40, device=DEVICE)[::2]
     for columns in (slice(3, 75), slice(1, 145, 2)):
@@ -38,12 +42,14 @@ def test_strides_are_honoured(kind, rows):
 
 
 @pytest.mark.parametrize("n_splits", [None, 2, 8])  # with 8, some splits have nothing to do
+@each_kind
 def test_splitting_k(kind, n_splits):
     weight = random_weight(kind, 70, 261)
     x, bias = torch.randn(5, 261, device=DEVICE), torch.randn(70, device=DEVICE)
     assert_right(quantized_linear(x, *weight.operands(), bias, n_splits=n_splits), x, weight, bias)
 
 
+@each_kind
 def test_offsets_past_32_bits(kind):
     weight, stride = random_weight(kind, 8, 64), 2**30 + 16
     x = torch.empty(2 * stride + 64, dtype=torch.float16, device=DEVICE).as_strided((3, 64), (stride, 1))
@@ -54,8 +60,7 @@ def test_offsets_past_32_bits(kind):
 def launches_for(target, kind, out_features, in_features, row_counts, dtype=torch.bfloat16):
     """On meta tensors, where a host sync would raise."""
     weight = kind(torch.empty(1, in_features, device="meta"))
-    codes, scales = weight.operands()
-    operands = codes.new_empty(out_features, codes.size(1)), scales.new_empty(out_features, *scales.shape[1:])
+    operands = weight.select_rows(torch.zeros(out_features, dtype=torch.long, device="meta")).operands()
     with compile_for(target) as launches:
         for rows in row_counts:
             quantized_linear(torch.empty(rows, in_features, dtype=dtype, device="meta"), *operands)
@@ -63,21 +68,44 @@ def launches_for(target, kind, out_features, in_features, row_counts, dtype=torc
 
 
 @pytest.mark.parametrize("target", ["sm_80", "sm_89"])
+@each_kind
 def test_fits_older_cards(kind, target):
     assert all("mma.sync" in launch.ptx for launch in launches_for(target, kind, 4096, 4096, (40,)))
 
 
+@each_kind
 def test_even_a_few_rows_fill_an_h100_and_use_its_tensor_cores(kind):
     one, few = launches_for("sm_90", kind, 4096, 14336, (1, 8))
     assert all(torch.Size(launch.grid).numel() >= 2 * 132 for launch in (one, few))
     assert "wgmma.mma_async" in few.ptx and "cp.async.cg" in few.ptx
 
 
+@each_kind
 def test_fp32_is_not_tf32(kind):
     (launch,) = launches_for("sm_90", kind, 100, 261, (5,), torch.float32)
     assert "tf32" not in launch.ptx
 
 
+@each_kind
 def test_row_counts_share_compilations(kind):
     launches = launches_for("sm_90", kind, 4096, 14336, range(1, 41))
     assert len({launch.compiled.hash for launch in launches}) == 3
+
+
+@pytest.mark.parametrize(("format", "group_size"), [("int4", 32), ("uint4", 128)])
+def test_instructions_a_weight(format, group_size):
+    """The matvec must unpack its codes faster than an H100's memory delivers them."""
+    weight = random_in_layout(Layout.of(format, 14336, group_size), 4096, torch.device("meta"))
+    with compile_for("sm_90") as launches:
+        quantized_linear(torch.empty(1, 14336, dtype=torch.bfloat16, device="meta"), *weight.operands())
+    loop = loop_instructions(launches[0])
+    weights = 32 * sum("LDG.E.128" in each for each in loop) - 4 * 32  # a thread's, a turn. Four loads are of x
+    print(f"{format}: {len(loop)} instructions for {weights} weights, {len(loop) / weights:.2f} a weight")
+    assert weights == 32 * launches[0].scalars["BLOCK_N"] and len(loop) <= 4 * weights
+    assert not any("FTZ" in each for each in loop)  # which would take the codes, as subnormal numbers, for zeros
+
+
+@pytest.mark.parametrize("size", [2.0**-66, 2.0**29])
+def test_the_matvec_is_right_at_both_ends_of_its_range(size):
+    weight, x = random_weight(Int4, 9, 64), torch.randn(1, 64, device=DEVICE) * size
+    assert_right(quantized_linear(x, *weight.operands()), x, weight, None)
