@@ -164,7 +164,7 @@ def quantized_matvec_kernel(
     per_word: tl.constexpr = word_bits // layout.bits
     chunk: tl.constexpr = n_words * per_word
     n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    n_mask = (n < N) | (N % BLOCK_N == 0)
+    n_mask = (n < N) | (N % BLOCK_N == 0)  # the second half lets the compiler drop the mask
     codes = codes.to(tl.pointer_type(tl.int32 if word_bits == 32 else tl.uint8))
 
     sums = tl.zeros((BLOCK_N, CHUNKS), tl.float32)  # a sum a chunk, so threads add theirs up only after the loop

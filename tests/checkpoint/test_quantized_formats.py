@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
-from tiny import DEVICE, assert_close
+from tiny import DEVICE, assert_close, load, save_model
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, _dequantize_fp8_weight
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -153,6 +153,18 @@ def test_fusing_and_picking_rows_changes_no_value(make_parts, n_matmuls):
         assert torch.equal(picked.dequantize(), dense[rows])
         assert_acts_as(picked, dense[rows], Kernels.choose("auto", torch.device(DEVICE)))
     assert torch.equal(picked.select_rows(shuffled.argsort()).dequantize(), dense)
+
+
+@torch.no_grad()
+def test_a_replayed_step_reorders_each_new_input(tmp_path):
+    folder = save_model("llama", tmp_path, hidden_size=64, num_attention_heads=4, intermediate_size=32)
+    ours, dense = load(folder, kernels="auto"), load(folder, kernels="torch")
+    for block, plain in zip(ours.model.blocks, dense.model.blocks, strict=True):
+        block.mlp.gate_up.quantized = concatenate([read(ACT_ORDER), with_other_groups()])
+        plain.mlp.gate_up.weight.copy_(block.mlp.gate_up.quantized.dequantize())
+    reply, expected = (llm.generate("Hello", max_new_tokens=12, temperature=0) for llm in (ours, dense))
+    assert reply.text == expected.text
+    assert reply.logprobs == pytest.approx(expected.logprobs, abs=2**-13)  # a CPU rounds one row's inputs to 16 bits
 
 
 def test_inputs_are_reordered_only_where_they_must_be():

@@ -27,12 +27,12 @@ typedef struct {
   floats step;
   floats sum;  // of the eight inputs, for the zero point
   ints offset;  // -8 times the sum of the rounded inputs, which centres the codes
-  int32_t group[LANES / 4];  // that of each 32 inputs
+  ints group;  // group[i] is that of the block's i-th 32 inputs
 } RoundedBlock;
 
 INLINE int is_4_bit(int format) { return format == INT4 || format == UINT4 || format == MXFP4; }
 
-INLINE i64 n_bytes(int format, i64 count) {
+INLINE i64 n_bytes(int format, size_t count) {
   return is_4_bit(format) ? (count + 1) / 2 : count * (format == FP32 ? 4 : format <= FP16 ? 2 : 1);
 }
 
@@ -71,7 +71,9 @@ INLINE Scaling group_scaling(int format, const void *scales, i64 group) {
 INLINE floats widen(int format, const char *row, i64 k, i64 count) {
   const void *source = row + n_bytes(format, k);
   if (is_4_bit(format)) {
-    words lane, bits = load_bytes(source, n_bytes(format, count));
+    uint32_t bits[2] = {0};
+    memcpy(bits, source, n_bytes(format, MIN(count, LANES)));
+    words lane;
     for (int i = 0; i < LANES; i++) lane[i] = i;
     words eights = (words)where(lane < 8, (floats)((words){0} + bits[0]), (floats)((words){0} + bits[1]));
     words codes = eights >> lane % 8 * 4 & 15;
@@ -203,10 +205,13 @@ INLINE void widen_row_as(int format, Weights w, i64 n, float *target) {
   const void *scales = scales_of(format, w, n);
   for (i64 k = 0, group = 0; k < w.K; group++) {
     Scaling by = group_scaling(format, scales, group);
-    for (i64 end = MIN(k + w.group_size, w.K); k < end; k += LANES) {
+    i64 end = MIN(k + w.group_size, w.K);
+    for (; k + LANES <= end; k += LANES) {
       __builtin_prefetch(row + n_bytes(format, k) + PREFETCH);
-      store(target + k, scaled(format, widen(format, row, k, w.K - k), by), w.K - k);
+      store(target + k, scaled(format, widen(format, row, k, LANES), by), LANES);
     }
+    if (k < end) store(target + k, scaled(format, widen(format, row, k, end - k), by), end - k);
+    k = end;
   }
 }
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from litmodel.kernels.dispatch import Kernels
 from litmodel.kernels.probes.quantized import random_weight
 from litmodel.kernels.quantized import FORMATS, Layout
-from litmodel.workbench.case import Case, Cases, Draw, Problem, Tolerance, Work
+from litmodel.workbench.case import Case, Cases, Draw, Function, Problem, Tolerance, Work
 from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B, SMOL_17B
 
 _MATRIX_BOUND = 256  # from about this many rows, the arithmetic outweighs reading the codes
@@ -40,7 +40,7 @@ def _linear(
         return 2 * F.linear(x.double().square(), dense(torch.float64).square()).sqrt()
 
     kernel, reference = partial(run, draw.kernels), partial(run, Kernels())
-    baselines = {"F.linear": unquantized} | ({"eager": reference} if backward else {})
+    baselines: dict[str, Function] = {"F.linear": unquantized} | ({"eager": reference} if backward else {})
     moved = weight.layout.n_bytes(out_features) + rows * (in_features + out_features) * x.element_size()
     work = Work(flops=2 * rows * out_features * in_features) if rows >= _MATRIX_BOUND else Work(bytes=moved)
     inputs = (x, draw.normal(out_features)) if bias else (x,)
