@@ -121,7 +121,7 @@ def conv_kernel(
     total = tl.full((spec.tokens, spec.block), 0, tl.float32)
     if bias is not None:
         total += tl.load(bias + c, mask=c < spec.channels, other=0).to(tl.float32)
-    for i in tl.static_range(spec.size):
+    for i in tl.static_range(tl.constexpr(spec.size)):  # Triton 3.6 must be told that a field is constant
         total += _tap(weights, i, spec) * _inputs(x, stride, past, has_past, t - (spec.size - 1 - i), c, length, spec)
     tl.store(y + (first + t).to(tl.int64) * spec.channels + c, total, mask=(t < length) & (c < spec.channels))
 
@@ -157,7 +157,7 @@ def conv_backward_kernel(
 
     weights = _load_weights(weight, tl.program_id(1) * spec.block, spec)
     total = tl.full((spec.tokens, spec.block), 0, tl.float32)
-    for i in tl.static_range(spec.size):
+    for i in tl.static_range(tl.constexpr(spec.size)):
         later = t + (spec.size - 1 - i)
         grad = _load_tokens(dy, spec.channels, first + later, c, inside & (later < length))
         total += _tap(weights, i, spec) * grad

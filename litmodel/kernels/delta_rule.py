@@ -42,7 +42,7 @@ class Chunk(NamedTuple):
     """Some neighbouring tokens of one sequence."""
 
     first: Any  # where they start among the batch's N
-    mask: Any  # (chunk,): which are there. A sequence's last chunk may be short
+    mask: Any  # (chunk,): which are there. The others read as 0, so they neither fade S nor write to it
 
 
 class Prepared(NamedTuple):
@@ -68,7 +68,7 @@ def _locate_tile(x: tl.tuple, chunk: tl.tuple, head: tl.tensor, channel: tl.tens
 
 @triton.jit
 def load_keys(x: tl.tuple, chunk: tl.tuple, head: tl.tensor, channel: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """Of q or k, for this value head. Padding reads as 0 everywhere, so it neither fades S nor writes to it."""
+    """The queries or the keys that this value head uses."""
     pointers, mask = _locate_tile(x, chunk, head // spec.group, channel, spec.key_size)
     return tl.load(pointers, mask=mask, other=0.0)
 
@@ -191,7 +191,7 @@ def prepare_kernel(
     n_heads: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    number = tl.program_id(0)
+    number = tl.program_id(0)  # it counts the heads of each chunk in turn
     head = number % n_heads
     _, first, length, start = flash.find_tile(cu_seqlens, n_sequences, number // n_heads, spec.chunk)
     if start >= length:
@@ -210,6 +210,12 @@ def prepare_kernel(
     A = tl.where(below, betas[:, None] * between * dot(K, tl.trans(K)), 0.0)
     # The inverse needs none of bf16's range, and fp16 has three more bits.
     tl.store(prepared.inverse + matrix, _invert(A, tl.float32 if K.dtype == tl.float32 else tl.float16, spec))
+
+
+@triton.jit
+def fade_across(prepared: tl.tuple, number: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """How much of S is left after a whole chunk: the last of `from_start`."""
+    return tl.load(prepared.from_start + (number.to(tl.int64) + 1) * spec.chunk - 1)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -268,12 +274,6 @@ def scan_kernel(
     if memory is not None:
         offset, inside = locate_state(row * n_heads + head, key, column, spec)
         tl.store(memory + offset, S, mask=inside & exists)
-
-
-@triton.jit
-def fade_across(prepared: tl.tuple, number: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """How much of S is left after a whole chunk: the last of `from_start`."""
-    return tl.load(prepared.from_start + (number.to(tl.int64) + 1) * spec.chunk - 1)
 
 
 def step(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, memory: Tensor, batch: "Batch") -> Tensor:

@@ -88,13 +88,11 @@ def read_state(states: Tensor | None, sequence: Span, batch: Batch, empty: Tenso
     """A sequence that starts at position 0 has no past, whatever its row holds."""
     if states is None or sequence.positions[0] == 0:
         return empty
-    return states[_row(sequence, batch)].to(empty.dtype, copy=True)
+    row = sequence.sequence if batch.state_rows is None else int(batch.state_rows[sequence.sequence])
+    return states[row].to(empty.dtype, copy=True)
 
 
 def write_state(states: Tensor | None, sequence: Span, batch: Batch, state: Tensor) -> None:
     if states is not None:
-        states[_row(sequence, batch)] = state
-
-
-def _row(sequence: Span, batch: Batch) -> int:
-    return sequence.sequence if batch.state_rows is None else int(batch.state_rows[sequence.sequence])
+        row = sequence.sequence if batch.state_rows is None else int(batch.state_rows[sequence.sequence])
+        states[row] = state
