@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 CHUNK = 64
 
 
-def sequence(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, S: Tensor | None) -> tuple[Tensor, Tensor]:
+def sequence(S: Tensor | None, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
     """One sequence's outputs, and its memory after them. The inputs are shaped as in layers/delta_net.py."""
     if S is None:
         S = v.new_zeros(v.size(1), k.size(2), v.size(2), dtype=torch.promote_types(v.dtype, torch.float32))
@@ -26,14 +26,14 @@ def sequence(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, S: Te
     outputs = []
     for inputs in zip(*(x.split(CHUNK) for x in (q, k, v, decay, beta)), strict=True):
         if needs_grad:  # keep only the inputs and S, and work the rest out again in the backward pass
-            y, S = checkpoint(_chunk, *inputs, S, use_reentrant=False, preserve_rng_state=False)
+            y, S = checkpoint(_chunk, S, *inputs, use_reentrant=False, preserve_rng_state=False)
         else:
-            y, S = _chunk(*inputs, S)
+            y, S = _chunk(S, *inputs)
         outputs.append(y)
     return torch.cat(outputs), S
 
 
-def _chunk(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, S: Tensor) -> tuple[Tensor, Tensor]:
+def _chunk(S: Tensor, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
     with torch.autocast(v.device.type, enabled=False):  # it would round S for every matmul
         (T, heads, _), dtype = v.shape, v.dtype
         # From here on, each is (heads, T, size), where the size of `decay` and `beta` is 1.

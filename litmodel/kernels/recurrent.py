@@ -114,7 +114,8 @@ def with_pytorch(
     outputs = []
     for span, own in zip(batch.spans, inputs, strict=True):
         row = span.sequence if rows is None else rows[span.sequence]
-        y, S = delta_chunks.sequence(*own, None if memory is None or span.positions[0] == 0 else memory[row])
+        before = None if memory is None or span.positions[0] == 0 else memory[row]
+        y, S = delta_chunks.sequence(before, *own)
         outputs.append(y)
         if memory is not None:
             memory[row] = S

@@ -38,7 +38,7 @@ def _delta(
     states = [filled_states(draw, cached, n_heads, key_size, value_size, dtype=torch.float32)] if cached else []
 
     def run(batch: Batch, *inputs: Tensor) -> tuple[Tensor, ...]:
-        q, k, v, decay, beta, memory = inputs if cached else (*inputs, None)
+        (q, k, v, decay, beta), memory = inputs[:5], inputs[5] if cached else None
         y = delta_rule(q, k, v, decay, beta, memory, batch)
         return (y,) if memory is None else (y, memory.float())
 
