@@ -137,7 +137,8 @@ def _activate(gate: tl.tensor, up: tl.tensor, act: tl.constexpr) -> tuple:
         by_gate = tl.where(gate_is_free, (p + act.alpha * gate * slope) * up, 0)
         by_up = tl.where(up_is_free, gate * p, 0)
     else:
-        p, slope = _switch(gate, act.name)
+        name: tl.constexpr = act.name  # Triton 3.6 cannot pass a field straight on
+        p, slope = _switch(gate, name)
         by_gate, by_up = (p + gate * slope) * up, gate * p
     return gate * p * up, by_gate, by_up
 
