@@ -360,3 +360,39 @@ def test_gradients_pass_through_frozen_experts_with_no_loop():
     layer.experts[1].down.bias.requires_grad_()
     assert_close(gradients("triton"), expected)
     assert times_looped() > before
+
+
+def test_the_sort_is_stable_over_many_blocks():
+    grouped_matmul = pytest.importorskip("litmodel.kernels.grouped_matmul")
+    chosen = torch.randint(1, 4, (700, 3), device=DEVICE)
+    order, starts, counts = (each.long() for each in grouped_matmul._sort_pairs(chosen, 5, 128).lists)
+    assert torch.equal(order, chosen.flatten().argsort(stable=True))
+    assert torch.equal(counts, chosen.flatten().bincount(minlength=5))
+    assert torch.equal(starts, counts.cumsum(0) - counts)
+
+
+def test_autocast_is_followed():
+    pytest.importorskip("triton")
+    layer = mixture(n_expert=2)
+    x, batch = inputs(layer, 3), batch_for("triton")
+    routed = layer.route(x, batch)
+    with torch.autocast(DEVICE, torch.bfloat16):
+        y = run_experts(layer.experts, x, *routed, batch)
+    assert y.dtype == x.dtype and torch.equal(y, run_experts(layer.experts, x.bfloat16(), *routed, batch).float())
+
+
+def test_the_weights_that_fsdp_gathers_are_not_moved():
+    from torch.distributed.fsdp import fully_shard
+
+    layer, batch = mixture().cpu(), batch_for("native", "cpu")
+    x = inputs(layer)
+    expected = layer(x, batch_for("torch"))
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        fully_shard(layer, mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+        before = times_stacked()
+        with torch.no_grad():
+            assert_close(layer(x, batch), expected)
+        assert times_stacked() == before
+    finally:
+        torch.distributed.destroy_process_group()

@@ -1,20 +1,22 @@
 """A layer's experts, once the router has chosen."""
 
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from litmodel import lora
 from litmodel.config import Config
 from litmodel.kernels import experts as fast_experts
 from litmodel.kernels.dispatch import Kernels
 from litmodel.kernels.probes import batch_with
 from litmodel.kernels.probes.experts import random_matrix
 from litmodel.kernels.quantized import Layout
-from litmodel.layers.experts import MixtureOfExperts, run_experts
-from litmodel.model import ACTIVATIONS, Linear
+from litmodel.layers.experts import ClampedMLP, run_experts
+from litmodel.model import ACTIVATIONS, MLP, Linear
 from litmodel.quantize import ActOrder
 from litmodel.workbench.case import Case, Cases, Draw, Pass, Problem, Tolerance, Work
 
@@ -32,11 +34,19 @@ MIXTRAL = _config(8, 2, 4096, 14336)
 GEMMA_26B = _config(128, 8, 2816, 704, activation="gelu_tanh")
 
 
+def _merged_linear(config: lora.Config, *arguments: Any) -> Linear:
+    linear = lora.Linear(*arguments, config=config)
+    linear.merge()
+    return linear
+
+
 def _experts(draw: Draw, config: Config, stored: torch.dtype | str, act_order: bool) -> nn.ModuleList:
     """`stored` is a dtype, or one of the quantised formats."""
-    gpt: Any = SimpleNamespace(config=config, make_linear=Linear)
+    make_linear = partial(_merged_linear, config) if isinstance(config, lora.Config) else Linear
+    gpt: Any = SimpleNamespace(config=config, make_linear=make_linear)
+    kind = MLP if config.swiglu_limit is None else ClampedMLP
     with torch.device("meta"):
-        experts = MixtureOfExperts(gpt).experts
+        experts = nn.ModuleList(kind(gpt, config.expert_size) for _ in range(config.n_expert))
     for name in ("gate_up", "down"):
         linears: list[Any] = [expert.get_submodule(name) for expert in experts]
         out_features, in_features = linears[0].weight.shape
@@ -90,6 +100,7 @@ def _mixture(
 
 _SMALL = _config(3, 2, 40, 28)
 _CLAMPED = replace(_SMALL, swiglu_limit=1.0, mlp_bias=True)
+_MERGED = lora.Config(**vars(_SMALL) | {"activation": "relu"})
 _TWO = _config(2, 1, 70, 35)
 
 CASES = Cases(
@@ -98,7 +109,7 @@ CASES = Cases(
         Case("3 tokens, 9 experts", _mixture, config=_config(9, 1, 40, 28, activation="gelu_tanh"), n=3, sliced=True),
         Case("clamped, 11 tokens", _mixture, config=_CLAMPED, n=11, train=True, sliced=True),
         Case("ungated gelu", _mixture, config=replace(_SMALL, gated_mlp=False, activation="gelu"), n=19, train=True),
-        Case("relu, bf16 weights", _mixture, config=replace(_SMALL, activation="relu"), n=2, stored=torch.bfloat16),
+        Case("relu, merged LoRA, bf16", _mixture, config=_MERGED, n=2, stored=torch.bfloat16),
         Case("300 tokens", _mixture, config=_config(2, 1, 24, 20), n=300),
         Case("int8", _mixture, config=_TWO, n=3, stored="int8"),
         Case("int4", _mixture, config=_TWO, n=9, stored="int4"),
