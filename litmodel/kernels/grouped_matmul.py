@@ -35,7 +35,7 @@ class _Groups(NamedTuple):
     """Which pairs each expert has."""
 
     chosen: Tensor  # (n_tokens, per_token)
-    # The pairs' numbers in order of expert, where each expert's start in that list, and how many each has.
+    # `order`, the pairs' numbers sorted by expert; `starts`, where each expert's begin in it; and `counts`.
     # With tiles of one pair, all three are None.
     lists: tuple[Tensor | None, ...]
     n_expert: int

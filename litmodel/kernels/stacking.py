@@ -72,8 +72,8 @@ def _move(tensors: list[Tensor]) -> Tensor:
         memory, size = stack.untyped_storage(), first.nbytes
         for number, tensor in enumerate(tensors):
             # With a slice of the storage as its own, a tensor is saved and copied without the rest of the stack.
-            place = stack.new_empty(0).set_(memory[number * size : (number + 1) * size], 0, tensor.shape)
-            tensor.data = place.copy_(tensor)
+            own = memory[number * size : (number + 1) * size]
+            tensor.data = stack.new_empty(0).set_(own, 0, stack.shape[1:], stack.stride()[1:]).copy_(tensor)
     _stacks[first.untyped_storage()] = stack
     # glibc keeps the small blocks that were just freed, and no stack fits in them, so the process would double in size.
     if first.is_cpu and platform.libc_ver()[0] == "glibc":

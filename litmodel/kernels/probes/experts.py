@@ -48,6 +48,7 @@ def probe(
     activation: Activation,
     function: Callable[[Tensor], Tensor] | None,
 ) -> Probe:
+    """`function` is the activation's, and is here only so that a new one is probed anew."""
     n_expert, n_tokens = 3, max(2, 2 * tile_height // per_token)
     if random.device.type == "cpu":  # the real sizes would take long, and these end in the same way
         n_embd, size = min(n_embd, 128 + n_embd % 128), min(size, 128 + size % 128)
@@ -81,6 +82,7 @@ def _linears(
     else:
         few = random.normal(n_expert * _FEW_ROWS, in_features, dtype=stored.format) / in_features**0.5
         stacked = StackedLinear(few[rows])
+    few = few.to(random.dtype)  # as the source rounds W. Otherwise a sum could fall on the other side of a clamp
     bias = random.normal(len(few), dtype=stored.bias) if stored.bias else None
     input_order = random.normal(n_expert, in_features).argsort() if stored.has_input_order else None
 
@@ -97,5 +99,5 @@ def random_matrix(layout: Layout, out_features: int, device: torch.device) -> Pa
     matrix, halvings = random_weight(layout, out_features, device), layout.in_features.bit_length() // 2
     if isinstance(matrix, Int8 | Int4):
         return type(matrix)(matrix.dequantize() / 2**halvings)
-    matrix.scale_bits -= halvings << (0 if layout.format == "mxfp4" else 23)  # a scale is an exponent, or an fp32
+    matrix.scale_bits.sub_(halvings << (0 if layout.format == "mxfp4" else 23))  # a scale is an exponent, or an fp32
     return matrix

@@ -34,8 +34,8 @@ MIXTRAL = _config(8, 2, 4096, 14336)
 GEMMA_26B = _config(128, 8, 2816, 704, activation="gelu_tanh")
 
 
-def _merged_linear(config: lora.Config, *arguments: Any) -> Linear:
-    linear = lora.Linear(*arguments, config=config)
+def _merged_linear(config: lora.Config, in_features: int, parts: dict[str, int], bias: bool) -> Linear:
+    linear = lora.Linear(in_features, parts, bias, config)
     linear.merge()
     return linear
 
@@ -100,7 +100,7 @@ def _mixture(
 
 _SMALL = _config(3, 2, 40, 28)
 _CLAMPED = replace(_SMALL, swiglu_limit=1.0, mlp_bias=True)
-_MERGED = lora.Config(**vars(_SMALL) | {"activation": "relu"})
+_MERGED = lora.Config(**vars(replace(_SMALL, activation="relu")))
 _TWO = _config(2, 1, 70, 35)
 
 CASES = Cases(
