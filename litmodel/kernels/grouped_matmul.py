@@ -35,7 +35,7 @@ class _Groups(NamedTuple):
     """Which pairs each expert has."""
 
     chosen: Tensor  # (n_tokens, per_token)
-    # The pairs' numbers in order of expert, where each expert's start in that list, and how many each has.
+    # `order`, the pairs' numbers sorted by expert; `starts`, where each expert's begin in it; and `counts`.
     # With tiles of one pair, all three are None.
     lists: tuple[Tensor | None, ...]
     n_expert: int
@@ -137,7 +137,8 @@ def _activate(gate: tl.tensor, up: tl.tensor, act: tl.constexpr) -> tuple:
         by_gate = tl.where(gate_is_free, (p + act.alpha * gate * slope) * up, 0)
         by_up = tl.where(up_is_free, gate * p, 0)
     else:
-        p, slope = _switch(gate, act.name)
+        name: tl.constexpr = act.name  # Triton 3.6 cannot pass a field straight on
+        p, slope = _switch(gate, name)
         by_gate, by_up = (p + gate * slope) * up, gate * p
     return gate * p * up, by_gate, by_up
 
