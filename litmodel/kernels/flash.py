@@ -108,10 +108,14 @@ def choose_tiles(kernel: str, q: Tensor, paged: bool = False) -> Tiles:
         raise LitModelError(f"On this device, attention's {kernel} kernel {limit}.")
     tiles = by_width[min(width for width in by_width if width >= head_size)]
 
-    if gpu.shared_memory <= 64 * 1024:  # no room for a second tile of the cache
-        return tiles._replace(stages=min(tiles.stages, 2)) if kernel == "decode" else tiles
+    if gpu.shared_memory <= 64 * 1024 and not gpu.small_tiles:  # an MI300X
+        if kernel == "decode":  # it has no room for a second tile of the cache
+            return tiles._replace(stages=min(tiles.stages, 2))
+        if kernel == "dkdv" and head_size > 128:  # with half the warps, a thread may have twice the registers
+            return tiles._replace(warps=4)
+        return tiles
     # A page's number must arrive before its keys can be asked for, and Triton shares the stages between the two loads.
-    # Twice as many keep the keys double-buffered: one tile is on its way while the last is used.
+    # Twice as many keep the keys double-buffered: one tile is on its way while another is in use.
     return tiles._replace(stages=2 * tiles.stages - 1) if paged else tiles
 
 

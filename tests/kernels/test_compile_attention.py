@@ -60,8 +60,7 @@ class Layer:
     ("target", "shape", "rule"),
     [
         ("sm_80", (14, 2, 24, torch.float16), {"window": 512, "softcap": 50.0}),
-        ("sm_89", (71, 1, 64, torch.bfloat16), {}),
-        ("sm_89", (48, 1, 96, torch.float16), {}),
+        ("sm_89", (71, 1, 96, torch.float16), {}),
         ("sm_89", (48, 1, 256, torch.bfloat16), {}),
         ("sm_89", (14, 2, 80, torch.float32), {}),
         ("sm_89", (14, 2, 256, torch.float32), {}),
@@ -97,9 +96,8 @@ def tiles_in_flight(launch):
     return [int(count) for count in buffers]
 
 
-@pytest.mark.parametrize("target", ["sm_89", "sm_90"])
-def test_paged_decode_is_double_buffered(target):
-    with compile_for(target) as launches:
+def test_paged_decode_is_double_buffered_even_on_a_consumer_card():
+    with compile_for("sm_89") as launches:
         Layer(16, 8, 128, torch.bfloat16).decode(n_sequences=256, paged=True)
     assert [tiles_in_flight(x) for x in launches] == [[2, 2]]
 

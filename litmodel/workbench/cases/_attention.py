@@ -20,8 +20,7 @@ Heads = tuple[int, int, int]  # n_head, n_query_groups, head_size
 
 GPT_OSS: dict[str, Any] = {"heads": (64, 8, 64), "window": 128, "sinks": True}
 GEMMA_4 = 16, 2, 512  # the layers without a window, in the 26B
-DEEPSEEK_EXPANDED = 16, 16, 192  # the latent attention of DeepSeek-V2-Lite, in training
-DEEPSEEK_ABSORBED = 16, 1, 576  # and on a cache
+DEEPSEEK = 16, 1, 576  # the latent attention of DeepSeek-V2-Lite, on a cache
 
 # The weights and the result are each rounded once, and the backward pass also reads that rounded result. A row that
 # sees few keys is far larger than the rest, so it is the largest values that set the scale.

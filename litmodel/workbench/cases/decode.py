@@ -10,7 +10,7 @@ from litmodel.kernels.attention import FEW_QUERIES
 from litmodel.kernels.dispatch import Kernels
 from litmodel.workbench.case import Case, Cases, Draw, Problem, Work
 from litmodel.workbench.cases._attention import (
-    DEEPSEEK_ABSORBED,
+    DEEPSEEK,
     GEMMA_4,
     GPT_OSS,
     TOLERANCE,
@@ -84,7 +84,7 @@ CASES = Cases(
         Case("9 sequences, pages", _decode, lengths=[*range(1, 90, 10)], heads=(2, 1, 20), page_size=5),
         Case("2 splits, sinks", _decode, lengths=[1, 70], n_splits=2, sinks=True),
         Case("few queries, window 4", _decode, lengths=[70, 1, 5], new=[8, 0, 5], n_splits=2, window=4),
-        Case("few queries, sinks", _decode, lengths=[70], new=[7], heads=(11, 1, 16), n_splits=2, sinks=True),
+        Case("few queries, sinks", _decode, lengths=[70], new=[5], heads=(7, 1, 16), n_splits=2, sinks=True),
         Case("latent of 576, pages", _decode, lengths=[37], heads=(2, 1, 576), page_size=16, n_splits=2, latent=True),
     ],
     real=[
@@ -94,7 +94,7 @@ CASES = Cases(
         Case("8B, 32k, 8 queries", _decode, lengths=[32768], new=[8], heads=heads(LLAMA_8B), page_size=16),
         Case("gpt-oss, 256 x 1k", _decode, lengths=[1024] * 256, page_size=16, **GPT_OSS),
         Case("Gemma 4, 128 x 4k", _decode, lengths=[4096] * 128, heads=GEMMA_4, page_size=16),
-        Case("DeepSeek, 4 x 32k", _decode, lengths=[32768] * 4, heads=DEEPSEEK_ABSORBED, page_size=16, latent=True),
+        Case("DeepSeek, 4 x 32k", _decode, lengths=[32768] * 4, heads=DEEPSEEK, page_size=16, latent=True),
     ],
     laptop=[
         Case("135M, 2k tokens", _decode, lengths=[2048], heads=heads(SMOL_135M)),

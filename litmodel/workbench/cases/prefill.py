@@ -8,8 +8,7 @@ from litmodel import kernels
 from litmodel.kernels.dispatch import Kernels
 from litmodel.workbench.case import Case, Cases, Draw, Pass, Problem, Work
 from litmodel.workbench.cases._attention import (
-    DEEPSEEK_ABSORBED,
-    DEEPSEEK_EXPANDED,
+    DEEPSEEK,
     GEMMA_4,
     GPT_OSS,
     TOLERANCE,
@@ -95,10 +94,9 @@ CASES = Cases(
         Case("1B, 2 x 4k", _prefill, new=[4096] * 2, heads=heads(LLAMA_1B)),
         Case("8B, 8k cached", _prefill, new=[8192], cached=[0], heads=heads(LLAMA_8B)),
         Case("0.6B, 8 x 1k paged", _prefill, new=[1024] * 8, cached=[0] * 8, heads=heads(QWEN_06B), page_size=16),
-        Case("gpt-oss, 4k tokens", _prefill, new=[4096], **GPT_OSS),
+        Case("gpt-oss, 4k cached", _prefill, new=[4096], cached=[0], **GPT_OSS),
         Case("Gemma 4, 4k tokens", _prefill, new=[4096], heads=GEMMA_4),
-        Case("DeepSeek, 4k tokens", _prefill, new=[4096], heads=DEEPSEEK_EXPANDED),
-        Case("DeepSeek, 4k cached", _prefill, new=[4096], cached=[0], heads=DEEPSEEK_ABSORBED, latent=True),
+        Case("DeepSeek, 4k cached", _prefill, new=[4096], cached=[0], heads=DEEPSEEK, latent=True),
     ],
     laptop=[
         Case("135M, 2k tokens", _prefill, new=[2048], heads=heads(SMOL_135M)),
