@@ -14,7 +14,7 @@ from litmodel.engine.request import Completion
 from litmodel.errors import LitModelError
 from litmodel.files import read_json, read_text
 from litmodel.sampling import SamplingParams
-from litmodel.tokenizer.conversation import Conversation
+from litmodel.tokenizer.conversation import read_tools, read_variables
 
 
 class _Repeatable(Action):
@@ -83,8 +83,8 @@ def chat(args: Namespace) -> dict[str, Any]:
         tools = None if args.tools is None else json.loads(read_text(Path(args.tools).expanduser()))
     except (ValueError, RecursionError) as error:
         raise LitModelError(f"{args.tools} is not valid JSON: {error}.") from error
-    Conversation.read([{"role": "user", "content": ""}], tools, args.chat_template_kwargs)
-    given = {"tools": tools, "tool_choice": args.tool_choice, "chat_template_kwargs": args.chat_template_kwargs}
+    variables = read_variables(args.chat_template_kwargs)
+    given = {"tools": read_tools(tools), "tool_choice": args.tool_choice, "chat_template_kwargs": variables}
     return {name: value for name, value in given.items() if value}
 
 

@@ -13,7 +13,7 @@ from litmodel.engine.request import RequestState
 from litmodel.errors import BadOption, ContextTooLong, LitModelError
 from litmodel.sampling import SamplingParams
 from litmodel.tokenizer import Tokenizer
-from litmodel.tokenizer.conversation import Conversation
+from litmodel.tokenizer.conversation import Conversation, read_tools
 from litmodel.tokenizer.reply import ReplyFormat
 
 Prompt = str | Sequence[dict[str, Any]] | Sequence[int]
@@ -159,7 +159,7 @@ def _as_schema(given: Any) -> Any:
 
 def _choose_tools(chat: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     """The tools that the model is shown, and those of which it must call one."""
-    tools = Conversation.read([{"role": "user", "content": ""}], chat.get("tools")).tools or []
+    tools = read_tools(chat.get("tools")) or []
     choice = chat.get("tool_choice", "auto")
     if choice in ("auto", "none"):
         return tools if choice == "auto" else [], []
@@ -171,7 +171,7 @@ def _choose_tools(chat: dict[str, Any]) -> tuple[list[Any], list[Any]]:
         case str(name) | {"function": {"name": str(name)}}:
             wanted = [name]
         case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)}}:
-            wanted = [tool["function"]["name"] for tool in _choose_tools({"tools": allowed})[0]]
+            wanted = [tool["function"]["name"] for tool in read_tools(allowed) or ()]
             if mode == "auto" and set(wanted) <= set(names):
                 return [tool for tool in tools if tool["function"]["name"] in wanted], []
         case _:

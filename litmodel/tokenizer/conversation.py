@@ -30,12 +30,8 @@ class Conversation:
         if not isinstance(messages, list | tuple) or not messages:
             raise BadOption("messages", f"must be a list of one or more messages, such as [{_EXAMPLE}]")
         checked = [_read_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-        variables = _read_variables(chat_template_kwargs)
-        conversation = Conversation(checked, _read_tools(tools), variables)
-        for name, value in (("messages", checked), ("tools", conversation.tools), ("chat_template_kwargs", variables)):
-            if fault := json_fault(value):
-                raise BadOption(name, fault)
-        return conversation
+        _require_json("messages", checked)
+        return Conversation(checked, read_tools(tools), read_variables(chat_template_kwargs))
 
     def with_messages(self, messages: list[Message]) -> "Conversation":
         return Conversation(messages, self.tools, self.variables)
@@ -111,10 +107,13 @@ def _read_call(call: Any, where: str) -> dict[str, Any]:
     return call | {"function": {**call["function"], "arguments": dict(arguments)}}
 
 
-def _read_tools(tools: Any) -> list[dict[str, Any]] | None:
+def read_tools(tools: Any) -> list[dict[str, Any]] | None:
+    """Checked, and each inside OpenAI's wrapper. None if there are none, as templates expect."""
     if not isinstance(tools, list | tuple | None):
         raise BadOption("tools", f"must be a list such as [{_TOOL}]")
-    return [_as_function(tool, f"tools[{index}]", _TOOL) for index, tool in enumerate(tools or ())] or None
+    checked = [_as_function(tool, f"tools[{index}]", _TOOL) for index, tool in enumerate(tools or ())]
+    _require_json("tools", checked)
+    return checked or None
 
 
 def _as_function(item: Any, where: str, example: str) -> dict[str, Any]:
@@ -129,11 +128,18 @@ def _as_function(item: Any, where: str, example: str) -> dict[str, Any]:
     return {**item, "type": item.get("type") or "function"}
 
 
-def _read_variables(given: Any) -> dict[str, Any]:
+def read_variables(given: Any) -> dict[str, Any]:
+    """chat_template_kwargs, checked."""
     if given is None:
         return {}
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise BadOption("chat_template_kwargs", 'must be a mapping such as {"enable_thinking": false}')
     if taken := [name for name in given if name in _OUR_VARIABLES]:
         raise BadOption("chat_template_kwargs", f"cannot set {taken[0]}")
-    return dict(given)
+    _require_json("chat_template_kwargs", variables := dict(given))
+    return variables
+
+
+def _require_json(name: str, value: Any) -> None:
+    if fault := json_fault(value):
+        raise BadOption(name, fault)
