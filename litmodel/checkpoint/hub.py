@@ -24,6 +24,7 @@ _EXTRAS = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     *PROCESSOR_FILES,
 )
 _TIMEOUT_SECONDS = 10

@@ -17,11 +17,20 @@ _CHATML = Path(__file__).with_name("chatml.jinja")
 
 
 def read_chat_template(folder: Path) -> str | None:
-    """A folder's chat template. An adapter's may have one and no tokenizer."""
+    """A folder's chat template. An adapter's may have one and no tokenizer.
+
+    chat_template.json belongs to the processor of a multimodal model, which prefers it to the other files. Beside any
+    other model, it is the last choice.
+    """
     if (path := folder / "chat_template.jinja").exists():
         template: Any = read_text(path)
     else:
         template = _template_in(read_json(folder / "tokenizer_config.json", optional=True))
+    path = folder / "chat_template.json"
+    if path.exists() and (not template or "text_config" in read_json(folder / "config.json", optional=True)):
+        template = read_json(path).get("chat_template")
+        if not isinstance(template, str):
+            raise LitModelError(f"{path} has no text under chat_template. Mend it or download it again.")
     return chatglm.prompt_format(folder, template) if chatglm.is_in(folder) else template
 
 

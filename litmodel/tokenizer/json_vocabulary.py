@@ -21,15 +21,27 @@ _DEFAULTS = {
     "GPTNeoXTokenizer": {"bos_token": _END, "eos_token": _END, "unk_token": _END, "pad_token": "<|padding|>"},
     "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "Qwen2Tokenizer": {"eos_token": _END, "unk_token": _END, "pad_token": _END},
+    "Qwen3_5Tokenizer": {"eos_token": _END, "unk_token": _END, "pad_token": _END},
     "GemmaTokenizer": {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
 }
+# The next three go by config.json's model_type, the outer one of a multimodal model. The class, if the files name none:
 _CLASS_OF_MODEL = {
     "gpt_neox": "GPTNeoXTokenizer",
     **dict.fromkeys(("gpt2", "phi", "starcoder2"), "GPT2Tokenizer"),
-    **dict.fromkeys(("qwen3", "qwen3_moe"), "Qwen2Tokenizer"),
-    **dict.fromkeys(("gemma", "gemma2", "gemma3_text"), "GemmaTokenizer"),
+    **dict.fromkeys(("qwen3", "qwen3_moe", "qwen3_next"), "Qwen2Tokenizer"),
+    "qwen3_5_text": "Qwen3_5Tokenizer",
+    **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), "GemmaTokenizer"),
 }
-_IGNORE_CLASS = ("glm", "gpt_bigcode", "mistral", "mixtral", "olmo2", "phi3")
+# The class, whatever they name:
+_IMPOSED_CLASS = {
+    "qwen2": "Qwen2Tokenizer",
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), "Qwen3_5Tokenizer"),
+}
+# The models that get no class:
+_IGNORE_CLASS = (
+    *("glm", "glm4", "glm4_moe", "gpt_bigcode", "granite", "olmo2", "olmo3", "phi3"),
+    *("ministral", "ministral3", "mistral", "mistral3", "mixtral"),
+)
 _QWEN_WORD = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -131,8 +143,8 @@ def _read_settings(folder: Path, backend: tokenizers.Tokenizer) -> dict[str, Any
     name = name.removesuffix("Fast")
     byte_level = "ByteLevel" in f"{backend.pre_tokenizer} {backend.decoder}"
     borrowed = family in _IGNORE_CLASS or (name == "LlamaTokenizer" and byte_level)
-    if family == "qwen2":  # whatever class it names
-        name = "Qwen2Tokenizer"
+    if family in _IMPOSED_CLASS:
+        name = _IMPOSED_CLASS[family]
     elif borrowed and (folder / "tokenizer.json").is_file():
         name = ""  # these borrow a class's name, but not its special tokens
     return _DEFAULTS.get(name, {}) | settings | {"tokenizer_class": name}
@@ -142,7 +154,7 @@ def _configure(backend: tokenizers.Tokenizer, folder: Path, settings: dict[str, 
     whole = (folder / "tokenizer.json").is_file()
     if not whole and settings["tokenizer_class"] not in ("GPT2Tokenizer", "GPTNeoXTokenizer", "Qwen2Tokenizer"):
         raise LitModelError(
-            f"{folder} has no tokenizer.json, and vocab.json is enough only for GPT-2's, GPT-NeoX's and Qwen's "
+            f"{folder} has no tokenizer.json, and vocab.json is enough only for GPT-2's, GPT-NeoX's and Qwen2's "
             "tokenizers. Write one with transformers' AutoTokenizer.save_pretrained."
         )
     _add_tokens(backend, folder, settings)

@@ -37,6 +37,7 @@ def hub(tmp_path):
     [
         (MODEL, {"pytorch_model.bin": "x", "vocab.json": {}, "merges.txt": "x"}),
         (SMALL | sharded("model", "safetensors"), {"model-3.safetensors": "x", **sharded("pytorch_model", "bin")}),
+        (MODEL | {"chat_template.json": {}, "processor_config.json": {}}, {"tekken.json": {}}),
         (SMALL | sharded("pytorch_model", "bin"), {"training_args.bin": "x"}),
         ({"config.json": {}, "vocab.json": {}, "merges.txt": "x", "pytorch_model.bin": "x"}, {}),
         ({"adapter_config.json": {}, "adapter_model.safetensors": "x"}, {"adapter_model.bin": "x"}),

@@ -8,9 +8,11 @@ import pytest
 import tokenizers
 import torch
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, ProcessorMixin
 
+from litmodel.checkpoint.families import FAMILIES
 from litmodel.checkpoint.hub import locate
+from litmodel.checkpoint.multimodal import TEXT_TYPES
 from litmodel.errors import LitModelError
 from litmodel.tokenizer import Tokenizer
 
@@ -40,6 +42,8 @@ USES_EVERYTHING = """{{ bos_token }}{{ pad_token }}{% if tools is not none %}too
 {% endfor %}
 {% if add_generation_prompt %}reply:{% endif %}
 """
+MODEL_TYPES = [each for each in (*FAMILIES, *TEXT_TYPES) if each != "chatglm"]
+GEMMAS = [each for each in MODEL_TYPES if each.startswith("gemma")]
 SPECIALS = {"bos_token": "<s>", "eos_token": {"__type": "AddedToken", "content": "</s>"}}
 
 
@@ -185,6 +189,20 @@ def test_where_the_template_comes_from(tmp_path):
     assert datetime.now().year <= int(tokenizer.render_chat(CHAT)) <= datetime.now().year + 1
 
 
+def test_a_multimodal_model_has_the_template_of_its_processor(tmp_path):
+    write(tmp_path, tokenizer_class="PreTrainedTokenizerFast")
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": WRITES_BOS}))
+    assert Tokenizer(tmp_path).chat_template == WRITES_BOS
+    (tmp_path / "chat_template.jinja").write_text(USES_EVERYTHING)
+    assert Tokenizer(tmp_path).chat_template == AutoTokenizer.from_pretrained(tmp_path).chat_template != WRITES_BOS
+
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral3", "text_config": {}}))
+    assert Tokenizer(tmp_path).chat_template == ProcessorMixin.get_processor_dict(tmp_path)[0]["chat_template"]
+    (tmp_path / "chat_template.json").write_text("{}")
+    with pytest.raises(LitModelError, match="chat_template.json has no text"):
+        Tokenizer(tmp_path)
+
+
 @pytest.mark.parametrize(
     "template, messages, message",
     [
@@ -254,17 +272,16 @@ def digits_apart():
 
 
 @pytest.mark.parametrize("name", [None, "GPT2Tokenizer", "Qwen2Tokenizer", "PreTrainedTokenizerFast"])
-@pytest.mark.parametrize(
-    "model_type", ["mistral", "qwen2", "qwen3", "phi", "phi3", "olmo2", "smollm3", "gpt_bigcode", "starcoder2", "glm"]
-)
+@pytest.mark.parametrize("model_type", [each for each in MODEL_TYPES if each not in GEMMAS])
 def test_no_family_or_class_changes_the_rules(tmp_path, model_type, name):
     assert_equals_transformers(write(tmp_path, digits_apart(), model_type, tokenizer_class=name))
     assert Tokenizer(tmp_path).encode("the 23") == digits_apart().encode("the 23").ids
 
 
 @pytest.mark.parametrize("name", [None, "GemmaTokenizer"])
-def test_gemma(tmp_path, name):
-    assert_equals_transformers(write(tmp_path, sentencepiece(), "gemma", tokenizer_class=name, unk_token="<unk>"))
+@pytest.mark.parametrize("model_type", GEMMAS)
+def test_gemma(tmp_path, model_type, name):
+    assert_equals_transformers(write(tmp_path, sentencepiece(), model_type, tokenizer_class=name, unk_token="<unk>"))
 
 
 def test_qwen_from_vocab_and_merges(tmp_path):
@@ -272,6 +289,19 @@ def test_qwen_from_vocab_and_merges(tmp_path):
     (tmp_path / "tokenizer.json").unlink()
     byte_level().model.save(str(tmp_path))
     assert_equals_transformers(tmp_path)
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_a_saved_tokenizer_gives_the_same_ids_in_transformers(tmp_path, model_type):
+    backend = sentencepiece() if model_type in GEMMAS else digits_apart()
+    if model_type in ("qwen2", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"):  # it imposes these families' own rules
+        backend = AutoTokenizer.from_pretrained(write(tmp_path, backend, model_type)).backend_tokenizer
+    ours = Tokenizer(write(tmp_path, backend, model_type))
+    ours.add_tokens(["<tool>"])
+    ours.save(tmp_path)
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    assert (ours.bos_id, ours.eos_id, ours.vocab_size) == (theirs.bos_token_id, theirs.eos_token_id, len(theirs))
+    assert list(map(ours.encode, TEXTS)) == list(map(theirs.encode, TEXTS))
 
 
 def test_stop_ids(tmp_path):
