@@ -14,7 +14,7 @@ from litmodel.errors import BadOption, ContextTooLong, LitModelError
 from litmodel.sampling import SamplingParams
 from litmodel.tokenizer import Tokenizer
 from litmodel.tokenizer.conversation import Conversation, read_tools
-from litmodel.tokenizer.reply import ReplyFormat
+from litmodel.tokenizer.reply import HARMONY, ReplyFormat
 
 Prompt = str | Sequence[dict[str, Any]] | Sequence[int]
 _FOR_THE_TEMPLATE = ("tools", "chat_template_kwargs", "continue_final_message")
@@ -111,7 +111,9 @@ class InputProcessor:
         tokenizer = self.require_tokenizer()
         think, calls = tokenizer.chat_format.think_markers, tokenizer.chat_format.call_format if tools else None
         is_open = may_open = False
-        if think and "continue_final_message" in chat:
+        if think == HARMONY:  # a message that is continued is in the final channel
+            may_open = "continue_final_message" not in chat
+        elif think and "continue_final_message" in chat:
             begun = Conversation.read(messages[-1:]).messages[0]["content"]
             is_open = begun.rfind(think[0]) > begun.rfind(think[1])
         elif think:
@@ -120,7 +122,8 @@ class InputProcessor:
         if not isinstance(parallel := chat.get("parallel_tool_calls", True), bool):
             raise BadOption("parallel_tool_calls", "must be true or false")
         by_name = {tool["function"]["name"]: tool["function"] for tool in tools}
-        return ReplyFormat(think, is_open, may_open, calls, by_name, one_call=not parallel)
+        gap = tokenizer.chat_format.before_reasoning
+        return ReplyFormat(think, is_open, may_open, calls, by_name, one_call=not parallel, before_reasoning=gap)
 
     def _grammar(
         self, params: SamplingParams, eos_ids: set[int], reply: ReplyFormat, tools: list[Any], forced: list[Any]
@@ -128,8 +131,14 @@ class InputProcessor:
         answers = {name: value for name in ("json_schema", "regex") if (value := getattr(params, name)) is not None}
         if not (answers or forced):
             return None
+        if reply.think == HARMONY and not reply.may_think:  # the prompt has opened the final channel
+            if forced:
+                raise BadOption("tool_choice", "cannot force a call once this model's answer has begun")
+            tools = []
         if forced and reply.calls is None:
             raise BadOption("tool_choice", "cannot force a call, as litmodel does not know how this model writes one")
+        if tools and reply.calls and reply.calls.ends_text not in ("", *self.require_tokenizer().added_tokens):
+            raise BadOption("tools", f"cannot be constrained, as {reply.calls.ends_text} is no token of this model")
         if "json_schema" in answers:
             answers["json_schema"] = _as_schema(answers["json_schema"])
         answers, tools = ({}, forced) if forced else (answers, tools)

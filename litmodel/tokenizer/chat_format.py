@@ -15,8 +15,9 @@ from typing import Any, Literal
 from litmodel.errors import BadOption, LitModelError
 from litmodel.tokenizer.chat_template import render, variables_of
 from litmodel.tokenizer.chatglm import ChatGLMVocabulary
-from litmodel.tokenizer.conversation import Conversation, Message
+from litmodel.tokenizer.conversation import REASONING_KEYS, Conversation, Message
 from litmodel.tokenizer.json_vocabulary import JsonVocabulary
+from litmodel.tokenizer.reply import HARMONY, THINK_MARKERS
 from litmodel.tokenizer.tool_calls import FORMATS, CallFormat, Hermes
 
 # Texts that no message holds, and that come through any template unchanged.
@@ -43,6 +44,8 @@ class ChatFormat:
         """Escape the turn markers in a conversation, and refuse it if the template would leave out its tool use."""
         for name in conversation.variables.keys() - variables_of(self.template) if conversation.variables else ():
             warnings.warn(f"The chat template does not use {name[:40]!r} of chat_template_kwargs.", stacklevel=2)
+        if self.think_markers == HARMONY:
+            conversation = _for_harmony(conversation)
         parts = conversation.messages, conversation.tools, conversation.variables
         escaped = Conversation(*map(self._escape, parts))
         try:
@@ -95,7 +98,9 @@ class ChatFormat:
     @cached_property
     def stop_ids(self) -> set[int]:
         """The tokens that end a reply in this format."""
-        return self._stop_ids | (set() if self.end_of_turn is None else {self.end_of_turn})
+        # gpt-oss and Gemma 4 end a call with a token of its own, which a model's settings may not list.
+        after_call = [self.added_tokens.get(name) for name in ("<|call|>", "<|tool_response>") if name in self.template]
+        return self._stop_ids | {token for token in (self.end_of_turn, *after_call) if token is not None}
 
     @cached_property
     def closing_text(self) -> str:
@@ -126,8 +131,20 @@ class ChatFormat:
     @cached_property
     def think_markers(self) -> tuple[str, str] | None:
         """What the model writes around its reasoning, if it has any."""
-        known = ("<think>", "</think>"), ("[THINK]", "[/THINK]")
-        return next((pair for pair in known if pair[0] in self.template or pair[0] in self.added_tokens), None)
+        for place in (self.template, self.added_tokens):
+            for opens, closes in THINK_MARKERS:
+                if opens.removesuffix("thought") in place:  # Gemma 4's token, without the channel's name
+                    return opens, closes
+        return None
+
+    @cached_property
+    def before_reasoning(self) -> str:
+        """GLM-4.5's prompt leaves it to the model to break the line before <think>."""
+        with suppress(LitModelError):
+            prompt = self.render(Conversation([_QUESTION]), add_generation_prompt=True).rpartition(MARK)[2]
+            if self._between(_QUESTION, _ANSWER).startswith(f"{prompt}\n<think>"):
+                return "\n"
+        return ""
 
     @cached_property
     def call_format(self) -> CallFormat | None:
@@ -226,6 +243,22 @@ class ChatFormat:
         added = set(self.added_tokens.values())
         ids = [token for token in self.encode([text])[0] if token in added]
         return [token for token in ids if self._vocabulary.decode([token], False).strip()]
+
+
+def _for_harmony(conversation: Conversation) -> Conversation:
+    """gpt-oss's template needs a description of each tool. Before a call, it shows reasoning or content, never both."""
+
+    def convert(message: Message) -> Message:
+        if not (message.get("tool_calls") and message["content"] and message.get("thinking")):
+            return message
+        both = f"{message['thinking']}\n{message['content']}"
+        return message | dict.fromkeys(REASONING_KEYS, both) | {"content": ""}
+
+    def described(tool: dict[str, Any]) -> dict[str, Any]:
+        return tool | {"function": {**tool["function"], "description": tool["function"].get("description") or ""}}
+
+    tools = [described(tool) for tool in conversation.tools] if conversation.tools else None
+    return Conversation([convert(message) for message in conversation.messages], tools, conversation.variables)
 
 
 def _in_openai_form(conversation: Conversation) -> Conversation:

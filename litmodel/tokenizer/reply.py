@@ -9,6 +9,14 @@ from litmodel.tokenizer.tool_calls import CallFormat, Function, as_tool_call
 
 Delta = dict[str, Any]  # a part of a message: some of "reasoning_content", "content" and "tool_calls"
 
+# Harmony is the format of gpt-oss. A reply is a row of messages, each with a header that names its channel:
+#     <|channel|>analysis<|message|>Hmm.<|end|><|start|>assistant<|channel|>final<|message|>Hello.
+HARMONY = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
+_NEXT_MESSAGE = "<|end|><|start|>"
+
+# What models write around their reasoning. The last is Gemma 4's.
+THINK_MARKERS = HARMONY, ("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>")
+
 
 @dataclass(frozen=True)
 class ReplyFormat:
@@ -20,10 +28,17 @@ class ReplyFormat:
     calls: CallFormat | None = None
     tools: dict[str, Function] = field(default_factory=dict)  # by name
     one_call: bool = False  # the reply ends with its first
+    before_reasoning: str = ""  # white space that a grammar must let the model write before it opens that
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return *(self.think or ()), *(self.calls.markers if self.calls else ())
+        in_headers = ("<|constrain|>",) if self.think == HARMONY else ()
+        return *(self.think or ()), *in_headers, *(self.calls.markers if self.calls else ())
+
+    @property
+    def before_answer(self) -> tuple[str, ...]:
+        """What a grammar must let the model write before its answer."""
+        return ("<|channel|>", "final", "<|message|>") if self.think == HARMONY and self.may_think else ()
 
 
 class ReplyParser:
@@ -33,7 +48,7 @@ class ReplyParser:
         self._format, self._held, self.n_calls = expected, "", 0
         self._state = self._in_reasoning if expected.starts_thinking else self._at_start
         self._trims = expected.starts_thinking  # white space after a marker belongs to the format
-        self._has_content = False
+        self._has_content = self._has_reasoning = False
         self._before_call = ""  # white space, which is content only if the call turns out not to be one
         self._delta: Delta = {}
         self._is_last = False
@@ -47,6 +62,9 @@ class ReplyParser:
         return self._delta
 
     def _at_start(self) -> bool:
+        if self._format.think == HARMONY:
+            self._state = self._in_header if self._format.may_think else self._in_answer
+            return True
         if self._format.think and self._format.may_think:
             opens, text = self._format.think[0], self._held.lstrip()
             if text.startswith(opens):
@@ -87,10 +105,7 @@ class ReplyParser:
             self._give("content", self._before_call + calls.start + text + end)  # it was only text
             return self._go(self._in_content, rest, trims=False)
         functions, rest = found
-        if self._format.one_call:
-            functions = functions[: 0 if self.n_calls else 1]
-        self.n_calls += len(functions)
-        self._delta["tool_calls"] = self._delta.get("tool_calls", []) + [as_tool_call(each) for each in functions]
+        self._give_calls(functions)
         return self._go(self._in_content, rest)
 
     def _first_call(self, calls: CallFormat) -> tuple[list[Function], str] | None:
@@ -101,6 +116,49 @@ class ReplyParser:
             with suppress(ValueError):
                 return calls.read(held[:start], self._format.tools), held[stop:]
         return None
+
+    # A reply in harmony goes through the next four states, and none of those above.
+
+    def _in_header(self) -> bool:
+        header, found, body = self._held.partition("<|message|>")
+        if not found:
+            if self._is_last and not re.fullmatch(r"(assistant)?(<\|channel\|>\w*)?", header):
+                self._give("content", header)  # it is more than a header that was cut short
+            return False
+        if re.search(r"\bto=", header):
+            return self._go(self._in_message_to_tool, self._held.removeprefix("assistant"), trims=False)
+        if "<|channel|>analysis" in header:
+            return self._go(self._in_analysis, "\n" * self._has_reasoning + body, trims=False)
+        return self._go(self._in_answer, "\n" * self._has_content + body, trims=False)  # or a remark before a call
+
+    def _in_analysis(self) -> bool:
+        return self._give_message("reasoning_content")
+
+    def _in_answer(self) -> bool:
+        return self._give_message("content")
+
+    def _in_message_to_tool(self) -> bool:
+        message, found, rest = self._held.partition(_NEXT_MESSAGE)
+        if not (found or self._is_last):
+            return False
+        if calls := self._format.calls:
+            with suppress(ValueError):
+                self._give_calls(calls.read(message.partition(calls.start)[2], self._format.tools))
+                return self._go(self._in_header, rest, trims=False)
+        self._give("content", message)  # it was no call of a function
+        return self._go(self._in_header, rest, trims=False)
+
+    def _give_message(self, kind: str) -> bool:
+        if self._is_last:
+            self._held = self._held.removesuffix("<|end|>")
+        rest = self._give_until(_NEXT_MESSAGE, kind)
+        return rest is not None and self._go(self._in_header, rest, trims=False)
+
+    def _give_calls(self, functions: list[Function]) -> None:
+        if self._format.one_call:
+            functions = functions[: 0 if self.n_calls else 1]
+        self.n_calls += len(functions)
+        self._delta["tool_calls"] = self._delta.get("tool_calls", []) + [as_tool_call(each) for each in functions]
 
     def _go(self, state: Any, rest: str, trims: bool = True) -> bool:
         self._state, self._held, self._trims = state, rest, trims
@@ -123,3 +181,4 @@ class ReplyParser:
             self._delta[kind] = self._delta.get(kind, "") + text
             self._trims = False
             self._has_content |= kind == "content"
+            self._has_reasoning |= kind == "reasoning_content"

@@ -16,8 +16,8 @@ class TextStream:
     The pieces join to `tokenizer.decode` of the tokens. The one exception is invalid UTF-8 from a byte-fallback
     tokenizer: `decode` gives up on the whole run of bytes, where this keeps the good characters that it has shown.
 
-    A special token has no text. But a stop string may name one, and so may `markers`: after each call, `spelled` is
-    the same piece with the names of those in it.
+    A special token has no text, though a stop string may name one. Those that `markers` name are spelled out, or a
+    reply's reasoning would run into its answer.
     """
 
     def __init__(
@@ -31,8 +31,8 @@ class TextStream:
         special = {name: token for name, token in tokenizer.added_tokens.items() if name in named} if named else {}
         special = {name: token for name, token in special.items() if not tokenizer.token_bytes(token)}
         self._stand_in = {token: chr(0xD800 + number) for number, token in enumerate(special.values())}
-        self._hide = dict.fromkeys(map(ord, self._stand_in.values()))
-        self._spell = {ord(self._stand_in[token]): name * (name in markers) for name, token in special.items()}
+        shown = "\0".join(markers)
+        self._spell = {ord(self._stand_in[token]): name * (name in shown) for name, token in special.items()}
         for name, token in special.items():
             self._stop += tuple(string.replace(name, self._stand_in[token]) for string in self._stop if name in string)
         self.stopped, self.spelled = False, ""
@@ -73,8 +73,8 @@ class TextStream:
             end = min(found)
         else:
             end = len(text) if final else self._safe_length(text)
-        piece, self._held = text[:end], text[end:]
-        piece, self.spelled = piece.translate(self._hide), piece.translate(self._spell)
+        piece, self._held = text[:end].translate(self._spell), text[end:]
+        self.spelled = piece
         self._given.append(piece)
         return piece
 

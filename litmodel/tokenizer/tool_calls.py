@@ -9,7 +9,7 @@ import secrets
 import string
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 Function = dict[str, Any]  # of a tool: its name and its parameters. Of a call: its name and its arguments
 
@@ -26,6 +26,9 @@ class Hermes:
 
     start, end = "<tool_call>", "</tool_call>"  # with no start, a call is the whole reply; with no end, the rest of it
     markers: tuple[str, ...] = start, end  # those of its texts that may be special tokens
+    ends_text = (
+        ""  # a marker that comes straight after free text. A grammar can tell the two apart only if it is a token
+    )
 
     def read(self, text: str, tools: dict[str, Function]) -> list[Function]:
         """The calls between `start` and `end`. Raises ValueError if the text is not such."""
@@ -43,22 +46,87 @@ class QwenXML(Hermes):
         function = re.fullmatch(r"\s*<function=([^>\n]+)>(.*)</function>\s*", text, re.DOTALL)
         if function is None or re.sub(parameter, "", function[2], flags=re.DOTALL).strip():
             raise ValueError("not a call")
-        schemas = _properties(tools.get(function[1], {}))
-        values = re.findall(parameter, function[2], re.DOTALL)
-        return [{"name": function[1], "arguments": {name: _typed(text, schemas.get(name)) for name, text in values}}]
+        return [_typed_call(function[1], re.findall(parameter, function[2], re.DOTALL), tools)]
 
     def spell(self, tool: Function) -> tuple[Any, ...]:
-        whole = _arguments(tool).schema
-        parameters: list[Any] = []
-        definitions = {key: whole[key] for key in ("$defs", "definitions") if key in whole}
-        properties: dict[str, Any] = dict.fromkeys(whole.get("required", ()), True) | _properties(tool)
-        for name, schema in properties.items():
-            value: Any = Schema(definitions | schema if isinstance(schema, dict) else schema)
-            if _is_bare_text(schema):
-                value = list(schema["enum"]) if "enum" in schema else ...
-            parameter = f"<parameter={name}>\n", value, "\n</parameter>\n"
-            parameters.append(parameter if name in whole.get("required", ()) else [parameter, ""])
+        parameters = [p.written_as(f"<parameter={p.name}>\n", p.value, "\n</parameter>\n") for p in _parameters(tool)]
         return self.start, f"\n<function={tool['name']}>\n", *parameters, "</function>\n", self.end
+
+
+class GLM(Hermes):
+    """<tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>. GLM-4.5 adds line breaks."""
+
+    markers = *Hermes.markers, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
+    ends_text = "</arg_value>"
+
+    def read(self, text: str, tools: dict[str, Function]) -> list[Function]:
+        argument = r"\s*<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>"
+        function = re.fullmatch(r"\s*([^\s<{]+)(.*)", text, re.DOTALL)
+        if function is None or re.sub(argument, "", function[2], flags=re.DOTALL).strip():
+            raise ValueError("not a call")
+        return [_typed_call(function[1], re.findall(argument, function[2], re.DOTALL), tools)]
+
+    def spell(self, tool: Function) -> tuple[Any, ...]:
+        gap = ["\n", ""]
+        arguments = [
+            p.written_as("<arg_key>", p.name, "</arg_key>", gap, "<arg_value>", p.value, "</arg_value>", gap)
+            for p in _parameters(tool)
+        ]
+        return self.start, tool["name"], gap, *arguments, self.end
+
+
+class Gemma(Hermes):
+    """<|tool_call>call:add{a:1,unit:<|"|>cm<|"|>}<tool_call|>, of Gemma 4. Keys are bare, and the quote is a token."""
+
+    start, end, quote = "<|tool_call>", "<tool_call|>", '<|"|>'
+    markers, ends_text = (start, end, quote), quote
+    _not_json = re.compile(
+        r'<\|"\|>(?P<text>.*?)<\|"\|>'
+        r'|(?P<json>"(?:\\.|[^"\\])*")'  # it is matched only so that nothing inside it is
+        r'|(?<=[{,])\s*(?P<key>[^\s"<:,{}\[\]][^:,{}\[\]]*):'
+        r"|None",  # the first templates write null so
+        re.DOTALL,
+    )
+
+    def read(self, text: str, tools: dict[str, Function]) -> list[Function]:
+        def as_json(found: re.Match[str]) -> str:
+            if found["key"]:
+                return json.dumps(found["key"].rstrip()) + ":"
+            return found["json"] or json.dumps(found["text"])
+
+        function = re.fullmatch(r"\s*call:([^\s{]+)(\{.*)", text, re.DOTALL)
+        if function is None:
+            raise ValueError("not a call")
+        return [{"name": function[1], "arguments": _loads(self._not_json.sub(as_json, function[2]))}]
+
+    def spell(self, tool: Function) -> tuple[Any, ...]:
+        def pair(p: _Parameter) -> tuple[Any, ...]:
+            return f"{p.name}:", p.value if isinstance(p.value, Schema) else (self.quote, p.value, self.quote)
+
+        # A comma comes before all but the first, which may be any of them up to the first that is required.
+        parameters = sorted(_parameters(tool), key=lambda p: p.name.lower())  # as the template does
+        choices: list[Any] = []
+        for index, first in enumerate(parameters):
+            choices.append((pair(first), *(p.written_as(",", pair(p)) for p in parameters[index + 1 :])))
+            if first.is_required:
+                break
+        else:
+            choices.append("")
+        return self.start, f"call:{tool['name']}{{", choices, "}", self.end
+
+
+class Harmony(Hermes):
+    """to=functions.add<|channel|>commentary json<|message|>{"a": 1}, of gpt-oss. The channel may also come first."""
+
+    start, end, markers = "to=functions.", "", ()
+
+    def read(self, text: str, tools: dict[str, Function]) -> list[Function]:
+        header, _, arguments = text.partition("<|message|>")
+        return [_checked({"name": re.split(r"[\s<]", header)[0], "arguments": _loads(arguments)})]
+
+    def spell(self, tool: Function) -> tuple[Any, ...]:
+        header = "<|channel|>", f"commentary {self.start}{tool['name']} ", "<|constrain|>", "json", "<|message|>"
+        return *header, _arguments(tool)
 
 
 class Llama(Hermes):
@@ -105,7 +173,7 @@ class Mistral(MistralList):
 
 
 CallFormat = Hermes
-FORMATS = Hermes(), QwenXML(), Mistral(), MistralList(), Llama()
+FORMATS = Hermes(), QwenXML(), GLM(), Gemma(), Harmony(), Mistral(), MistralList(), Llama()
 
 
 def as_tool_call(function: Function) -> dict[str, Any]:
@@ -144,8 +212,38 @@ def _properties(tool: Function) -> dict[str, Any]:
     return properties if isinstance(properties, dict) else {}
 
 
+class _Parameter(NamedTuple):
+    """For a format that writes the arguments one by one."""
+
+    name: str
+    value: Any  # how it is spelled
+    is_required: bool
+
+    def written_as(self, *parts: Any) -> Any:
+        return parts if self.is_required else [parts, ""]
+
+
+def _parameters(tool: Function) -> list[_Parameter]:
+    whole = _arguments(tool).schema
+    required = whole.get("required", ())
+    definitions = {key: whole[key] for key in ("$defs", "definitions") if key in whole}
+    properties: dict[str, Any] = dict.fromkeys(required, True) | _properties(tool)
+    parameters = []
+    for name, schema in properties.items():
+        value: Any = Schema(definitions | schema if isinstance(schema, dict) else schema)
+        if _is_bare_text(schema):
+            value = list(schema["enum"]) if "enum" in schema else ...
+        parameters.append(_Parameter(name, value, name in required))
+    return parameters
+
+
+def _typed_call(name: str, texts: list[tuple[str, str]], tools: dict[str, Function]) -> Function:
+    schemas = _properties(tools.get(name, {}))
+    return {"name": name, "arguments": {key: _typed(text, schemas.get(key)) for key, text in texts}}
+
+
 def _is_bare_text(schema: Any) -> bool:
-    """A string with no rules of its own stands in the XML without quotes."""
+    """A string with no rules of its own is written as it is, and not as JSON."""
     keys = {"type", "enum", "title", "description", "default", "examples"}
     return isinstance(schema, dict) and schema.get("type") == "string" and schema.keys() <= keys
 
