@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -163,7 +163,7 @@ class GPT(nn.Module):
         if self.wpe is not None:
             x = x + self.wpe(batch.input_pos, batch).to(self.dtype)
         if self.layer_inputs is not None:
-            batch.carried.layer_inputs = self.layer_inputs(ids, x, batch)
+            batch.carried["layer_inputs"] = self.layer_inputs(ids, x, batch)
         for block in self.blocks:
             x = block(x, batch)
         return x
@@ -406,7 +406,7 @@ class Linear(nn.Module):
             self.out_features += size
         self.weight: Tensor = nn.Parameter(torch.empty(self.out_features, in_features))
         self.bias = nn.Parameter(torch.zeros(self.out_features)) if bias else None
-        self.quantized: nn.Module | None = None  # quantize.py can put int8 or int4 weights here, in place of `weight`
+        self.quantized: nn.Module | None = None  # quantize.py can put quantised weights here, in place of `weight`
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self.quantized is not None:
@@ -561,7 +561,7 @@ class Batch:
     tokens_each: int | None = None  # T, unless the batch is ragged
     inputs_embeds: Tensor | None = None  # (N, n_embd)
     state_rows: Tensor | None = None  # (S,)
-    carried: SimpleNamespace = field(default_factory=SimpleNamespace)  # what a layer leaves for later ones, if anything
+    carried: dict[str, Any] = field(default_factory=dict)  # what a layer leaves for later ones, if anything
 
     @staticmethod
     def gather(

@@ -100,7 +100,7 @@ def step_on_meta(target, n_layer):
     return step, [launch.name for launch in launches], recorder
 
 
-def test_a_layer_decodes_in_eleven_launches():
+def test_with_cublas_a_layer_decodes_in_eleven_launches():
     steps = [step_on_meta("sm_90", n_layer) for n_layer in (1, 2)]
     one, two = (Counter(launches + recorder.launches) for _, launches, recorder in steps)
     assert two - one == Counter(LAYER_KERNELS) + Counter({"aten.mm.default": 4, "aten.add.Tensor": 1})
@@ -111,7 +111,13 @@ def test_a_layer_decodes_in_eleven_launches():
 def test_a_decode_step_compiles_and_never_syncs(target):
     """Meta tensors have no values, so any look at one from the host raises."""
     step, launches, recorder = step_on_meta(target, n_layer=2)
-    assert launches == [*LAYER_KERNELS, *LAYER_KERNELS, "rms_norm_kernel", "_sample_kernel"]
+    assert launches == [
+        "rope_tables_kernel",
+        *2 * LAYER_KERNELS,
+        "rms_norm_kernel",
+        "summarise_kernel",
+        "choose_kernel",
+    ]
     # Meta tensors let these through: a copy from the host, and indexing by a mask.
     assert not [op for op in recorder.operations if "'cpu'" in str(op) or "lift_fresh" in op[0] or "nonzero" in op[0]]
 
@@ -131,9 +137,6 @@ def test_nothing_about_the_position_is_baked_into_a_step(monkeypatch):
     def note_launch(kernel, grid, *args, **constants):
         arguments = tree_map_only(torch.Tensor, lambda t: t.shape, (args, constants))
         recorder.operations.append((kernel.__name__, grid, arguments))
-        for tensor in args:  # nothing runs, so give the sampler's result a value that is a token
-            if isinstance(tensor, torch.Tensor) and tensor.dtype == torch.int64 and "sampl" in kernel.__name__:
-                tensor.clamp_(0, 0)
 
     monkeypatch.setattr(interpreter, "interpret", note_launch)
     steps = []

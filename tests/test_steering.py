@@ -86,7 +86,8 @@ def test_a_mixed_batch_that_is_preempted_equals_each_alone(llm):
     assert all(token % 2 == 0 for token in alone[4].tokens)
 
 
-def test_a_steered_request_is_still_replayed(llm, monkeypatch):
+def test_a_steered_request_is_still_replayed(llama, monkeypatch):
+    llm = load(llama, kernels="auto")  # one that has no recording yet
     graphs, record = [], GraphRunner._record
     monkeypatch.setattr(GraphRunner, "_record", lambda self, *a: (graphs.append(self), record(self, *a))[1])
     llm.generate("Hi", json_schema=SCHEMA, **HOT)

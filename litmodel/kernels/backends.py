@@ -40,7 +40,12 @@ _SAMPLER_LINES = "sampling.choose", "sampling.filtered_weights", "sampling.draw"
 OPERATIONS = {
     "matmul": Operation(("model.Linear.forward",), {"native": "cpu.launchers.linear", "fallback": "fallback.linear"}),
     "quantized_matmul": Operation(
-        ("quantize.Quantized.matmul", "quantize.Int8.dequantize", "quantize.Int4.dequantize"),
+        (
+            "quantize.Quantized.matmul",
+            "quantize.Quantized.input_gradient",
+            *(f"quantize.{kind}.dequantize" for kind in ("Int8", "Int4", "ZeroPoint", "Float8", "MXFP4")),
+            *(f"quantize.{helper}" for helper in ("unpack_nibbles", "_by_group", "_by_row", "_small_floats")),
+        ),
         {"triton": "quantized_matmul.quantized_linear", "native": "cpu.launchers.linear_any_format"},
         probe="probes.quantized.probe",
     ),

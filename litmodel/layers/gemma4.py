@@ -44,7 +44,7 @@ class Block(model.Block):
         x = x + self.post_norm_2(y, batch)
         if config.layer_input_size:
             gate = ACTIVATIONS[config.activation](self.input_gate(x, batch))
-            own_input = batch.carried.layer_inputs[:, self.layer].to(x.device)
+            own_input = batch.carried["layer_inputs"][:, self.layer].to(x.device)
             x = x + self.input_norm(self.input_proj(gate * own_input, batch), batch)
         return x * self.layer_scalar.to(x.dtype)
 
@@ -84,14 +84,14 @@ class Attention(model.Attention):
         q, rope = self.q_norm(heads[:, : config.n_head], batch), self._angles(batch)
         if _shares_kv(config, self.layer):
             q = q if rope is None else apply_rope(q, *rope, config.rope_interleaved).to(q.dtype)
-            k, v = (each.to(x.device) for each in getattr(batch.carried, kind))
+            k, v = (each.to(x.device) for each in batch.carried[kind])
         else:
             k = heads[:, config.n_head : config.n_head + config.n_query_groups]
             v = heads[:, -config.n_query_groups :]  # with no value projection, these are the same heads as k
             k, v = self.k_norm(k, batch), unweighted_norm(v, config)
             q, k, v = rotate_and_cache(q, k, v, rope, config.rope_interleaved, self.layer, batch)
             if config.n_kv_shared_layers:
-                setattr(batch.carried, kind, (k, v))
+                batch.carried[kind] = k, v
         return self.proj(self.attend(q, k, v, batch).flatten(1), batch)
 
 

@@ -18,10 +18,11 @@ NARROW = {"prefill": 2, "decode": 2, "sampler": 2, "multi_lora": 2, "activation"
 def test_no_spills_wide_loads_and_wgmma_for_matrix_work(name, case):
     launches = compile_case(case, "sm_90")
     matrix_work = name != "cross_entropy" and case.build("meta").work["fwd"].flops  # that one's products are cuBLAS's
+    narrow = None if case.label.startswith("mxfp4") else NARROW.get(name)  # MXFP4's scales are single bytes
     assert launches
     for launch in launches:
         assert launch.spills == 0 and 0 < launch.registers <= 255, launch.name
-        assert 16 in load_widths(launch.ptx) and NARROW.get(name) not in load_widths(launch.ptx), launch.name
+        assert 16 in load_widths(launch.ptx) and narrow not in load_widths(launch.ptx), launch.name
         if matrix_work:
             assert tensor_cores(launch.ptx) == "wgmma", launch.name
     if name in ("decode", "quantized_matmul"):
