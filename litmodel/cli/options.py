@@ -89,8 +89,8 @@ def chat(args: Namespace) -> dict[str, Any]:
 
 
 def as_json(completion: Completion) -> dict[str, Any]:
-    """With `message` too, if the text has reasoning or tool calls to take apart."""
-    has_parts = completion.reasoning or completion.tool_calls
+    """With `message` too, if the text is more than its content: it has reasoning, tool calls or a header."""
+    has_parts = completion.content != completion.text
     return asdict(completion) | ({"message": completion.message} if has_parts else {})
 
 

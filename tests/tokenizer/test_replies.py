@@ -13,6 +13,7 @@ from tiny import TEMPLATE, edit_json, load, save_model
 
 from litmodel import LitModelError
 from litmodel.cli.chat import Conversation
+from litmodel.cli.options import as_json
 from litmodel.tokenizer import open_chat_template
 from litmodel.tokenizer.reply import HARMONY, ReplyFormat, ReplyParser
 from litmodel.tokenizer.tool_calls import FORMATS, Harmony
@@ -182,6 +183,7 @@ def parts_of(out):
 def test_harmony_as_the_model_writes_it_and_its_template_does_not(gpt_oss, text, parts):
     out = gpt_oss.generate(QUESTION, tools=TOOLS, **saying(gpt_oss, text))
     assert (parts_of(out), out.text) == (parts, text)
+    assert as_json(out).get("message", {"content": text})["content"] == parts[1]
     history = gpt_oss.tokenizer.render_chat([*QUESTION, out.message], tools=[{"name": "note"}])
     assert ("Hm.\nWait.<|end|>" in history) == bool(out.tool_calls)
 
