@@ -400,7 +400,7 @@ def _qwen3_next(hf: Settings) -> Values:
 
 
 def _lfm2(hf: Settings) -> Values:
-    size = hf.get("block_ff_dim", hf["intermediate_size"])
+    size: int = hf.get("block_ff_dim") or hf["intermediate_size"]
     if hf["block_auto_adjust_ff_dim"]:  # two thirds, since a gated MLP has three matrices and not two
         size = 2 * size // 3
         if hf["block_ffn_dim_multiplier"] is not None:

@@ -1,6 +1,5 @@
 """Write a model: LoRA in PEFT's format, other methods in ours, and a whole model in Hugging Face's."""
 
-import shutil
 import warnings
 from collections.abc import Collection, Iterator
 from dataclasses import asdict
@@ -23,7 +22,7 @@ from litmodel.checkpoint.weights import map_weights, tensors_of, write_tensors
 from litmodel.config import Config
 from litmodel.devices import explain_out_of_memory
 from litmodel.errors import LitModelError
-from litmodel.files import new_folder, write_json
+from litmodel.files import new_folder, read_json, write_json
 from litmodel.model import GPT
 from litmodel.tokenizer import Tokenizer
 
@@ -162,7 +161,9 @@ def _save_settings(model: GPT, base: Checkpoint, folder: Path) -> None:
     write_json(folder / "config.json", _unquantized(settings))
     for name in PROCESSOR_FILES if is_multimodal(settings) else ():
         if (base.folder / name).exists():
-            shutil.copyfile(base.folder / name, folder / name)
+            copied = read_json(base.folder / name)
+            copied.pop("chat_template", None)  # it would win over the template that the tokenizer saves
+            write_json(folder / name, copied)
 
 
 def _unquantized(settings: Settings) -> Settings:

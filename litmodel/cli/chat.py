@@ -60,8 +60,7 @@ class Conversation:
             for piece in pieces:
                 if request.params.num_beams == 1:  # beams run in a cache of their own
                     self._cached = ids + reply.tokens[:-1]  # the newest token was chosen, but has not been run
-                said = reply.message if reply.tool_calls else {"role": "assistant", "content": reply.text}
-                self.messages = [*messages, said]
+                self.messages = [*messages, reply.message]
                 yield piece
 
     def _still_cached(self, ids: list[int]) -> list[int]:

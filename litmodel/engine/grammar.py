@@ -80,11 +80,15 @@ class Grammar:
             raise BadOption(self._option, "needs a token that ends a reply, so it cannot go with ignore_eos")
         self._vocabulary = vocabulary_for(tokenizer, vocab_size)
         self._markers = tokenizer.added_tokens
-        self._think = [self._markers.get(marker) for marker in reply.think or ("", "")]
+        # The tokens around reasoning. We can tell where it starts and ends only if each begins with an added token.
+        think = [tokenizer.encode(marker, add_special_tokens=False) for marker in reply.think or ()]
+        has_tokens = bool(think) and all(tokens[0] in self._markers.values() for tokens in think)
+        self._opens, self._closes = think if has_tokens else ([], [])
+        self._opens = tokenizer.encode(reply.before_reasoning, add_special_tokens=False) + self._opens
         breaks = (tokenizer.encode(text, add_special_tokens=False)[-1:] for text in ("\n", "\n\n"))
         self._line_breaks = [token for tokens in breaks for token in tokens]
-        self._starts_thinking, self._may_think = reply.starts_thinking, reply.may_think
-        if self._starts_thinking and None in self._think:
+        self._starts_thinking, self._may_think = reply.starts_thinking, reply.may_think and has_tokens
+        if self._starts_thinking and not has_tokens:
             raise BadOption(self._option, "cannot follow the reasoning of a model that has no token to end it")
 
         from llguidance import LLMatcher
@@ -95,6 +99,7 @@ class Grammar:
             raise BadOption(self._option, f"cannot be compiled: {error}") from error
         self._consumed: list[int] = []
         self._mask_after([])  # a grammar that nothing can satisfy shows only now
+        self._n_shared = self._matcher.validate_tokens(self._opens)  # harmony's answer starts as its reasoning does
 
     def fork(self) -> "Grammar":
         """For another request, with no second compilation."""
@@ -103,22 +108,35 @@ class Grammar:
         return other
 
     def __call__(self, output: list[int]) -> Tensor:
-        opens, closes = self._think
-        if self._starts_thinking or (self._may_think and output[:1] == [opens]):
-            if closes not in output:  # reasoning is free, but the reply cannot end there
-                mask = torch.ones(self._vocab_size, dtype=torch.bool)
-                mask[self._eos_ids] = False
-                return mask
-            after = output[output.index(closes) + 1 :]  # up to two line breaks may come before the answer
-            n_breaks = len(list(takewhile(self._line_breaks.__contains__, after[:2])))
-            mask = self._mask_after(after[n_breaks:])
-            if n_breaks == len(after) < 2:
-                mask[self._line_breaks] = True
+        opens = self._opens
+        if self._starts_thinking or (self._may_think and output[: len(opens)] == opens):
+            return self._mask_with_reasoning(output)
+        if self._may_think and output == opens[: len(output)]:  # it may go on to open its reasoning
+            mask = self._mask_after(output) if len(output) <= self._n_shared else self._no_token()
+            mask[opens[len(output)]] = True
             return mask
-        mask = self._mask_after(output)
-        if self._may_think and not output and None not in self._think:
-            mask[opens] = True
+        return self._mask_after(output)
+
+    def _mask_with_reasoning(self, output: list[int]) -> Tensor:
+        closes = self._closes
+        if closes[0] not in output:  # reasoning is free, but the reply cannot end there
+            mask = ~self._no_token()
+            mask[self._eos_ids] = False
+            return mask
+        closing = output[output.index(closes[0]) :]
+        if len(closing) < len(closes):
+            mask = self._no_token()
+            mask[closes[len(closing)]] = True
+            return mask
+        after = closing[len(closes) :]  # up to two line breaks may come before the answer
+        n_breaks = len(list(takewhile(self._line_breaks.__contains__, after[:2])))
+        mask = self._mask_after(after[n_breaks:])
+        if n_breaks == len(after) < 2:
+            mask[self._line_breaks] = True
         return mask
+
+    def _no_token(self) -> Tensor:
+        return torch.zeros(self._vocab_size, dtype=torch.bool)
 
     def _mask_after(self, answer: list[int]) -> Tensor:
         matcher, n_same = self._matcher, len(self._consumed)
@@ -168,10 +186,11 @@ class Grammar:
             return f"<[{token}]>" if is_special else json.dumps(item, ensure_ascii=False)
 
         choices = [lark(reply.calls.spell(tool["function"])) for tool in tools if reply.calls]
+        header = " ".join(map(lark, reply.before_answer))
         if "json_schema" in answers:
-            choices.append(lark(Schema(answers["json_schema"])))
+            choices.append(f"{header} {lark(Schema(answers['json_schema']))}")
         if "regex" in answers:
-            choices.append(refer_to(LLMatcher.grammar_from_regex(answers["regex"])))
+            choices.append(f"{header} {refer_to(LLMatcher.grammar_from_regex(answers['regex']))}")
         start = f"start: {' | '.join(choices)}\nFREE_TEXT: /([^<\\n]|<[^\\/<\\n])*/"
         return json.dumps({"grammars": [{"lark_grammar": start}, *parts]})
 

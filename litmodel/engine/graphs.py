@@ -21,6 +21,7 @@ from litmodel.kernels import source
 from litmodel.kernels.backends import SHORTCUTS
 from litmodel.kernels.cpu.replay import CpuGraph
 from litmodel.kernels.dispatch import Kernels, note_once, times_stepped_aside
+from litmodel.kernels.stacking import times_stacked
 from litmodel.layers.experts import times_looped
 from litmodel.model import GPT, KVCache
 
@@ -59,6 +60,7 @@ class GraphRunner:
     def look_again(self) -> None:
         """Call it whenever the model may have changed. A recording that still seems to fit is checked once more."""
         self._n_hooks = RemovableHandle.next_id  # it counts every hook that is ever registered
+        self._n_stacked = times_stacked()  # stacking experts frees the memory that their weights were in
         self._allowed = can_replay(self._model, self._cache, self._name)
         if not (self._graphs and self._allowed and self._outline == outline(self._model)):
             self.forget()
@@ -66,7 +68,7 @@ class GraphRunner:
 
     @property
     def replays(self) -> bool:
-        if self._n_hooks != RemovableHandle.next_id:
+        if self._n_hooks != RemovableHandle.next_id or self._n_stacked != times_stacked():
             self.look_again()
         return self._allowed and not self._failed
 

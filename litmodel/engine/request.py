@@ -91,17 +91,17 @@ class RequestState:
         out.tokens.append(token)
         out.logprobs.append(logprob)
         at_eos = token in self.eos_ids
-        piece, spelled = (text.push(token), text.spelled) if text and not at_eos else ("", "")
+        piece = text.push(token) if text and not at_eos else ""
         finish_reason: Any = None
         if at_eos or len(out.tokens) == self.params.max_new_tokens:
             if text:
-                piece, spelled = piece + text.flush(), spelled + text.spelled
+                piece += text.flush()
             finish_reason = "stop" if at_eos else "length"
         if text and text.stopped:
             finish_reason = "stop"
 
         out.text += piece
-        delta = self._parser.push(spelled, is_last=finish_reason is not None) if spelled or finish_reason else {}
+        delta = self._parser.push(piece, is_last=finish_reason is not None) if piece or finish_reason else {}
         if delta:
             out.reasoning += delta.get("reasoning_content", "")
             out.content += delta.get("content", "")

@@ -6,6 +6,7 @@
     probes/        does an operation give the source's values, on this device?
     cpu/           the kernels for a CPU, in C
     fallback.py    PyTorch's own fused operations, for where there is no kernel
+    stacking.py    lay a layer's experts end to end, for experts.py and its kernels
     head_loss.py   the matmuls and gradients around the cross-entropy, for every back end
     block.py       one token through a block in few launches, where a timing shows that to be faster
     low_rank.py    in training, LoRA's branch without keeping its input

@@ -35,7 +35,7 @@ class TextStream:
         self._spell = {ord(self._stand_in[token]): name * (name in shown) for name, token in special.items()}
         for name, token in special.items():
             self._stop += tuple(string.replace(name, self._stand_in[token]) for string in self._stop if name in string)
-        self.stopped, self.spelled = False, ""
+        self.stopped = False
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")  # it keeps an unfinished character
         self._at_start = True
@@ -65,7 +65,6 @@ class TextStream:
 
     def _release(self, new: str, *, final: bool) -> str:
         if self.stopped:
-            self.spelled = ""
             return ""
         text = self._held + new
         if found := [text.index(string) for string in self._stop if string in text]:
@@ -74,7 +73,6 @@ class TextStream:
         else:
             end = len(text) if final else self._safe_length(text)
         piece, self._held = text[:end].translate(self._spell), text[end:]
-        self.spelled = piece
         self._given.append(piece)
         return piece
 

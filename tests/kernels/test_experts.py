@@ -10,7 +10,8 @@ from tiny import DEVICE, assert_close, in_chunks, randomise, tiny_config, tiny_g
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from litmodel import GPT, LitModelError, adapter_v2, attach
+from litmodel import GPT, LitModelError, SamplingParams, adapter_v2, attach
+from litmodel.generate import generate
 from litmodel.kernels import experts as fast_experts
 from litmodel.kernels.cpu.replay import CpuGraph
 from litmodel.kernels.dispatch import Kernels
@@ -396,3 +397,20 @@ def test_the_weights_that_fsdp_gathers_are_not_moved():
         assert times_stacked() == before
     finally:
         torch.distributed.destroy_process_group()
+
+
+@torch.no_grad()
+def test_a_recording_is_dropped_when_its_experts_move():
+    def logprobs(kernels):
+        torch.manual_seed(0)
+        model = tiny_gpt(kernels, **SIZES)
+        steps = generate(model, [3, 14, 15], SamplingParams(max_new_tokens=12, temperature=0))
+        for _ in range(8):
+            next(steps)
+        replace_a_weight(model.blocks[0].mlp)
+        model(tokens(1, 2))  # this stacks the weights again
+        for expert in model.blocks[0].mlp.experts:
+            expert.down.weight.data.neg_()
+        return [logprob for _, logprob in steps]
+
+    assert logprobs("auto") == pytest.approx(logprobs("torch"), abs=1e-4)

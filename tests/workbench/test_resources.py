@@ -23,7 +23,7 @@ def test_no_spills_wide_loads_and_wgmma_for_matrix_work(name, case):
     for launch in launches:
         assert launch.spills == 0 and 0 < launch.registers <= 255, launch.name
         assert 16 in load_widths(launch.ptx) and narrow not in load_widths(launch.ptx), launch.name
-        if matrix_work:
+        if matrix_work and (name != "experts" or "matmul" in launch.name):  # its other launches only move rows
             assert tensor_cores(launch.ptx) == "wgmma", launch.name
     if name in ("decode", "quantized_matmul"):
         assert torch.Size(launches[0].grid).numel() >= 132, "even one sequence should keep every multiprocessor busy"

@@ -6,6 +6,7 @@ decode.c       attention for single queries, against a dense or paged cache
 norm.c         RMSNorm, with the residual add before it
 rope.c         RoPE, and the write to the cache
 activation.c   the gated activation
+experts.c      a mixture of experts, reading only the chosen ones. experts.py launches it
 conv.c         the short convolution of a recurrent layer
 delta_rule.c   Gated DeltaNet's memory, a token at a time
 recurrent.py   calls those two
