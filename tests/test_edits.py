@@ -314,8 +314,8 @@ def test_a_wrong_gradient_is_caught(first_use, backend, monkeypatch):
 def test_a_head_too_wide_for_triton_is_left_to_pytorch(backend):
     if backend == "native":
         pytest.skip("the CPU kernels take any head size")
-    gpt = tiny_gpt(n_layer=1, head_size=264)
-    with pytest.warns(match="steps aside.*head sizes up to 256"):
+    gpt = tiny_gpt(n_layer=1, head_size=584)
+    with pytest.warns(match="steps aside.*head sizes up to 576"):
         assert_close(written(gpt, "auto"), written(gpt, "torch"))
 
 

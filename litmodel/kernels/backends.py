@@ -125,7 +125,12 @@ OPERATIONS = {
 # These skip Python too, though they are no kernels. A replayed step skips all of its own, so it has whole files.
 SHORTCUTS = {
     "chunked loss": ("model.GPT.forward", "logprobs.cross_entropy", "logprobs.MicroBatch.logits"),
-    "shared prefixes": ("model", "quantize", "layers/experts", "layers/gated_attention", *SUMMARIES),
+    "shared prefixes": (
+        "model",
+        "quantize",
+        *(f"layers/{kind}" for kind in ("experts", "gated_attention", "latent_attention", "gemma4")),
+        *SUMMARIES,
+    ),
     "replay": (
         "model",
         "sampling",

@@ -143,7 +143,7 @@ class Kernels:
         shapes = _heads(q, k), k.dtype, cache is not None, k.size(2) if paged else None, scale, window, softcap
         rule = {"scale": scale, "window": window, "softcap": softcap}
         return self.run(
-            "decode" if batch.decoding else "prefill", (*shapes, sinks is not None), q, k, v, sinks, batch, rule
+            "decode" if batch.decoding else "prefill", (*shapes, sinks is not None, k is v), q, k, v, sinks, batch, rule
         )
 
     def activation(self, gate_up: Tensor, name: str, function: Callable[[Tensor], Tensor]) -> Tensor | None:

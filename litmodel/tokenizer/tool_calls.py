@@ -26,9 +26,8 @@ class Hermes:
 
     start, end = "<tool_call>", "</tool_call>"  # with no start, a call is the whole reply; with no end, the rest of it
     markers: tuple[str, ...] = start, end  # those of its texts that may be special tokens
-    ends_text = (
-        ""  # a marker that comes straight after free text. A grammar can tell the two apart only if it is a token
-    )
+    # A marker that comes straight after free text. A grammar can tell the two apart only if it is a token.
+    ends_text = ""
 
     def read(self, text: str, tools: dict[str, Function]) -> list[Function]:
         """The calls between `start` and `end`. Raises ValueError if the text is not such."""

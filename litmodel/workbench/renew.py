@@ -1,6 +1,7 @@
 """After an edit to the source, let the fast paths that still agree with it run again. See kernels/source.py."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +17,12 @@ from litmodel.model import GPT, Batch, attention
 References = dict[str, tuple[str, ...]]  # by fast path, the names that it stands in for
 
 _ALSO_COVERED = {"norm": ["add_norm"]}  # operations whose cases are among those of another
+# Between them, these have every file in layers/ with which rows may share their start.
+_SHARING_LAYERS: list[dict[str, Any]] = [
+    {"n_expert": 3, "attention_gate": True},
+    {"kv_latent_size": 8, "latent_key_size": 8, "latent_value_size": 8},
+    {"block": "gemma4", "layer_input_size": 4, "n_kv_shared_layers": 1, "n_expert": 3},
+]
 
 
 def covered_by(name: str, backend: str) -> References:
@@ -57,8 +64,9 @@ def _sharing_agrees() -> bool:
     packed = pack([(row, row > 0) for row in (np.append(row, 9) for row in rows)], "cpu")
     ids, sharing = packed.idx.flatten(), shared_prefixes.find_sharing(rows, "cpu")
     assert sharing
-    for build in (GPT, *(builder(method, {}) for method in SUMMARIES)):
-        gpt = _random_model(build).double()
+    models = [_random_model(build) for build in (GPT, *(builder(method, {}) for method in SUMMARIES))]
+    for gpt in models + [_random_model(GPT, **changes) for changes in _SHARING_LAYERS]:
+        gpt.double()
         batch = Batch.gather(gpt, packed.idx, cu_seqlens=packed.cu_seqlens)
         try:
             shared = shared_prefixes.transform(gpt, ids, batch, sharing, attention)
@@ -69,8 +77,8 @@ def _sharing_agrees() -> bool:
     return True
 
 
-def _random_model(build: Callable[[Config], GPT]) -> GPT:
-    gpt = build(Config(vocab_size=50, block_size=16, n_layer=2, n_head=2, n_embd=16)).train()
+def _random_model(build: Callable[[Config], GPT], **changes: Any) -> GPT:
+    gpt = build(Config(vocab_size=50, block_size=16, n_layer=2, n_head=2, n_embd=16, **changes)).train()
     gpt.kernels = "torch"  # so that only the source's own lines run
     for parameter in gpt.parameters():
         torch.nn.init.normal_(parameter)  # with small weights, every loss would be near log(vocab_size)

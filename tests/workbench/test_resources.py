@@ -24,7 +24,8 @@ def test_no_spills_wide_loads_and_wgmma_for_matrix_work(name, case):
         assert launch.spills == 0 and 0 < launch.registers <= 255, launch.name
         assert 16 in load_widths(launch.ptx) and narrow not in load_widths(launch.ptx), launch.name
         if matrix_work and (name != "experts" or "matmul" in launch.name):  # its other launches only move rows
-            assert tensor_cores(launch.ptx) == "wgmma", launch.name
+            is_wide = name == "prefill" and case.options["heads"][2] > 256  # wgmma's 64 rows would spill
+            assert tensor_cores(launch.ptx) == ("mma" if is_wide else "wgmma"), launch.name
     if name in ("decode", "quantized_matmul"):
         assert torch.Size(launches[0].grid).numel() >= 132, "even one sequence should keep every multiprocessor busy"
     if name == "decode":
@@ -44,7 +45,7 @@ def test_load_widths():
 def test_the_command_prints_a_table_and_writes_the_ptx(cli, tmp_path):
     status, out, _ = cli("kernels", "compile", "decode", "--ptx_dir", tmp_path)
     rows = out.strip().splitlines()[2:]
-    assert status == 0 and len(rows) == len(list(tmp_path.glob("decode/*.ptx"))) == 5
+    assert status == 0 and len(rows) == len(list(tmp_path.glob("decode/*.ptx"))) == 11
     assert "8B, 32k tokens" in rows[0] and " mma " in rows[0] and "merge" in rows[1]
     assert ".target sm_90" in (tmp_path / "decode/8B_32k_tokens-0-decode.ptx").read_text()
 

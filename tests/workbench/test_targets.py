@@ -23,7 +23,7 @@ def test_attention_fits_a_t4_with_no_spills():
     cache, lengths = empty(1, 8, 16, 256), empty(1, dtype=torch.long)
     with compile_for("sm_75") as launches:  # which raises if a kernel needs more than 64 KB
         prefill_attention(q, kv, kv, empty(2, dtype=torch.long), scale=0.1).backward(torch.empty_like(q))
-        decode_attention(empty(1, 16, 256), cache, cache, lengths, lengths, scale=0.1)
+        decode_attention(empty(1, 16, 256), cache, cache.clone(), lengths, lengths, scale=0.1)
     assert [launch.spills for launch in launches] == [0] * 4
 
 

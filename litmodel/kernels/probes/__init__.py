@@ -196,9 +196,11 @@ def _attention(
     }
     kv_shape = (3 * n_pages, n_groups, row_length, head_size) if cached else (sum(new), n_groups, head_size)
 
-    *rule_itself, has_sinks = rule
+    *rule_itself, has_sinks, k_is_v = rule
 
     def run(kernels: Kernels, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None) -> Tensor:
+        if k_is_v and cached and not v.requires_grad:  # the kernels then read the cache once
+            v = k
         batch = batch_with(kernels, kv_cache=model.KVCache([k], [v]) if cached else None, **where)
         return model.attention(q, k, v, batch, *rule_itself, sinks=sinks)  # type: ignore[misc]
 
