@@ -89,7 +89,7 @@ class LLM:
             weight_dtype: checkpoint keeps 16-bit weights as they are stored, and computes in 32-true all the same: the
                 same results in half the memory. auto does so if there is a kernel that reads them, as on a CPU.
                 null, or None, gives weights in `precision`.
-            quantize_head: With quantised weights, keep the head in int8 too. Every decode step reads all of it.
+            quantize_head: With `quantize`, keep the head in int8 too. Every decode step reads all of it.
             chat_template: A Jinja file, or chatml, to use in place of the model's own template.
             trainable: Leave an adapter unmerged, with gradients on for its parameters. For a model, on for all.
             draft: For speculative decoding, which leaves the text as it is: ngram, or a smaller model.
@@ -125,7 +125,7 @@ class LLM:
                 model = checkpoint.load(placement, dtype, dequantize=True).requires_grad_(True)
             else:
                 model = opened.load(placement, dtype, quantize=quantize, as_stored=as_stored).requires_grad_(False)
-            if (quantize or checkpoint.quantization) and quantize_head and not trainable:
+            if quantize and quantize_head and not trainable:
                 quantize_linear(model.lm_head, "int8")  # always int8, as its errors go straight into the logits
         llm = cls(model)
         llm._checkpoint, llm._has_adapter = checkpoint, adapter_files is not None

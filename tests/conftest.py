@@ -13,6 +13,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the models are tiny, so a worker a co
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
 
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # many tests start a process, and each would compile the package anew
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -46,6 +48,14 @@ def kernels(request):
     if request.param == "native" and DEVICE != "cpu":
         pytest.skip("the tiny models are on the GPU")
     return request.param
+
+
+@pytest.fixture
+def unprobed(kernels, monkeypatch):
+    """For a test with an oracle of its own. In Triton's interpreter, the checks on first use would double its time."""
+    if kernels == "triton" and DEVICE == "cpu":
+        monkeypatch.setattr(dispatch, "_faults", {})
+        monkeypatch.setattr("litmodel.kernels.probes.find_fault", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

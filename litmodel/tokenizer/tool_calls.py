@@ -48,7 +48,9 @@ class QwenXML(Hermes):
         return [_typed_call(function[1], re.findall(parameter, function[2], re.DOTALL), tools)]
 
     def spell(self, tool: Function) -> tuple[Any, ...]:
-        parameters = [p.written_as(f"<parameter={p.name}>\n", p.value, "\n</parameter>\n") for p in _parameters(tool)]
+        parameters = [
+            p.written_as(f"<parameter={p.name}>\n", p.value, "\n</parameter>\n") for p in _spelled_parameters(tool)
+        ]
         return self.start, f"\n<function={tool['name']}>\n", *parameters, "</function>\n", self.end
 
 
@@ -69,7 +71,7 @@ class GLM(Hermes):
         gap = ["\n", ""]
         arguments = [
             p.written_as("<arg_key>", p.name, "</arg_key>", gap, "<arg_value>", p.value, "</arg_value>", gap)
-            for p in _parameters(tool)
+            for p in _spelled_parameters(tool)
         ]
         return self.start, tool["name"], gap, *arguments, self.end
 
@@ -103,7 +105,7 @@ class Gemma(Hermes):
             return f"{p.name}:", p.value if isinstance(p.value, Schema) else (self.quote, p.value, self.quote)
 
         # A comma comes before all but the first, which may be any of them up to the first that is required.
-        parameters = sorted(_parameters(tool), key=lambda p: p.name.lower())  # as the template does
+        parameters = sorted(_spelled_parameters(tool), key=lambda p: p.name.lower())  # as the template does
         choices: list[Any] = []
         for index, first in enumerate(parameters):
             choices.append((pair(first), *(p.written_as(",", pair(p)) for p in parameters[index + 1 :])))
@@ -222,7 +224,7 @@ class _Parameter(NamedTuple):
         return parts if self.is_required else [parts, ""]
 
 
-def _parameters(tool: Function) -> list[_Parameter]:
+def _spelled_parameters(tool: Function) -> list[_Parameter]:
     whole = _arguments(tool).schema
     required = whole.get("required", ())
     definitions = {key: whole[key] for key in ("$defs", "definitions") if key in whole}

@@ -25,7 +25,7 @@ SCALINGS = [
 
 
 @pytest.mark.parametrize("model_type", SIZES)
-def test_logits_agree_with_and_without_a_cache(model_type, kernels, tmp_path):
+def test_logits_agree_with_and_without_a_cache(model_type, kernels, unprobed, tmp_path):
     folder = save_model(model_type, tmp_path)
     model, reference, idx = load(folder, kernels=kernels).model, oracle(folder), tokens(1, 12, vocab=VOCAB)
     assert_same_logits(model, reference)
@@ -141,16 +141,17 @@ def test_finetune_lora_takes_a_step(model_type, cli, tmp_path):
     assert not torch.allclose(load(tmp_path / "final").model(idx), load(base).model(idx), atol=1e-3)
 
 
-@pytest.mark.parametrize("kind", ["longrope", "su"])
 @torch.no_grad()
-def test_longrope_on_both_sides_of_the_original_context(kind, kernels, tmp_path, monkeypatch):
+def test_longrope_on_both_sides_of_the_original_context(kernels, unprobed, tmp_path, monkeypatch):
     monkeypatch.setattr("litmodel.generate.PREFILL_CHUNK", 16)
     factors = {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.5, 2.0], "long_factor": [2.0, 3.0, 5.0, 8.0, 13.0, 21.0]}
     scaling = {"rope_type": "longrope", **factors}
     folder = save_model("phi3", tmp_path, original_max_position_embeddings=32, rope_parameters=scaling)
     reference = oracle(folder)
-    edit_json(folder / "config.json", drop=["rope_parameters"], rope_scaling={"type": kind, **factors})
+    edit_json(folder / "config.json", drop=["rope_parameters"], rope_scaling={"type": "longrope", **factors})
     llm = load(folder, kernels=kernels)
+    edit_json(folder / "config.json", rope_scaling={"type": "su", **factors})  # its earlier name
+    assert load(folder).model.config == llm.model.config
     for length in (32, 33):
         assert_same_logits(llm.model, reference, length)
 

@@ -47,7 +47,7 @@ def test_at_its_real_size_it_has_as_many_weights_as_in_transformers(name, tmp_pa
 
 
 @every_model
-def test_logits_agree_with_and_without_a_cache(name, kernels, saved):
+def test_logits_agree_with_and_without_a_cache(name, kernels, unprobed, saved):
     model, reference, idx = load(saved(name), kernels=kernels).model, whole_oracle(saved(name)), tokens(1, 12)
     assert_same_logits(model, reference, length=12)
     assert_close(in_chunks(model, idx, [7, 4, 1]), reference(idx).logits)

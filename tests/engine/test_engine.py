@@ -106,7 +106,7 @@ def test_launching_a_step_never_syncs(llm, monkeypatch):
             launches.clear()
             engine._launch(engine.scheduler.plan())
     names = " ".join(launch.name for launch in launches)
-    assert "lora" in names and "decode" in names and "sampl" in names and "prefill" not in names
+    assert "lora" in names and "decode" in names and "choose" in names and "prefill" not in names
 
 
 def test_shared_prefixes_run_once_but_never_across_adapters(llm):

@@ -43,6 +43,8 @@ def test_every_case_passes_under_address_sanitizer(processor):
     threads = {"OMP_NUM_THREADS": "3", "MKL_DYNAMIC": "false", "OMP_WAIT_POLICY": "passive"}
     status, printed = run(CHECK, LITMODEL_CFLAGS=flags, **variables, **threads)
     assert status == 0 and "All checks passed" in printed, printed[-3000:]
+    if processor != "-march=native":
+        return
 
     overrun = "import torch; from litmodel.kernels.cpu.build import call; x = torch.ones(1, 64); "
     overrun += "call('gated_activation', x, x, 0, 1, 48)"

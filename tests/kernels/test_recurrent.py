@@ -199,9 +199,10 @@ def test_a_layer_never_syncs_and_has_nothing_baked_in(n_tokens, expected, monkey
     triton, launched = pytest.importorskip("triton"), []
     with torch.device("meta"):
         model = GPT(Config(n_layer=1, n_embd=64, n_head=16, recurrent="delta_net", delta_value_heads=48))
-    model.to("meta", torch.bfloat16).kernels = "triton"
+    model.to("meta", torch.bfloat16).kernels = "torch"  # for the RoPE tables, which are no part of this layer
     idx, rows = (torch.empty(shape, dtype=torch.long, device="meta") for shape in [(1, n_tokens), (1,)])
     batch = replace(Batch.gather(model, idx, idx, kv_cache=model.make_kv_cache(4, 8)), state_rows=rows)
+    batch = replace(batch, kernels=Kernels.choose("triton", idx.device))
     x = torch.empty(n_tokens, 64, dtype=torch.bfloat16, device="meta")
     with pytest.importorskip("litmodel.kernels.compile_only").compile_for("sm_90"), monkeypatch.context() as patch:
         patch.setattr(triton.JITFunction, "run", lambda kernel, *_, **__: launched.append(kernel.__name__))
