@@ -1,4 +1,4 @@
-"""From a step's plan to its tokens: a ragged model call for prompts, and one for decode tokens, on CUDA a graph.
+"""From a step's plan to its tokens: a ragged model call for prompts, and a replayed one for decode tokens.
 
 Nothing here waits for the device.
 """
@@ -20,7 +20,10 @@ from litmodel.engine.request import PENDING, Sequence
 from litmodel.engine.scheduler import Plan
 from litmodel.engine.slots import Slots, upload
 from litmodel.engine.speculation import FEW_SEQUENCES, MOST_GUESSES
+from litmodel.kernels.dispatch import Kernels
 from litmodel.model import GPT, KVCache
+
+_SMALL_MODEL = 20_000  # n_layer * n_embd. SmolLM2-135M has 17,280
 
 
 class Draw(NamedTuple):
@@ -55,9 +58,9 @@ class ModelRunner:
 
         output = Output()
         if len(decoding) < len(plan.work):
-            # On a CPU, one call that reads the weights once beats two. Its decode kernel takes the shortest sequences,
-            # which go first.
-            decoding = decoding if _pads_cheaply(self.model) else []
+            # With nothing to replay, one call that reads the weights once beats two. The CPU's decode kernel takes the
+            # shortest sequences, which go first.
+            decoding = decoding if self.graphs.pads else []
             chunks = dict(plan.work)
             for sequence in decoding:
                 del chunks[sequence]
@@ -161,7 +164,8 @@ class DecodeGraphs:
         self.inputs = Rows(*self._inputs)
         self._loras_version = loras.version
         self._runner = None
-        if _pads_cheaply(model):
+        self.pads = _pads_cheaply(model)
+        if self.pads:
             # A strong reference would make a cycle, and the whole cache would wait for the garbage collector.
             step = partial(DecodeGraphs.step, proxy(self))
             self._runner = GraphRunner(step, "engine/runner.DecodeGraphs.step", model, cache)
@@ -215,10 +219,19 @@ def _options(sequences: list[Sequence]) -> tuple[bool, bool]:
 
 
 def _pads_cheaply(model: GPT) -> bool:
-    """On a CPU, the rows that pad a batch would cost more than replaying it saves."""
-    return model.device.type == "cuda"
+    """Whether decode tokens get a padded call of their own, to be replayed.
+
+    On a CPU that pays only for a small model, where Python takes a fifth of a step. A larger one would gain nothing,
+    and a CPU's recording keeps all of its activations in memory.
+    """
+    if model.device.type != "cpu":
+        return model.device.type == "cuda"
+    has_kernels = model.dtype == torch.float32 and Kernels.choose(model.kernels, model.device).uses(
+        "native", model.device
+    )
+    return has_kernels and model.config.n_layer * model.config.n_embd <= _SMALL_MODEL
 
 
 def padded(size: int) -> int:
-    """1, 2, 4, 8, and then the multiples of 16."""
-    return 1 << (size - 1).bit_length() if size <= 8 else (size + 15) // 16 * 16
+    """The next of the sizes for which the CPU's matmul has a tile, or of the multiples of 16."""
+    return next((tile for tile in (1, 2, 3, 4, 6, 8, 12) if size <= tile), (size + 15) // 16 * 16)
