@@ -4,6 +4,10 @@ hub.py         from a name to a folder
 hf_config.py   the keys of config.json that families share, and generation_config.json
 families.py    one record for each family
 weights.py     the tensor files, and which tensor is which of ours
+stored.py      those tensors under the names that the family expects. It draws on the next three
+multimodal.py  the text model inside a multimodal checkpoint
+stacks.py      experts that are stored stacked
+quantized.py   FP8, MXFP4, AWQ and GPTQ
 load.py        from a folder to a model
 peft.py        PEFT's format for LoRA
 unmerged.py    an adapter as a model to go on training

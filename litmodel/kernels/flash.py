@@ -259,7 +259,7 @@ def channels(spec: tl.constexpr) -> tl.tuple:
     """The channels of each block of a head, as a row."""
     blocks: tl.tuple = (tl.arange(0, spec.block_d)[None, :],)
     if spec.block_rest > 0:
-        blocks += (spec.block_d + tl.arange(0, spec.block_rest)[None, :],)  # type: ignore[assignment]
+        blocks += (spec.block_d + tl.arange(0, spec.block_rest)[None, :],)
     return blocks
 
 
@@ -303,7 +303,7 @@ def add_weighted(acc: tl.tuple, weights: tl.tensor, heads: tl.tuple) -> tl.tuple
     weights = weights.to(heads[0].dtype)
     total: tl.tuple = (tl.dot(weights, heads[0], acc[0], input_precision="ieee"),)
     if len(heads) > 1:
-        total += (tl.dot(weights, heads[1], acc[1], input_precision="ieee"),)  # type: ignore[assignment]
+        total += (tl.dot(weights, heads[1], acc[1], input_precision="ieee"),)
     return total
 
 
