@@ -35,7 +35,7 @@ class Config:
     attention_softcap: float | None = None  # squashes attention scores into (-cap, cap)
     logit_softcap: float | None = None  # the same for the final logits
     attention_sinks: bool = False  # each head has a learned score for "no token at all", which can take attention away
-    query_growth: float = 0.0  # past the original context, q grows by this times the log of how many times past
+    query_growth: float = 0.0  # multiplies q by 1 + this * log(1 + position // rope_original_block_size)
 
     # Positions
     positions: Literal["rope", "learned"] = "rope"
@@ -152,11 +152,9 @@ class Config:
             raise LitModelError(f"rope_short_factors and rope_long_factors each need {pairs} values, one a pair.")
         # A field with a Literal type must have one of the values that it lists.
         for name, hint in get_type_hints(Config).items():
-            literal = next((h for h in (hint, *get_args(hint)) if get_origin(h) is Literal), None)
-            if literal and getattr(self, name) not in (*get_args(literal), getattr(Config, name)):
-                raise LitModelError(
-                    f"{name} must be one of {', '.join(get_args(literal))}, not {getattr(self, name)!r}."
-                )
+            value, default, choices = getattr(self, name), getattr(Config, name), _choices(hint)
+            if choices and value not in (*choices, default):
+                raise LitModelError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
 
     def _require_positive(self, *names: str) -> None:
         for name in names:
@@ -179,12 +177,14 @@ class Config:
         return any(map(self.recurs, range(self.n_layer)))
 
     def recurs(self, layer: int) -> bool:
+        """Whether this layer is recurrent, in place of attention."""
         return self.recurrent is not None and _among(layer, self.recurrent_layers)
 
     def window(self, layer: int) -> int | None:
         return self.sliding_window if _among(layer, self.sliding_layers) else None
 
     def rotates(self, layer: int) -> bool:
+        """Whether this layer applies RoPE."""
         return self.positions == "rope" and _among(layer, self.rope_layers)
 
     def has_experts(self, layer: int) -> bool:
@@ -193,6 +193,14 @@ class Config:
     def rotates_as_long(self, length: int) -> bool:
         """Whether a sequence of this length takes LongRoPE's long factors, which change the angle of every position."""
         return self.rope_scaling == "longrope" and length > self.rope_original_block_size
+
+
+def _choices(hint: object) -> tuple[str, ...]:
+    """("a", "b") for `Literal["a", "b"]`, with or without `| None`. Nothing for any other type."""
+    for each in (hint, *get_args(hint)):
+        if get_origin(each) is Literal:
+            return get_args(each)
+    return ()
 
 
 def _among(layer: int, layers: Sequence[int] | None) -> bool:

@@ -1,4 +1,10 @@
-"""The plain loop for one prompt: run the prompt into a KV cache (prefill), then add a token at a time (decode)."""
+"""The plain loop for one prompt: run the prompt into a KV cache (prefill), then add a token at a time (decode).
+
+    token = sample(prefill(prompt))
+    until it is the end:  token = decode(token)
+
+That is the first and the last branch of the loop in `generate`. The two between are for drafts and logits processors.
+"""
 
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
@@ -31,10 +37,15 @@ def generate(
 ) -> Iterator[tuple[int, float]]:
     """Yield each new token with its log-probability, until one of `eos_ids` or `max_new_tokens`.
 
-    A `cache` from an earlier call may already hold the first `n_cached` tokens of the prompt, but never all of them.
-    With recurrent layers, whose state cannot be rewound, it must not have run any others, unless `n_cached` is 0.
-    This loop knows only tokens. Text, and so `params.stop`, is for its caller (engine/request.py).
-    So is a grammar, which comes in as part of `steer`. A `draft` makes it faster, and changes nothing else.
+    This loop only chooses tokens. Its caller, engine/frontend.py, turns them into text, and sees to `stop`,
+    `stop_token_ids`, `ignore_eos`, `num_beams`, `json_schema` and `regex`: none of those is read from `params` here.
+
+    Args:
+        cache: One from an earlier call, such as the last turn of a chat. Default: a new one.
+        n_cached: How many of the prompt's first tokens `cache` holds; the last is always run. A recurrent state cannot
+            be rewound, so with one this is either 0 or all that the cache has seen.
+        steer: Logits processors (steering.py): penalties, biases, a grammar, or a function of the user's.
+        draft: Speculative decoding (engine/speculation.py). It changes the speed, and never the tokens.
     """
     max_length = len(prompt) + params.max_new_tokens
     cache = cache or make_cache(model, max_length)  # `model.make_kv_cache`, in memory that an earlier call has left
@@ -49,7 +60,7 @@ def generate(
     # graph, on a GPU), which runs no Python. To stop at a breakpoint in every step, use `--kernels torch`.
     fast_decode = FastDecode(decode, model, cache, settings, seen, end=max_length - 1)
 
-    def choose(logits: Tensor, tokens: list[int]) -> tuple[int, float]:
+    def sample_from(logits: Tensor, tokens: list[int]) -> tuple[int, float]:
         if seen is not None:
             seen[0, tokens] = True
         steered = steer(tokens, logits[0])[None] if steer else None
@@ -62,11 +73,11 @@ def generate(
         # LongRoPE changes its angles at one length, and every key in the cache is then stale.
         is_stale = model.config.rotates_as_long(position) != model.config.rotates_as_long(position - 1)
         if is_first or is_stale:
-            token, logprob = choose(prefill(model, cache, tokens, n_cached if is_first else 0), tokens)
+            token, logprob = sample_from(prefill(model, cache, tokens, n_cached if is_first else 0), tokens)
         elif draft and (logits := draft.next_logits(model, fast_decode, tokens, max_length, params)) is not None:
-            token, logprob = choose(logits, tokens)
+            token, logprob = sample_from(logits, tokens)
         elif steer:
-            token, logprob = choose(fast_decode.logits(tokens[-1], position - 1), tokens)
+            token, logprob = sample_from(fast_decode.logits(tokens[-1], position - 1), tokens)
         else:
             token, logprob = fast_decode(tokens[-1], position - 1)
 

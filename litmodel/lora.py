@@ -21,8 +21,17 @@ from litmodel import config, model
 from litmodel.errors import LitModelError
 
 # For each part of a linear layer that can be adapted, the setting that says whether it is: lora_query, and so on.
-TARGETS = {part: part for part in ("query", "key", "value", "projection", "head")}
-TARGETS |= {"gate": "mlp", "up": "mlp", "down": "mlp", "output_gate": "value"}
+TARGETS = {
+    "query": "query",
+    "key": "key",
+    "value": "value",
+    "projection": "projection",
+    "head": "head",
+    "gate": "mlp",
+    "up": "mlp",
+    "down": "mlp",
+    "output_gate": "value",  # of layers/delta_net.py
+}
 
 
 @dataclass(kw_only=True)
@@ -198,7 +207,7 @@ def merged_weight(W: Tensor, A: Tensor, B: Tensor, scale: float) -> Tensor:
 
 
 # A base model has never been trained on its chat markers, so their rows are all alike. No change to the blocks can
-# then make <|im_end|> likelier than its twins, and the model cannot learn to stop. So those few rows are trained.
+# then make <|im_end|> likelier than the others, and the model cannot learn to stop. So those few rows are trained.
 
 
 class Embedding(model.Embedding):
@@ -214,7 +223,8 @@ class Embedding(model.Embedding):
         x = super().forward(ids, batch)
         if self.disabled:
             return x
-        is_trained, row = (ids[:, None] == self.tokens).max(dim=1)
+        matches = ids[:, None] == self.tokens  # (N, trained tokens)
+        is_trained, row = matches.max(dim=1)  # whether an id is one of them, and which
         return torch.where(is_trained[:, None], F.embedding(row, self.lora_rows).to(x.dtype), x)
 
 

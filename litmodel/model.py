@@ -44,7 +44,8 @@ class GPT(nn.Module):
         self.wte = self.make_embedding()
         self.wpe = Embedding(config.block_size, config.n_embd) if config.positions == "learned" else None
         self.layer_inputs = layers.make_layer_inputs(self)  # None, in nearly every model
-        self.blocks = nn.ModuleList((layers.block_class(config) or Block)(self, n) for n in range(config.n_layer))
+        block_class = layers.block_class(config) or Block
+        self.blocks = nn.ModuleList(block_class(self, layer) for layer in range(config.n_layer))
         self.ln_f = self.make_norm(config.n_embd)
         self.lm_head = self.make_linear(config.n_embd, {"head": config.vocab_size}, config.lm_head_bias)
         if config.tie_embeddings:
@@ -85,7 +86,8 @@ class GPT(nn.Module):
         """Small random weights; smaller for the layers that write to the residual stream, as it sums 2 * n_layer."""
         for name, module in self.named_modules():
             if isinstance(module, Linear | Embedding):
-                depth = 2 * self.config.n_layer if name.endswith(("proj", "down")) else 1
+                writes_to_stream = name.endswith((".proj", ".down"))
+                depth = 2 * self.config.n_layer if writes_to_stream else 1
                 nn.init.normal_(module.weight, std=0.02 / math.sqrt(depth))
 
     @property
@@ -103,9 +105,9 @@ class GPT(nn.Module):
         cache = KVCache([], [])
         for layer, block in enumerate(self.blocks):
             device = next(block.parameters()).device
-            no_heads = torch.empty(batch_size, 0, max_seq_length, 0, dtype=self.dtype, device=device)
+            blank = torch.empty(batch_size, 0, max_seq_length, 0, dtype=self.dtype, device=device)
             kind = layers.attention_class(self.config, layer) or Attention
-            kind.extend_cache(cache, self.config, no_heads, n_states or batch_size)
+            kind.extend_cache(cache, self.config, layer, blank, n_states or batch_size)
         return cache
 
     def forward(
@@ -123,7 +125,7 @@ class GPT(nn.Module):
         inputs_embeds: Tensor | None = None,
         state_rows: Tensor | None = None,
     ) -> Tensor:
-        """Return logits of shape (B, T, vocab_size).
+        """Return logits of shape (B, T, vocab_size). `idx` is enough; the rest are for caches and ragged batches.
 
         Args:
             idx: (B, T) token ids.
@@ -151,7 +153,8 @@ class GPT(nn.Module):
         x = self.transform(idx.flatten(), batch)
         if logits_at is None:
             return self.predict(x, batch).unflatten(0, idx.shape)
-        wanted = torch.arange(len(x), device=x.device).view(idx.shape)[:, logits_at]
+        token_numbers = torch.arange(len(x), device=x.device).view(idx.shape)
+        wanted = token_numbers[:, logits_at]
         rows = wanted.flatten()
         logits = self.predict(x[rows], batch.select(rows))
         return logits.unflatten(0, wanted.shape)
@@ -249,11 +252,11 @@ class Attention(nn.Module):
         self.sinks = nn.Parameter(torch.zeros(config.n_head)) if config.attention_sinks else None
 
     @staticmethod
-    def extend_cache(cache: KVCache, config: Config, no_heads: Tensor, n_states: int) -> None:
-        """Add one more layer's buffers to a cache. `no_heads` has their rows, length, dtype and device."""
-        shape = no_heads.size(0), config.n_query_groups, no_heads.size(2), config.head_size
-        cache.k.append(no_heads.new_empty(shape))
-        cache.v.append(no_heads.new_empty(shape))
+    def extend_cache(cache: KVCache, config: Config, layer: int, blank: Tensor, n_states: int) -> None:
+        """Add this layer's buffers to a cache. `blank` is such a buffer with no heads: (rows, 0, row_length, 0)."""
+        shape = blank.size(0), config.n_query_groups, blank.size(2), config.head_size
+        cache.k.append(blank.new_empty(shape))
+        cache.v.append(blank.new_empty(shape))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.project(x, batch)
@@ -272,7 +275,8 @@ class Attention(nn.Module):
         if config.qk_norm == "head":
             q, k = self.q_norm(q, batch), self.k_norm(k, batch)
         elif config.qk_norm == "all":
-            q, k = self.q_norm(q.flatten(1), batch).view_as(q), self.k_norm(k.flatten(1), batch).view_as(k)
+            q = self.q_norm(q.flatten(1), batch).view_as(q)
+            k = self.k_norm(k.flatten(1), batch).view_as(k)
         return q, k, v
 
     def _angles(self, batch: Batch) -> Rope | None:
@@ -350,7 +354,7 @@ def attention(
         scores = scores.masked_fill(masked, -math.inf)
 
         weights = scores.softmax(dim=-1)
-        if sinks is not None:  # one more score in the softmax, for a key whose value is zero
+        if sinks is not None:  # one more score, of a key with no value: Z / (Z + e^sink) = sigmoid(log Z - sink)
             weights = weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.view(k.size(1), -1, 1, 1))
         outputs.append(torch.einsum("ghtl,gld->tghd", weights, values.to(dtype)))
     return torch.cat(outputs).flatten(1, 2).to(q.dtype)
@@ -608,7 +612,7 @@ class Batch:
         return self.kernels.uses("triton", self.input_pos.device)
 
     def select(self, tokens: Tensor) -> Batch:
-        """For the head or an expert, which runs on only these tokens. Of all the fields it needs just `adapter_ids`."""
+        """For a layer that runs on only these tokens: the head, or an expert. Only `adapter_ids` is cut to match."""
         return self if self.adapter_ids is None else replace(self, adapter_ids=self.adapter_ids[tokens])
 
 

@@ -1,8 +1,10 @@
 """From logits to the next token: the options, and the sampler in plain PyTorch.
 
-After any steering (steering.py), the order is that of transformers: repetition penalty, temperature, top-k, top-p,
-min-p. Tokens tied with the last one that a filter keeps are kept too, and greedy decoding takes the lowest id among
-equals.
+After any logits processors (steering.py), the order is that of transformers: repetition penalty, temperature, top-k,
+top-p, min-p. Tokens tied with the last one that a filter keeps are kept too, and greedy decoding takes the lowest id
+among equals.
+
+The maths starts at `sample`. All above it is the options and their checks.
 
 There is no random state. The draw is a hash of the seed and the token's position, so a request gets the same text
 alone in generate.py or in a batch of the engine, and a CUDA graph needs no random number generator.
@@ -89,7 +91,9 @@ class SamplingParams:
         if self.seed is not None:
             self._require("seed", Integral, "an integer")
 
-        stop = () if self.stop is None else (self.stop,) if isinstance(self.stop, str) else self.stop
+        stop = () if self.stop is None else self.stop
+        if isinstance(stop, str):
+            stop = (stop,)
         if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
             raise LitModelError(f"stop must be a non-empty string or a list of them, not {self.stop!r}.")
         object.__setattr__(self, "stop", tuple(stop))
@@ -120,8 +124,8 @@ class SamplingParams:
 
     def _require(self, name: str, kind: Any, allowed: str, in_range: Callable[[Any], bool] = lambda _: True) -> None:
         value = getattr(self, name)
-        right_kind = kind is bool if isinstance(value, bool) else isinstance(value, kind)  # Python calls True an int
-        if not (right_kind and in_range(value)):
+        is_stray_bool = isinstance(value, bool) and kind is not bool  # Python calls True an int
+        if is_stray_bool or not isinstance(value, kind) or not in_range(value):
             raise LitModelError(f"{name} must be {allowed}, not {value!r:.80}.")
 
 

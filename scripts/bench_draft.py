@@ -47,7 +47,7 @@ def race(sides: dict[str, Frontend], prompts: list[str], new_tokens: int) -> dic
         for name, request in requests.items():
             streams[name].close()
             if draft := request.draft:
-                totals[name].update(steps=draft.n_steps, guessed=draft.n_guessed, right=draft.n_right)
+                totals[name].update(steps=draft.n_steps, guessed=draft.n_guessed, right=draft.n_accepted)
     return totals
 
 

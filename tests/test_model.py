@@ -153,6 +153,65 @@ def test_an_impossible_config_names_its_field(change):
         tiny_config(**change)
 
 
+LAYER_KINDS = {
+    "usual": {},
+    "gated": {"attention_gate": True},
+    "latent": {"kv_latent_size": 8, "latent_key_size": 6, "latent_value_size": 6},
+    "gemma4": {"block": "gemma4", "qk_norm": "head"},
+}
+SETTINGS = {
+    "attention_scale": 0.9,
+    "sliding_window": 2,
+    "qk_norm": "all",
+    "attention_softcap": 0.1,
+    "attention_sinks": True,
+    "query_growth": 0.5,
+    "rope_layers": [0],
+    "residual_scale": 0.5,
+    "parallel_residual": True,
+    "post_norms": True,
+    "attention_gate": True,
+    "keys_as_values": True,
+    "n_kv_shared_layers": 1,
+    "layer_input_size": 4,
+}
+
+
+@pytest.mark.parametrize("kind", LAYER_KINDS)
+def test_a_setting_changes_the_logits_or_is_refused_by_name(kind):
+    settings, idx = LAYER_KINDS[kind] | {"rope_original_block_size": 4}, tokens(1, 9)
+    plain = tiny_gpt(**settings)
+    for name, value in SETTINGS.items():
+        if settings.get(name) == value:
+            continue
+        try:
+            changed = tiny_gpt(**settings | {name: value})
+        except LitModelError as error:
+            assert name in str(error)
+            continue
+        shapes = {key: tensor.shape for key, tensor in changed.state_dict().items()}
+        shared = {key: tensor for key, tensor in plain.state_dict().items() if shapes.get(key) == tensor.shape}
+        changed.load_state_dict(shared, strict=False)
+        assert not torch.allclose(changed(idx), plain(idx), atol=1e-4), name
+
+
+def test_a_gate_with_no_shared_expert_is_refused():
+    with pytest.raises(LitModelError, match="shared_expert_size"):
+        tiny_gpt(n_expert=4, shared_expert_gate=True)
+
+
+def test_gemma4_scales_each_layer_by_its_own_head_size():
+    model = tiny_gpt(block="gemma4", head_size=16, local_head_size=4, sliding_window=3, sliding_layers=[0])
+    assert [block.attn.scale for block in model.blocks] == [0.5, 0.25]
+
+
+def test_only_layers_that_write_to_the_stream_start_smaller():
+    torch.manual_seed(0)
+    attention = GPT(tiny_config(n_layer=8, n_embd=64, kv_latent_size=32, q_latent_size=32)).blocks[0].attn
+    for layer, std in [(attention.q_down, 0.02), (attention.kv_down, 0.02), (attention.proj, 0.005)]:
+        assert layer.weight.std().item() == pytest.approx(std, rel=0.1)
+
+
 def test_the_factories_build_every_norm_and_mlp():
     made = []
 

@@ -90,7 +90,7 @@ def _print_completion(frontend: Frontend, request: RequestState, as_json: bool) 
     elif len(out.tokens) > 1:
         figures.append(f"{(len(out.tokens) - 1) / (times[-1] - times[1]):.1f} tok/s")
     if (draft := request.draft) and draft.n_guessed:
-        figures.append(f"{draft.n_right / draft.n_guessed:.0%} of {draft.n_guessed} guesses accepted")
+        figures.append(f"{draft.n_accepted / draft.n_guessed:.0%} of {draft.n_guessed} guesses accepted")
     elif draft:
         figures.append("no guesses made")
     figures.append(f"peak memory {peak_memory(frontend.model.device) / 1e9:.2f} GB")

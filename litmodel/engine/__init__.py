@@ -11,7 +11,7 @@ block_manager.py   the pages of the KV cache, and prefix caching
 caches.py          what is in a KV cache, whatever kinds of layer made it
 staleness.py       whether the model has changed under a cache or a recording
 runner.py          from scheduled sequences to one model call
-slots.py           page tables and sampling settings, which stay on the device
+tables.py          page tables and sampling settings, which stay on the device
 graphs.py          recording a decode step and replaying it
 fast_decode.py     the same for the plain loop
 lora_manager.py    many LoRA adapters in one batch

@@ -1,8 +1,8 @@
 """The engine's step: ask the scheduler who runs, run them together, and give each its next token.
 
-On a GPU, a step is launched before the tokens of the one before it are read (overlap scheduling), so the host works
-while the device does. Until a token is read, its sequence holds PENDING in its place. If it turns out to end the
-request, the step that was already launched from it is simply not used.
+Where steps are replayed, each is launched before the tokens of the one before it are read (overlap scheduling), so
+the host works while a GPU does. Until a token is read, its sequence holds PENDING in its place. If it turns out to end
+the request, the step that was already launched from it is simply not used.
 """
 
 import math
@@ -70,7 +70,7 @@ class Engine:
             self.runner = ModelRunner(model, loras, n_pages, max_batch_size, self.capacity)
         self.requests: dict[RequestState, list[Sequence]] = {}  # those that are not done
         self._searches: dict[RequestState, BeamSearch] = {}
-        self._unread: list[Draw] = []  # of a step that the device may still be running
+        self._in_flight: list[Draw] = []  # of a step that the device may still be running
 
     def check(self, request: RequestState) -> None:
         """A request that fits the cache alone always finishes, since the oldest may pre-empt all the others."""
@@ -95,9 +95,9 @@ class Engine:
             request.completion.finish_reason = "cancelled"
             self._drop(request)
 
-    def look_again(self, *, has_changed: bool) -> None:
+    def revalidate(self, *, has_changed: bool) -> None:
         """Call it when the model may have changed, so that no graph, and no cached prefix, is another model's."""
-        self.runner.graphs.look_again()
+        self.runner.graphs.revalidate()
         if has_changed:
             self.scheduler.blocks.reset_prefix_cache()
 
@@ -113,30 +113,30 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[RequestState]:
-        """Launch one batch, and return the requests that have moved on: its own, or those of the batch before it."""
+        """Launch one batch, and return the requests that have advanced: its own, or those of the batch before it."""
         sequences = self.scheduler.sequences
         is_guessing = len(sequences) <= FEW_SEQUENCES and any(each.request.draft for each in sequences)
         failed = self._guess() if is_guessing else []
         plan = self.scheduler.plan()
-        draws, self._unread = self._unread, []
-        moved = [sequence for draw in draws for sequence in draw.sequences]
+        draws, self._in_flight = self._in_flight, []
+        advanced = [sequence for draw in draws for sequence in draw.sequences]
         try:
             with self.loras.in_use(), for_inference(self.model), explain_out_of_memory(_USE_LESS):
                 output = self._launch(plan)
                 # Tokens can be read a step late, unless the next step needs the host to have seen them.
                 if self.runner.graphs.replays and not (output.logits or is_guessing):
-                    self._unread = output.draws
+                    self._in_flight = output.draws
                 else:
                     draws += output.draws
-                    moved += plan.work
+                    advanced += plan.work
                 for draw in draws:
-                    self._read(draw)
+                    self._collect_tokens(draw)
                 self._process_logits(output.logits)
         except Exception as error:
-            moved += plan.work
-            self._fail(moved, error)
+            advanced += plan.work
+            self._fail(advanced, error)
 
-        requests = list({each.request: None for each in moved if each.request in self.requests})
+        requests = list({each.request: None for each in advanced if each.request in self.requests})
         for request in requests:
             if request.done:
                 self._drop(request)
@@ -147,10 +147,10 @@ class Engine:
         for sequence, n_tokens in plan.work.items():
             sequence.n_cached += n_tokens - len(sequence.guesses)
         for draw in output.draws:
-            self._expect(draw)
+            self._append_pending(draw)
         return output
 
-    def _expect(self, draw: Draw) -> None:
+    def _append_pending(self, draw: Draw) -> None:
         """Give each sequence a place for its token, so that its next step can be planned."""
         rotates_by_length = self.model.config.rope_scaling == "longrope"
         for sequence in draw.sequences:
@@ -160,7 +160,7 @@ class Engine:
             elif rotates_by_length:
                 self._update_salt(sequence)
 
-    def _read(self, draw: Draw) -> None:
+    def _collect_tokens(self, draw: Draw) -> None:
         """Wait for the tokens, and give each to its request."""
         tokens, logprobs = draw.tokens.read()
         for sequence, token, logprob in zip(draw.sequences, tokens.tolist(), logprobs.tolist(), strict=True):
@@ -200,16 +200,18 @@ class Engine:
                     failed.append(request)
         return failed
 
-    def _check_guesses(self, logits: dict[Sequence, Tensor]) -> None:
+    def _verify_guesses(self, logits: dict[Sequence, Tensor]) -> None:
         """While the token that was just chosen is the next guess, the logits after it are ready, and give another."""
         for sequence, rows in logits.items():
-            guesses, sequence.guesses, n_right = sequence.guesses, [], 0
-            while n_right < len(guesses) and not sequence.request.done and sequence.tokens[-1] == guesses[n_right]:
+            guesses, sequence.guesses, n_accepted = sequence.guesses, [], 0
+            while (
+                n_accepted < len(guesses) and not sequence.request.done and sequence.tokens[-1] == guesses[n_accepted]
+            ):
                 sequence.n_cached += 1
-                self._sample([sequence], [rows[n_right]])
-                n_right += 1
+                self._sample([sequence], [rows[n_accepted]])
+                n_accepted += 1
             if (draft := sequence.request.draft) and not sequence.request.done:
-                draft.learn(len(guesses), n_right)
+                draft.record(len(guesses), n_accepted)
 
     def _process_logits(self, logits: dict[Sequence, Tensor]) -> None:
         """Score the prompt tokens that need it, and give a next token to each sequence that is all in the cache."""
@@ -217,7 +219,8 @@ class Engine:
         for sequence, rows in logits.items():
             request, rows = sequence.request, rows[: len(rows) - len(sequence.guesses)]
             at_end = sequence.n_cached == len(sequence.tokens)
-            if n_scored := len(rows) - at_end:  # at the end, the last row predicts a token that is not known yet
+            n_scored = len(rows) - 1 if at_end else len(rows)  # at the end, the last row predicts an unknown token
+            if n_scored:
                 first = sequence.n_cached - len(rows) + 1
                 _score(request, rows[:n_scored], sequence.tokens[first : first + n_scored])
             if at_end and not request.done:
@@ -233,7 +236,7 @@ class Engine:
                     to_sample[sequence] = rows[-1]
         if to_sample:
             self._sample(list(to_sample), list(to_sample.values()))
-        self._check_guesses({sequence: rows[1:] for sequence, rows in logits.items() if sequence.guesses})
+        self._verify_guesses({sequence: rows[1:] for sequence, rows in logits.items() if sequence.guesses})
 
     def _sample(self, sequences: list[Sequence], rows: list[Tensor]) -> None:
         width = max(map(len, rows))  # an adapter may have more tokens than the others
@@ -250,8 +253,8 @@ class Engine:
             if request.n_top_logprobs:
                 request.top_logprobs += _top_logprobs(own[None].float().log_softmax(-1), request.n_top_logprobs)
         draw = self.runner.draw(sequences, logits, steered)
-        self._expect(draw)
-        self._read(draw)
+        self._append_pending(draw)
+        self._collect_tokens(draw)
 
     def _search(self, sequence: Sequence, logits: Tensor) -> None:
         """Beams need not run in the same step: each waits, paused, until all have offered their next tokens."""
@@ -290,8 +293,8 @@ class Engine:
         if request.draft:
             request.draft.close()
         if not self.requests:
-            self._unread = []
-            self.runner.slots.clear()
+            self._in_flight = []
+            self.runner.tables.clear()
 
 
 def _require_positive(name: str, size: object) -> None:

@@ -49,7 +49,7 @@ class _Recording:
             column.copy_(getattr(settings, name))
         if self.seen is not None:
             self.seen.zero_()
-        self.runner.look_again()
+        self.runner.revalidate()
 
 
 @dataclass

@@ -141,7 +141,7 @@ class Frontend:
         engine = self._idle.pop(key, None)
         self._idle.clear()
         if engine:
-            engine.look_again(has_changed=True)  # a weight may have been written to in a way that leaves no trace
+            engine.revalidate(has_changed=True)  # a weight may have been written to in a way that leaves no trace
         else:
             engine = Engine(model, self.loras, longest, max_batch_size=max_batch_size)
         yield engine

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from litmodel.engine.caches import is_small, state_buffers
-from litmodel.engine.staleness import outline
+from litmodel.engine.staleness import structure
 from litmodel.kernels import source
 from litmodel.kernels.backends import SHORTCUTS
 from litmodel.kernels.cpu.replay import CpuGraph
@@ -45,9 +45,9 @@ class GraphRunner:
 
     def __init__(self, step: Callable[..., Outputs], name: str, model: GPT, cache: KVCache) -> None:
         self._step, self._name, self._model, self._cache = step, name, model, cache
-        self._outline: object = None  # of the model that was recorded
+        self._structure: object = None  # of the model that was recorded
         self.forget()
-        self.look_again()
+        self.revalidate()
 
     def forget(self) -> None:
         """Drop the recordings."""
@@ -57,19 +57,19 @@ class GraphRunner:
         self._ever_checked: set[Hashable] = set()
         self._failed = False
 
-    def look_again(self) -> None:
+    def revalidate(self) -> None:
         """Call it whenever the model may have changed. A recording that still seems to fit is checked once more."""
         self._n_hooks = RemovableHandle.next_id  # it counts every hook that is ever registered
         self._n_stacked = times_stacked()  # stacking experts frees the memory that their weights were in
         self._allowed = can_replay(self._model, self._cache, self._name)
-        if not (self._graphs and self._allowed and self._outline == outline(self._model)):
+        if not (self._graphs and self._allowed and self._structure == structure(self._model)):
             self.forget()
         self._checked = set()
 
     @property
     def replays(self) -> bool:
         if self._n_hooks != RemovableHandle.next_id or self._n_stacked != times_stacked():
-            self.look_again()
+            self.revalidate()
         return self._allowed and not self._failed
 
     @torch.inference_mode()  # graphs share a generator's tensors, so all must be recorded in one mode
@@ -108,7 +108,7 @@ class GraphRunner:
         if all(map(_same, outputs, eager)):
             self._checked.add(key)
             self._ever_checked.add(key)
-        elif key in self._ever_checked:  # it was right once, so something has changed that no outline shows
+        elif key in self._ever_checked:  # it was right once, so something has changed that no structure shows
             self.forget()
         else:
             self._failed = True
@@ -129,7 +129,7 @@ class GraphRunner:
     def _record(self, step: Callable[[], Outputs], key: Hashable, restore: Callable[[], None]) -> Outputs:
         device = self._model.device
         if not self._graphs:
-            self._outline = outline(self._model)
+            self._structure = structure(self._model)
         try:
             self._graphs[key] = self._record_on_cuda(step) if device.type == "cuda" else _record_on_cpu(step)
         except RuntimeError as error:

@@ -154,7 +154,7 @@ class Sequence:
     paused: bool = False  # a beam that waits for its siblings
     priority: int = 0  # its place in the line: the lowest goes first
     guesses: list[int] = field(default_factory=list)  # a draft's, which this step runs after the tokens
-    slot: int | None = None  # its row of the tables on the device (slots.py)
+    slot: int | None = None  # its row of the tables on the device (tables.py)
     slot_pages: list[int] = field(default_factory=list)  # its pages, as that row has them
 
     # Every step asks these of every sequence, so they are worked out once.

@@ -18,8 +18,8 @@ from litmodel.engine.graphs import GraphRunner, Pending
 from litmodel.engine.lora_manager import LoRAManager
 from litmodel.engine.request import PENDING, Sequence
 from litmodel.engine.scheduler import Plan
-from litmodel.engine.slots import Slots, upload
 from litmodel.engine.speculation import FEW_SEQUENCES, MOST_GUESSES
+from litmodel.engine.tables import SequenceTables, upload
 from litmodel.kernels.dispatch import Kernels
 from litmodel.model import GPT, KVCache
 
@@ -46,25 +46,25 @@ class ModelRunner:
         self.model, self.loras = model, loras
         # The extra page and the extra state take what padding rows write.
         self.cache = make_paged_cache(model, n_pages + 1, PAGE_SIZE, max_batch_size + 1)
-        self.slots = Slots(model, max_batch_size, max_length, spare_page=n_pages)
-        self.graphs = DecodeGraphs(model, loras, self.cache, self.slots)
+        self.tables = SequenceTables(model, max_batch_size, max_length, spare_page=n_pages)
+        self.graphs = DecodeGraphs(model, loras, self.cache, self.tables)
 
     def run(self, plan: Plan) -> Output:
         if plan.copies or plan.state_copies:
             copy_rows(kv_buffers(self.cache), upload(plan.copies, self.model.device))
             copy_rows(state_buffers(self.cache), upload(plan.state_copies, self.model.device))
-        self.slots.update(plan)
+        self.tables.update(plan)
         decoding = [sequence for sequence in plan.work if sequence.n_cached == len(sequence.tokens) - 1]
 
         output = Output()
         if len(decoding) < len(plan.work):
             # With nothing to replay, one call that reads the weights once beats two. The CPU's decode kernel takes the
             # shortest sequences, which go first.
-            decoding = decoding if self.graphs.pads else []
+            decoding = decoding if self.graphs.is_padded else []
             chunks = dict(plan.work)
             for sequence in decoding:
                 del chunks[sequence]
-            self._prefill(dict(sorted(chunks.items(), key=lambda item: item[1])), output)
+            self._run_ragged(dict(sorted(chunks.items(), key=lambda item: item[1])), output)
         if decoding:
             self._decode(decoding, output)
         for sequence, logits in output.logits.items():
@@ -74,8 +74,8 @@ class ModelRunner:
     def draw(self, sequences: list[Sequence], logits: Tensor, steered: Tensor | None = None) -> Draw:
         """Choose each sequence's next token from its row of logits."""
         slots, positions = upload([[s.slot for s in sequences], [len(s.tokens) for s in sequences]], logits.device)
-        tokens, logprobs = self.slots.sample(logits, slots, positions, *_options(sequences), steered)
-        self.slots.add_tokens(slots, tokens)
+        tokens, logprobs = self.tables.sample(logits, slots, positions, *_options(sequences), steered)
+        self.tables.add_tokens(slots, tokens)
         return Draw(sequences, Pending(tokens, logprobs))
 
     def _decode(self, sequences: list[Sequence], output: Output) -> None:
@@ -96,12 +96,12 @@ class ModelRunner:
         logits, *drawn = self.graphs.run(rows, n_drawn, *_options(sequences))
         if drawing:
             tokens, logprobs = (each[:n_drawn] for each in drawn)
-            self.slots.add_tokens(self.graphs.inputs.slots[:n_drawn], tokens)
+            self.tables.add_tokens(self.graphs.inputs.slots[:n_drawn], tokens)
             output.draws.append(Draw(drawing, Pending(tokens, logprobs)))
         if others:
             output.logits |= zip(others, logits[n_drawn : n_drawn + sum(n_rows)].split(n_rows), strict=True)
 
-    def _prefill(self, work: dict[Sequence, int], output: Output) -> None:
+    def _run_ragged(self, work: dict[Sequence, int], output: Output) -> None:
         """One model call on all these sequences' new tokens, end to end."""
         tokens: list[int] = []
         positions: list[int] = []
@@ -130,7 +130,7 @@ class ModelRunner:
             tensor([s.n_cached + n for s, n in work.items()]),
             kv_cache=self.cache,
             cu_seqlens=tensor([0, *accumulate(work.values())]),
-            page_table=self.slots.page_table[tensor([s.slot for s in work])],
+            page_table=self.tables.page_table[tensor([s.slot for s in work])],
             adapter_ids=tensor(adapter_ids) if any(adapter_ids) else None,
             logits_at=tensor([*drawing.values(), *(row for rows in wanted.values() for row in rows)]),
             **extra,
@@ -157,15 +157,15 @@ class Rows(NamedTuple):
 class DecodeGraphs:
     """Decode steps on fixed buffers, so that each can be a CUDA graph. A batch is then padded to one of a few sizes."""
 
-    def __init__(self, model: GPT, loras: LoRAManager, cache: KVCache, slots: Slots) -> None:
-        self.model, self.loras, self.cache, self.slots = model, loras, cache, slots
-        most_rows = padded(slots.spare + FEW_SEQUENCES * MOST_GUESSES)
+    def __init__(self, model: GPT, loras: LoRAManager, cache: KVCache, tables: SequenceTables) -> None:
+        self.model, self.loras, self.cache, self.tables = model, loras, cache, tables
+        most_rows = padded(tables.spare + FEW_SEQUENCES * MOST_GUESSES)
         self._inputs = torch.zeros(len(Rows._fields), most_rows, dtype=torch.long, device=model.device)
         self.inputs = Rows(*self._inputs)
         self._loras_version = loras.version
         self._runner = None
-        self.pads = _pads_cheaply(model)
-        if self.pads:
+        self.is_padded = _pads_cheaply(model)
+        if self.is_padded:
             # A strong reference would make a cycle, and the whole cache would wait for the garbage collector.
             step = partial(DecodeGraphs.step, proxy(self))
             self._runner = GraphRunner(step, "engine/runner.DecodeGraphs.step", model, cache)
@@ -174,43 +174,45 @@ class DecodeGraphs:
     def replays(self) -> bool:
         return self._runner is not None and self._runner.replays
 
-    def look_again(self) -> None:
+    def revalidate(self) -> None:
         if self._runner:
-            self._runner.look_again()
+            self._runner.revalidate()
 
-    def run(self, rows: Rows, n_drawn: int, adapted: bool, penalised: bool) -> tuple[Tensor, ...]:
+    def run(self, rows: Rows, n_drawn: int, has_adapters: bool, penalised: bool) -> tuple[Tensor, ...]:
         """The rows' logits; and tokens with their log-probabilities, for at least the first `n_drawn`."""
         if self._runner and self._loras_version != self.loras.version:  # a graph has the adapters' addresses in it
             self._loras_version = self.loras.version
             self._runner.forget()
-            self._runner.look_again()
+            self._runner.revalidate()
         runner = self._runner if self.replays else None
         size = padded(len(rows.tokens)) if runner else len(rows.tokens)
         for _ in range(size - len(rows.tokens)):
-            rows.append(0, 0, self.slots.spare, self.slots.spare)
+            rows.append(0, 0, self.tables.spare, self.tables.spare)
         self._inputs[:, :size] = upload(list(rows), self.model.device)
         if runner is None:
-            return self.step(size, n_drawn, adapted, penalised, self.slots.widest)
-        return runner(size, size, adapted, penalised, self.slots.widest, state_rows=self.inputs.state_rows[:size])
+            return self.step(size, n_drawn, has_adapters, penalised, self.tables.max_vocab_size)
+        return runner(
+            size, size, has_adapters, penalised, self.tables.max_vocab_size, state_rows=self.inputs.state_rows[:size]
+        )
 
-    def step(self, size: int, n_drawn: int, adapted: bool, penalised: bool, width: int) -> tuple[Tensor, ...]:
-        """Each set of arguments has its own graph. `width` is here only for that: the tables move when it grows."""
+    def step(self, size: int, n_drawn: int, has_adapters: bool, penalised: bool, vocab_size: int) -> tuple[Tensor, ...]:
+        """Each set of arguments has its own graph. `vocab_size` is only for that: the tables move when it grows."""
         tokens, input_pos, slots, state_rows = self._inputs[:, :size]
-        tokens = torch.where(tokens == PENDING, self.slots.last_token[slots], tokens)
+        tokens = torch.where(tokens == PENDING, self.tables.last_token[slots], tokens)
         input_pos_maxp1 = input_pos + 1
         logits = self.model(
             tokens[:, None],
             input_pos[:, None],
             input_pos_maxp1,
             kv_cache=self.cache,
-            page_table=self.slots.page_table[slots],
-            adapter_ids=self.slots.adapter_id[slots, None] if adapted else None,
+            page_table=self.tables.page_table[slots],
+            adapter_ids=self.tables.adapter_id[slots, None] if has_adapters else None,
             **({"state_rows": state_rows} if self.cache.states else {}),
         )[:, 0]
         if n_drawn == 0:
             return (logits,)
         first = slice(n_drawn)
-        return logits, *self.slots.sample(logits[first], slots[first], input_pos_maxp1[first], adapted, penalised)
+        return logits, *self.tables.sample(logits[first], slots[first], input_pos_maxp1[first], has_adapters, penalised)
 
 
 def _options(sequences: list[Sequence]) -> tuple[bool, bool]:

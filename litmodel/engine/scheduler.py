@@ -4,8 +4,8 @@ There is no prefill phase and no decode phase. A sequence has tokens, some of th
 one for a sequence that is decoding, a chunk for a prompt. The oldest go first. When pages run out, the youngest is
 pre-empted: it loses its pages but keeps its tokens, and is simply a long prompt when its turn comes again.
 
-Two rules keep one client from holding up the others. The n-th of the sequences that it sends together stands in line
-as if it had come n arrivals later. And a prompt that is too long for the step leaves half of it to those behind.
+Two rules keep one client from holding up the others. If it sends 100 prompts at once, they do not all stand ahead of
+the next client: the n-th is put n places back. And a prompt that is too long for one step takes only half of the step.
 
 A step has two budgets: its tokens, and its rows of logits. Most sequences need one row, but a prompt that is being
 scored needs one for every token, and each is as wide as the vocabulary.
@@ -42,7 +42,8 @@ class Scheduler:
         self.n_preemptions = self._n_arrivals = 0
 
     def add(self, sequence: Sequence) -> None:
-        self._n_arrivals += sequence.request.sibling_number == 0
+        if sequence.request.sibling_number == 0:  # those sent together count as one arrival
+            self._n_arrivals += 1
         sequence.priority = self._n_arrivals + sequence.request.sibling_number
         insort(self.sequences, sequence, key=attrgetter("priority"))
 
@@ -63,22 +64,23 @@ class Scheduler:
                 continue
             if not sequence.pages and not self._admit(sequence, plan):
                 break
+
             without_logits = sequence.first_wanted - sequence.n_cached  # these tokens only fill the cache
             n_left = len(sequence.tokens) - sequence.n_cached
             n_tokens = min(n_left, tokens_left, without_logits + rows_left)
             if n_tokens < n_left and sequence is not self.sequences[-1]:
                 n_tokens = max(1, n_tokens // 2)
                 unfinished.append(sequence.tokens[: sequence.n_cached + n_tokens + PAGE_SIZE])
-            # Guesses get only what is spare. They never pre-empt, and their pages are never hashed.
-            n_spare = (len(sequence.pages) + self.blocks.n_free) * PAGE_SIZE - len(sequence.tokens)
-            del sequence.guesses[max(0, min(tokens_left - 1, rows_left - 1, n_spare)) if n_left == 1 else 0 :]
+            self._trim_guesses(sequence, budget=min(tokens_left, rows_left) - 1)
             if not self._allocate(sequence, n_tokens + len(sequence.guesses), plan):
                 break
+
             # A prompt's pages are hashed before they are written, so that like prompts share them even within one
             # step. That is safe, as a layer writes all its keys before it reads any. Decode tokens may run in a
             # separate call, so their page is hashed only after it has been written.
             n_written = sequence.n_cached + (n_tokens if n_tokens > 1 else 0)
             self._cache_full_pages(sequence, n_written)
+
             n_tokens += len(sequence.guesses)
             plan.work[sequence] = n_tokens
             tokens_left -= n_tokens
@@ -121,6 +123,13 @@ class Scheduler:
         if sequence.n_cached != len(sequence.tokens) - 1 or sequence.guesses:
             return False
         return sequence.n_cached % PAGE_SIZE != 0 and self.blocks.ref_count[sequence.pages[-1]] == 1
+
+    def _trim_guesses(self, sequence: Sequence, budget: int) -> None:
+        """A draft's guesses get only what is spare. They never pre-empt, and their pages are never hashed."""
+        is_decoding = sequence.n_cached == len(sequence.tokens) - 1
+        n_spare = (len(sequence.pages) + self.blocks.n_free) * PAGE_SIZE - len(sequence.tokens)
+        n_kept = max(0, min(budget, n_spare)) if is_decoding else 0
+        del sequence.guesses[n_kept:]
 
     def _admit(self, sequence: Sequence, plan: Plan) -> bool:
         """Start a sequence from its longest cached prefix, if the rest will fit without pre-empting anyone."""

@@ -177,7 +177,7 @@ class EngineThread:
                     if has_arrivals and self._changes:
                         has_changed = self._changes.has_changed(was_idle=was_idle)
                         if has_changed or was_idle:
-                            engine.look_again(has_changed=has_changed)
+                            engine.revalidate(has_changed=has_changed)
                     was_idle = has_arrivals = False
                     self._notify(engine.step())
                     continue

@@ -6,7 +6,8 @@ A decode step is bound by reading the weights, so one for five tokens costs litt
     choose       a       b         c         d          a stands. If it is guess 1, so does b; and so on
 
 Each token is chosen from the model's own logits, with a draw that depends only on the seed and the position. So the
-text is the same as with no guesses, sampled or greedy, and a wrong guess costs only time.
+text is the same as with no guesses, sampled or greedy, and a wrong guess costs only time. This is verification by exact
+match, where the papers use rejection sampling, which keeps only the distribution the same.
 """
 
 from array import array
@@ -23,7 +24,7 @@ from litmodel.sampling import SamplingMetadata, SamplingParams
 
 MOST_GUESSES = 7
 FEW_SEQUENCES = 4  # with more in a batch, a step is bound by arithmetic, and guesses would only slow it
-_LONGEST_PAUSE = 32  # a step with guesses can cost two plain ones, so a draft that is never right then costs 3%
+_LONGEST_BACKOFF = 32  # a step with guesses can cost two plain ones, so a draft that is never right then costs 3%
 
 
 def check_can_rewind(config: Config, role: str) -> None:
@@ -36,13 +37,14 @@ def check_can_rewind(config: Config, role: str) -> None:
 
 
 class Draft:
-    """The guesses for one request. It makes more while they are right, and rests for longer each time that all fail."""
+    """The guesses for one request. It makes more while they are right, and backs off further each time all fail."""
 
     def __init__(self) -> None:
-        self.n_steps = self.n_guessed = self.n_right = 0  # n_steps counts those that had guesses
-        self._length, self._pause, self._next_pause = 3, 0, 0
-        self._checked: list[tuple[int, Tensor]] = []  # in the plain loop: each guess, and the logits after it
-        self._n_checked = 0
+        self.n_steps = self.n_guessed = self.n_accepted = 0  # n_steps counts those that had guesses
+        self._length = 3  # how many tokens to guess
+        self._steps_to_skip = self._backoff = 0  # after a step in which every guess was wrong: now, and next time
+        self._unverified: list[tuple[int, Tensor]] = []  # in the plain loop: each guess, and the logits after it
+        self._n_proposed = 0
 
     def propose(self, tokens: list[int], count: int, params: SamplingParams) -> list[int]:
         """Up to `count` tokens that may come next. Override this for a new way to guess."""
@@ -52,48 +54,53 @@ class Draft:
         """At most `room` guesses that the model can check."""
         config, count = model.config, min(room, self._length)
         check_can_rewind(config, "model")
-        self._pause -= 1
+        self._steps_to_skip -= 1
+        if self._steps_to_skip >= 0 or count < 1:
+            return []
         # Where LongRoPE changes its angles, the cache is made anew, so no guess may reach across.
-        if (
-            self._pause >= 0
-            or count < 1
-            or config.rotates_as_long(len(tokens)) != config.rotates_as_long(len(tokens) + count)
-        ):
+        if config.rotates_as_long(len(tokens)) != config.rotates_as_long(len(tokens) + count):
             return []
         return list(takewhile(lambda token: 0 <= token < config.vocab_size, self.propose(tokens, count, params)))
 
-    def learn(self, n_guessed: int, n_right: int) -> None:
+    def record(self, n_guessed: int, n_accepted: int) -> None:
+        """Count one step's result, and adapt to it."""
         self.n_steps += 1
         self.n_guessed += n_guessed
-        self.n_right += n_right
-        self._length = min(self._length + 2, MOST_GUESSES) if n_right == n_guessed else max(self._length - 1, 2)
-        self._pause = 0 if n_right else self._next_pause
-        self._next_pause = 0 if n_right else min(2 * self._next_pause + 1, _LONGEST_PAUSE)
+        self.n_accepted += n_accepted
+        if n_accepted == n_guessed:
+            self._length = min(self._length + 2, MOST_GUESSES)
+        else:
+            self._length = max(self._length - 1, 2)
+        if n_accepted:
+            self._steps_to_skip = self._backoff = 0
+        else:
+            self._steps_to_skip = self._backoff
+            self._backoff = min(2 * self._backoff + 1, _LONGEST_BACKOFF)
 
     def next_logits(
         self, model: GPT, fast_decode: FastDecode, tokens: list[int], max_length: int, params: SamplingParams
     ) -> Tensor | None:
         """For the plain loop: the logits after `tokens`, or None if there is no guess and a usual step should run."""
-        if self._checked and self._checked[0][0] == tokens[-1]:
-            logits = self._checked.pop(0)[1]
-            if not self._checked:
-                self.learn(self._n_checked, self._n_checked)
+        if self._unverified and self._unverified[0][0] == tokens[-1]:
+            logits = self._unverified.pop(0)[1]
+            if not self._unverified:
+                self.record(self._n_proposed, self._n_proposed)
             return logits
-        if self._checked:
+        if self._unverified:
             # The keys of the wrong guesses stay in the cache, beyond `input_pos_maxp1`, until they are overwritten.
-            self.learn(self._n_checked, self._n_checked - len(self._checked))
-            self._checked = []
+            self.record(self._n_proposed, self._n_proposed - len(self._unverified))
+            self._unverified = []
 
         room = min(max_length - 1, fast_decode.n_slots) - len(tokens)  # a cache that evicts could not take one back
         if not (guesses := self.guess(model, tokens, room, params)):
             return None
         logits, *after_guesses = fast_decode.logits_after_each([tokens[-1], *guesses], len(tokens) - 1).split(1)
-        self._checked, self._n_checked = list(zip(guesses, after_guesses, strict=True)), len(guesses)
+        self._unverified, self._n_proposed = list(zip(guesses, after_guesses, strict=True)), len(guesses)
         return logits
 
     def close(self) -> None:
         """Free its memory, and keep its counts."""
-        self._checked = []
+        self._unverified = []
 
 
 class NgramDraft(Draft):
@@ -101,7 +108,7 @@ class NgramDraft(Draft):
 
     def propose(self, tokens: list[int], count: int, params: SamplingParams) -> list[int]:
         text, size = array("i", tokens).tobytes(), array("i").itemsize  # so that Python's own search can look
-        for n in (8, 5, 4):  # in open text, what follows a match of three is seldom right
+        for n in (8, 5, 4):  # longest first. In open text, what follows a shorter match is seldom right
             found = text.rfind(text[-n * size :], 0, len(text) - size)
             if found >= 0 and found % size == 0:
                 following = tokens[found // size + n :]

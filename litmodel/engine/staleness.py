@@ -8,7 +8,7 @@ from litmodel.kernels.backends import SHORTCUTS
 from litmodel.model import GPT
 
 
-def outline(model: GPT) -> object:
+def structure(model: GPT) -> object:
     """All that a recorded step takes for granted: the modules, their settings, and where each tensor is.
 
     The tensors' values are no part of it, as a replay reads them anew.
@@ -26,21 +26,21 @@ def outline(model: GPT) -> object:
 class ChangeDetector:
     def __init__(self, model: GPT) -> None:
         self._model = model
-        self._outline: object = None
+        self._structure: object = None
         self._checksum: object = None
 
     def has_changed(self, *, was_idle: bool) -> bool:
         """Ask when requests arrive. To read every weight costs a decode step, so it is done only after a pause."""
-        before = self._outline, self._checksum
+        before = self._structure, self._checksum
         tensors = _tensors(self._model)
         versions = [each.is_inference() or each._version for each in tensors]  # it counts changes in place
-        self._outline = outline(self._model), versions
+        self._structure = structure(self._model), versions
         if was_idle:
             # What a hook or a class of the user's does may depend on anything at all.
             files = source.files_behind(self._model)
             is_ours = files is not None and files <= set(SHORTCUTS["replay"])
             self._checksum = [_checksum(each) for each in tensors] if is_ours else object()  # `.data` has no count
-        return before != (self._outline, self._checksum)
+        return before != (self._structure, self._checksum)
 
 
 def _settings(module: nn.Module) -> list[object]:

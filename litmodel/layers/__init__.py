@@ -7,18 +7,29 @@
     short_conv.py         a convolution over the last few tokens, in place of attention
     gemma4.py             a block with per-layer inputs, shared keys and values, and experts beside its MLP
 
-Each is built from model.py's parts, so it is imported only when a model needs it. None means "model.py's own".
+Those files import model.py, which imports this one, so the functions here import them by name when they are called.
+Each function returns None where a model has the usual part, and model.py then builds its own.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from litmodel.config import Config
+from litmodel.errors import LitModelError
 
 if TYPE_CHECKING:
     from torch import nn
 
     from litmodel.model import GPT, Attention, Block
+
+_GEMMA4_SETTINGS = (
+    "local_head_size",
+    "local_query_groups",
+    "keys_as_values",
+    "n_kv_shared_layers",
+    "kv_shared_mlp_size",
+    "layer_input_size",
+)
 
 
 def attention_class(config: Config, layer: int) -> "type[Attention] | None":
@@ -35,7 +46,10 @@ def attention_class(config: Config, layer: int) -> "type[Attention] | None":
 
 
 def block_class(config: Config) -> "type[Block] | None":
-    return _file("gemma4").Block if config.block == "gemma4" else None
+    if config.block == "gemma4":
+        return _file("gemma4").Block
+    refuse_settings(config, 'Any block but "gemma4"', *_GEMMA4_SETTINGS)
+    return None
 
 
 def make_mlp(gpt: "GPT", layer: int) -> "nn.Module | None":
@@ -46,6 +60,13 @@ def make_mlp(gpt: "GPT", layer: int) -> "nn.Module | None":
 
 def make_layer_inputs(gpt: "GPT") -> "nn.Module | None":
     return _file("gemma4").LayerInputs(gpt) if gpt.config.layer_input_size else None
+
+
+def refuse_settings(config: Config, layer_kind: str, *names: str) -> None:
+    """A layer calls this with the settings that its forward pass does not read, so that none is ignored in silence."""
+    for name in names:
+        if getattr(config, name) != getattr(Config, name):
+            raise LitModelError(f"{layer_kind} does not support {name}={getattr(config, name)!r}. Leave it out.")
 
 
 def _file(kind: str) -> Any:

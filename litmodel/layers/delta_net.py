@@ -42,11 +42,11 @@ class GatedDeltaNet(nn.Module):
         self.proj = gpt.make_linear(self.v_size, {"projection": config.n_embd}, False)
 
     @staticmethod
-    def extend_cache(cache: KVCache, config: Config, no_heads: Tensor, n_states: int) -> None:
+    def extend_cache(cache: KVCache, config: Config, layer: int, blank: Tensor, n_states: int) -> None:
         (key_heads, heads), key_size, value_size = _heads(config), config.delta_key_size, config.delta_value_size
-        past = no_heads.new_empty(n_states, config.conv_size - 1, 2 * key_heads * key_size + heads * value_size)
-        dtype = torch.promote_types(no_heads.dtype, torch.float32)  # S is a sum over every token so far
-        add_states(cache, no_heads, past, no_heads.new_empty(n_states, heads, key_size, value_size, dtype=dtype))
+        past = blank.new_empty(n_states, config.conv_size - 1, 2 * key_heads * key_size + heads * value_size)
+        dtype = torch.promote_types(blank.dtype, torch.float32)  # S is a sum over every token so far
+        add_states(cache, layer, blank, past, blank.new_empty(n_states, heads, key_size, value_size, dtype=dtype))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         config = self.config
@@ -57,8 +57,8 @@ class GatedDeltaNet(nn.Module):
         q, k = q.unflatten(1, (-1, config.delta_key_size)), k.unflatten(1, (-1, config.delta_key_size))
         v = v.unflatten(1, (-1, config.delta_value_size))
 
-        beta, step = self.rates(x, batch).float().chunk(2, dim=-1)
-        decay = -self.A_log.float().exp() * F.softplus(step + self.dt_bias)
+        beta, dt = self.rates(x, batch).float().chunk(2, dim=-1)  # as in Mamba, dt is the time that a token takes
+        decay = -self.A_log.float().exp() * F.softplus(dt + self.dt_bias)  # a log, so it is 0 or less
         y = delta_rule(q, k, v, decay, beta.sigmoid(), memory, batch)
         return self.proj(self.norm(y, batch).flatten(1) * F.silu(gate), batch)
 

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from litmodel.errors import LitModelError
 from litmodel.kernels import experts as fast_experts
 from litmodel.model import ACTIVATIONS, GPT, MLP, Batch, scaled
 
-_n_loops = 0
+_n_loops = 0  # engine/graphs.py watches this count, as a step that ran the Python loop cannot be replayed
 
 
 class MixtureOfExperts(nn.Module):
@@ -29,6 +30,8 @@ class MixtureOfExperts(nn.Module):
         if config.shared_expert_size:
             self.shared = MLP(gpt, config.shared_expert_size)
         if config.shared_expert_gate:
+            if not config.shared_expert_size:
+                raise LitModelError("shared_expert_gate needs a shared expert to gate. Set shared_expert_size.")
             self.shared_gate = gpt.make_linear(config.n_embd, {"router": 1}, False)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:

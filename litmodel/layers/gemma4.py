@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from litmodel import model
 from litmodel.config import Config
 from litmodel.errors import LitModelError
+from litmodel.layers import refuse_settings
 from litmodel.layers.experts import MixtureOfExperts, run_experts
 from litmodel.model import ACTIVATIONS, GPT, MLP, Batch, Embedding, KVCache, apply_rope, rotate_and_cache
 
@@ -25,6 +26,8 @@ class Block(model.Block):
     def __init__(self, gpt: GPT, layer: int) -> None:
         super().__init__(gpt, layer)
         config, self.layer = gpt.config, layer
+        refuse_settings(config, "Gemma 4's block", "residual_scale", "parallel_residual", "shared_expert_size")
+        refuse_settings(config, "Gemma 4's block", "query_growth", "attention_gate", "kv_latent_size", "recurrent")
         self.register_buffer("layer_scalar", torch.ones(1))
         if config.has_experts(layer):
             self.moe = Experts(gpt)
@@ -52,13 +55,17 @@ class Block(model.Block):
 def make_mlp(gpt: GPT, layer: int) -> MLP:
     """A layer that has no keys or values to make may have a wider MLP instead."""
     config = gpt.config
-    return MLP(gpt, (_shares_kv(config, layer) and config.kv_shared_mlp_size) or config.intermediate_size)
+    is_wider = _shares_kv(config, layer) and config.kv_shared_mlp_size > 0
+    return MLP(gpt, config.kv_shared_mlp_size if is_wider else config.intermediate_size)
 
 
 class Attention(model.Attention):
     def __init__(self, gpt: GPT, layer: int) -> None:
         super().__init__(gpt, layer)
-        self.config = config = _as_seen_by(gpt.config, layer)
+        self.config = config = _layer_config(gpt.config, layer)
+        if config.qk_norm == "all":
+            raise LitModelError('Gemma 4\'s block normalises each head alone, and does not support qk_norm="all".')
+        self.scale = config.attention_scale or config.head_size**-0.5
         q_size, kv_size = config.n_head * config.head_size, config.n_query_groups * config.head_size
         parts = {"query": q_size, "key": kv_size, "value": kv_size}
         self.q_norm, self.k_norm = gpt.make_norm(config.head_size), gpt.make_norm(config.head_size)
@@ -70,13 +77,12 @@ class Attention(model.Attention):
         self.proj = gpt.make_linear(q_size, {"projection": config.n_embd}, config.proj_bias)
 
     @staticmethod
-    def extend_cache(cache: KVCache, config: Config, no_heads: Tensor, n_states: int) -> None:
-        layer = len(cache.k)
+    def extend_cache(cache: KVCache, config: Config, layer: int, blank: Tensor, n_states: int) -> None:
         if _shares_kv(config, layer):
-            cache.k.append(no_heads)
-            cache.v.append(no_heads)
+            cache.k.append(blank)
+            cache.v.append(blank)
         else:
-            model.Attention.extend_cache(cache, _as_seen_by(config, layer), no_heads, n_states)
+            model.Attention.extend_cache(cache, _layer_config(config, layer), layer, blank, n_states)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         config, kind = self.config, "local_kv" if self.window else "global_kv"
@@ -112,7 +118,7 @@ class Experts(MixtureOfExperts):
 
 
 class LayerInputs(nn.Module):
-    """(N, n_layer, layer_input_size): half from a second table of tokens, and half from the usual embedding x."""
+    """(N, n_layer, layer_input_size): a scaled sum of a second table of tokens and a projection of the embedding x."""
 
     def __init__(self, gpt: GPT) -> None:
         super().__init__()
@@ -140,7 +146,7 @@ def _shares_kv(config: Config, layer: int) -> bool:
     return layer >= config.n_layer - config.n_kv_shared_layers
 
 
-def _as_seen_by(config: Config, layer: int) -> Config:
+def _layer_config(config: Config, layer: int) -> Config:
     """The Config, with this layer's own sizes of head."""
     if not config.window(layer):
         return config

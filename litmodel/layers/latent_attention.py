@@ -5,6 +5,7 @@
 
 `up` is linear, so it can be moved to the other side of both products: q·(W c) = (Wᵀ q)·c. All heads then attend to the
 latent itself, as in multi-query attention, and no past token's keys are ever made again. This is "absorption".
+With a cache we attend in that way. With none, as in training, we make the keys and values, which is then cheaper.
 """
 
 from dataclasses import replace
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from litmodel.config import Config
 from litmodel.kernels import source
+from litmodel.layers import refuse_settings
 from litmodel.model import GPT, Batch, KVCache, Norm, apply_rope, attention, rotate_and_cache
 
 
@@ -24,6 +26,8 @@ class LatentAttention(nn.Module):
         super().__init__()
         self.config = config = gpt.config
         self.layer = layer
+        refuse_settings(config, "Latent attention", "sliding_window", "rope_layers", "query_growth", "qk_norm")
+        refuse_settings(config, "Latent attention", "attention_softcap", "attention_sinks", "attention_gate")
         key_size = config.latent_key_size + config.head_size
         self.scale = config.attention_scale or key_size**-0.5
         if config.q_latent_size:
@@ -42,9 +46,9 @@ class LatentAttention(nn.Module):
         self.proj = gpt.make_linear(y_size, {"projection": config.n_embd}, config.proj_bias)
 
     @staticmethod
-    def extend_cache(cache: KVCache, config: Config, no_heads: Tensor, n_states: int) -> None:
+    def extend_cache(cache: KVCache, config: Config, layer: int, blank: Tensor, n_states: int) -> None:
         """One head, whose keys are also its values."""
-        latents = no_heads.new_empty(no_heads.size(0), 1, no_heads.size(2), config.kv_latent_size + config.head_size)
+        latents = blank.new_empty(blank.size(0), 1, blank.size(2), config.kv_latent_size + config.head_size)
         cache.k.append(latents)
         cache.v.append(latents)
 
@@ -78,12 +82,15 @@ class LatentAttention(nn.Module):
         return attention(q, k, v, batch, self.scale, None, None)[..., : config.latent_value_size]
 
     def attend_absorbed(self, q: Tensor, q_rope: Tensor, latents: Tensor, batch: Batch) -> Tensor:
+        """Attend to the cached latents themselves. Only the result is turned into each head's values."""
         config = self.config
         matrices = self.up_matrices(latents, batch)
-        q = torch.cat([_each_with_its_own("nhk,hkc->nhc", q, matrices, slice(config.latent_key_size)), q_rope], dim=-1)
+        key_rows, value_rows = slice(config.latent_key_size), slice(config.latent_key_size, None)
+        q = _einsum_by_adapter("nhk,hkc->nhc", q, matrices, key_rows)  # Wᵀ q: the query, in the latent's space
+        q = torch.cat([q, q_rope], dim=-1)
         q, latents, _ = rotate_and_cache(q, latents, latents, None, False, self.layer, batch)
         y = attention(q, latents, latents, batch, self.scale, None, None)[..., : config.kv_latent_size]
-        return _each_with_its_own("nhc,hvc->nhv", y, matrices, slice(config.latent_key_size, None))
+        return _einsum_by_adapter("nhc,hvc->nhv", y, matrices, value_rows)
 
     def up_matrices(self, like: Tensor, batch: Batch) -> list[tuple[Tensor | None, Tensor]]:
         """`kv_up` as (n_head, key + value size, kv_latent_size): one for all tokens, or one for each adapter's."""
@@ -102,12 +109,12 @@ class LatentAttention(nn.Module):
         return found
 
 
-def _each_with_its_own(equation: str, x: Tensor, matrices: list[tuple[Any, Tensor]], rows: slice) -> Tensor:
-    """The first matrix is for every token that no later one claims."""
+def _einsum_by_adapter(equation: str, x: Tensor, matrices: list[tuple[Any, Tensor]], rows: slice) -> Tensor:
+    """Usually one einsum. If a batch mixes adapters, each further matrix comes with a mask of the tokens it is for."""
     (_, first), *others = matrices
     y = torch.einsum(equation, x, first[:, rows])
-    for is_its, matrix in others:
-        y = torch.where(is_its[:, None, None], torch.einsum(equation, x, matrix[:, rows]), y)
+    for mask, matrix in others:
+        y = torch.where(mask[:, None, None], torch.einsum(equation, x, matrix[:, rows]), y)
     return y
 
 

@@ -27,8 +27,8 @@ class ShortConv(nn.Module):
         self.proj = gpt.make_linear(width, {"projection": width}, bias)
 
     @staticmethod
-    def extend_cache(cache: KVCache, config: Config, no_heads: Tensor, n_states: int) -> None:
-        add_states(cache, no_heads, no_heads.new_empty(n_states, config.conv_size - 1, config.n_embd))
+    def extend_cache(cache: KVCache, config: Config, layer: int, blank: Tensor, n_states: int) -> None:
+        add_states(cache, layer, blank, blank.new_empty(n_states, config.conv_size - 1, config.n_embd))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         (past,) = states_of(self.layer, batch) or (None,)
@@ -58,7 +58,7 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, past: Tensor | N
     for sequence in batch.spans:
         before = read_state(past, sequence, batch, empty=x.new_zeros(size - 1, channels))
         inputs = torch.cat([before, x[sequence.tokens]])
-        # As an image one pixel high, it is read where it lies. `conv1d` would first transpose it, which is slow.
+        # This is `conv1d`, which would need a slow transpose. As a channels-last image of height 1, it needs none.
         image = inputs[None, None].movedim(-1, 1)
         outputs.append(F.conv2d(image, weight[:, :, None], bias, groups=channels)[0, :, 0].T)
         write_state(past, sequence, batch, inputs[len(inputs) - (size - 1) :])
@@ -68,11 +68,11 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, past: Tensor | N
 # What every recurrent layer does with its state. A cache has one row of it for each sequence.
 
 
-def add_states(cache: KVCache, no_heads: Tensor, *states: Tensor) -> None:
+def add_states(cache: KVCache, layer: int, blank: Tensor, *states: Tensor) -> None:
     """One more layer, which has these states and no keys or values."""
-    cache.states[len(cache.k)] = states
-    cache.k.append(no_heads)
-    cache.v.append(no_heads)
+    cache.states[layer] = states
+    cache.k.append(blank)
+    cache.v.append(blank)
 
 
 def states_of(layer: int, batch: Batch) -> tuple[Tensor, ...]:

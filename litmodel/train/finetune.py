@@ -29,7 +29,7 @@ from litmodel.train.out_dir import OutDir, absolute, state_to_resume
 from litmodel.train.rewards import Rewards
 from litmodel.train.settings import DataArgs, ObjectiveArgs, RunArgs
 from litmodel.train.stopping import settings_for_untrained
-from litmodel.train.trainer import Trainer, as_it_is_now, load_for_training
+from litmodel.train.trainer import Trainer, frozen_copy, load_for_training
 from litmodel.train.user_code import load_functions, name_of, reference_to
 
 _LEARNING_RATES = {"lora": 5e-4, "adapter": 2e-2, "adapter_v2": 1e-3, "full": 5e-5}  # dpo and grpo take a tenth
@@ -54,10 +54,8 @@ def finetune(
     # Whatever is wrong with the request or the data comes out before the weights are fetched or a file is moved.
     check_not_swapped(source, quantize)
     run = replace(run, out_dir=run.out_dir or f"out/finetune_{method}")
-    if quantize and run.strategy == "fsdp":
-        raise LitModelError("Quantised weights cannot be sharded. Use --strategy ddp with --quantize.")
-    if objective.objective != "sft" and run.strategy == "fsdp":
-        raise LitModelError(f"{objective.objective} needs the whole model in each process. Use --strategy ddp.")
+    if run.strategy == "fsdp":
+        _check_can_shard(objective, quantize)
     fabric, dtype = make_fabric(run)
     base, adapter = open_model(source, revision=revision)
     if adapter:
@@ -66,15 +64,20 @@ def finetune(
         with torch.device("meta"):  # a model with no memory, only to have the settings checked
             builder(method, settings)(base.config)
     resumed = state_to_resume(run)
+
+    # Read the data, and plan the steps.
     template = None if data.chat_template is None else open_chat_template(data.chat_template)
     tokenizer = inputs.choose_tokenizer(adapter or base, resumed, template, data.add_tokens)
     max_length = inputs.max_length(run.train.max_seq_length, base.config.block_size)
     train, val = inputs.read_splits(data, objective.objective, tokenizer, max_length, run.seed)
     lr = _LEARNING_RATES.get(method, 1e-3) / (1 if objective.objective == "sft" else 10)
     schedule = Schedule(run, len(train.dataset), lr)
-    functions = load_functions(objective.rewards or [objective.loss_fn] * bool(objective.loss_fn), "reward or loss_fn")
+    loss_fns = [objective.loss_fn] if objective.loss_fn else []
+    functions = load_functions(objective.rewards or loss_fns, "reward or loss_fn")
     columns = list(dict.fromkeys([*train.rows.reward_columns, *val.rows.reward_columns]))
     rewards = Rewards(functions if objective.rewards else [], columns, schedule.steps)
+
+    # `start` is what training starts from: the method's settings, the vocabulary's size, and any adapter's weights.
     if not adapter:
         n_rows = max(base.config.vocab_size, tokenizer.vocab_size if data.add_tokens else 0)  # many have spare rows
         start = unmerged.Start(settings, n_rows, trains_vocabulary=bool(data.add_tokens))
@@ -82,18 +85,17 @@ def finetune(
     if dry_run:
         preview.show(train.examples, objective.objective, tokenizer, schedule)
         return None
-
     if adapter:
         start = unmerged.start_from(adapter, method, settings, trains_vocabulary=bool(data.add_tokens))
         if data.add_tokens and tokenizer.vocab_size > start.vocab_size:
             raise LitModelError(f"The vocabulary of {source} cannot grow. Merge it first, or leave out --add_tokens.")
         _check_ids([train, val], tokenizer, start.vocab_size)
         say(f"Going on from {source}")
+
+    # Two records are saved with the run. `options` are the flags that repeat it; `identity` is what --resume checks.
     chosen = {"model": absolute(source), **start.settings} | ({} if method == "full" else {"quantize": quantize})
-    files = replace(data, data=absolute(data.data), val_data=absolute(data.val_data))
-    files.chat_template = data.chat_template if data.chat_template == "chatml" else absolute(data.chat_template)
-    options = chosen | {"revision": revision} | vars(files) | _for_yaml(objective)
-    if method != "full" and not start.trains_vocabulary:
+    options = chosen | {"revision": revision} | _data_options(data) | _objective_options(objective)
+    if method != "full" and not start.trains_vocabulary:  # a base model may need to learn its chat markers
         may_choose = method == "lora" and settings.get("lora_tokens") is None
         if resumed and may_choose:
             start.settings["lora_tokens"] = resumed.content["identity"].get("lora_tokens")
@@ -101,9 +103,7 @@ def finetune(
             start.settings |= settings_for_untrained(train.examples, tokenizer, base, start.settings, may_choose)
     identity = {"method": method, **chosen, **start.settings, "add_tokens": data.add_tokens, "weights": base.digest()}
     identity |= {"chat_template": template and hashlib.sha256(template.encode()).hexdigest()}
-    identity |= {name: getattr(objective, name) for name in objective.in_use()}
-    identity |= {"reward" if objective.rewards else "loss_fn": ", ".join(map(name_of, functions)) or None}
-    identity |= {"data": train.fingerprint()}
+    identity |= _objective_identity(objective, functions) | {"data": train.fingerprint()}
 
     def load(placement: Placement) -> GPT:
         build = GPT if method == "full" else builder(method, start.settings)
@@ -114,13 +114,14 @@ def finetune(
 
     def make_objective(model: GPT) -> SFT:
         if objective.objective == "dpo":
-            return DPO(as_it_is_now(model), objective.beta or 0)
+            return DPO(frozen_copy(model), objective.beta or 0)
         if objective.objective == "grpo":
             frontend = Frontend(model, tokenizer)
             frontend.max_seq_length = max_length
-            return GRPO(fabric, frontend, as_it_is_now(model) if objective.beta else None, rewards, objective, run.seed)
+            return GRPO(fabric, frontend, frozen_copy(model) if objective.beta else None, rewards, objective, run.seed)
         return UserLoss(*functions) if functions else SFT()
 
+    # Load the model, and train it.
     with OutDir(run, schedule, base, tokenizer, resumed, identity=identity, settings=options) as out:
         if out.is_finished:
             say("That run has already finished.")
@@ -133,7 +134,26 @@ def finetune(
     return out.final
 
 
-def _for_yaml(objective: ObjectiveArgs) -> dict[str, Any]:
+def _check_can_shard(objective: ObjectiveArgs, quantize: str | None) -> None:
+    if quantize:
+        raise LitModelError("Quantised weights cannot be sharded. Use --strategy ddp with --quantize.")
+    if objective.objective != "sft":
+        raise LitModelError(f"{objective.objective} needs the whole model in each process. Use --strategy ddp.")
+
+
+def _data_options(data: DataArgs) -> dict[str, Any]:
+    """With absolute paths, so that they hold from any folder."""
+    template = data.chat_template if data.chat_template == "chatml" else absolute(data.chat_template)
+    return vars(data) | {"data": absolute(data.data), "val_data": absolute(data.val_data), "chat_template": template}
+
+
+def _objective_identity(objective: ObjectiveArgs, functions: list[Any]) -> dict[str, Any]:
+    settings = {name: getattr(objective, name) for name in objective.in_use()}
+    names = ", ".join(map(name_of, functions)) or None
+    return settings | {"reward" if objective.rewards else "loss_fn": names}
+
+
+def _objective_options(objective: ObjectiveArgs) -> dict[str, Any]:
     loss_fn = reference_to(objective.loss_fn) if objective.loss_fn else None
     return vars(objective) | {"loss_fn": loss_fn, "reward": [reference_to(each) for each in objective.rewards] or None}
 

@@ -53,7 +53,7 @@ class GRPO(SFT):
     seed: int
 
     def __post_init__(self) -> None:
-        self.watched, self.n_updates = "reward", self.args.num_iterations
+        self.main_metric, self.n_updates = "reward", self.args.num_iterations
 
     def make_batch(self, rows: list[PromptRow], step: int) -> list[Rollout]:
         """Each process samples and scores its share of the prompts. Step 0 is validation, which needs no groups."""
@@ -122,9 +122,9 @@ class GRPO(SFT):
 
     def describe(self, batch: list[Rollout]) -> dict[str, Any]:
         names = dict.fromkeys(name for rollout in batch for name in rollout.rewards)
-        figures = {name: fmean(each.rewards[name] for each in batch if name in each.rewards) for name in names}
+        metrics = {name: fmean(each.rewards[name] for each in batch if name in each.rewards) for name in names}
         length = fmean(len(rollout.completion.tokens) for rollout in batch)
-        return figures | {"length": length, "sample": batch[0].completion.text}
+        return metrics | {"length": length, "sample": batch[0].completion.text}
 
     def prompt_of(self, row: PromptRow) -> list[int]:
         return row.ids

@@ -43,7 +43,7 @@ class Log:
 
     def __init__(self, trainer: "Trainer", schedule: Schedule, out: "OutDir", prompt: list[int]) -> None:
         self._trainer, self._out, self._prompt, self._steps = trainer, out, prompt, schedule.steps
-        self._watched = trainer.objective.watched
+        self._main_metric = trainer.objective.main_metric
         self._loggers = _make_loggers(trainer.run.logger_name, out.logs) if trainer.fabric.is_global_zero else []
         self._console = Console(stderr=True, highlight=False, markup=False, emoji=False, quiet=not is_first_process())
         self._bar = Progress(
@@ -77,10 +77,10 @@ class Log:
         yield
         self._seconds = time.perf_counter() - started
 
-    def step(self, step: int, figures: dict[str, Any], lr: float, batch: list[Example]) -> None:
+    def step(self, step: int, metrics: dict[str, Any], lr: float, batch: list[Example]) -> None:
         lengths = [len(ids) for ids, _ in batch]
         rate = sum(lengths) / self._seconds
-        numbers = {name: value for name, value in figures.items() if name != "sample"}
+        numbers = {name: value for name, value in metrics.items() if name != "sample"}
         metrics = numbers | {"lr": lr, "tokens_per_second": rate}
         shown = "".join(f"{name} {value:.3f}  " for name, value in numbers.items() if "/" not in name)
         shown += f"{rate:,.0f} tok/s"
@@ -95,23 +95,23 @@ class Log:
             if left := self._bar.tasks[0].time_remaining:
                 shown += f"  {left // 60:.0f}:{left % 60:02.0f} left"
             self._console.print(f"step {step}/{self._steps}  {shown}", soft_wrap=True)
-        if "sample" in figures:
-            text = figures["sample"]
+        if "sample" in metrics:
+            text = metrics["sample"]
             self._console.print(f"  sample: {text[:200]!r}{' ...' * (len(text) > 200)}", soft_wrap=True)
 
     def validation(self, step: int, value: float) -> None:
-        self._write(step, {f"val_{self._watched}": value})
-        self._console.print(f"step {step}: validation {self._watched} {value:.4f}", soft_wrap=True)
+        self._write(step, {f"val_{self._main_metric}": value})
+        self._console.print(f"step {step}: validation {self._main_metric} {value:.4f}", soft_wrap=True)
 
     def flush(self) -> None:
         for logger in self._loggers:
             logger.save()
 
     def summary(self) -> None:
-        say(_curve(f"Training {self._watched}", self._out.losses))
+        say(_curve(f"Training {self._main_metric}", self._out.losses))
         if len(self._out.val_losses) > 1:
             before, *_, after = self._out.val_losses.values()
-            say(f"Validation {self._watched}: {before:.4f} before, {after:.4f} after")
+            say(f"Validation {self._main_metric}: {before:.4f} before, {after:.4f} after")
 
     def _write(self, step: int, metrics: dict[str, float]) -> None:
         for logger in self._loggers:

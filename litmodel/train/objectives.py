@@ -9,13 +9,13 @@ from litmodel.errors import LitModelError
 from litmodel.logprobs import Example, MicroBatch, cross_entropy
 from litmodel.model import GPT
 
-Sums = dict[str, Tensor]  # "loss", and any other figures to show. The trainer divides each by the batch's `count`
+Sums = dict[str, Tensor]  # "loss", and any other metrics to show. The trainer divides each by the batch's `count`
 
 
 class SFT:
     """Supervised finetuning, and pretraining too: the cross-entropy of each target, given the tokens before it."""
 
-    watched = "loss"  # the figure that is validated and plotted
+    main_metric = "loss"  # the one that is validated and plotted
     n_updates = 1  # optimiser steps on each batch
 
     def loss(self, model: GPT, micro_batch: MicroBatch, items: list[Any]) -> Sums:
@@ -35,7 +35,7 @@ class SFT:
         return items
 
     def describe(self, batch: list[Any]) -> dict[str, Any]:
-        """Figures to show that need no pass of the model."""
+        """Metrics to show that need no pass of the model."""
         return {}
 
     def prompt_of(self, row: Any) -> list[int]:

@@ -2,8 +2,9 @@
 
     for each step:  take a batch -> loss -> backward -> clip -> AdamW;  now and then, validate and save
 
-Lightning Fabric supplies mixed precision and, with several processes, adds up their gradients. With one process,
-`fabric.setup_*` and `distributed.total` give back what they are given, and `fabric.backward` is `loss.backward()`.
+Lightning Fabric supplies mixed precision and, with several processes, adds up their gradients. To read this for one
+process, take `fabric.setup_*` for thin wrappers, `fabric.backward` for `loss.backward()`, and `distributed.total` for
+what it is given.
 """
 
 import copy
@@ -73,10 +74,10 @@ class Trainer:
                     with log.timed():
                         batch = objective.make_batch(rows, step)  # the rows themselves, unless the objective samples
                         for _ in range(objective.n_updates):
-                            figures = self.step(batch, lr)
-                    figures = objective.describe(batch) | figures
-                    out.losses.append(figures[objective.watched])
-                    log.step(step, figures, lr, objective.examples(batch))
+                            metrics = self.step(batch, lr)
+                    metrics = objective.describe(batch) | metrics
+                    out.losses.append(metrics[objective.main_metric])
+                    log.step(step, metrics, lr, objective.examples(batch))
 
                     is_last = step == schedule.steps
                     if val and (is_last or step % schedule.eval_interval == 0):
@@ -100,27 +101,29 @@ class Trainer:
         log.show_answer("after")
 
     def step(self, batch: list[Any], lr: float) -> dict[str, float]:
-        """One optimiser step. Returns the batch's mean "loss", and the objective's other figures."""
+        """One optimiser step. Returns the batch's mean "loss", and the objective's other metrics."""
         self.model_with_loss.train()
         count = self.objective.count(batch)  # usually, of its target tokens
 
         # A batch is too large for one pass, so its micro-batches add up their gradients (gradient accumulation).
         # Each sum is divided by the whole batch's count, so a token weighs the same whichever micro-batch it is in.
-        micro_batches, mine = self._my_micro_batches(batch), defaultdict[str, Any](float)
-        for number, (items, is_real) in enumerate(micro_batches, start=1):  # only many processes need fillers
-            with distributed.syncing_gradients(self.fabric, self.model_with_loss, now=number == len(micro_batches)):
+        micro_batches = self._my_micro_batches(batch)
+        local_metrics: dict[str, Any] = defaultdict(float)
+        for number, (items, is_real) in enumerate(micro_batches, start=1):
+            is_last = number == len(micro_batches)
+            with distributed.syncing_gradients(self.fabric, self.model_with_loss, now=is_last):
                 with _recomputing_blocks(self.model, self.run.train.activation_checkpointing):
-                    sums = self._run(items)
+                    sums = self._forward(items)
                 loss = sums["loss"] * (is_real / count)
                 self.fabric.backward(loss * self.fabric.world_size)  # processes average, and we want their sum
             for name, value in sums.items():
-                mine[name] += value.detach() * (is_real / count)
-        figures = distributed.totals(self.fabric, mine)
+                local_metrics[name] += value.detach() * (is_real / count)
+        metrics = distributed.totals(self.fabric, local_metrics)
 
         if self.scaler:  # Fabric's own clipping refuses to unscale for a fused optimiser
             self.scaler.unscale_(self.optimizer.optimizer)
         norm = nn.utils.clip_grad_norm_(self.trained.values(), self.run.train.max_norm)
-        if not math.isfinite(figures["loss"]):
+        if not math.isfinite(metrics["loss"]):
             raise Diverged("The loss is not finite")
         # In fp16 a gradient overflows now and then by design, and the scaler skips that step.
         if not self.scaler and not math.isfinite(distributed.unshard(norm)):
@@ -130,18 +133,23 @@ class Trainer:
             group["lr"] = lr
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return figures
+        return metrics
+
+    def _forward(self, items: list[Any]) -> Sums:
+        """The forward pass of one micro-batch: `objective.loss(model, micro_batch, items)`, inside Fabric's wrapper."""
+        micro_batch = pack(self.objective.examples(items), self.fabric.device)
+        return self.model_with_loss(lambda: self.objective.loss(self.model, micro_batch, items))
 
     def validate(self, rows: list[Any]) -> float:
         """The mean loss or, for an objective that samples, the mean reward."""
         batch = self.objective.make_batch(rows, step=0)
-        watched = self.objective.watched
-        return self.mean_loss(batch) if watched == "loss" else self.objective.describe(batch)[watched]
+        main_metric = self.objective.main_metric
+        return self.mean_loss(batch) if main_metric == "loss" else self.objective.describe(batch)[main_metric]
 
     @torch.no_grad()
     def mean_loss(self, batch: list[Any]) -> float:
         self.model_with_loss.eval()
-        my_loss = sum(self._run(items)["loss"] * is_real for items, is_real in self._my_micro_batches(batch))
+        my_loss = sum(self._forward(items)["loss"] * is_real for items, is_real in self._my_micro_batches(batch))
         mean_loss = distributed.total(self.fabric, my_loss) / self.objective.count(batch)
         if distributed.is_sharded(self.fabric):
             self.model_with_loss.reshard()  # FSDP keeps the head gathered for a backward pass, and none will come
@@ -150,25 +158,26 @@ class Trainer:
         return mean_loss
 
     def _my_micro_batches(self, batch: list[Any]) -> list[tuple[list[Any], bool]]:
+        """This process's share. All processes must run as many, so one that is short gets fillers, which weigh 0."""
+
         def n_tokens_in(item: Any) -> int:
             return sum(len(ids) for ids, _ in self.objective.examples([item]))
 
         return distributed.my_micro_batches(self.fabric, batch, self.run.train.micro_batch_size, n_tokens_in)
 
-    def _run(self, items: list[Any]) -> Sums:
-        micro_batch = pack(self.objective.examples(items), self.fabric.device)
-        return self.model_with_loss(partial(self.objective.loss, self.model, micro_batch, items))
-
 
 class _ModelWithLoss(nn.Module):
-    """DDP, FSDP and autocast do their work around one module's `forward`, so the objective has to run inside one."""
+    """DDP, FSDP and autocast do their work around one module's `forward`, so the objective has to run inside one.
+
+    It is given a function, as those wrappers would copy and cast any data that they found among its arguments.
+    """
 
     def __init__(self, model: GPT) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, loss: Callable[[], Sums]) -> Sums:
-        return loss()
+    def forward(self, compute_loss: Callable[[], Sums]) -> Sums:
+        return compute_loss()
 
 
 @contextmanager
@@ -184,7 +193,7 @@ def _recomputing_blocks(model: GPT, wanted: bool) -> Iterator[None]:
             del block.forward
 
 
-def as_it_is_now(model: GPT) -> GPT:
+def frozen_copy(model: GPT) -> GPT:
     """A reference model, which training will not change. It shares all that is frozen, and copies only the rest."""
     frozen = [tensor for tensor in (*model.parameters(), *model.buffers()) if not tensor.requires_grad]
     return copy.deepcopy(model, memo={id(tensor): tensor for tensor in frozen}).requires_grad_(False).eval()
@@ -195,12 +204,13 @@ def load_for_training(
 ) -> GPT:
     """Call `load`, give the adapter its first values, and freeze the base, but for the names in `also_trained`."""
 
-    def prepare(model: GPT, part: str) -> None:
-        torch.manual_seed(hash((run.seed, zlib.crc32(part.encode()))))  # by name, so the order of parts does not matter
-        reset_adapters(model.get_submodule(part).modules() if part else [model])
-        train_only_the_adapter(model, also_trained, part)
+    def prepare(model: GPT, name: str) -> None:
+        """For the submodule of this name."""
+        torch.manual_seed(hash((run.seed, zlib.crc32(name.encode()))))  # by name, so their order does not matter
+        reset_adapters(model.get_submodule(name).modules() if name else [model])
+        train_only_the_adapter(model, also_trained, name)
 
-    # This goes part by part only for FSDP, which shards each block as soon as it is loaded and prepared.
+    # This goes one submodule at a time only for FSDP, which shards each block as soon as it is loaded and prepared.
     if distributed.is_sharded(fabric):
         model = load(distributed.Sharded((fabric.device,), fabric, prepare))
     else:

@@ -32,6 +32,16 @@ def test_logits_agree_with_and_without_a_cache(model_type, kernels, unprobed, tm
     assert_close(in_chunks(model, idx, [7, 4, 1]), reference(idx).logits)
 
 
+@pytest.mark.parametrize("model_type", SIZES)
+def test_batched_equals_alone(model_type, tmp_path):
+    llm = load(save_model(model_type, tmp_path), kernels="auto")
+    prompts, options = [tokens(n).tolist() for n in (19, 1, 6)], {"max_new_tokens": 4, "ignore_eos": True}
+    for together, prompt in zip(llm.generate_batch(prompts, **options), prompts, strict=True):
+        alone = llm.generate(prompt, **options)
+        assert together.tokens == alone.tokens
+        assert together.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
+
+
 @pytest.mark.parametrize(
     ("model_type", "changes"),
     [

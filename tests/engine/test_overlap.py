@@ -7,7 +7,7 @@ import torch
 from tiny import DEVICE, tiny_gpt
 
 from litmodel import LLM
-from litmodel.engine import runner, slots
+from litmodel.engine import runner, tables
 from litmodel.engine.engine import Engine
 from litmodel.engine.frontend import frontend_of
 from litmodel.engine.graphs import Pending
@@ -52,8 +52,8 @@ def test_a_request_that_ends_early_leaves_no_trace_on_the_next_in_its_slot(llm):
 def test_the_tables_are_written_only_when_a_sequence_needs_a_page(llm, monkeypatch):
     engine, _ = start(llm, ([1] * 10, {}), ([2] * 20, {}))
     engine.step()
-    written, upload = [], slots.upload
-    monkeypatch.setattr(slots, "upload", lambda values, device: (written.append(values), upload(values, device))[1])
+    written, upload = [], tables.upload
+    monkeypatch.setattr(tables, "upload", lambda values, device: (written.append(values), upload(values, device))[1])
     list(engine.run([]))
     assert [[(slot, place) for slot, place, _ in entries] for entries in written] == [[(0, 1)], [(1, 2)], [(0, 2)]]
 

@@ -88,9 +88,9 @@ def test_arrivals_cancellations_and_preemption(kind, monkeypatch):
 
         def step():
             has_work, moved = bool(engine.requests), engine.step()
-            assert has_work == bool(moved or engine._unread) or overlaps  # while anything waits, something runs
+            assert has_work == bool(moved or engine._in_flight) or overlaps  # while anything waits, something runs
             finished.update(job for job in moved if job.done)
-            n_overlapped[0] += bool(moved and engine._unread)
+            n_overlapped[0] += bool(moved and engine._in_flight)
             held = Counter(page for sequence in scheduler.sequences for page in sequence.pages)
             assert held == {page: users for page, users in enumerate(scheduler.blocks.ref_count) if users}
             assert scheduler.blocks.n_free == n_pages - len(held)

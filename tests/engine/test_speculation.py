@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import example, given, seed, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from tiny import load, save_model
@@ -77,7 +77,8 @@ def device_style(request, monkeypatch):
 def test_the_output_is_that_of_plain_decoding(models, draft, device_style):
     totals = torch.zeros(3, dtype=torch.long)
 
-    @settings(max_examples=12, derandomize=True, deadline=None)
+    @seed(0)  # `derandomize` would seed from this function's text, so a rename in it would change the examples
+    @settings(max_examples=12, database=None, deadline=None)
     @given(st.lists(REQUESTS, min_size=1, max_size=6), st.sampled_from([4, 9, 64]))
     @example([CROWDED | {"prompt": [64 + n] * 5} for n in range(3)], 64)
     def check(requests, max_batch_tokens):
@@ -92,12 +93,12 @@ def test_the_output_is_that_of_plain_decoding(models, draft, device_style):
         scheduler, drafts = server._thread.engine.scheduler, [request._state.draft for request in pending]
         assert scheduler.blocks.n_free == scheduler.blocks.n_pages
         totals.add_(
-            torch.tensor([sum(d.n_right for d in drafts), sum(d.n_guessed for d in drafts), scheduler.n_preemptions])
+            torch.tensor([sum(d.n_accepted for d in drafts), sum(d.n_guessed for d in drafts), scheduler.n_preemptions])
         )
 
     check()
-    n_right, n_guessed, n_preemptions = totals.tolist()
-    assert 20 < n_right < n_guessed and n_preemptions > 0
+    n_accepted, n_guessed, n_preemptions = totals.tolist()
+    assert 20 < n_accepted < n_guessed and n_preemptions > 0
 
 
 @pytest.mark.parametrize("batched", [False, True])

@@ -1,7 +1,8 @@
-"""What the device knows of each running sequence: its page table, its sampling settings, and its tokens so far.
+"""What the device knows of each running sequence: its page table, its sampling settings, and its last token.
 
-A sequence has a slot, which is one row of every table here. The row is written when the sequence arrives, and after
-that only where it changes. So a decode step needs little more from the host than a list of slots.
+A sequence has a batch slot, which is one row of every table here (not a token's slot in the KV cache). The row is
+written when the sequence arrives, and after that only where it changes. So a decode step needs little more from the
+host than a list of slots.
 """
 
 import math
@@ -20,18 +21,18 @@ from litmodel.model import GPT
 from litmodel.sampling import SamplingMetadata, SamplingParams, sample
 
 
-class Slots:
+class SequenceTables:
     def __init__(self, model: GPT, n_slots: int, max_length: int, spare_page: int) -> None:
         self._model, self._device = model, model.device
         self.spare = n_slots  # one more slot, for the rows that pad a batch
-        self.widest = model.config.vocab_size  # an adapter may have more tokens
+        self.max_vocab_size = model.config.vocab_size  # an adapter may have more tokens
         self._owners: list[Sequence | None] = [None] * n_slots
 
         def table(*shape: int, value: int = 0) -> Tensor:
             return torch.full((n_slots + 1, *shape), value, device=self._device)
 
         self.page_table = table(pages_for(max_length), value=spare_page)
-        self.adapter_id, self.last_token, self._vocab_size = table(), table(), table(value=self.widest)
+        self.adapter_id, self.last_token, self._vocab_size = table(), table(), table(value=self.max_vocab_size)
         self._settings = SamplingMetadata.of([SamplingParams(temperature=0, seed=0)] * (n_slots + 1), self._device)
         self._seen: Tensor | None = None  # the tokens that a repetition penalty falls on, once any request has one
 
@@ -50,13 +51,13 @@ class Slots:
         logits: Tensor,
         slots: Tensor,
         positions: Tensor,
-        adapted: bool,
+        has_adapters: bool,
         penalised: bool,
         steered: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """A token for each row, by its slot's settings. It changes nothing and never syncs, so a graph can hold it."""
-        logits = logits[:, : self.widest]
-        if adapted:  # no request may emit a token that only another's adapter has
+        logits = logits[:, : self.max_vocab_size]
+        if has_adapters:  # no request may emit a token that only another's adapter has
             token_ids = torch.arange(logits.size(1), device=self._device)
             logits = logits.masked_fill(token_ids >= self._vocab_size[slots, None], -math.inf)
         settings = SamplingMetadata(**{name: column[slots] for name, column in vars(self._settings).items()})
@@ -68,7 +69,7 @@ class Slots:
         tokens = tokens.clamp(min=0)  # -1 marks bad logits, and that request is about to fail
         self.last_token[slots] = tokens
         if self._seen is not None:
-            self._seen.view(-1).scatter_(0, slots * self.widest + tokens, True)
+            self._seen.view(-1).scatter_(0, slots * self.max_vocab_size + tokens, True)
 
     def _assign(self, arrivals: list[Sequence], running: Collection[Sequence]) -> None:
         """They take the slots of sequences that are not in this step. If those come back, they are arrivals again."""
@@ -86,13 +87,13 @@ class Slots:
         for name, column in vars(self._settings).items():
             column[slots] = upload(getattr(settings, name), self._device)
 
-        if (n_more := max(vocab_sizes) - self.widest) > 0:
+        if (n_more := max(vocab_sizes) - self.max_vocab_size) > 0:
             self._seen = None if self._seen is None else F.pad(self._seen, (0, n_more))
-            self.widest += n_more
+            self.max_vocab_size += n_more
         for slot, sequence in zip(free, arrivals, strict=True):
             if sequence.penalised:
                 if self._seen is None:
-                    self._seen = torch.zeros(self.spare + 1, self.widest, dtype=torch.bool, device=self._device)
+                    self._seen = torch.zeros(self.spare + 1, self.max_vocab_size, dtype=torch.bool, device=self._device)
                 self._seen[slot].zero_().scatter_(0, upload(sequence.tokens, self._device), True)
 
     def _write_pages(self, sequences: list[Sequence]) -> None:
