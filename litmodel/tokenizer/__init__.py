@@ -39,6 +39,7 @@ class Tokenizer:
         self.now: datetime | None = None  # the date for a template that prints one. By default, the clock's
         self._stop_ids = set(stop_ids)
         self._added: dict[str, int] | None = None
+        self._bytes: dict[tuple[int, bool], bytes] = {}  # what `token_bytes` has found so far
         self._format: tuple[Any, ChatFormat] | None = None
         try:
             self._vocabulary = _read_vocabulary(folder)
@@ -119,6 +120,11 @@ class Tokenizer:
 
     def token_bytes(self, token: int, *, first: bool = False) -> bytes:
         """The UTF-8 that one token adds to a text, which may be part of a character. A special token adds none."""
+        if (token, first) not in self._bytes:  # every step of a batch asks this of each new token
+            self._bytes[token, first] = self._find_bytes(token, first)
+        return self._bytes[token, first]
+
+    def _find_bytes(self, token: int, first: bool) -> bytes:
         text = self.decode([token])
         if "\ufffd" in text:
             piece = self._vocabulary.piece(token)
@@ -163,6 +169,7 @@ class Tokenizer:
             raise LitModelError(f"Tokens to add must be a list of texts, none of them empty, not {tokens!r}.")
         self._vocabulary.add(tokens)
         self.vocab_size, self._format, self._added = len(self._vocabulary), None, None
+        self._bytes.clear()
 
     def save(self, folder: str | Path) -> None:
         """Write the files that make this tokenizer again, as it now is: in `transformers` too, but for ChatGLM."""

@@ -67,7 +67,9 @@ class TextStream:
         if self.stopped:
             return ""
         text = self._held + new
-        if found := [text.index(string) for string in self._stop if string in text]:
+        if not self._stop:
+            end = len(text)
+        elif found := [text.index(string) for string in self._stop if string in text]:
             self.stopped = True
             end = min(found)
         else:

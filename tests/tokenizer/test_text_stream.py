@@ -121,7 +121,8 @@ def test_an_empty_stop_string_is_refused(byte_level):
 
 @pytest.mark.parametrize("part", ["a ", "🦙", "\ufffd", "<s>"])
 def test_cost_does_not_grow_with_length(tokenizer, monkeypatch, part):
-    decoded, decode = [], tokenizer.decode
+    decoded, decode, token_bytes = [], tokenizer.decode, tokenizer.token_bytes
+    monkeypatch.setattr(tokenizer, "token_bytes", lambda id_, **first: decoded.append(id_) or token_bytes(id_, **first))
     monkeypatch.setattr(tokenizer, "decode", lambda ids: decoded.extend(ids) or decode(ids))
     ids = tokenizer.encode(part * 200)
     pieces_of(TextStream(tokenizer, ["never"]), ids)

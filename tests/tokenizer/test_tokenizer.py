@@ -304,6 +304,14 @@ def test_a_saved_tokenizer_gives_the_same_ids_in_transformers(tmp_path, model_ty
     assert list(map(ours.encode, TEXTS)) == list(map(theirs.encode, TEXTS))
 
 
+def test_an_id_has_its_new_text_once_a_token_is_added(tmp_path):
+    tokenizer = Tokenizer(write(tmp_path))
+    new_id = tokenizer.vocab_size
+    assert tokenizer.token_bytes(new_id, first=True) == b""
+    tokenizer.add_tokens(["<tool>"])
+    assert tokenizer.token_bytes(new_id, first=True) == b"<tool>"
+
+
 def test_stop_ids(tmp_path):
     assert Tokenizer(write(tmp_path)).stop_ids == {1}
     assert Tokenizer(write(tmp_path, eos_token=None)).stop_ids == set()
