@@ -149,7 +149,7 @@ class LLM:
 
     @model.setter
     def model(self, model: GPT) -> None:
-        self._frontend.model = model
+        self._frontend.replace_model(model)
 
     @property
     def max_seq_length(self) -> int:
@@ -215,7 +215,7 @@ class LLM:
         """
         if type(num_samples) is not int or num_samples < 1:
             raise LitModelError(f"num_samples must be a whole number above 0, not {num_samples!r}.")
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise LitModelError("generate_batch takes a list of prompts. For one prompt, use generate.")
         prompts = list(prompts)
         requests: list[RequestState] = []
@@ -268,7 +268,8 @@ class LLM:
         if all(len(row) == 1 for row in rows):
             return [torch.zeros(0, device=self.model.device) for _ in rows]
         packed = pack([(np.array(row), np.ones(len(row), bool)) for row in rows], self.model.device)
-        with explain_out_of_memory("Give fewer rows at a time."):
+        # This waits for a ModelServer's step to end, as dropout is off during one.
+        with self._frontend.loras.in_use(), explain_out_of_memory("Give fewer rows at a time."):
             return list(packed.logprobs(self.model, temperature=temperature).split(packed.n_targets))
 
     def trace(self, prompt: Prompt, *, raw: bool = False, **chat_options: Any) -> Trace:

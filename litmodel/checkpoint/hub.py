@@ -38,6 +38,8 @@ def locate(source: str | Path, *, revision: str | None = None, weights: bool = T
     `weights=False` leaves the weights out of a download. A complete snapshot in the cache is used without asking the
     Hub, unless `refresh` is set.
     """
+    if not isinstance(source, str | os.PathLike):
+        raise LitModelError(f"A model or an adapter is named by its folder or its Hub id, not by {source!r:.80}.")
     if not str(source).strip():
         raise LitModelError("The model's name is empty. Give a folder or a Hub id such as owner/name.")
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown user)

@@ -99,7 +99,7 @@ class Engine:
         """Call it when the model may have changed, so that no graph, and no cached prefix, is another model's."""
         self.runner.graphs.revalidate()
         if has_changed:
-            self.scheduler.blocks.reset_prefix_cache()
+            self.scheduler.reset_prefix_cache()
 
     def run(self, requests: Iterable[RequestState]) -> Iterator[RequestState]:
         """Yield each request when it is done, in whatever order that happens. Only a window of them is held at once."""
@@ -115,7 +115,8 @@ class Engine:
     def step(self) -> list[RequestState]:
         """Launch one batch, and return the requests that have advanced: its own, or those of the batch before it."""
         sequences = self.scheduler.sequences
-        is_guessing = len(sequences) <= FEW_SEQUENCES and any(each.request.draft for each in sequences)
+        batch_size = min(len(sequences), self.scheduler.max_batch_size)
+        is_guessing = batch_size <= FEW_SEQUENCES and any(each.request.draft for each in sequences)
         failed = self._guess() if is_guessing else []
         plan = self.scheduler.plan()
         draws, self._in_flight = self._in_flight, []
@@ -177,7 +178,7 @@ class Engine:
 
     def _fail(self, sequences: list[Sequence], error: Exception) -> None:
         """An error ends the requests of the steps that were under way, and no others."""
-        self.scheduler.blocks.reset_prefix_cache()  # some pages were hashed, and then never written
+        self.scheduler.reset_prefix_cache()  # some pages were hashed, and then never written
         # A traceback would keep the step's activations alive, and they may be what filled the memory.
         for each in (error, error.__cause__ or error):
             clear_frames(each.__traceback__)

@@ -4,8 +4,10 @@
 every name on `LLM` is a promise to users.
 """
 
+import warnings
 from collections.abc import Generator, Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +48,15 @@ class Frontend:
         self.processors: dict[str | None, InputProcessor] = {}
         self.processors[None] = InputProcessor(tokenizer, GenerationDefaults({}), model.config.vocab_size)
         self._idle: dict[Hashable, Engine] = {}  # the last call's engine, by all that the next call's must match
+
+    def replace_model(self, model: GPT) -> None:
+        if not self.loras.move_to(model) and (names := self.adapter_names):
+            warnings.warn(f"The new model lacks the adapters {', '.join(names)}. Add them again.", stacklevel=3)
+            for name in names:
+                self.remove_adapter(name)
+        self.model, self._idle = model, {}
+        self.max_seq_length = min(self.max_seq_length, model.config.block_size)
+        self.processors[None] = replace(self.processors[None], vocab_size=model.config.vocab_size)
 
     def make_request(
         self, prompt: Prompt, options: dict[str, Any], *, raw: bool = False, adapter_name: str | None = None
@@ -154,4 +165,6 @@ class Frontend:
 
 def frontend_of(llm: "LLM") -> Frontend:
     """The one way from the public class to what is inside it."""
+    if not hasattr(llm, "_frontend"):
+        raise LitModelError(f"An LLM is needed here, as `LLM.load` gives, and not a {type(llm).__name__}.")
     return llm._frontend

@@ -16,7 +16,7 @@ An adapter's scale is folded into its B. An adapter may also bring a whole embed
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -126,6 +126,7 @@ class LoRAManager:
         self._n_ids = 1  # id 0 is the base model
         self._layers: dict[str, Any] = {}  # by name, those that have been replaced
         self._queue, self._lock = threading.Lock(), threading.Lock()
+        self._holder: threading.Thread | None = None  # of the lock
 
     def add(self, factors: dict[str, Factors], modules_to_save: dict[str, WeightAndBias]) -> AdapterHandle:
         """Both are by our names of modules, on the right devices and in the model's dtype."""
@@ -145,14 +146,31 @@ class LoRAManager:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Keep the adapters unchanged for one model call, having first dropped those that nobody holds any more."""
+        if self._holder is threading.current_thread():  # a logits processor or a hook has called the model in its turn
+            yield
+            return
         with self._queue:  # whoever waits here goes next, so a busy engine cannot shut `add` out
             self._lock.acquire()
         try:
+            self._holder = threading.current_thread()
             if self._loaded != set(self._handles):
                 self._restack({})
             yield
         finally:
+            self._holder = None
             self._lock.release()
+
+    def move_to(self, model: GPT) -> bool:
+        """Serve another model. Returns whether it has the adapters too, as a copy or a wrapper of this one does."""
+        with self.in_use():
+            found = {}
+            for name, layer in self._layers.items():
+                with suppress(AttributeError):
+                    if type(its := model.get_submodule(name)) is type(layer):
+                        found[name] = its
+            has_all = len(found) == len(self._layers)
+            self.model, self._layers = model, found
+        return has_all
 
     def own_vocabulary(self, logits: Tensor, adapter: AdapterHandle | None) -> Tensor:
         """No request may emit a token that only another's adapter has."""

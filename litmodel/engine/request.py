@@ -151,6 +151,7 @@ class Sequence:
     state_row: int | None = None  # its row of the recurrent layers' states, while it has pages
     hashes: list[bytes] = field(default_factory=list)  # of its full pages, for prefix caching
     salt: bytes = b""  # all that keys and values depend on besides the tokens
+    is_stale: bool = False  # the model has changed since some of its pages were written, so none may be shared
     paused: bool = False  # a beam that waits for its siblings
     priority: int = 0  # its place in the line: the lowest goes first
     guesses: list[int] = field(default_factory=list)  # a draft's, which this step runs after the tokens

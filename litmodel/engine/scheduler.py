@@ -94,11 +94,19 @@ class Scheduler:
         if self.states and sequence.state_row is not None:
             self.states.release(sequence.state_row)
         sequence.pages, sequence.hashes, sequence.n_cached, sequence.state_row = [], [], 0, None
+        sequence.is_stale = False
+
+    def reset_prefix_cache(self) -> None:
+        """Forget every cached page. Running sequences go on from their own, so what they add is not cached either."""
+        self.blocks.reset_prefix_cache()
+        for sequence in self.sequences:
+            sequence.is_stale = bool(sequence.pages)
 
     def fork(self, parent: Sequence, token: int) -> Sequence:
         """A sequence that continues `parent` and shares its pages and its state."""
         child = Sequence(parent.request, [*parent.tokens, token], parent.n_cached, salt=parent.salt)
         child.pages, child.hashes = [self.blocks.share(page) for page in parent.pages], list(parent.hashes)
+        child.is_stale = parent.is_stale
         if self.states and parent.state_row is not None:
             child.state_row = self.states.share(parent.state_row)
         return child
@@ -177,7 +185,7 @@ class Scheduler:
         return True
 
     def _cache_full_pages(self, sequence: Sequence, n_tokens: int) -> None:
-        if self.states:  # a recurrent model has no prefix caching
+        if self.states or sequence.is_stale:  # a recurrent model has no prefix caching
             return
         for page in sequence.pages[len(sequence.hashes) : n_tokens // PAGE_SIZE]:
             sequence.hashes.append(self._next_hash(sequence))

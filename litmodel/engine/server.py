@@ -13,6 +13,7 @@ from litmodel.engine.inputs import Prompt
 from litmodel.engine.request import Completion, RequestState
 from litmodel.engine.staleness import ChangeDetector
 from litmodel.errors import LitModelError
+from litmodel.model import GPT
 
 if TYPE_CHECKING:
     from litmodel.api import LLM
@@ -116,6 +117,8 @@ class ModelServer:
 
         `callback(request)` is called once, when it is done. It runs on the server's thread, so it must not wait.
         """
+        if callback is not None and not callable(callback):
+            raise LitModelError(f"callback must be a function, not {callback!r:.80}.")
 
         def when_done(request: Request) -> None:
             if callback and request.done():
@@ -142,6 +145,7 @@ class EngineThread:
         self.frontend = frontend
         self._changes = ChangeDetector(frontend.model) if model_may_change else None
         self.engine = Engine(frontend.model, frontend.loras, frontend.max_seq_length, **sizes)
+        self._made_for = _identity(frontend.model)
         self._inbox: SimpleQueue[tuple[str, Any]] = SimpleQueue()  # a command and its argument
         self._requests: dict[RequestState, Request] = {}
         self._closing, self._closed = threading.Lock(), False
@@ -150,6 +154,8 @@ class EngineThread:
 
     def submit(self, state: RequestState, on_progress: Callback | None = None) -> Request:
         """`on_progress` is called, on the engine's thread, after each step that the request was in and at its end."""
+        if _identity(self.frontend.model) != self._made_for:
+            raise LitModelError("The model has been replaced, cast or moved. Close this ModelServer, and make another.")
         self.engine.check(state)
         request = Request(self, state, on_progress)
         with self._closing:
@@ -220,3 +226,8 @@ class EngineThread:
         for state in self._requests:
             state.error = RuntimeError(f"The engine stopped: {error!r}")
         self._notify(list(self._requests))
+
+
+def _identity(model: GPT) -> object:
+    """What an engine's cache is made for, and so cannot change while it runs."""
+    return model, model.dtype, model.device

@@ -60,7 +60,11 @@ class Draft:
         # Where LongRoPE changes its angles, the cache is made anew, so no guess may reach across.
         if config.rotates_as_long(len(tokens)) != config.rotates_as_long(len(tokens) + count):
             return []
-        return list(takewhile(lambda token: 0 <= token < config.vocab_size, self.propose(tokens, count, params)))
+        try:
+            guesses = self.propose(tokens, count, params)
+        except LitModelError as error:
+            raise LitModelError(f"The draft failed, so leave it out or choose another. {error}") from error
+        return list(takewhile(lambda token: 0 <= token < config.vocab_size, guesses))
 
     def record(self, n_guessed: int, n_accepted: int) -> None:
         """Count one step's result, and adapt to it."""

@@ -1,11 +1,15 @@
 """Has a model changed since it last ran? Its cached prefixes, or its graphs, would then be another model's."""
 
+import zlib
+
 import torch
 from torch import Tensor, nn
 
 from litmodel.kernels import source
 from litmodel.kernels.backends import SHORTCUTS
 from litmodel.model import GPT
+
+_GRID_WIDTH = 1024
 
 
 def structure(model: GPT) -> object:
@@ -30,7 +34,7 @@ class ChangeDetector:
         self._checksum: object = None
 
     def has_changed(self, *, was_idle: bool) -> bool:
-        """Ask when requests arrive. To read every weight costs a decode step, so it is done only after a pause."""
+        """Ask when requests arrive. A checksum costs a decode step or two, so it is made only after a pause."""
         before = self._structure, self._checksum
         tensors = _tensors(self._model)
         versions = [each.is_inference() or each._version for each in tensors]  # it counts changes in place
@@ -60,4 +64,9 @@ def _address(tensor: Tensor) -> int | None:
 
 def _checksum(tensor: Tensor) -> int:
     data = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    return int((data.view(torch.int64) if len(data) % 8 == 0 and data.storage_offset() % 8 == 0 else data).sum())
+    words = data.view(torch.int64) if len(data) % 8 == 0 and data.storage_offset() % 8 == 0 else data
+    # One sum would miss values that only change places. In a grid, one that moves changes its row or its column.
+    n_in_grid = len(words) - len(words) % _GRID_WIDTH
+    grid = words[:n_in_grid].view(-1, _GRID_WIDTH)
+    sums = torch.cat([grid.sum(dim=0), grid.sum(dim=1), words[n_in_grid:].long()])
+    return zlib.crc32(sums.cpu().numpy().tobytes())

@@ -1,14 +1,17 @@
 """A recording outlives its call, and is never that of a model which has changed."""
 
+import copy
 import gc
+import threading
 import weakref
 from dataclasses import replace
 
 import pytest
+import torch
 import torch.nn.functional as F
-from tiny import tiny_gpt
+from tiny import load, tiny_gpt
 
-from litmodel import LLM, ModelServer, SamplingParams, model
+from litmodel import LLM, LitModelError, ModelServer, SamplingParams, model
 from litmodel.engine import caches, runner
 from litmodel.engine.frontend import frontend_of
 from litmodel.engine.graphs import GraphRunner
@@ -82,6 +85,66 @@ def test_a_server_drops_the_graphs_of_a_model_that_has_changed(recordings):
         out = server.submit([1], seed=0, **OPTIONS).result()
     assert_is_right(out, llm, [1], seed=0)
     assert len(recordings) == 2
+
+
+def test_a_request_that_began_on_the_old_weights_shares_no_pages():
+    llm, prompt = LLM(tiny_gpt("auto", block_size=128)), [*range(20)]
+    has_changed, later = threading.Event(), []
+
+    def change_the_model(tokens, logits):
+        if len(tokens) == 22:
+            with torch.inference_mode(False), torch.no_grad():
+                llm.model.blocks[0].attn.qkv.weight.mul_(2)
+            server.submit(prompt, max_new_tokens=1)  # the server now looks, and caches the first page anew
+        if len(tokens) == 50:
+            later.append((list(tokens), server.submit(list(tokens), seed=0, **OPTIONS)))
+            has_changed.set()
+        return logits
+
+    with ModelServer(llm) as server:
+        server.submit(prompt, max_new_tokens=40, logits_processor=change_the_model)
+        assert has_changed.wait(20)
+    ((tokens, request),) = later
+    assert request.result().logprobs == pytest.approx(llm.generate(tokens, seed=0, **OPTIONS).logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_server_sees_weights_that_only_change_places(axis):
+    llm, prompt = LLM(tiny_gpt("auto")), [*range(40)]
+    with ModelServer(llm) as server:
+        server.submit(prompt, **OPTIONS).result()
+        weight = llm.model.wte.weight.data
+        weight.copy_(weight.roll(2, dims=axis))
+        out = server.submit(prompt, seed=0, **OPTIONS).result()
+    assert_is_right(out, llm, prompt, seed=0)
+
+
+@pytest.mark.parametrize("change", [lambda llm: llm.model.double(), lambda llm: setattr(llm, "model", tiny_gpt())])
+def test_a_server_refuses_a_model_that_its_cache_was_not_made_for(change):
+    llm = LLM(tiny_gpt())
+    with ModelServer(llm) as server, pytest.raises(LitModelError, match="replaced, cast or moved"):
+        change(llm)
+        server.submit([1], **OPTIONS)
+
+
+def test_adapters_follow_a_copy_of_the_model_and_are_added_again_to_another(llm, llama, adapters):
+    options = {"adapter_name": "wide", "seed": 0, **OPTIONS}
+    expected = llm.generate([1, 2], **options)
+    llm.model = copy.deepcopy(llm.model)
+    assert llm.generate([1, 2], **options) == expected
+    with pytest.warns(UserWarning, match="lacks the adapters small, wide"):
+        llm.model = load(llama).model
+    assert llm.adapter_names == []
+    llm.add_adapter("wide", adapters["wide"][0])
+    assert llm.generate([1, 2], **options).logprobs == pytest.approx(expected.logprobs, abs=1e-5)
+
+
+def test_a_new_model_brings_its_own_vocabulary_and_context():
+    llm = LLM(tiny_gpt(vocab_size=20, block_size=64))
+    llm.model = tiny_gpt(vocab_size=90, block_size=32)
+    options = {"presence_penalty": 1.0, "seed": 0, **OPTIONS}
+    assert llm.generate_batch([[80]], **options)[0].tokens == llm.generate([80], **options).tokens
+    assert llm.max_seq_length == 32
 
 
 def test_loops_that_run_at_once_do_not_share_a_cache():

@@ -2,6 +2,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from tiny import load
 
 from litmodel import LitModelError, ModelServer
 
@@ -14,6 +16,41 @@ def gate(llm):
     semaphore = threading.Semaphore(0)
     llm.model.register_forward_pre_hook(lambda *_: semaphore.acquire(timeout=20) and None)
     return semaphore
+
+
+def test_a_logits_processor_may_call_the_model(llm):
+    def contrast(tokens, logits):
+        return logits - 0.5 * llm.logits([tokens], adapter_name="small")[0, -1]
+
+    options = {"logits_processor": contrast, "max_new_tokens": 5}
+    with ModelServer(llm) as server:
+        assert server.submit([1, 2], **options).result(20).tokens == llm.generate([1, 2], **options).tokens
+
+
+def test_logprobs_keep_their_dropout_while_requests_run(llama):
+    llm = load(llama)
+    llm.add_lora(lora_dropout=0.5)
+    for name, parameter in llm.model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter)
+    without_dropout = llm.logprobs([[*range(9)]])[0]
+    llm.model.train()
+    with ModelServer(llm) as server:
+        server.submit([1], **LONG)
+        found = [llm.logprobs([[*range(9)]])[0] for _ in range(20)]
+    assert not any(torch.allclose(each, without_dropout, atol=1e-4) for each in found)
+
+
+def test_arguments_of_the_wrong_kind_are_named(llm, llama):
+    with pytest.raises(LitModelError, match="An LLM is needed"):
+        ModelServer("a/name")
+    with ModelServer(llm) as server, pytest.raises(LitModelError, match="callback must be a function"):
+        server.submit("Hi", callback=3)
+    with pytest.raises(LitModelError, match="takes a list of prompts"):
+        llm.generate_batch({"role": "user", "content": "Hi"})
+    for name in ("draft", "adapter"):
+        with pytest.raises(LitModelError, match="named by its folder or its Hub id"):
+            load(llama, **{name: llm})
 
 
 def test_results_streams_and_callbacks_from_many_threads(llm):

@@ -138,3 +138,16 @@ def test_a_draft_with_another_vocabulary_is_refused(llama, tmp_path):
     (other / "tokenizer.json").write_text((other / "tokenizer.json").read_text().replace('"a":', '"ab":'))
     with pytest.raises(LitModelError, match="another vocabulary"):
         load(llama, draft=other)
+
+
+def test_a_small_batch_guesses_however_many_requests_wait(models):
+    frontend = frontend_of(models["ngram"])
+    requests = [frontend.make_request([64] * 9, {"regex": "a{12}"}) for _ in range(9)]
+    assert all(request.draft.n_guessed > 0 for request in frontend.run_batch(requests, max_batch_size=3))
+
+
+def test_a_damaged_draft_is_named_as_the_cause(llama, folders):
+    llm = load(llama, draft=folders / "draft")
+    frontend_of(llm).draft.ln_f.weight.fill_(torch.nan)
+    with pytest.raises(LitModelError, match=r"The draft failed.*not finite"):
+        llm.generate([1, 2], max_new_tokens=9, ignore_eos=True)
