@@ -15,7 +15,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -166,7 +165,7 @@ class GPT(nn.Module):
         if self.wpe is not None:
             x = x + self.wpe(batch.input_pos, batch).to(self.dtype)
         if self.layer_inputs is not None:
-            batch.carried["layer_inputs"] = self.layer_inputs(ids, x, batch)
+            batch.carried.layer_inputs = self.layer_inputs(ids, x, batch)
         for block in self.blocks:
             x = block(x, batch)
         return x
@@ -565,7 +564,7 @@ class Batch:
     tokens_each: int | None = None  # T, unless the batch is ragged
     inputs_embeds: Tensor | None = None  # (N, n_embd)
     state_rows: Tensor | None = None  # (S,)
-    carried: dict[str, Any] = field(default_factory=dict)  # what a layer leaves for later ones, if anything
+    carried: layers.Carried = field(default_factory=layers.Carried)  # what a layer leaves for later ones, if anything
 
     @staticmethod
     def gather(
@@ -599,6 +598,7 @@ class Batch:
             adapter_ids=None if adapter_ids is None else adapter_ids.expand(idx.shape).contiguous().view(-1),
             decoding=decoding,
             kernels=kernels,
+            carried=layers.Carried(),  # torch.compile cannot follow the field's default
         )
 
     @property

@@ -195,13 +195,35 @@ def test_a_setting_changes_the_logits_or_is_refused_by_name(kind):
         assert not torch.allclose(changed(idx), plain(idx), atol=1e-4), name
 
 
-def test_a_gate_with_no_shared_expert_is_refused():
-    with pytest.raises(LitModelError, match="shared_expert_size"):
-        tiny_gpt(n_expert=4, shared_expert_gate=True)
+WINDOWED_GEMMA4 = {"block": "gemma4", "head_size": 16, "sliding_window": 3, "sliding_layers": [0]}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"n_expert": 4, "shared_expert_gate": True}, "shared_expert_size"),
+        ({"n_expert": 4, "swiglu_limit": 7.0, "gated_mlp": False}, "gated_mlp"),
+        ({"block": "gemma4", "n_kv_shared_layers": 2}, "n_kv_shared_layers"),
+        (WINDOWED_GEMMA4 | {"n_kv_shared_layers": 1}, "n_kv_shared_layers"),
+        (WINDOWED_GEMMA4 | {"local_head_size": 4}, "rope_local_base"),
+        (WINDOWED_GEMMA4 | {"local_head_size": 32, "rope_local_base": 100.0}, "local_head_size"),
+    ],
+)
+def test_settings_that_do_not_go_together_are_refused(settings, cause):
+    with pytest.raises(LitModelError, match=cause):
+        tiny_gpt(**settings)
+
+
+def test_groups_of_one_expert_choose_as_no_groups_do():
+    settings, idx = {"n_expert": 4, "router": "sigmoid"}, tokens(1, 9)
+    grouped = tiny_gpt(**settings, n_expert_groups=4, n_expert_groups_per_token=2)
+    plain = tiny_gpt(**settings)
+    plain.load_state_dict(grouped.state_dict())
+    assert_close(grouped(idx), plain(idx))
 
 
 def test_gemma4_scales_each_layer_by_its_own_head_size():
-    model = tiny_gpt(block="gemma4", head_size=16, local_head_size=4, sliding_window=3, sliding_layers=[0])
+    model = tiny_gpt(**WINDOWED_GEMMA4, local_head_size=4, rope_local_base=100.0)
     assert [block.attn.scale for block in model.blocks] == [0.5, 0.25]
 
 

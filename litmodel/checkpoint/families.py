@@ -399,6 +399,11 @@ def _qwen3_next(hf: Settings) -> Values:
     return _qwen3_5(hf) | _qwen_experts(hf) | shared
 
 
+def _qwen3_5_moe(hf: Settings) -> Values:
+    """It has experts in every layer, and always renormalises their weights, whatever its file says."""
+    return _qwen3_next(hf | {"decoder_sparse_step": 1, "mlp_only_layers": (), "norm_topk_prob": True})
+
+
 def _lfm2(hf: Settings) -> Values:
     size: int = hf.get("block_ff_dim") or hf["intermediate_size"]
     if hf["block_auto_adjust_ff_dim"]:  # two thirds, since a gated MLP has three matrices and not two
@@ -829,7 +834,7 @@ FAMILIES = {
         unused=_extra_layers,
     ),
     "qwen3_5_moe_text": Family(
-        read=_qwen3_next,
+        read=_qwen3_5_moe,
         defaults=_defaults(248320, 32768, 40, 2048, 16, 0, num_key_value_heads=2, **_DELTA_DEFAULTS)
         | _DELTA_EXPERTS
         | {"num_experts": 256, "num_experts_per_tok": 8},

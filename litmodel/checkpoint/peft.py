@@ -346,7 +346,13 @@ def write_peft(model: lora.GPT, base: "Checkpoint", whole: list[str], folder: Pa
         raise LitModelError("PEFT's format cannot hold LoRA on a trained head alone. Adapt another layer too.")
     # A layer that is fused in the checkpoint holds several of our rank-r changes; its alpha grows to keep the scale.
     fused = {name: rank for name, rank in (targets | parameters).items() if rank != config.lora_r}
-    growth = math.sqrt if config.lora_rslora else float
+    rslora, alpha = config.lora_rslora, config.lora_alpha
+    adapts_experts = config.n_expert > 0 and config.lora_mlp
+    if rslora and adapts_experts and not stacked:
+        # PEFT fuses each expert's gate and up as it loads, and doubles both r and alpha. That keeps the scale only of
+        # plain LoRA, so the same scale is written in its terms.
+        rslora, alpha = False, alpha * math.sqrt(config.lora_r)
+    growth = math.sqrt if rslora else float
     settings: Settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -354,14 +360,12 @@ def write_peft(model: lora.GPT, base: "Checkpoint", whole: list[str], folder: Pa
         "revision": base.revision,
         "inference_mode": True,
         "r": config.lora_r,
-        "lora_alpha": config.lora_alpha,
-        "lora_dropout": 0.0
-        if config.n_expert and config.lora_mlp
-        else config.lora_dropout,  # PEFT has none for experts
-        "use_rslora": config.lora_rslora,
+        "lora_alpha": alpha,
+        "lora_dropout": 0.0 if adapts_experts else config.lora_dropout,  # PEFT has none for experts
+        "use_rslora": rslora,
         "target_modules": list(targets),
         "rank_pattern": fused,
-        "alpha_pattern": {name: config.lora_alpha * growth(rank / config.lora_r) for name, rank in fused.items()},
+        "alpha_pattern": {name: alpha * growth(rank / config.lora_r) for name, rank in fused.items()},
         "fan_in_fan_out": base.family.transposed,
         "bias": "none",
         "modules_to_save": [name.rpartition(".")[2] for name in saved] or None,
@@ -401,12 +405,18 @@ def _target_names(ranks: dict[str, int]) -> dict[str, int]:
 
     PEFT matches the end of a path. The last word will do, unless a module that is adapted otherwise shares it.
     """
-    ranks_by_word = defaultdict(set)
+
+    def endings(name: str) -> tuple[str, ...]:
+        """Its last word, its path within its block, and that path with the block's number."""
+        return name.rpartition(".")[2], re.sub(r"^.*?\.\d+\.", "", name), re.sub(r"^.*?\.(?=\d+\.)", "", name)
+
+    ranks_by_ending = defaultdict(set)
     for name, rank in ranks.items():
-        ranks_by_word[name.rpartition(".")[2]].add(rank)
+        for ending in endings(name):
+            ranks_by_ending[ending].add(rank)
     targets = {}
     for name, rank in ranks.items():
-        last_word, within_block = name.rpartition(".")[2], re.sub(r"^.*?\.\d+\.", "", name)
         if rank:
-            targets[last_word if len(ranks_by_word[last_word]) == 1 else within_block] = rank
+            shortest = next((each for each in endings(name) if len(ranks_by_ending[each]) == 1), name)
+            targets[shortest] = rank
     return targets

@@ -94,7 +94,10 @@ def read_format(quantization_config: Mapping[str, Any]) -> Format:
         raise _unsupported("quant_method", method, "'fp8', 'mxfp4', 'awq' or 'gptq'")
 
     setting("pack_dtype", "int32")
-    setting("dynamic", None, {})  # other settings for some layers
+    # Other settings for some layers. A rule that starts with "-:" leaves them unquantised, which their tensors show.
+    dynamic = quantization_config.get("dynamic") or {}
+    if not isinstance(dynamic, Mapping) or any(own and not rule.startswith("-:") for rule, own in dynamic.items()):
+        raise _unsupported("dynamic", dynamic, "rules that leave layers unquantised")
     setting("rotation", None)  # a Hadamard transform of some layers' inputs
     setting("adapter", None)  # a low-rank correction, in a file of its own
     if method == "awq":

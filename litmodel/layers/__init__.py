@@ -18,7 +18,7 @@ from litmodel.config import Config
 from litmodel.errors import LitModelError
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
 
     from litmodel.model import GPT, Attention, Block
 
@@ -30,6 +30,15 @@ _GEMMA4_SETTINGS = (
     "kv_shared_mlp_size",
     "layer_input_size",
 )
+
+
+class Carried:
+    """What layers hand on within one forward pass. FSDP would give each block its own copy of a dict or a dataclass."""
+
+    layer_inputs: "Tensor"  # (N, n_layer, layer_input_size)
+
+    def __init__(self) -> None:
+        self.kv: dict[str, tuple[Tensor, Tensor]] = {}  # the newest keys and values, by kind of layer
 
 
 def attention_class(config: Config, layer: int) -> "type[Attention] | None":

@@ -25,6 +25,8 @@ class MixtureOfExperts(nn.Module):
         self.router = gpt.make_linear(config.n_embd, {"router": config.n_expert}, config.router_bias)
         if config.router == "sigmoid":  # pretraining set this to keep the experts equally busy. It has no gradient
             self.router.register_buffer("e_score_correction_bias", torch.zeros(config.n_expert))
+        if config.swiglu_limit is not None and not config.gated_mlp:
+            raise LitModelError("swiglu_limit clamps a gated MLP, so it needs gated_mlp.")
         expert = MLP if config.swiglu_limit is None else ClampedMLP
         self.experts = nn.ModuleList(expert(gpt, config.expert_size) for _ in range(config.n_expert))
         if config.shared_expert_size:
@@ -65,7 +67,7 @@ class MixtureOfExperts(nn.Module):
         """In pretraining each group of experts was on a machine of its own, and a token could visit only a few."""
         by_group = ranking.unflatten(1, (self.config.n_expert_groups, -1))
         n_counted = 2 if self.config.router == "sigmoid" else 1  # a group is as good as its best one or two experts
-        group_scores = by_group.topk(n_counted).values.sum(dim=-1)
+        group_scores = by_group.topk(min(n_counted, by_group.size(2))).values.sum(dim=-1)
         best = group_scores.topk(self.config.n_expert_groups_per_token).indices
         is_best = torch.zeros_like(group_scores, dtype=torch.bool).scatter(1, best, True)
         return by_group.masked_fill(~is_best[..., None], -math.inf).flatten(1)

@@ -26,8 +26,7 @@ class Block(model.Block):
     def __init__(self, gpt: GPT, layer: int) -> None:
         super().__init__(gpt, layer)
         config, self.layer = gpt.config, layer
-        refuse_settings(config, "Gemma 4's block", "residual_scale", "parallel_residual", "shared_expert_size")
-        refuse_settings(config, "Gemma 4's block", "query_growth", "attention_gate", "kv_latent_size", "recurrent")
+        _check_settings(config, layer)
         self.register_buffer("layer_scalar", torch.ones(1))
         if config.has_experts(layer):
             self.moe = Experts(gpt)
@@ -47,7 +46,7 @@ class Block(model.Block):
         x = x + self.post_norm_2(y, batch)
         if config.layer_input_size:
             gate = ACTIVATIONS[config.activation](self.input_gate(x, batch))
-            own_input = batch.carried["layer_inputs"][:, self.layer].to(x.device)
+            own_input = batch.carried.layer_inputs[:, self.layer].to(x.device)
             x = x + self.input_norm(self.input_proj(gate * own_input, batch), batch)
         return x * self.layer_scalar.to(x.dtype)
 
@@ -63,8 +62,6 @@ class Attention(model.Attention):
     def __init__(self, gpt: GPT, layer: int) -> None:
         super().__init__(gpt, layer)
         self.config = config = _layer_config(gpt.config, layer)
-        if config.qk_norm == "all":
-            raise LitModelError('Gemma 4\'s block normalises each head alone, and does not support qk_norm="all".')
         self.scale = config.attention_scale or config.head_size**-0.5
         q_size, kv_size = config.n_head * config.head_size, config.n_query_groups * config.head_size
         parts = {"query": q_size, "key": kv_size, "value": kv_size}
@@ -85,19 +82,19 @@ class Attention(model.Attention):
             model.Attention.extend_cache(cache, _layer_config(config, layer), layer, blank, n_states)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        config, kind = self.config, "local_kv" if self.window else "global_kv"
+        config, kind = self.config, "local" if self.window else "global"
         heads = self.qkv(x, batch).view(x.size(0), -1, config.head_size)
         q, rope = self.q_norm(heads[:, : config.n_head], batch), self._angles(batch)
         if _shares_kv(config, self.layer):
             q = q if rope is None else apply_rope(q, *rope, config.rope_interleaved).to(q.dtype)
-            k, v = (each.to(x.device) for each in batch.carried[kind])
+            k, v = (each.to(x.device) for each in batch.carried.kv[kind])
         else:
             k = heads[:, config.n_head : config.n_head + config.n_query_groups]
             v = heads[:, -config.n_query_groups :]  # with no value projection, these are the same heads as k
             k, v = self.k_norm(k, batch), unweighted_norm(v, config)
             q, k, v = rotate_and_cache(q, k, v, rope, config.rope_interleaved, self.layer, batch)
             if config.n_kv_shared_layers:
-                batch.carried[kind] = k, v
+                batch.carried.kv[kind] = k, v
         return self.proj(self.attend(q, k, v, batch).flatten(1), batch)
 
 
@@ -140,6 +137,21 @@ class LayerInputs(nn.Module):
 
 def unweighted_norm(x: Tensor, config: Config) -> Tensor:
     return F.rms_norm(x.float(), x.shape[-1:], eps=config.norm_eps).to(x.dtype)
+
+
+def _check_settings(config: Config, layer: int) -> None:
+    refuse_settings(config, "Gemma 4's block", "residual_scale", "parallel_residual", "shared_expert_size")
+    refuse_settings(config, "Gemma 4's block", "query_growth", "attention_gate", "kv_latent_size", "recurrent")
+    if config.qk_norm == "all":
+        raise LitModelError("Gemma 4's block normalises each head alone, and does not support qk_norm='all'.")
+    windows_of_makers = {config.window(each) for each in range(config.n_layer - config.n_kv_shared_layers)}
+    if config.window(layer) not in windows_of_makers:
+        raise LitModelError(f"n_kv_shared_layers leaves layer {layer} no earlier one of its kind to read keys from.")
+    if config.window(layer) and config.rotates(layer) and config.local_rope_size != config.rope_size:
+        if config.local_rope_size > config.rope_size:
+            raise LitModelError(f"local_head_size cannot be above the {config.rope_size} channels that RoPE rotates.")
+        if not config.rope_local_base:
+            raise LitModelError("local_head_size needs rope_local_base, as narrower heads have their own angles.")
 
 
 def _shares_kv(config: Config, layer: int) -> bool:

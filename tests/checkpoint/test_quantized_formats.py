@@ -171,6 +171,12 @@ def test_inputs_are_reordered_only_where_they_must_be():
     assert isinstance(read(ACT_ORDER), ActOrder) and not isinstance(read("gptqmodel v1"), ActOrder)
 
 
+def test_rules_that_only_leave_layers_unquantised_are_taken():
+    plain = {"quant_method": "gptq"}
+    found = read_format(plain | {"dynamic": {"-:.*attn.*": {}, "+:.*mlp.*": {}}})
+    assert (type(found), vars(found)) == (type(read_format(plain)), vars(read_format(plain)))
+
+
 def test_which_layers_are_quantised():
     names = {"a.weight", "a.weight_scale_inv", "b.weight"}
     assert [read_format({"quant_method": "fp8"}).stores(layer, names) for layer in "ab"] == [True, False]

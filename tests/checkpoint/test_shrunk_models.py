@@ -113,6 +113,22 @@ def test_random_lora_is_the_same_in_peft_unmerged_and_in_a_shared_batch(name, sa
         assert completion.logprobs == pytest.approx(load(source).generate(prompt, **options).logprobs, abs=1e-4)
 
 
+@pytest.mark.parametrize("name", ["DeepSeek-V3", "Qwen3-Next-80B-A3B", "gpt-oss-20b"])
+def test_rslora_on_experts_has_the_same_scale_in_peft(name, saved, tmp_path):
+    base, out = saved(name), tmp_path / "out"
+    model = finetune(base, out, "lora", {"lora_r": 3, "lora_alpha": 2, "lora_rslora": True})
+    theirs = peft.PeftModel.from_pretrained(whole_oracle(base), out)
+    assert_same_logits(model, theirs)
+    assert_same_logits(load(out, trainable=True).model, theirs)
+
+
+def test_qwen3_5_has_renormalised_experts_in_every_layer_whatever_its_file_says(tmp_path):
+    folder = save_shrunk("Qwen3.6-35B-A3B", tmp_path)
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_json(folder / "config.json", text_config=text | {"norm_topk_prob": False, "mlp_only_layers": [0]})
+    assert_same_logits(load(folder).model, whole_oracle(folder))
+
+
 @every_model
 def test_an_adapter_that_peft_made(name, saved, tmp_path):
     model = whole_oracle(saved(name))

@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from tiny import DEVICE, SIZES, assert_same_logits, edit_json, oracle, randomise, tiny_config, tokens
+from tiny import DEVICE, SIZES, assert_same_logits, edit_json, oracle, randomise, save_tokenizer, tiny_config, tokens
+from tiny_adapters import assert_reloads, finetune
 
 from litmodel import GPT, LitModelError
 from litmodel.checkpoint.families import FAMILIES, read_config
@@ -66,6 +67,13 @@ def test_a_shape_written_by_hand_finds_its_family(changes, model_type, tmp_path)
 )
 def test_a_setting_that_transformers_would_ignore_is_not_given_to_it(model_type, changes):
     assert to_hf_config(replace(config_of(model_type), **changes))["model_type"] == "litmodel"
+
+
+def test_lora_reloads_where_a_layers_parts_differ_from_block_to_block(tmp_path):
+    config = tiny_config(block="gemma4", n_kv_shared_layers=1, vocab_size=300)
+    saved(config, to_hf_config(config), tmp_path)
+    save_tokenizer(tmp_path)
+    assert_reloads(finetune(tmp_path, tmp_path / "adapter", "lora"), tmp_path / "adapter")
 
 
 def test_a_shape_of_no_family_reloads_from_our_own_format(tmp_path):

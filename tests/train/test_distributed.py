@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from shrunk import save_shrunk
 from tiny import save_model
 
 from litmodel.cli import main
@@ -26,6 +27,7 @@ CASES = {
     "full": ["finetune_full", "--train.lr", 1e-3],
     "tokens": ["finetune_lora", "--add_tokens", '["ab", "it", "Say"]'],
     "qlora": ["finetune_lora", "--quantize", "int8"],
+    "shared-kv": ["finetune_lora", "--train.activation_checkpointing"],  # of Gemma 4, whose blocks pass tensors on
 }
 PAIRS = [(case, strategy) for case in CASES for strategy in ("ddp", "fsdp") if (case, strategy) != ("qlora", "fsdp")]
 EACH_IN_TURN = (
@@ -38,13 +40,15 @@ EACH_IN_TURN = (
 def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("distributed")
     save_model("llama", home / "model", tie_word_embeddings=True)
+    save_shrunk("gemma-4-E2B", home / "gemma")
     (home / "rows.json").write_text(json.dumps(ROWS))
     return home
 
 
 def command(home, case, out, *flags, steps=4):
     name, *own = CASES[case]
-    where = [home / "model", "--data", home / "rows.json", "--out_dir", home / out]
+    model = home / ("gemma" if case == "shared-kv" else "model")
+    where = [model, "--data", home / "rows.json", "--out_dir", home / out]
     return [str(word) for word in (name, *where, *BATCHES, "--train.max_steps", steps, *own, *flags)]
 
 
