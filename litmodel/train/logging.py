@@ -81,13 +81,13 @@ class Log:
         lengths = [len(ids) for ids, _ in batch]
         rate = sum(lengths) / self._seconds
         numbers = {name: value for name, value in metrics.items() if name != "sample"}
-        metrics = numbers | {"lr": lr, "tokens_per_second": rate}
+        logged = numbers | {"lr": lr, "tokens_per_second": rate}
         shown = "".join(f"{name} {value:.3f}  " for name, value in numbers.items() if "/" not in name)
         shown += f"{rate:,.0f} tok/s"
         if mfu := _utilisation(self._trainer, lengths, self._seconds):
-            metrics["mfu"] = mfu
+            logged["mfu"] = mfu
             shown += f"  MFU {mfu:.0%}"
-        self._write(step, metrics)
+        self._write(step, logged)
         self._bar.update(self._task, completed=step, description=shown)
         if step % math.ceil(self._steps / 20):
             return
