@@ -271,12 +271,17 @@ class Attention(nn.Module):
         config = self.config
         heads = self.qkv(x, batch).view(x.size(0), -1, config.head_size)
         q, k, v = heads.split_with_sizes([config.n_head, config.n_query_groups, config.n_query_groups], dim=1)
-        if config.qk_norm == "head":
+        q, k = self._qk_norm(q, k, batch)
+        return q, k, v
+
+    def _qk_norm(self, q: Tensor, k: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Some models normalise q and k, which keeps the scores from growing without bound."""
+        if self.config.qk_norm == "head":
             q, k = self.q_norm(q, batch), self.k_norm(k, batch)
-        elif config.qk_norm == "all":
+        elif self.config.qk_norm == "all":
             q = self.q_norm(q.flatten(1), batch).view_as(q)
             k = self.k_norm(k.flatten(1), batch).view_as(k)
-        return q, k, v
+        return q, k
 
     def _angles(self, batch: Batch) -> Rope | None:
         """The angles by which this layer rotates q and k, if it does."""

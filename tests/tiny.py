@@ -3,6 +3,7 @@
 import json
 from itertools import chain
 
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -128,3 +129,11 @@ def in_chunks(model, idx, sizes):
     cache = poisoned_cache(model, len(idx), idx.size(1) + 5)
     chunks = torch.arange(idx.size(1), device=idx.device).split(sizes)
     return torch.cat([model(idx[:, pos], pos, pos[-1] + 1, kv_cache=cache) for pos in chunks], dim=1)
+
+
+def assert_batched_equals_alone(llm):
+    prompts, options = [tokens(n).tolist() for n in (19, 1, 6)], {"max_new_tokens": 5, "ignore_eos": True}
+    for together, prompt in zip(llm.generate_batch(prompts, **options), prompts, strict=True):
+        alone = llm.generate(prompt, **options)
+        assert together.tokens == alone.tokens
+        assert together.logprobs == pytest.approx(alone.logprobs, abs=1e-4)

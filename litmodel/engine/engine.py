@@ -205,9 +205,9 @@ class Engine:
         """While the token that was just chosen is the next guess, the logits after it are ready, and give another."""
         for sequence, rows in logits.items():
             guesses, sequence.guesses, n_accepted = sequence.guesses, [], 0
-            while (
-                n_accepted < len(guesses) and not sequence.request.done and sequence.tokens[-1] == guesses[n_accepted]
-            ):
+            for guess in guesses:
+                if sequence.request.done or sequence.tokens[-1] != guess:
+                    break
                 sequence.n_cached += 1
                 self._sample([sequence], [rows[n_accepted]])
                 n_accepted += 1

@@ -185,7 +185,7 @@ class Scheduler:
         return True
 
     def _cache_full_pages(self, sequence: Sequence, n_tokens: int) -> None:
-        if self.states or sequence.is_stale:  # a recurrent model has no prefix caching
+        if self.states or sequence.is_stale:  # no other prompt could start from these pages
             return
         for page in sequence.pages[len(sequence.hashes) : n_tokens // PAGE_SIZE]:
             sequence.hashes.append(self._next_hash(sequence))

@@ -24,11 +24,7 @@ class GatedAttention(Attention):
         heads = self.qkv(x, batch).view(x.size(0), -1, config.head_size)
         q_and_gate, k, v = heads.split_with_sizes([2 * config.n_head, config.n_query_groups, config.n_query_groups], 1)
         q, gate = q_and_gate[:, 0::2], q_and_gate[:, 1::2]
-        if config.qk_norm == "head":
-            q, k = self.q_norm(q, batch), self.k_norm(k, batch)
-        elif config.qk_norm == "all":
-            q = self.q_norm(q.flatten(1), batch).view_as(q)
-            k = self.k_norm(k.flatten(1), batch).view_as(k)
+        q, k = self._qk_norm(q, k, batch)
         q, k, v = rotate_and_cache(q, k, v, self._angles(batch), config.rope_interleaved, self.layer, batch)
         y = self.attend(q, k, v, batch) * gate.sigmoid()
         return self.proj(y.flatten(1), batch)

@@ -7,7 +7,19 @@ import torch
 import transformers
 from safetensors.torch import save_file
 from shrunk import MODELS, real_settings
-from tiny import SIZES, VOCAB, assert_close, assert_same_logits, edit_json, in_chunks, load, oracle, save_model, tokens
+from tiny import (
+    SIZES,
+    VOCAB,
+    assert_batched_equals_alone,
+    assert_close,
+    assert_same_logits,
+    edit_json,
+    in_chunks,
+    load,
+    oracle,
+    save_model,
+    tokens,
+)
 
 from litmodel import LitModelError
 from litmodel.checkpoint.families import FAMILIES, read_config
@@ -34,12 +46,7 @@ def test_logits_agree_with_and_without_a_cache(model_type, kernels, unprobed, tm
 
 @pytest.mark.parametrize("model_type", SIZES)
 def test_batched_equals_alone(model_type, tmp_path):
-    llm = load(save_model(model_type, tmp_path), kernels="auto")
-    prompts, options = [tokens(n).tolist() for n in (19, 1, 6)], {"max_new_tokens": 4, "ignore_eos": True}
-    for together, prompt in zip(llm.generate_batch(prompts, **options), prompts, strict=True):
-        alone = llm.generate(prompt, **options)
-        assert together.tokens == alone.tokens
-        assert together.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
+    assert_batched_equals_alone(load(save_model(model_type, tmp_path), kernels="auto"))
 
 
 @pytest.mark.parametrize(

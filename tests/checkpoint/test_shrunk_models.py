@@ -11,7 +11,17 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from shrunk import CONFIGS, MODELS, real_settings, save_shrunk, whole_oracle
-from tiny import VOCAB, assert_close, assert_same_logits, edit_json, in_chunks, load, oracle, tokens
+from tiny import (
+    VOCAB,
+    assert_batched_equals_alone,
+    assert_close,
+    assert_same_logits,
+    edit_json,
+    in_chunks,
+    load,
+    oracle,
+    tokens,
+)
 from tiny_adapters import finetune, save_adapter
 from torch.utils.checkpoint import checkpoint
 
@@ -61,12 +71,7 @@ def test_both_spellings_of_the_config_are_one_model(name, saved):
 
 @every_model
 def test_batched_equals_alone(name, saved):
-    llm, prompts = load(saved(name), kernels="auto"), [tokens(n).tolist() for n in (19, 1, 6)]
-    options = {"max_new_tokens": 5, "ignore_eos": True}
-    for together, prompt in zip(llm.generate_batch(prompts, **options), prompts, strict=True):
-        alone = llm.generate(prompt, **options)
-        assert together.tokens == alone.tokens
-        assert together.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
+    assert_batched_equals_alone(load(saved(name), kernels="auto"))
 
 
 @every_model
