@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from litmodel import config, layers, model
+from litmodel import config, model
 from litmodel.errors import LitModelError
 
 
@@ -35,8 +35,8 @@ class Config(config.Config):
         if not 0 <= (start := self.adapter_start_layer) < self.n_layer:
             raise LitModelError(f"adapter_start_layer must be from 0 to {self.n_layer - 1}, not {start}.")
         for layer in range(start, self.n_layer):
-            if not self.recurs(layer) and (kind := layers.attention_class(self, layer)):
-                file = kind.__module__.rpartition(".")[2]
+            if not self.recurs(layer) and (kind := self.attention_class(layer)):
+                file = kind.partition(":")[0]
                 raise LitModelError(f"LLaMA-Adapter needs the usual attention, not that of layers/{file}.py. Use LoRA.")
 
 

@@ -12,26 +12,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from litmodel.attach import add_lora, lora_disabled
+from litmodel import lora, methods
 from litmodel.checkpoint.adapters import Adapter, open_model
 from litmodel.checkpoint.hub import check_not_swapped
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.save import save_model
 from litmodel.checkpoint.unmerged import load_unmerged
-from litmodel.config import Config
 from litmodel.devices import Devices, Placement, explain_out_of_memory, for_inference, pick_dtype
 from litmodel.engine.frontend import Frontend
 from litmodel.engine.inputs import CHAT_OPTIONS, InputProcessor, Prompt
 from litmodel.engine.request import Completion, RequestState
 from litmodel.engine.speculation import check_can_rewind
+from litmodel.engine.tracing import Trace, trace
 from litmodel.errors import LitModelError
-from litmodel.kernels.backends import backends_for
-from litmodel.kernels.dispatch import Kernels
 from litmodel.logprobs import pack
-from litmodel.model import GPT
+from litmodel.model import GPT, linear
+from litmodel.ops.backends import backends_for, use_kernels
 from litmodel.quantize import quantize_linear
 from litmodel.tokenizer import Tokenizer, open_chat_template
-from litmodel.tracing import Trace, trace
 
 AdapterNames = str | Sequence[str | None] | None
 
@@ -49,9 +47,9 @@ class LLM:
     """
 
     def __init__(self, model: GPT, tokenizer: Tokenizer | None = None) -> None:
-        self._frontend = Frontend(model, tokenizer)
+        self.frontend = Frontend(model, tokenizer)  # for the commands and the server; it may change in any release
         self._checkpoint: Checkpoint | None = None  # where its base came from
-        self._has_adapter = type(model.config) is not Config
+        self._has_adapter = any(isinstance(model, methods.module_of(each).GPT) for each in methods.SUMMARIES)
 
     @classmethod
     def load(
@@ -131,56 +129,56 @@ class LLM:
         llm._checkpoint, llm._has_adapter = checkpoint, adapter_files is not None
         llm.model.kernels = kernels
         llm.max_seq_length = max_seq_length or context
-        llm._frontend.base = None if adapter_files else checkpoint
-        llm._frontend.chat_template = template
-        llm._frontend.draft = "ngram" if draft == "ngram" else None
+        llm.frontend.base = None if adapter_files else checkpoint
+        llm.frontend.chat_template = template
+        llm.frontend.draft = "ngram" if draft == "ngram" else None
         if small:
             with explain_out_of_memory():
-                llm._frontend.draft = small.load(device, dtype, as_stored=as_stored).requires_grad_(False)
-            llm._frontend.draft.kernels = kernels
-        llm._frontend.processors[None] = InputProcessor(tokenizer, defaults, llm.model.config.vocab_size)
+                llm.frontend.draft = small.load(device, dtype, as_stored=as_stored).requires_grad_(False)
+            llm.frontend.draft.kernels = kernels
+        llm.frontend.processors[None] = InputProcessor(tokenizer, defaults, llm.model.config.vocab_size)
         for name, folder in (adapters or {}).items():
             llm.add_adapter(name, folder)
         return llm
 
     @property
     def model(self) -> GPT:
-        return self._frontend.model
+        return self.frontend.model
 
     @model.setter
     def model(self, model: GPT) -> None:
-        self._frontend.replace_model(model)
+        self.frontend.replace_model(model)
 
     @property
     def max_seq_length(self) -> int:
-        return self._frontend.max_seq_length
+        return self.frontend.max_seq_length
 
     @max_seq_length.setter
     def max_seq_length(self, length: int) -> None:
-        self._frontend.max_seq_length = length
+        self.frontend.max_seq_length = length
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return self._frontend.processor().require_tokenizer()
+        return self.frontend.processor().require_tokenizer()
 
     @property
     def adapter_names(self) -> list[str]:
-        return self._frontend.adapter_names
+        return self.frontend.adapter_names
 
     def add_adapter(self, name: str, source: str | Path) -> None:
         """Load a LoRA adapter, from a folder or a Hub id, for requests to choose by `name`. Requests may be running."""
-        self._frontend.add_adapter(name, source)
+        self.frontend.add_adapter(name, source)
 
     def remove_adapter(self, name: str) -> None:
         """Forget an adapter. Requests that already have it finish with it."""
-        self._frontend.remove_adapter(name)
+        self.frontend.remove_adapter(name)
 
     def generate(
         self, prompt: Prompt, *, adapter_name: str | None = None, raw: bool = False, **options: Any
     ) -> Completion:
         """Complete a prompt."""
-        request = self._frontend.make_request(prompt, options, raw=raw, adapter_name=adapter_name)
-        for _ in self._frontend.stream(request):
+        request = self.frontend.make_request(prompt, options, raw=raw, adapter_name=adapter_name)
+        for _ in self.frontend.stream(request):
             pass
         return request.completion
 
@@ -188,15 +186,15 @@ class LLM:
         self, prompt: Prompt, *, adapter_name: str | None = None, raw: bool = False, **options: Any
     ) -> Iterator[str]:
         """Complete a prompt in pieces of text, which join to what `generate` gives."""
-        request = self._frontend.make_request(prompt, options, raw=raw, adapter_name=adapter_name)
-        return (piece for piece in self._frontend.stream(request) if piece)
+        request = self.frontend.make_request(prompt, options, raw=raw, adapter_name=adapter_name)
+        return (piece for piece in self.frontend.stream(request) if piece)
 
     def stream_message(
         self, prompt: Prompt, *, adapter_name: str | None = None, **options: Any
     ) -> Iterator[dict[str, Any]]:
         """The reply in parts, each with some of `reasoning_content`, `content` and `tool_calls`. A call comes whole."""
-        request = self._frontend.make_request(prompt, options, adapter_name=adapter_name)
-        deltas = (request.deltas[number] for number, _ in enumerate(self._frontend.stream(request)))
+        request = self.frontend.make_request(prompt, options, adapter_name=adapter_name)
+        deltas = (request.deltas[number] for number, _ in enumerate(self.frontend.stream(request)))
         return (delta for delta in deltas if delta)
 
     def generate_batch(
@@ -221,12 +219,12 @@ class LLM:
         requests: list[RequestState] = []
         for number, (prompt, name) in enumerate(zip(prompts, _one_each(adapter_name, len(prompts)), strict=True)):
             try:
-                requests += self._frontend.make_requests(prompt, options, num_samples, raw=raw, adapter_name=name)
+                requests += self.frontend.make_requests(prompt, options, num_samples, raw=raw, adapter_name=name)
             except LitModelError as error:
                 raise LitModelError(f"prompts[{number}]: {error}") from error
         if num_samples > 1 and requests and requests[0].params.temperature == 0:
             warnings.warn("Decoding is greedy, so the samples will be alike. Set temperature above 0.", stacklevel=2)
-        for request in self._frontend.run_batch(requests, max_batch_size):
+        for request in self.frontend.run_batch(requests, max_batch_size):
             if request.error:
                 raise request.error
         return [request.completion for request in requests]
@@ -245,7 +243,7 @@ class LLM:
         adapter_ids: list[int] = []
         for processor, length in zip(processors, lengths, strict=True):
             adapter_ids += [processor.adapter.id if processor.adapter else 0] * length
-        device, loras = self.model.device, self._frontend.loras
+        device, loras = self.model.device, self.frontend.loras
         with loras.in_use(), explain_out_of_memory("Give fewer rows at a time."):
             flat = self.model(
                 torch.tensor([[token for row in rows for token in row]], device=device),
@@ -269,20 +267,20 @@ class LLM:
             return [torch.zeros(0, device=self.model.device) for _ in rows]
         packed = pack([(np.array(row), np.ones(len(row), bool)) for row in rows], self.model.device)
         # This waits for a ModelServer's step to end, as dropout is off during one.
-        with self._frontend.loras.in_use(), explain_out_of_memory("Give fewer rows at a time."):
+        with self.frontend.loras.in_use(), explain_out_of_memory("Give fewer rows at a time."):
             return list(packed.logprobs(self.model, temperature=temperature).split(packed.n_targets))
 
     def trace(self, prompt: Prompt, *, raw: bool = False, **chat_options: Any) -> Trace:
         """Look inside: the hidden states, the attention weights and the logit lens of every layer, for one prompt."""
         if unknown := chat_options.keys() - set(CHAT_OPTIONS):
             raise LitModelError(f"trace takes only the chat template's options, and {min(unknown)} is not one.")
-        tokens = self._frontend.make_request(prompt, chat_options, raw=raw).prompt
+        tokens = self.frontend.make_request(prompt, chat_options, raw=raw).prompt
         with explain_out_of_memory("Give a shorter prompt."), for_inference(self.model):
             return trace(self.model, tokens)
 
     def add_lora(self, **settings: Any) -> None:
         """Freeze the model, and give it a new LoRA adapter to train. The settings are the fields of `lora.Config`."""
-        if self._has_adapter or self._frontend.loras.version:
+        if self._has_adapter or self.frontend.loras.version:
             way_out = "To go on training one, load it with trainable=True. For a new one, load its base alone"
             raise LitModelError(f"This model already has an adapter. {way_out}.")
         was_trainable = any(parameter.requires_grad for parameter in self.model.parameters())
@@ -291,21 +289,23 @@ class LLM:
             raise LitModelError(
                 f"{changed[0]} has been changed, and an adapter would be saved without that. {way_out}."
             )
-        add_lora(self.model, settings)
-        self._has_adapter, self._frontend.base = True, None
+        methods.check_settings("lora", settings)
+        lora.add_lora(self.model, **settings)
+        methods.train_only_the_adapter(self.model)
+        self._has_adapter, self.frontend.base = True, None
 
     def adapter_disabled(self) -> AbstractContextManager[None]:
         """Within this `with` block, the model is its base: for a reference pass, or to compare."""
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad and not self.model.is_trainable(name):
                 raise LitModelError(f"{name} is trained whole, so the base's is gone. Load the base too.")
-        return lora_disabled(self.model)
+        return lora.disabled(self.model)
 
     def save(self, folder: str | Path) -> None:
         """Write to a new or empty folder, as finetuning does: the adapter if there is one, or else the whole model."""
         if self._checkpoint is None:
             raise LitModelError("Only a model from LLM.load can be saved, as the files take their form from its.")
-        processor = self._frontend.processor()
+        processor = self.frontend.processor()
         save_model(self.model, self._checkpoint, processor.tokenizer, processor.defaults, Path(folder))
 
     def _check_rows(self, rows: Any, adapter_name: AdapterNames) -> tuple[list[list[int]], list[InputProcessor]]:
@@ -313,7 +313,7 @@ class LLM:
             raise LitModelError("Give a list of at least one row of token ids.")
         if any(isinstance(row, str | int) for row in rows):
             raise LitModelError("Each row must be a list of token ids, as llm.tokenizer.encode gives.")
-        processors = [self._frontend.processor(name) for name in _one_each(adapter_name, len(rows))]
+        processors = [self.frontend.processor(name) for name in _one_each(adapter_name, len(rows))]
         rows = [processor.check_ids(row) for processor, row in zip(processors, rows, strict=True)]
         if (longest := max(map(len, rows))) > self.max_seq_length:
             raise LitModelError(f"A row has {longest} tokens, but the context holds {self.max_seq_length}.")
@@ -332,8 +332,10 @@ def _open_draft(source: str | Path, tokenizer: Tokenizer | None) -> Checkpoint |
 
 def _keeps_stored_dtype(weight_dtype: str | None, kernels: str, device: torch.device) -> bool:
     if weight_dtype == "auto":  # with no kernel for it, PyTorch would widen every weight at every step
-        x = torch.ones(1, 64, device=device)
-        return Kernels.choose(kernels, device).matmul(x, x.bfloat16(), None) is not None
+        x, n_before = torch.ones(1, 64, device=device), linear.calls["native"]
+        with use_kernels(kernels):
+            linear(x, x.bfloat16())
+        return linear.calls["native"] > n_before
     if weight_dtype not in (None, "checkpoint"):
         raise LitModelError(f"weight_dtype must be auto, checkpoint or null, not {weight_dtype!r}.")
     return weight_dtype == "checkpoint"

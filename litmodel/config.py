@@ -190,6 +190,45 @@ class Config:
     def has_experts(self, layer: int) -> bool:
         return self.n_expert > 0 and _among(layer, self.expert_layers)
 
+    def mlp_size(self, layer: int) -> int:
+        """A layer that has no keys or values to make may have a wider MLP instead."""
+        return (self.shares_kv(layer) and self.kv_shared_mlp_size) or self.intermediate_size
+
+    def shares_kv(self, layer: int) -> bool:
+        return layer >= self.n_layer - self.n_kv_shared_layers
+
+    # The classes in layers/ that take the place of model.py's own, as "file:Class". Most models have none.
+
+    def attention_class(self, layer: int) -> str | None:
+        if self.recurs(layer):
+            return "delta_net:GatedDeltaNet" if self.recurrent == "delta_net" else "short_conv:ShortConv"
+        if self.kv_latent_size:
+            return "latent_attention:LatentAttention"
+        if self.attention_gate:
+            return "gated_attention:GatedAttention"
+        return "gemma4:Attention" if self.block == "gemma4" else None
+
+    def mlp_class(self, layer: int) -> str | None:
+        return "experts:MixtureOfExperts" if self.has_experts(layer) and self.block == "usual" else None
+
+    @property
+    def block_class(self) -> str | None:
+        if self.block == "gemma4":
+            return "gemma4:Block"
+        self.refuse('Any block but "gemma4"', "local_head_size", "local_query_groups", "keys_as_values")
+        self.refuse('Any block but "gemma4"', "n_kv_shared_layers", "kv_shared_mlp_size", "layer_input_size")
+        return None
+
+    @property
+    def rope_class(self) -> str | None:
+        return "rope_scaling:ScaledRoPE" if self.rope_scaling or self.rope_magnitude != 1 else None
+
+    def refuse(self, layer_kind: str, *names: str) -> None:
+        """A layer calls this with the settings that it does not read, so that none is ignored in silence."""
+        for name in names:
+            if getattr(self, name) != getattr(Config, name):
+                raise LitModelError(f"{layer_kind} does not support {name}={getattr(self, name)!r}. Leave it out.")
+
     def rotates_as_long(self, length: int) -> bool:
         """Whether a sequence of this length takes LongRoPE's long factors, which change the angle of every position."""
         return self.rope_scaling == "longrope" and length > self.rope_original_block_size

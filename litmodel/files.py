@@ -6,10 +6,13 @@ import json
 import os
 import re
 import shutil
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TextIO
 
 from litmodel.errors import LitModelError
@@ -97,3 +100,18 @@ def new_folder(target: Path) -> Iterator[Path]:
         raise LitModelError(f"Cannot write {target}: {error}. Free some space, or give another --out_dir.") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def import_file(path: Path) -> ModuleType:
+    """Run a Python file that the user has named."""
+    if not path.is_file():
+        raise LitModelError(f"There is no file {path}.")
+    spec: Any = spec_from_file_location(f"_litmodel_user_{path.stem}", path)
+    sys.modules[spec.name] = module = module_from_spec(spec)
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # as a script can, it may import the files beside it
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise LitModelError(f"Running {path} raised {type(error).__name__}: {error}.") from error
+    return module

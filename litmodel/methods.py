@@ -3,7 +3,7 @@
 A line in SUMMARIES is all that a new one needs: it gets a `finetune_NAME` command, and its results save and reload.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, fields
 from importlib import import_module
 from types import ModuleType
@@ -13,6 +13,8 @@ from litmodel.config import Config
 from litmodel.errors import LitModelError
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from litmodel.model import GPT
 
 SUMMARIES = {
@@ -31,11 +33,15 @@ def module_of(method: str) -> ModuleType:
 
 def builder(method: str, settings: dict[str, Any]) -> Callable[[Config], "GPT"]:
     """What turns a base model's Config into the method's model, for `Checkpoint.load`."""
+    check_settings(method, settings)
     module = module_of(method)
-    known = own_fields(module.Config)
+    return lambda config: module.GPT(module.Config(**asdict(config) | settings))
+
+
+def check_settings(method: str, settings: dict[str, Any]) -> None:
+    known = own_fields(module_of(method).Config)
     if unknown := [name for name in settings if name not in known]:
         raise LitModelError(f"{method} has no setting {unknown[0]!r}. Its settings are: {', '.join(known)}.")
-    return lambda config: module.GPT(module.Config(**asdict(config) | settings))
 
 
 def settings_of(config: Config) -> dict[str, Any]:
@@ -55,3 +61,21 @@ def method_of(model: "GPT") -> str:
 def own_fields(config_class: type[Config]) -> list[str]:
     inherited = {field.name for field in fields(Config)}
     return [field.name for field in fields(config_class) if field.name not in inherited]
+
+
+def reset_adapters(modules: Iterable["nn.Module"]) -> None:
+    """Give an adapter's parameters their first values. No checkpoint of the base has any for them."""
+    for module in modules:
+        if reset_adapter := getattr(module, "reset_adapter", None):
+            reset_adapter()
+
+
+def train_only_the_adapter(model: "GPT", also_trained: Collection[str] = (), part: str = "") -> None:
+    """Freeze the base, but for the names in `also_trained`: all of it, or only the module named `part`."""
+    import torch  # only now, as in `module_of`
+
+    for name, parameter in model.get_submodule(part).named_parameters(prefix=part):
+        parameter.requires_grad = model.is_trainable(name) or name in also_trained
+        # In half precision, a small update would round to nothing.
+        if parameter.requires_grad and parameter.dtype != torch.float32:
+            parameter.data = parameter.data.float()

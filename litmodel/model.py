@@ -1,12 +1,14 @@
 """A decoder-only transformer: the whole forward pass, in reading order.
 
-    ids -> embedding -> [ norm -> attention -> add;  norm -> MLP -> add ] x n_layer -> norm -> head -> logits
+    ids -> embedding -> n_layer blocks -> norm -> head -> logits
+    a block:  norm -> attention -> add,  then  norm -> MLP -> add
 
-The maths is here in plain PyTorch. A branch on `batch.kernels` lets a fast operation stand in for the lines under
-it, and you can skip those branches. Edit the lines, hook a module or subclass one, and that operation steps aside.
+All the maths is here, in plain PyTorch. A kernel may stand in for a function that is marked `@op`,
+but only while it computes what these lines say. Edit them, hook a module or subclass one, and
+your version runs.
 
-Shapes: B rows of T tokens come in. Inside, they are one flat list of N = B * T tokens that belong to S sequences,
-so a rectangular batch and a ragged one run the same code.
+Shapes: B rows of T tokens come in. Inside, they are one flat list of N = B * T tokens that belong
+to S sequences, so a rectangular batch and a ragged one run the same code.
 """
 
 from __future__ import annotations
@@ -15,47 +17,162 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pkgutil import resolve_name
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from litmodel import layers
-from litmodel.config import Config, LitModelError
-from litmodel.kernels import spans
-from litmodel.kernels.dispatch import Kernels
-from litmodel.rope_scaling import scale_frequencies
+from litmodel import spans
+from litmodel.config import Config
+from litmodel.errors import LitModelError
+from litmodel.ops import checkpointed, op, with_own_kernels
 
 Rope = tuple[Tensor, Tensor]  # cos and sin of each token's angles, (N, 1, pairs) each
-Layer = Callable[[Tensor, "Batch"], Tensor]
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """The keys and values of past tokens, so that each is computed once.
+
+    `k[layer]` and `v[layer]` are (rows, n_query_groups, row_length, head_size). A row is a sequence
+    or, with a page table, one page of a sequence. Slots that were never written hold garbage, and
+    are never read.
+
+    A token's slot is its position. To evict tokens, override `room`, `slots` and `key_positions`.
+    """
+
+    k: list[Tensor]
+    v: list[Tensor]
+    # A recurrent layer keeps a state in place of keys and values.
+    states: dict[int, tuple[Tensor, ...]] = field(default_factory=dict, kw_only=True)
+
+    @property
+    def row_length(self) -> int:
+        return self.k[0].size(2)
+
+    def room(self, n_sequences: int, page_table: Tensor | None) -> int:
+        """The capacity: how many tokens each sequence of a batch can hold."""
+        if page_table is None and n_sequences > len(self.k[0]):
+            raise LitModelError(f"The batch has {n_sequences} sequences, but the cache has rows for {len(self.k[0])}.")
+        return self.row_length * (1 if page_table is None else page_table.size(1))
+
+    def slots(self, sequence: Tensor, input_pos: Tensor, page_table: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The row, and the offset in it, of each token."""
+        if page_table is None:
+            return sequence, input_pos
+        return page_table[sequence, input_pos // self.row_length], input_pos % self.row_length
+
+    def key_positions(self, sequence: int, length: int) -> Tensor:
+        """The position of the token in each filled slot, once there have been `length` tokens."""
+        return torch.arange(length)
+
+    def write(self, layer: int, slots: tuple[Tensor, ...], k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Store N tokens' k and v at their slots, and return the layer's whole buffers."""
+        rows, offsets = slots
+        self.k[layer][rows, :, offsets] = k.to(self.k[layer].dtype)
+        self.v[layer][rows, :, offsets] = v.to(self.v[layer].dtype)
+        return self.k[layer], self.v[layer]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """All that the layers need to know about one call.
+
+    `GPT.forward` makes it once, and hands it down. Other engines call this the attention metadata.
+    """
+
+    input_pos: Tensor  # (N,) each token's position in its sequence
+    input_pos_maxp1: Tensor  # (S,) each sequence's last position, plus one: its length so far
+    cu_seqlens: Tensor  # (S + 1,) sequence s is the tokens cu_seqlens[s]:cu_seqlens[s + 1]
+    sequence_ids: Tensor  # (N,) which sequence each token is in
+    rope: Rope
+    local_rope: Rope  # for layers with a window
+    kv_cache: KVCache | None
+    cache_slots: tuple[Tensor, ...]  # each token's row and offset in the cache, (N,) each
+    page_table: Tensor | None  # (S, pages)
+    adapter_ids: Tensor | None  # (N,)
+    decoding: bool  # every sequence adds one token to a cache
+    tokens_each: int | None = None  # T, unless the batch is ragged
+    inputs_embeds: Tensor | None = None  # (N, n_embd)
+    state_rows: Tensor | None = None  # (S,)
+    ids: Tensor | None = None  # (N,) the tokens, for a layer that looks them up again
+    extras: Any = field(default_factory=spans.Extras)  # what one layer leaves for later ones
+
+    @staticmethod
+    def gather(
+        gpt: GPT,
+        idx: Tensor | None,
+        input_pos: Tensor | None = None,
+        input_pos_maxp1: Tensor | None = None,
+        kv_cache: KVCache | None = None,
+        cu_seqlens: Tensor | None = None,
+        page_table: Tensor | None = None,
+        adapter_ids: Tensor | None = None,
+        rope_length: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        state_rows: Tensor | None = None,
+    ) -> Batch:
+        """Flatten the arguments of `GPT.forward`, and fill in the rest. On a GPU it never syncs."""
+        tokens = spans.tokens_of(idx, inputs_embeds, gpt.config.n_embd)  # (B, T)
+        where = spans.locate(tokens, input_pos, input_pos_maxp1, cu_seqlens)
+        capacity = kv_cache.room(len(where.input_pos_maxp1), page_table) if kv_cache else math.inf
+        spans.check_positions(where.input_pos, min(gpt.config.block_size, capacity))
+        rope = gpt.rope(where, rope_length, gpt.dtype)
+        return Batch(
+            **where._asdict(),
+            rope=rope,
+            local_rope=gpt.local_rope(where, rope_length, gpt.dtype) if gpt.local_rope else rope,
+            kv_cache=kv_cache,
+            cache_slots=kv_cache.slots(where.sequence_ids, where.input_pos, page_table) if kv_cache else (),
+            page_table=page_table,
+            adapter_ids=None if adapter_ids is None else spans.by_token(adapter_ids, tokens),
+            decoding=kv_cache is not None and where.tokens_each == 1,
+            inputs_embeds=None if inputs_embeds is None else inputs_embeds.flatten(0, 1),
+            state_rows=state_rows,
+            extras=spans.Extras(),  # torch.compile cannot follow the field's default
+        )
+
+    @property
+    def spans(self) -> list[spans.Span]:
+        """Its sequences one by one: which tokens are theirs, and where their keys are."""
+        return spans.split(self)
+
+    def select(self, tokens: Tensor) -> Batch:
+        """For a layer that runs on only these tokens, as the head may. Only `adapter_ids` is cut."""
+        return self if self.adapter_ids is None else replace(self, adapter_ids=self.adapter_ids[tokens])
+
+
+Layer = Callable[[Tensor, Batch], Tensor]
 
 
 class GPT(nn.Module):
-    """Token ids in, next-token logits out. It keeps nothing between calls: the caller owns the KV cache."""
+    """Token ids in, next-token logits out. It keeps no state: the caller owns the KV cache."""
 
-    rope_bits: Tensor
-    activation: Tensor
+    dtype_holder: Tensor
 
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config = config
-        self.kernels = "auto"  # the fast operations that suit the device. With "torch", only this file's lines run
+        self.kernels = "auto"  # those that suit the device; with "torch", only these lines run
+        self.activation_checkpointing = False  # in training, run each block again to save memory
         self.wte = self.make_embedding()
         self.wpe = Embedding(config.block_size, config.n_embd) if config.positions == "learned" else None
-        self.layer_inputs = layers.make_layer_inputs(self)  # None, in nearly every model
-        block_class = layers.block_class(config) or Block
+        self.rope = (from_layers(config.rope_class) or RoPE)(config, config.rope_base, config.rope_size)
+        local_base = config.rope_local_base
+        self.local_rope = RoPE(config, local_base, config.local_rope_size) if local_base else None
+        block_class = from_layers(config.block_class) or Block
         self.blocks = nn.ModuleList(block_class(self, layer) for layer in range(config.n_layer))
         self.ln_f = self.make_norm(config.n_embd)
         self.lm_head = self.make_linear(config.n_embd, {"head": config.vocab_size}, config.lm_head_bias)
         if config.tie_embeddings:
             self.lm_head.weight = self.wte.weight
-        # RoPE's frequencies (`inv_freq`): fp32 viewed as int32, so that `model.half()` cannot round them.
-        self.register_buffer("rope_bits", rope_frequencies(config).view(torch.int32), persistent=False)
-        # An empty tensor, there only to remember the dtype that `model.to(dtype)` sets for the activations.
-        self.register_buffer("activation", torch.empty(0, device="cpu"), persistent=False)
-        if not self.wte.weight.is_meta:  # a checkpoint is loaded into a model on the meta device, which has no values
+        # This empty tensor remembers the dtype that `model.to(dtype)` sets for the activations.
+        self.register_buffer("dtype_holder", torch.empty(0, device="cpu"), persistent=False)
+        if not self.wte.weight.is_meta:  # a model that waits for a checkpoint has no values yet
             self.init_weights()
-            self.to(self.device)  # the two buffers join the weights
+            self.to(self.device)  # the buffers join the weights
 
     def make_linear(self, in_features: int, parts: dict[str, int], bias: bool) -> Linear:
         """Every linear layer is built here, so a subclass can put its own in their place."""
@@ -66,23 +183,24 @@ class GPT(nn.Module):
         return Embedding(self.config.vocab_size, self.config.n_embd)
 
     def make_attention(self, layer: int) -> Attention:
-        """Likewise for attention. A few models have some other kind of layer in its place: see layers/."""
-        return (layers.attention_class(self.config, layer) or Attention)(self, layer)
+        """Likewise for attention."""
+        return (from_layers(self.config.attention_class(layer)) or Attention)(self, layer)
 
     def make_mlp(self, layer: int) -> nn.Module:
         """Likewise for a block's MLP."""
-        return layers.make_mlp(self, layer) or MLP(self, self.config.intermediate_size)
+        other_kind = from_layers(self.config.mlp_class(layer))
+        return other_kind(self) if other_kind else MLP(self, self.config.mlp_size(layer))
 
     def make_norm(self, size: int) -> Norm:
         """Likewise for every norm."""
         return Norm(self.config, size)
 
     def is_trainable(self, name: str) -> bool:
-        """Whether finetuning changes the parameter of this name. A subclass narrows it to what it added."""
+        """Whether finetuning changes this parameter. A subclass narrows it to what it added."""
         return True
 
     def init_weights(self) -> None:
-        """Small random weights; smaller for the layers that write to the residual stream, as it sums 2 * n_layer."""
+        """Small random weights. 2 * n_layer layers add to the stream, so theirs are smaller."""
         for name, module in self.named_modules():
             if isinstance(module, Linear | Embedding):
                 writes_to_stream = name.endswith((".proj", ".down"))
@@ -96,18 +214,21 @@ class GPT(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the activations, as `model.to(dtype)` sets it. A weight of another dtype is cast on use."""
-        return self.activation.dtype
+        """That of the activations, as `model.to(dtype)` sets it. Other weights are cast on use."""
+        return self.dtype_holder.dtype
 
     def make_kv_cache(self, batch_size: int, max_seq_length: int, n_states: int | None = None) -> KVCache:
-        """An empty cache for `batch_size` sequences; or for that many pages, which `n_states` sequences will share."""
+        """An empty cache for `batch_size` sequences, or of that many pages for `n_states` of them."""
         cache = KVCache([], [])
         for layer, block in enumerate(self.blocks):
             device = next(block.parameters()).device
-            blank = torch.empty(batch_size, 0, max_seq_length, 0, dtype=self.dtype, device=device)
-            kind = layers.attention_class(self.config, layer) or Attention
-            kind.extend_cache(cache, self.config, layer, blank, n_states or batch_size)
+            like = torch.empty(batch_size, 0, max_seq_length, 0, dtype=self.dtype, device=device)
+            extend_cache = getattr(block.attn, "extend_cache", Attention.extend_cache)
+            extend_cache(cache, self.config, layer, like, n_states or batch_size)
         return cache
+
+    # Within a call of the model, or of either half of it, operations take the choice in `self.kernels`.
+    __call__ = with_own_kernels(nn.Module.__call__)
 
     def forward(
         self,
@@ -124,52 +245,47 @@ class GPT(nn.Module):
         inputs_embeds: Tensor | None = None,
         state_rows: Tensor | None = None,
     ) -> Tensor:
-        """Return logits of shape (B, T, vocab_size). `idx` is enough; the rest are for caches and ragged batches.
+        """Logits of shape (B, T, vocab_size). `idx` is enough; the rest are for caches and batches.
 
         Args:
             idx: (B, T) token ids.
             input_pos: (T,) or (B, T), each token's position in its sequence. Default: 0, 1, 2, ...
-            input_pos_maxp1: `max(input_pos) + 1`, a scalar or (S,). No cache slot from there on is read.
-            kv_cache: The keys and values of earlier tokens. Those of `idx` are written to it, at `input_pos`.
-            cu_seqlens: (S + 1,) for a ragged batch: sequence s is the tokens cu_seqlens[s]:cu_seqlens[s + 1].
-            page_table: (S, pages), the cache rows that make up each sequence. Default: sequence s is row s.
-            adapter_ids: (T,) or (B, T), each token's adapter, if there are many (engine/lora_manager.py). 0 is none.
-            logits_at: Which of the T columns need logits. Prefill needs only the last, and the head is costly.
-            rope_length: The length by which LongRoPE picks its angles, as a chunk of a prompt needs the whole
-                prompt's. A scalar or (S,). Default: `input_pos_maxp1`.
-            inputs_embeds: (B, T, n_embd), in place of `idx`: vectors to use where `self.wte(idx)` would be.
-            state_rows: (S,), each sequence's row of `kv_cache.states`, for recurrent layers. Default: s has row s.
+            input_pos_maxp1: `max(input_pos) + 1`, a scalar or (S,). It trims the cache.
+            kv_cache: The keys and values of earlier tokens. Those of `idx` are added at `input_pos`.
+            cu_seqlens: (S + 1,) for a ragged batch: where each sequence starts, and the last ends.
+            page_table: (S, pages), the cache rows of each sequence. Default: sequence s is row s.
+            adapter_ids: (T,) or (B, T), each token's adapter, if there are many. 0 is none.
+            logits_at: Which of the T columns need logits. Prefill needs only the last.
+            rope_length: A scalar or (S,), the whole prompt's length when this is only a chunk of
+                it. Some ways to scale RoPE depend on that. Default: `input_pos_maxp1`.
+            inputs_embeds: (B, T, n_embd), in place of `idx`: what `self.wte(idx)` would give.
+            state_rows: (S,), each sequence's row of `kv_cache.states`. Default: s has row s.
         """
-        if idx is None or inputs_embeds is not None:
-            idx = _stand_in_ids(idx, inputs_embeds, self.config)
-        batch = Batch.gather(
-            self, idx, input_pos, input_pos_maxp1, kv_cache, cu_seqlens, page_table, adapter_ids, rope_length
-        )
-        if inputs_embeds is not None:
-            batch = replace(batch, inputs_embeds=inputs_embeds.flatten(0, 1))
-        if state_rows is not None:
-            batch = replace(batch, state_rows=state_rows)
-        x = self.transform(idx.flatten(), batch)
+        places = input_pos, input_pos_maxp1, kv_cache, cu_seqlens, page_table
+        batch = Batch.gather(self, idx, *places, adapter_ids, rope_length, inputs_embeds, state_rows)
+        x = self.transform(None if idx is None else idx.flatten(), batch)
+        B_and_T = spans.tokens_of(idx, inputs_embeds, self.config.n_embd).shape
         if logits_at is None:
-            return self.predict(x, batch).unflatten(0, idx.shape)
-        token_numbers = torch.arange(len(x), device=x.device).view(idx.shape)
+            return self.predict(x, batch).unflatten(0, B_and_T)
+        token_numbers = torch.arange(len(x), device=x.device).view(B_and_T)
         wanted = token_numbers[:, logits_at]
         rows = wanted.flatten()
         logits = self.predict(x[rows], batch.select(rows))
         return logits.unflatten(0, wanted.shape)
 
-    def transform(self, ids: Tensor, batch: Batch) -> Tensor:
+    @with_own_kernels
+    def transform(self, ids: Tensor | None, batch: Batch) -> Tensor:
         """(N,) token ids -> (N, n_embd), the residual stream after the last block."""
+        batch = replace(batch, ids=ids)
         x = self.wte(ids, batch) if batch.inputs_embeds is None else batch.inputs_embeds
         x = scaled(x.to(self.dtype), self.config.embedding_scale)
         if self.wpe is not None:
             x = x + self.wpe(batch.input_pos, batch).to(self.dtype)
-        if self.layer_inputs is not None:
-            batch.carried.layer_inputs = self.layer_inputs(ids, x, batch)
         for block in self.blocks:
-            x = block(x, batch)
+            x = checkpointed(block, x, batch) if self.activation_checkpointing else block(x, batch)
         return x
 
+    @with_own_kernels
     def predict(self, x: Tensor, batch: Batch) -> Tensor:
         """(N, n_embd) -> (N, vocab_size) logits."""
         logits = self.lm_head(self.ln_f(x, batch), batch)
@@ -177,7 +293,7 @@ class GPT(nn.Module):
 
 
 class Block(nn.Module):
-    """Attention moves information between tokens; the MLP works on each token alone. Both add to the stream x."""
+    """Attention mixes tokens, and the MLP works on each alone. Both add to the stream x."""
 
     def __init__(self, gpt: GPT, layer: int) -> None:
         super().__init__()
@@ -194,8 +310,6 @@ class Block(nn.Module):
         self.post_norm_2 = norm_if(config.post_norms)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        if (fast := batch.kernels.block(self, x, batch)) is not None:
-            return fast
         normed = self.norm_1(x, batch)
         attended = scaled(self.post_norm_1(self.attn(normed, batch), batch), self.config.residual_scale)
         if self.config.shared_norm:  # the MLP reads what attention read
@@ -204,13 +318,17 @@ class Block(nn.Module):
             x, normed = x + attended, self.norm_2(x, batch)
         else:
             x, normed = add_and_norm(x, attended, self.norm_2, batch)
-        return x + scaled(self.post_norm_2(self.mlp(normed, batch), batch), self.config.residual_scale)
+        fed = self.post_norm_2(self.feed_forward(normed, x, batch), batch)
+        return x + scaled(fed, self.config.residual_scale)
+
+    def feed_forward(self, normed: Tensor, x: Tensor, batch: Batch) -> Tensor:
+        """A subclass may read the stream x too."""
+        return self.mlp(normed, batch)
 
 
+@op
 def add_and_norm(x: Tensor, delta: Tensor, norm: Layer, batch: Batch) -> tuple[Tensor, Tensor]:
     """Add to the stream. Return it, and the normalised copy that the next layer reads."""
-    if (fast := batch.kernels.add_norm(x, delta, norm)) is not None:
-        return fast
     x = x + delta
     return x, norm(x, batch)
 
@@ -251,30 +369,28 @@ class Attention(nn.Module):
         self.sinks = nn.Parameter(torch.zeros(config.n_head)) if config.attention_sinks else None
 
     @staticmethod
-    def extend_cache(cache: KVCache, config: Config, layer: int, blank: Tensor, n_states: int) -> None:
-        """Add this layer's buffers to a cache. `blank` is such a buffer with no heads: (rows, 0, row_length, 0)."""
-        shape = blank.size(0), config.n_query_groups, blank.size(2), config.head_size
-        cache.k.append(blank.new_empty(shape))
-        cache.v.append(blank.new_empty(shape))
+    def extend_cache(cache: KVCache, config: Config, layer: int, like: Tensor, n_states: int) -> None:
+        """Add this layer's buffers to a cache. `like` is an empty one: (rows, 0, row_length, 0)."""
+        rows, _, row_length, _ = like.shape
+        shape = rows, config.n_query_groups, row_length, config.head_size
+        cache.k.append(like.new_empty(shape))
+        cache.v.append(like.new_empty(shape))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.project(x, batch)
-        q, k, v = rotate_and_cache(q, k, v, self._angles(batch), self.config.rope_interleaved, self.layer, batch)
-        if growth := self.config.query_growth:  # it keeps attention sharp among very many keys
-            times_past = batch.input_pos[:, None, None] // self.config.rope_original_block_size
-            q = q * (1 + growth * times_past.log1p()).to(q.dtype)
+        q, k, v = self.rotate(q, k, v, batch)
         y = self.attend(q, k, v, batch)  # (N, n_head, head_size)
         return self.proj(y.flatten(1), batch)
 
     def project(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        """(N, n_embd) -> q of (N, n_head, head_size), and k and v of (N, n_query_groups, head_size)."""
+        """q is (N, n_head, head_size), and k and v are (N, n_query_groups, head_size)."""
         config = self.config
         heads = self.qkv(x, batch).view(x.size(0), -1, config.head_size)
         q, k, v = heads.split_with_sizes([config.n_head, config.n_query_groups, config.n_query_groups], dim=1)
-        q, k = self._qk_norm(q, k, batch)
+        q, k = self.normalise_qk(q, k, batch)
         return q, k, v
 
-    def _qk_norm(self, q: Tensor, k: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    def normalise_qk(self, q: Tensor, k: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Some models normalise q and k, which keeps the scores from growing without bound."""
         if self.config.qk_norm == "head":
             q, k = self.q_norm(q, batch), self.k_norm(k, batch)
@@ -283,16 +399,25 @@ class Attention(nn.Module):
             k = self.k_norm(k.flatten(1), batch).view_as(k)
         return q, k
 
-    def _angles(self, batch: Batch) -> Rope | None:
+    def rotate(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Mark q and k with their positions, and bring any cache up to date."""
+        config = self.config
+        q, k, v = rotate_and_cache(q, k, v, self.angles(batch), config.rope_interleaved, self.layer, batch)
+        if config.query_growth:  # it keeps attention sharp among very many keys
+            times_past = batch.input_pos[:, None, None] // config.rope_original_block_size
+            q = q * (1 + config.query_growth * times_past.log1p()).to(q.dtype)
+        return q, k, v
+
+    def angles(self, batch: Batch) -> Rope | None:
         """The angles by which this layer rotates q and k, if it does."""
         if not self.config.rotates(self.layer):
             return None
         return batch.local_rope if self.window else batch.rope
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        """The seam between "project and rotate" and "project out": override it to change what tokens see.
+        """Override this to change what tokens see.
 
-        If the batch has a cache, k and v are this layer's whole buffers, and the new tokens are already in them.
+        With a cache, k and v are this layer's whole buffers, which already hold the new tokens.
         """
         return attention(q, k, v, batch, self.scale, self.window, self.config.attention_softcap, self.sinks)
 
@@ -301,12 +426,11 @@ class Attention(nn.Module):
         return ", ".join(f"{name}={getattr(self.config, name)}" for name in names) + f", window={self.window}"
 
 
+@op
 def rotate_and_cache(
     q: Tensor, k: Tensor, v: Tensor, rope: Rope | None, interleaved: bool, layer: int, batch: Batch
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Mark q and k with their positions. If there is a cache, add k and v to it, and return it in their place."""
-    if (fast := batch.kernels.rope(q, k, v, rope, interleaved, layer, batch)) is not None:
-        return fast
+    """Mark q and k with their positions. Add k and v to any cache, and return that for them."""
     if rope is not None:
         q = apply_rope(q, *rope, interleaved).to(v.dtype)
         k = apply_rope(k, *rope, interleaved).to(v.dtype)
@@ -322,10 +446,11 @@ def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor
         x1, x2, rest = x[..., 0 : 2 * pairs : 2], x[..., 1 : 2 * pairs : 2], x[..., 2 * pairs :]
     else:
         x1, x2, rest = x.tensor_split((pairs, 2 * pairs), dim=-1)
-    # Interleaved pairs come out as two halves. q and k are reordered alike, which leaves q·k as it was.
+    # Interleaved pairs come out as two halves. q and k are reordered alike, so q·k is the same.
     return torch.cat((x1 * cos - x2 * sin, x2 * cos + x1 * sin, rest), dim=-1)
 
 
+@op
 def attention(
     q: Tensor,
     k: Tensor,
@@ -336,29 +461,32 @@ def attention(
     softcap: float | None,
     sinks: Tensor | None = None,
 ) -> Tensor:
-    """softmax(q kᵀ * scale) v. Each query reads the keys and values of its own sequence, up to its own position.
+    """softmax(q kᵀ * scale) v. Each query reads its own sequence, up to its own position.
 
-    k and v are a layer's whole cache if the batch has one, and otherwise those of the batch's own N tokens.
+    k and v are a layer's whole cache if there is one, and otherwise those of the N tokens.
     """
-    if (fast := batch.kernels.attention(q, k, v, batch, scale, window, softcap, sinks)) is not None:
-        return fast
     dtype = torch.promote_types(q.dtype, torch.float32)  # scores can overflow half precision
     outputs = []
-    for sequence in batch.spans:  # each says which of the N tokens are its own, and where its keys are
-        # The sequence has T new tokens, and L keys so far. A group's heads lie along an axis of their own.
-        queries = q[sequence.tokens].unflatten(1, (k.size(1), -1))  # (T, groups, heads per group, head_size)
-        keys, values = sequence.read(k), sequence.read(v)  # (groups, L, head_size); from a cache, k[row, :, :L]
+    for sequence in batch.spans:  # each knows its own tokens, and where its keys are
+        # The sequence has T new tokens. Its queries become (T, groups, heads a group, head_size).
+        queries = q[sequence.tokens].unflatten(1, (k.size(1), -1))
+
+        # The trim. Only the first L slots of a cache are filled, so work grows with the text so
+        # far, and not with the cache. The keys and values become (groups, L, head_size).
+        filled = slice(0, sequence.input_pos_maxp1)
+        keys, values = sequence.read(k)[:, filled], sequence.read(v)[:, filled]
 
         scores = torch.einsum("tghd,gld->ghtl", queries.to(dtype), keys.to(dtype)) * scale
         scores = soft_cap(scores, softcap)
 
         # A query may not see the keys that come after it, nor those that have left its window.
-        distance = sequence.query_pos[:, None] - sequence.key_pos  # (T, L)
+        distance = sequence.query_pos[:, None] - sequence.key_pos[filled]  # (T, L)
         masked = (distance < 0) | (distance >= (window or math.inf))
         scores = scores.masked_fill(masked, -math.inf)
 
         weights = scores.softmax(dim=-1)
-        if sinks is not None:  # one more score, of a key with no value: Z / (Z + e^sink) = sigmoid(log Z - sink)
+        if sinks is not None:
+            # A sink is one more score, of a key with no value: Z / (Z + e^sink) = sigmoid(log Z - sink)
             weights = weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.view(k.size(1), -1, 1, 1))
         outputs.append(torch.einsum("ghtl,gld->tghd", weights, values.to(dtype)))
     return torch.cat(outputs).flatten(1, 2).to(q.dtype)
@@ -388,22 +516,23 @@ class MLP(nn.Module):
         self.down = gpt.make_linear(size, {"down": config.n_embd}, config.mlp_bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        x = self.gate_up(x, batch)
+        return self.down(self.activate(self.gate_up(x, batch)), batch)
+
+    def activate(self, x: Tensor) -> Tensor:
         if self.config.gated_mlp:
-            return self.down(gated_activation(x, self.config.activation, batch), batch)
-        return self.down(ACTIVATIONS[self.config.activation](x), batch)
+            return gated_activation(x, self.config.activation)
+        return ACTIVATIONS[self.config.activation](x)
 
 
-def gated_activation(gate_up: Tensor, activation: str, batch: Batch) -> Tensor:
+@op
+def gated_activation(gate_up: Tensor, activation: str) -> Tensor:
     """One half of the channels decides how much of the other half gets through."""
-    if (fast := batch.kernels.activation(gate_up, activation, ACTIVATIONS[activation])) is not None:
-        return fast
     gate, up = gate_up.chunk(2, dim=-1)
     return ACTIVATIONS[activation](gate) * up
 
 
 class Linear(nn.Module):
-    """x Wᵀ + b. Layers that read the same input are fused into one matmul; `parts` names each one's outputs."""
+    """x Wᵀ + b. Layers that read the same input are fused into one, and `parts` names each."""
 
     def __init__(self, in_features: int, parts: dict[str, int], bias: bool) -> None:
         super().__init__()
@@ -414,23 +543,28 @@ class Linear(nn.Module):
             self.out_features += size
         self.weight: Tensor = nn.Parameter(torch.empty(self.out_features, in_features))
         self.bias = nn.Parameter(torch.zeros(self.out_features)) if bias else None
-        self.quantized: nn.Module | None = None  # quantize.py can put quantised weights here, in place of `weight`
+        self.quantized: nn.Module | None = None  # quantize.py puts its codes here, for `weight`
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self.quantized is not None:
-            return self.quantized(x, self.bias, batch.kernels)
-        if (fast := batch.kernels.matmul(x, self.weight, self.bias)) is not None:  # kernels/cpu/matmul.c, on a CPU
-            return fast
-        bias = None if self.bias is None else self.bias.to(x.dtype)
-        return F.linear(x, self.weight.to(x.dtype), bias)
+            return self.quantized(x, self.bias)
+        return linear(x, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         parts = " + ".join(f"{name} {rows.stop - rows.start}" for name, rows in self.parts.items())
         return f"{self.in_features} -> {self.out_features} ({parts}), bias={self.bias is not None}"
 
 
+@op
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The weight may be stored in another dtype than x."""
+    if weight.dtype != x.dtype:
+        weight = weight.to(x.dtype)
+    return F.linear(x, weight, None if bias is None else bias.to(x.dtype))
+
+
 class Norm(nn.Module):
-    """RMSNorm, x / sqrt(mean(x²) + eps) * weight; or LayerNorm, which first subtracts the mean and then adds a bias."""
+    """RMSNorm, or LayerNorm, which first subtracts the mean and at the end adds a bias."""
 
     def __init__(self, config: Config, size: int) -> None:
         super().__init__()
@@ -439,19 +573,24 @@ class Norm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(size)) if config.norm == "layer" else None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        if (fast := batch.kernels.norm(x, self)) is not None:
-            return fast
-        size, eps = x.shape[-1:], self.config.norm_eps
-        if self.config.norm_plus_one:  # in half precision, 1 + weight would lose most of a small weight
-            y = F.rms_norm(x.float(), size, 1 + self.weight.float(), eps)
-        elif self.bias is None:
-            y = F.rms_norm(x, size, self.weight.to(x.dtype), eps)
-        else:
-            y = F.layer_norm(x, size, self.weight.to(x.dtype), self.bias.to(x.dtype), eps)
-        return y.to(x.dtype)  # autocast makes it fp32, and the next layer's weight would be copied to match
+        config = self.config
+        if self.bias is None or config.norm_plus_one:
+            return rms_norm(x, self.weight, config.norm_eps, config.norm_plus_one)
+        y = F.layer_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.bias.to(x.dtype), config.norm_eps)
+        return y.to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"{len(self.weight)}, {self.config.norm}, eps={self.config.norm_eps}"
+
+
+@op
+def rms_norm(x: Tensor, weight: Tensor, eps: float, plus_one: bool) -> Tensor:
+    """x / sqrt(mean(x²) + eps) * weight."""
+    if plus_one:  # in half precision, 1 + weight would lose most of a small weight
+        y = F.rms_norm(x.float(), x.shape[-1:], 1 + weight.float(), eps)
+    else:
+        y = F.rms_norm(x, x.shape[-1:], weight.to(x.dtype), eps)
+    return y.to(x.dtype)  # under autocast it has become fp32
 
 
 class Embedding(nn.Module):
@@ -468,163 +607,32 @@ class Embedding(nn.Module):
         return f"{self.weight.size(0)} x {self.weight.size(1)}"
 
 
-def rope_tables(gpt: GPT, input_pos: Tensor, length: Tensor, kernels: Kernels) -> tuple[Rope, Rope]:
-    """cos and sin of each token's angles: for most layers, and for those with a window.
+class RoPE(nn.Module):
+    """The angles by which `apply_rope` turns a token: its position, times each pair's frequency."""
 
-    `length` is (N,), the length of each token's sequence. Only LongRoPE uses it.
-    """
-    if (fast := kernels.rope_tables(gpt, input_pos, length)) is not None:
-        return fast
-    config, dtype = gpt.config, gpt.dtype
-    inv_freq, inv_freq_long, inv_freq_local = gpt.rope_bits.view(torch.float32)
-    if config.rope_scaling == "longrope":
-        is_long = length[:, None, None] > config.rope_original_block_size
-        inv_freq = torch.where(is_long, inv_freq_long, inv_freq)
+    inv_freq_bits: Tensor
 
-    def table(frequency: Tensor, magnitude: float) -> Rope:
-        angle = input_pos[:, None, None] * frequency  # (N, 1, pairs)
-        cos, sin = angle.cos(), angle.sin()
-        if magnitude != 1:
-            cos, sin = cos * magnitude, sin * magnitude
+    def __init__(self, config: Config, base: float, size: int) -> None:
+        super().__init__()
+        self.config = config
+        # Radians per position: 1 for the first pair of channels, falling towards 1 / base.
+        inv_freq = 1.0 / base ** (torch.arange(0, size, 2, device="cpu") / size)
+        # The fp32 numbers are kept as raw bits, so that `model.half()` cannot round them.
+        self.register_buffer("inv_freq_bits", inv_freq.view(torch.int32), persistent=False)
+
+    def inv_freq(self, where: spans.Layout, length: Tensor | None) -> Tensor:
+        """(pairs,). To stretch the context, layers/rope_scaling.py slows some of them."""
+        return self.inv_freq_bits.view(torch.float32)
+
+    def table(self, angle: Tensor) -> Rope:
+        return angle.cos(), angle.sin()
+
+    def forward(self, where: spans.Layout, length: Tensor | None, dtype: torch.dtype) -> Rope:
+        angle = where.input_pos[:, None, None] * self.inv_freq(where, length)  # (N, 1, pairs)
+        cos, sin = self.table(angle)
         return cos.to(dtype), sin.to(dtype)
 
-    rope = table(inv_freq, config.rope_magnitude)
-    local_rope = table(inv_freq_local[: config.local_rope_size // 2], 1.0) if config.rope_local_base else rope
-    return rope, local_rope
 
-
-def rope_frequencies(config: Config) -> Tensor:
-    """Radians per position for each pair of channels: 1 for the first, falling towards 1 / rope_base.
-
-    Returns three rows: the usual frequencies, those of a long sequence, and those of a layer with a window.
-    """
-    pair = torch.arange(config.rope_size // 2, device="cpu")
-    exponent = 2 * pair / config.rope_size
-    inv_freq, inv_freq_long = scale_frequencies(config, 1.0 / config.rope_base**exponent)
-    inv_freq_local = 1.0 / (config.rope_local_base or config.rope_base) ** (2 * pair / config.local_rope_size)
-    return torch.stack([inv_freq, inv_freq_long, inv_freq_local])
-
-
-@dataclass(frozen=True)
-class KVCache:
-    """The keys and values of past tokens, so that each is computed once.
-
-    `k[layer]` and `v[layer]` are (rows, n_query_groups, row_length, head_size). A row is a sequence or, with a page
-    table, one page of a sequence. Slots that were never written hold garbage, and are never read.
-
-    A token's slot is its position. To evict tokens, override `room`, `slots` and `key_positions`.
-    """
-
-    k: list[Tensor]
-    v: list[Tensor]
-    states: dict[int, tuple[Tensor, ...]] = field(default_factory=dict, kw_only=True)  # of recurrent layers, by layer
-
-    @property
-    def row_length(self) -> int:
-        return self.k[0].size(2)
-
-    def room(self, n_sequences: int, page_table: Tensor | None) -> int:
-        """The capacity: how many tokens each sequence of a batch can hold."""
-        if page_table is None and n_sequences > len(self.k[0]):
-            raise LitModelError(f"The batch has {n_sequences} sequences, but the cache has rows for {len(self.k[0])}.")
-        return self.row_length * (1 if page_table is None else page_table.size(1))
-
-    def slots(self, sequence: Tensor, input_pos: Tensor, page_table: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The row, and the offset in it, of each token."""
-        if page_table is None:
-            return sequence, input_pos
-        return page_table[sequence, input_pos // self.row_length], input_pos % self.row_length
-
-    def key_positions(self, sequence: int, length: int) -> Tensor:
-        """The position of the token in each filled slot, once the sequence has `length` tokens. Slots fill from 0."""
-        return torch.arange(length)
-
-    def write(self, layer: int, slots: tuple[Tensor, ...], k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Store N tokens' k and v at their (row, offset) slots, and return the layer's whole buffers."""
-        rows, offsets = slots
-        self.k[layer][rows, :, offsets] = k
-        self.v[layer][rows, :, offsets] = v
-        return self.k[layer], self.v[layer]
-
-
-@dataclass(frozen=True)
-class Batch:
-    """All that the layers need to know about one call, made once by `GPT.forward` and handed down.
-
-    It holds no token ids. Other engines call this the attention metadata.
-    """
-
-    input_pos: Tensor  # (N,)
-    input_pos_maxp1: Tensor  # (S,)
-    cu_seqlens: Tensor  # (S + 1,)
-    sequence_ids: Tensor  # (N,) which sequence each token is in
-    rope: Rope
-    local_rope: Rope  # for layers with a window
-    kv_cache: KVCache | None
-    cache_slots: tuple[Tensor, ...]  # each token's row and offset in the cache, (N,) each
-    page_table: Tensor | None  # (S, pages)
-    adapter_ids: Tensor | None  # (N,)
-    decoding: bool  # every sequence adds one token to a cache
-    kernels: Kernels  # the fast operations
-    tokens_each: int | None = None  # T, unless the batch is ragged
-    inputs_embeds: Tensor | None = None  # (N, n_embd)
-    state_rows: Tensor | None = None  # (S,)
-    carried: layers.Carried = field(default_factory=layers.Carried)  # what a layer leaves for later ones, if anything
-
-    @staticmethod
-    def gather(
-        gpt: GPT,
-        idx: Tensor,
-        input_pos: Tensor | None = None,
-        input_pos_maxp1: Tensor | None = None,
-        kv_cache: KVCache | None = None,
-        cu_seqlens: Tensor | None = None,
-        page_table: Tensor | None = None,
-        adapter_ids: Tensor | None = None,
-        rope_length: Tensor | None = None,
-    ) -> Batch:
-        """Flatten the arguments of `GPT.forward` and fill in those left out. On a GPU, nothing here syncs."""
-        where = spans.locate(idx, input_pos, input_pos_maxp1, cu_seqlens)
-        S, kernels = len(where.input_pos_maxp1), Kernels.choose(gpt.kernels, idx.device)
-        decoding = kv_cache is not None and where.tokens_each == 1
-        capacity = kv_cache.room(S, page_table) if kv_cache else math.inf
-        spans.check_positions(where.input_pos, min(gpt.config.block_size, capacity))
-        length = where.input_pos_maxp1 if rope_length is None else rope_length.expand(S)
-        rope, local_rope = rope_tables(
-            gpt, where.input_pos, length if decoding else length[where.sequence_ids], kernels
-        )
-        return Batch(
-            **where._asdict(),
-            rope=rope,
-            local_rope=local_rope,
-            kv_cache=kv_cache,
-            cache_slots=kv_cache.slots(where.sequence_ids, where.input_pos, page_table) if kv_cache else (),
-            page_table=page_table,
-            adapter_ids=None if adapter_ids is None else adapter_ids.expand(idx.shape).contiguous().view(-1),
-            decoding=decoding,
-            kernels=kernels,
-            carried=layers.Carried(),  # torch.compile cannot follow the field's default
-        )
-
-    @property
-    def spans(self) -> list[spans.Span]:
-        """Its sequences one by one: which tokens are theirs, and how to read their keys and values."""
-        return spans.split(self)
-
-    @property
-    def triton(self) -> bool:
-        """Whether Triton kernels are wanted and can run: for a subclass that has one of its own."""
-        return self.kernels.uses("triton", self.input_pos.device)
-
-    def select(self, tokens: Tensor) -> Batch:
-        """For a layer that runs on only these tokens: the head, or an expert. Only `adapter_ids` is cut to match."""
-        return self if self.adapter_ids is None else replace(self, adapter_ids=self.adapter_ids[tokens])
-
-
-def _stand_in_ids(idx: Tensor | None, inputs_embeds: Tensor | None, config: Config) -> Tensor:
-    """Ids that only give the batch its shape."""
-    if config.layer_input_size:
-        raise LitModelError("This model looks each token up again in every layer, so it needs idx, and nothing else.")
-    if idx is not None or inputs_embeds is None or inputs_embeds.shape[2:] != (config.n_embd,):
-        raise LitModelError(f"Give either idx, or inputs_embeds of the shape (B, T, {config.n_embd}).")
-    return inputs_embeds.new_zeros(inputs_embeds.shape[:2], dtype=torch.long)
+def from_layers(name: str | None) -> Any:
+    """A few models have a part of another kind. Their Config then names its class, in layers/."""
+    return name and resolve_name(f"litmodel.layers.{name}")

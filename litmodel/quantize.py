@@ -14,23 +14,66 @@ change them. The weights are frozen, but gradients pass through them to x, which
 """
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from litmodel import lora, model
+from litmodel import model
 from litmodel.errors import LitModelError
-from litmodel.kernels import quantized
-from litmodel.kernels.dispatch import Kernels
-from litmodel.kernels.quantized import Layout
+from litmodel.ops import op
+from litmodel.ops.backends import current_scope, use_kernels
 
 MODES = ("int8", "int4")
 
 _GROUP = 32
 # The int4 grids that are tried: by how many steps a group's least and greatest weights may overhang the ends.
 _OVERHANGS = ((0, 0), (0.4, 0.4), (-0.4, -0.4), (0.4, -0.4), (-0.4, 0.4))
+
+
+class _Format(NamedTuple):
+    kind: str  # its class below, which says what the bits mean
+    bits: int  # of a code
+    scale_bytes: int  # of a group
+    has_offsets: bool = False  # whether a group has a zero point too
+    bias_gap: int = 0  # if the codes are floats: the bias of an fp32's exponent, less that of theirs
+
+
+FORMATS = {
+    "int8": _Format("Int8", 8, 2),
+    "int4": _Format("Int4", 4, 4, has_offsets=True),
+    "uint8": _Format("ZeroPoint", 8, 4, has_offsets=True),
+    "uint4": _Format("ZeroPoint", 4, 4, has_offsets=True),
+    "fp8": _Format("Float8", 8, 4, bias_gap=127 - 7),
+    "mxfp4": _Format("MXFP4", 4, 1, bias_gap=127 - 1),
+}
+
+
+class Layout(NamedTuple):
+    """How each row of W is stored. A Triton kernel takes this as a constant, and so every size is a field."""
+
+    format: str
+    in_features: int
+    group_size: int  # a multiple of 32. The last group may be cut short
+    bits: int
+    has_offsets: bool
+    bias_gap: int
+    row_bytes: int
+    n_groups: int
+
+    @staticmethod
+    def of(format: str, in_features: int, group_size: int) -> "Layout":
+        if group_size % 32 and group_size < in_features:
+            raise ValueError(f"The kernels need groups of a multiple of 32 inputs, not of {group_size}.")
+        if group_size >= in_features:
+            group_size = in_features + -in_features % 32
+        _, bits, _, has_offsets, bias_gap = FORMATS[format]
+        row_bytes, n_groups = (in_features * bits + 7) // 8, (in_features + group_size - 1) // group_size
+        return Layout(format, in_features, group_size, bits, has_offsets, bias_gap, row_bytes, n_groups)
+
+    def n_bytes(self, out_features: int) -> int:
+        return out_features * (self.row_bytes + self.n_groups * FORMATS[self.format].scale_bytes)
 
 
 def quantize_linear(linear: model.Linear, mode: str) -> None:
@@ -51,18 +94,6 @@ def _check(mode: str) -> None:
         raise LitModelError(f"quantize must be {' or '.join(MODES)}, not {mode!r}.")
 
 
-class LinearWithLoRA(lora.Linear):
-    """A quantised layer with a trained adapter beside it. Merged and then rounded, the small change would be lost."""
-
-    def __init__(self, layer: model.Linear, A: Tensor, B: Tensor) -> None:
-        vars(self).update(vars(layer))  # it takes the layer's place, with its weights under the same names
-        self.A, self.B = nn.Buffer(A), nn.Buffer(B)
-        self.scale, self.dropout, self.merged = 1.0, 0.0, False  # the adapter's scale is already in B
-
-    def factors(self) -> tuple[Tensor, Tensor]:
-        return self.A, self.B
-
-
 class Quantized(nn.Module):
     """x Wᵀ + b for x of shape (rows, in_features), whatever the format of W."""
 
@@ -78,37 +109,38 @@ class Quantized(nn.Module):
         """A copy of W[rows], with nothing rounded again."""
         raise NotImplementedError
 
-    def forward(self, x: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
+    def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         bias = None if bias is None else bias.to(x.dtype)
         if torch.is_grad_enabled():
-            return _FrozenProduct.apply(x, bias, self, kernels)
-        return self.matmul(x, bias, kernels)
+            return _FrozenProduct.apply(x, bias, self)
+        return quantized_linear(x, self, bias)
 
-    def matmul(self, x: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
-        if (fast := quantized.matmul(kernels, x, self, bias)) is not None:
-            return fast
-        return F.linear(x, self.dequantize(x.dtype), bias)
 
-    def input_gradient(self, dy: Tensor, kernels: Kernels) -> Tensor:
-        if (fast := quantized.matmul(kernels, dy, self, None, backward=True)) is not None:
-            return fast
-        return dy @ self.dequantize(dy.dtype)
+@op
+def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight.dequantize(x.dtype), bias)
+
+
+@op
+def input_gradient(dy: Tensor, weight: Quantized) -> Tensor:
+    return dy @ weight.dequantize(dy.dtype)
 
 
 class _FrozenProduct(torch.autograd.Function):
     """Autograd would hold every layer's dequantised W until the backward pass. This makes it again there instead."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: Quantized, kernels: Kernels) -> Tensor:
-        ctx.weight, ctx.kernels = weight, kernels
-        return weight.matmul(x, bias, kernels)
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: Quantized) -> Tensor:
+        ctx.weight, ctx.kernels = weight, current_scope().choice
+        return quantized_linear(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
-        dx = ctx.weight.input_gradient(dy, ctx.kernels) if ctx.needs_input_grad[0] else None
-        return dx, dy.sum(0) if ctx.needs_input_grad[1] else None, None, None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        with use_kernels(ctx.kernels):
+            dx = input_gradient(dy, ctx.weight) if ctx.needs_input_grad[0] else None
+        return dx, dy.sum(0) if ctx.needs_input_grad[1] else None, None
 
 
 class Packed(Quantized):
@@ -210,8 +242,8 @@ class ActOrder(Quantized):
     def select_rows(self, rows: slice | Tensor) -> Quantized:
         return ActOrder(self.sorted.select_rows(rows), self.order)
 
-    def forward(self, x: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
-        return self.sorted(x.index_select(1, self.order), bias, kernels)
+    def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return self.sorted(x.index_select(1, self.order), bias)
 
 
 class Concatenated(Quantized):
@@ -234,8 +266,8 @@ class Concatenated(Quantized):
             start += part.out_features
         return parts[0].select_rows(new_rows) if len(parts) == 1 else Concatenated(parts, new_rows)
 
-    def forward(self, x: Tensor, bias: Tensor | None, kernels: Kernels) -> Tensor:
-        y = torch.cat([part(x, None, kernels) for part in self.parts], dim=1).index_select(1, self.rows)
+    def forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        y = torch.cat([part(x, None) for part in self.parts], dim=1).index_select(1, self.rows)
         return y if bias is None else y + bias.to(y.dtype)
 
 

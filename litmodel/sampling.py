@@ -1,14 +1,18 @@
-"""From logits to the next token: the options, and the sampler in plain PyTorch.
+"""From logits to the next token: the sampler in plain PyTorch, and then its options.
 
-After any logits processors (steering.py), the order is that of transformers: repetition penalty, temperature, top-k,
-top-p, min-p. Tokens tied with the last one that a filter keeps are kept too, and greedy decoding takes the lowest id
-among equals.
+    weight = exp((logit - max(logit)) / temperature)        top-k, top-p and min-p set some weights to 0
+    token  = the one that lies a random fraction u of the way along the weights
 
-The maths starts at `sample`. All above it is the options and their checks.
+The order is that of transformers: logits processors, repetition penalty, temperature, top-k, top-p, min-p.
+Tokens tied with the last one that a filter keeps are kept too, and greedy decoding takes the lowest id among equals.
 
 There is no random state. The draw is a hash of the seed and the token's position, so a request gets the same text
 alone in generate.py or in a batch of the engine, and a CUDA graph needs no random number generator.
+
+`settings` has each row's temperature, top_k and so on, as (B,) tensors. Its class is at the end.
 """
+
+from __future__ import annotations
 
 import math
 import re
@@ -21,13 +25,111 @@ import torch
 from torch import Tensor
 
 from litmodel.errors import LitModelError
-from litmodel.kernels.cpu.replay import replayed_as_python
-from litmodel.kernels.dispatch import Kernels
+from litmodel.ops import op
+
+
+@op
+def sample(
+    logits: Tensor,
+    settings: SamplingMetadata,
+    positions: Tensor,
+    seen: Tensor | None = None,
+    processed: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Choose a token for each row of `logits` (B, V). A row with NaN or +inf, or with only -inf, gets token -1.
+
+    `positions` (B,) says where the new tokens will stand, and `seen` (B, V) marks the tokens to penalise.
+    `processed`, if given, is what the logits processors made of the logits. The token is chosen from those.
+    Returns the tokens (B,) and their log-probabilities (B,) under the model itself, before any setting applies.
+    """
+    logprobs = logits.log_softmax(dim=-1, dtype=torch.float32)
+    logits = logits if processed is None else processed
+    if seen is not None:
+        penalty = settings.repetition_penalty[:, None]
+        logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+    tokens = choose(logits, settings, positions)
+    return tokens, logprobs.gather(-1, tokens.clamp(min=0)[:, None])[:, 0]
+
+
+@op
+def choose(logits: Tensor, settings: SamplingMetadata, positions: Tensor) -> Tensor:
+    """The likeliest token for a greedy row, and a draw for any other."""
+    best, tokens = logits.max(dim=-1)
+    tokens = tokens.where(best.isfinite(), -1)
+    rows = (settings.temperature > 0) & (tokens >= 0)
+    if rows.any():
+        filters = settings.temperature[rows], settings.top_k[rows], settings.top_p[rows], settings.min_p[rows]
+        weights = filtered_weights(logits[rows].float(), *filters)
+        tokens[rows] = draw(weights, uniform(settings.seed[rows], positions[rows]))
+    return tokens
+
+
+def filtered_weights(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
+    """Unnormalised probabilities (B, V): 1 for the likeliest token, and 0 for every token that a filter drops."""
+    V = logits.size(-1)
+    # Subtracting before dividing keeps a tiny temperature from overflowing.
+    weights = ((logits - logits.amax(dim=-1, keepdim=True)) / temperature[:, None]).exp()
+
+    rows = (top_k > 0) | (top_p < 1)
+    if rows.any():
+        # Top-k: keep what is at least as likely as the k-th likeliest token.
+        k = top_k.where(top_k > 0, V).clamp(max=V).long()[rows, None]
+        candidates = logits[rows]
+        ranked, ids = candidates.topk(int(k.max()))  # likeliest first
+        kept = weights[rows] * (candidates >= ranked.gather(-1, k - 1))
+
+        # Top-p: of those, keep the likeliest until their weights add up to a share p of the whole.
+        p = top_p[rows, None]
+        cumulative = kept.gather(-1, ids).cumsum(dim=-1)
+        goal = p * kept.sum(dim=-1, keepdim=True)
+        last = (cumulative[:, :-1] < goal).sum(dim=-1, keepdim=True)  # the rank at which the goal is reached
+        weights[rows] = kept * ((candidates >= ranked.gather(-1, last)) | (p == 1))
+
+    return weights * (weights >= min_p[:, None])
+
+
+def draw(weights: Tensor, u: Tensor) -> Tensor:
+    """Inverse-CDF sampling: lay a row's weights end to end, and take the token at a fraction `u` of the way."""
+    ends = weights.cumsum(dim=-1)
+    # Take the last kept token whose interval starts at or before that point. Asked this way, rounding can neither
+    # land on a dropped token nor run off the end.
+    started = (weights > 0) & (ends - weights <= u[:, None] * ends[:, -1:])
+    return (started * torch.arange(weights.size(-1), device=weights.device)).amax(dim=-1)
+
+
+def uniform(seed: Tensor, positions: Tensor) -> Tensor:
+    """A number in [0, 1) for each row: output number `position` of a SplitMix64 stream that the seed picks."""
+    bits = _mix(_mix(seed) + (positions.long() + 1) * _int64(0x9E3779B97F4A7C15))
+    return _shift_right(bits, 40).float() / 2**24  # 24 bits are what fp32 holds exactly
+
+
+def _mix(x: Tensor) -> Tensor:
+    x = (x ^ _shift_right(x, 30)) * _int64(0xBF58476D1CE4E5B9)
+    x = (x ^ _shift_right(x, 27)) * _int64(0x94D049BB133111EB)
+    return x ^ _shift_right(x, 31)
+
+
+def _shift_right(x: Tensor, n: int) -> Tensor:
+    """`>>` without copies of the sign bit: PyTorch has no arithmetic on uint64, so int64 stands in for it."""
+    return (x >> n) & (2 ** (64 - n) - 1)
+
+
+def _int64(n: int) -> int:
+    """The int64 with the same low 64 bits as `n`."""
+    return (n + 2**63) % 2**64 - 2**63
+
 
 BAD_LOGITS = (
     "The model's logits are not finite (NaN or infinity). Its weights are damaged, or its activations overflow "
     "16-true precision: try bf16-true or 32-true."
 )
+
+
+def to_numbers(token: Tensor, logprob: Tensor) -> tuple[int, float]:
+    """What `sample` gave for one row, as Python numbers."""
+    if int(token) < 0:
+        raise LitModelError(BAD_LOGITS)
+    return int(token), float(logprob)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,9 +199,9 @@ class SamplingParams:
         if not isinstance(stop, Sequence) or not all(isinstance(text, str) and text for text in stop):
             raise LitModelError(f"stop must be a non-empty string or a list of them, not {self.stop!r}.")
         object.__setattr__(self, "stop", tuple(stop))
-        self._check_steering()
+        self._check_processors()
 
-    def _check_steering(self) -> None:
+    def _check_processors(self) -> None:
         def is_id(token: Any) -> bool:
             return isinstance(token, Integral | str) and re.fullmatch("[0-9]{1,9}", str(token)) is not None
 
@@ -164,107 +266,3 @@ class SamplingMetadata:
             repetition_penalty=column([within_fp32(p.repetition_penalty) for p in params]),
             seed=column([_int64(int(seed)) for seed in seeds], torch.int64),
         )
-
-
-@replayed_as_python  # this matters only to a recorded step on a CPU
-def sample(
-    logits: Tensor,
-    settings: SamplingMetadata,
-    positions: Tensor,
-    seen: Tensor | None = None,
-    *,
-    steered: Tensor | None = None,
-    kernels: str = "torch",
-) -> tuple[Tensor, Tensor]:
-    """Choose a token for each row of `logits` (B, V). A row with NaN or +inf, or with only -inf, gets token -1.
-
-    `positions` (B,) says where the new tokens will stand, and `seen` (B, V) marks the tokens to penalise.
-    `steered`, if given, has the logits to choose from.
-    Returns the tokens (B,) and their log-probabilities (B,) under the model itself, before any setting applies.
-    """
-    operations = Kernels.choose(kernels, logits.device)
-    if (fast := operations.fused_sampler(logits, settings, positions, seen, steered)) is not None:
-        return fast
-    logprobs = logits.log_softmax(dim=-1, dtype=torch.float32)
-    logits = logits if steered is None else steered
-    if seen is not None:
-        penalty = settings.repetition_penalty[:, None]
-        logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
-    tokens = choose(logits, settings, positions, operations)
-    return tokens, logprobs.gather(-1, tokens.clamp(min=0)[:, None])[:, 0]
-
-
-def to_numbers(token: Tensor, logprob: Tensor) -> tuple[int, float]:
-    """What `sample` gave for one row, as Python numbers."""
-    if int(token) < 0:
-        raise LitModelError(BAD_LOGITS)
-    return int(token), float(logprob)
-
-
-def choose(logits: Tensor, settings: SamplingMetadata, positions: Tensor, kernels: Kernels) -> Tensor:
-    """The likeliest token for a greedy row, and a draw for any other."""
-    if (fast := kernels.sampler(logits, settings, positions)) is not None:
-        return fast
-    best, tokens = logits.max(dim=-1)
-    tokens = tokens.where(best.isfinite(), -1)
-    rows = (settings.temperature > 0) & (tokens >= 0)
-    if rows.any():
-        filters = settings.temperature[rows], settings.top_k[rows], settings.top_p[rows], settings.min_p[rows]
-        weights = filtered_weights(logits[rows].float(), *filters)
-        tokens[rows] = draw(weights, uniform(settings.seed[rows], positions[rows]))
-    return tokens
-
-
-def filtered_weights(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
-    """Unnormalised probabilities (B, V): 1 for the likeliest token, and 0 for every token that a filter drops."""
-    V = logits.size(-1)
-    # Subtracting before dividing keeps a tiny temperature from overflowing.
-    weights = ((logits - logits.amax(dim=-1, keepdim=True)) / temperature[:, None]).exp()
-
-    rows = (top_k > 0) | (top_p < 1)
-    if rows.any():
-        # Top-k: keep what is at least as likely as the k-th likeliest token.
-        k = top_k.where(top_k > 0, V).clamp(max=V).long()[rows, None]
-        candidates = logits[rows]
-        ranked, ids = candidates.topk(int(k.max()))  # likeliest first
-        kept = weights[rows] * (candidates >= ranked.gather(-1, k - 1))
-
-        # Top-p: of those, keep the likeliest until their weights add up to a share p of the whole.
-        p = top_p[rows, None]
-        cumulative = kept.gather(-1, ids).cumsum(dim=-1)
-        goal = p * kept.sum(dim=-1, keepdim=True)
-        last = (cumulative[:, :-1] < goal).sum(dim=-1, keepdim=True)  # the rank at which the goal is reached
-        weights[rows] = kept * ((candidates >= ranked.gather(-1, last)) | (p == 1))
-
-    return weights * (weights >= min_p[:, None])
-
-
-def draw(weights: Tensor, u: Tensor) -> Tensor:
-    """Inverse-CDF sampling: lay a row's weights end to end, and take the token at a fraction `u` of the way."""
-    ends = weights.cumsum(dim=-1)
-    # Take the last kept token whose interval starts at or before that point. Asked this way, rounding can neither
-    # land on a dropped token nor run off the end.
-    started = (weights > 0) & (ends - weights <= u[:, None] * ends[:, -1:])
-    return (started * torch.arange(weights.size(-1), device=weights.device)).amax(dim=-1)
-
-
-def uniform(seed: Tensor, positions: Tensor) -> Tensor:
-    """A number in [0, 1) for each row: output number `position` of a SplitMix64 stream that the seed picks."""
-    bits = _mix(_mix(seed) + (positions.long() + 1) * _int64(0x9E3779B97F4A7C15))
-    return _shift_right(bits, 40).float() / 2**24  # 24 bits are what fp32 holds exactly
-
-
-def _mix(x: Tensor) -> Tensor:
-    x = (x ^ _shift_right(x, 30)) * _int64(0xBF58476D1CE4E5B9)
-    x = (x ^ _shift_right(x, 27)) * _int64(0x94D049BB133111EB)
-    return x ^ _shift_right(x, 31)
-
-
-def _shift_right(x: Tensor, n: int) -> Tensor:
-    """`>>` without copies of the sign bit: PyTorch has no arithmetic on uint64, so int64 stands in for it."""
-    return (x >> n) & (2 ** (64 - n) - 1)
-
-
-def _int64(n: int) -> int:
-    """The int64 with the same low 64 bits as `n`."""
-    return (n + 2**63) % 2**64 - 2**63

@@ -21,7 +21,6 @@ from bench_common import describe, make_parser, now, report, take_turns
 from bench_models import load_ours, load_theirs
 
 from litmodel import GPT, LLM, ModelServer
-from litmodel.engine.frontend import frontend_of
 from litmodel.model import Linear
 
 Requests = list[tuple[list[int], int]]  # a prompt, and how many tokens to generate
@@ -74,7 +73,7 @@ def run_continuous(model: Any, requests: Requests) -> float:
 def with_random_adapters(model: GPT, rank: int) -> LLM:
     """Each has LoRA of this rank on all seven projections of every block."""
     llm = LLM(model)
-    frontend = frontend_of(llm)
+    frontend = llm.frontend
     for n in range(N_ADAPTERS):
         factors = {}
         for name, linear in model.blocks.named_modules(prefix="blocks"):

@@ -18,13 +18,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from litmodel import GPT, Config, SamplingParams, lora
-from litmodel.attach import train_only_the_adapter
 from litmodel.generate import decode
-from litmodel.kernels import autotune
-from litmodel.kernels.compile_only import compile_for
+from litmodel.kernels.models import LLAMA_1B, LLAMA_8B
+from litmodel.methods import train_only_the_adapter
 from litmodel.model import Batch
 from litmodel.sampling import SamplingMetadata
-from litmodel.workbench.cases._models import LLAMA_1B, LLAMA_8B
+from litmodel.workbench.compile_only import compile_for
 
 
 class Launches(TorchDispatchMode):
@@ -60,21 +59,21 @@ def on_meta(kind: type[GPT], config: Config) -> GPT:
 
 
 @torch.no_grad()
-def step_launches(config: Config, penalty: bool, matvec_wins: bool) -> Counter[str]:
-    """Of generate.py's decode step, sampling included. `matvec_wins` takes the place of the timing on the device."""
+def step_launches(config: Config, penalty: bool) -> Counter[str]:
+    """Of generate.py's decode step, sampling included."""
     model = on_meta(GPT, config)
     cache, settings = model.make_kv_cache(1, 2048), SamplingMetadata.of([SamplingParams(top_p=0.9)], "meta")
     seen = torch.empty(1, config.vocab_size, dtype=torch.bool, device="meta") if penalty else None
     token, input_pos = torch.empty(2, 1, dtype=torch.long, device="meta")
     for _ in range(2):  # it is the second step that a graph records
-        with patch.object(autotune, "is_faster", lambda *_: matvec_wins), counting() as counts:
+        with counting() as counts:
             decode(model, cache, settings, seen, token, input_pos)
     return counts
 
 
-def decode_launches(config: Config, penalty: bool, matvec_wins: bool) -> tuple[Counter[str], Counter[str]]:
+def decode_launches(config: Config, penalty: bool) -> tuple[Counter[str], Counter[str]]:
     """Those in a layer, and those outside the layers."""
-    one, two = (step_launches(replace(config, n_layer=n), penalty, matvec_wins) for n in (1, 2))
+    one, two = (step_launches(replace(config, n_layer=n), penalty) for n in (1, 2))
     return two - one, one - (two - one)
 
 
@@ -106,11 +105,10 @@ def main() -> None:
         print(f"{counts.total():>4}  {title}: {', '.join(names)}")
 
     print("Launches in a decode step of Llama-3.2-1B, for one sequence")
-    layer, outside = decode_launches(LLAMA_1B, penalty=False, matvec_wins=True)
-    show("a layer, if the matvec kernel wins its timing", layer)
-    show("a layer, if cuBLAS wins", decode_launches(LLAMA_1B, penalty=False, matvec_wins=False)[0])
+    layer, outside = decode_launches(LLAMA_1B, penalty=False)
+    show("a layer", layer)
     show("outside the layers", outside)
-    show("the same, with a repetition penalty", decode_launches(LLAMA_1B, penalty=True, matvec_wins=True)[1])
+    show("the same, with a repetition penalty", decode_launches(LLAMA_1B, penalty=True)[1])
     print("Saved for the backward pass by a layer of Llama-3.1-8B, with LoRA of rank 16, for 4,096 tokens in bf16")
     print(f"{layer_bytes(LLAMA_8B, 4096) / 1e6:4.0f}  MB")
 

@@ -13,7 +13,7 @@ from itertools import islice
 from bench_common import describe, make_parser, now, report
 
 from litmodel import LLM
-from litmodel.engine.frontend import Frontend, frontend_of
+from litmodel.engine.frontend import Frontend
 
 PASSAGE = (
     "The lighthouse stood on a rock two miles from the shore. Its keeper rowed to the village every Monday to buy "
@@ -60,8 +60,8 @@ def main() -> None:
     print(f"{args.model}. {describe(llm.model.device)}")
 
     sides = {}
-    for name, draft in {"no draft": None, "ngram": "ngram", args.draft: frontend_of(llm).draft}.items():
-        sides[name] = side = copy(frontend_of(llm))
+    for name, draft in {"no draft": None, "ngram": "ngram", args.draft: llm.frontend.draft}.items():
+        sides[name] = side = copy(llm.frontend)
         side.model, side.draft = copy(llm.model), draft  # the same weights, with a cache and a recording of its own
 
     race(sides, PROMPTS["Editing"], args.new_tokens)  # the warm-up

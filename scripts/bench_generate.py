@@ -31,7 +31,7 @@ from bench_models import load_ours, load_theirs
 from bench_step import step_at, time_step
 
 from litmodel import GPT, SamplingParams
-from litmodel.generate import generate
+from litmodel.engine.fast_generate import fast_generate
 
 PEERS = ["transformers", "compiled", "litgpt", "llama.cpp"]
 PARTS = ["speed", "cache", "start"]
@@ -41,7 +41,7 @@ Side = Callable[[list[int], int], tuple[float, float]]  # a prompt and a count o
 
 def run_ours(model: GPT, prompt: list[int], new_tokens: int) -> list[float]:
     times = [now()]
-    for _ in generate(model, prompt, SamplingParams(max_new_tokens=new_tokens, temperature=0)):
+    for _ in fast_generate(model, prompt, SamplingParams(max_new_tokens=new_tokens, temperature=0)):
         times.append(time.perf_counter())
     return times
 

@@ -39,7 +39,7 @@ def step_at(model: GPT, cache: KVCache, n_tokens: int, replay: bool = True) -> C
 
     if not replay:
         return step
-    runner = GraphRunner(step, "generate.decode", model, cache)
+    runner = GraphRunner(step, model, cache)
     for _ in range(3):  # the warm-up, the recording, and its check
         runner()
     return runner

@@ -33,7 +33,7 @@ class Part(NamedTuple):
 
 
 def plan() -> list[Part]:
-    tests = "tests/kernels tests/workbench tests/test_model.py tests/test_generate.py tests/engine"
+    tests = "tests/ops tests/kernels tests/workbench tests/test_model.py tests/test_generate.py tests/engine"
     # The tests mostly wait for the compiler, so they run side by side if pytest-xdist is there.
     # They are dealt out by test, not by file: one file alone has more to compile than one worker has time for.
     side_by_side = f"-n {min(8, os.cpu_count() or 1)} --dist=worksteal"
@@ -51,6 +51,7 @@ def plan() -> list[Part]:
         Part("lora-8b", 100, f"{lora} --micro_batch_size 1 --repeats 1", "--seq_length 32 --steps 1"),
         Part("decode-1b", 60, f"{decode} llama-3.2-1b --quantize --peers transformers"),
         # These get the time that is left. Ours runs again in each, so that every ratio comes from one run.
+        Part("host", 40, "scripts/bench_host.py --shape llama-3.1-8b"),
         Part("decode-1b-peers", 100, f"{decode} llama-3.2-1b --quantize --peers compiled litgpt"),
         Part("decode-8b-peers", 160, f"{decode} llama-3.1-8b --quantize --peers compiled litgpt"),
         Part("batch-peers", 160, f"{batch} --repeats 1 --peers continuous"),

@@ -6,8 +6,10 @@ import torch
 from tiny import DEVICE, save_model
 
 from litmodel.cli import main
-from litmodel.kernels import dispatch
-from litmodel.kernels.cpu import build
+from litmodel.kernels import build
+from litmodel.ops import backends
+from litmodel.ops import first_use as checks
+from litmodel.ops.dispatch import OPS
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the models are tiny, so a worker a core beats threads that fight for them
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -35,14 +37,23 @@ def _compiled():
 
 @pytest.fixture
 def first_use(monkeypatch):
-    """As in a new process: no kernel has been probed, and no note has been given."""
-    monkeypatch.setattr(dispatch, "_faults", {})
-    monkeypatch.setattr(dispatch, "_noted", set())
+    """As in a new process: no kernel has been checked, and no note has been given."""
+    forget_verdicts(monkeypatch)
+    monkeypatch.setattr(backends, "noted", set())
+
+
+def forget_verdicts(monkeypatch):
+    """Until the test ends."""
+    for backend in backends.TITLES:
+        backends.why_unavailable(backend, "cpu")  # the kernels register
+    for op in OPS.values():
+        for kernel in op.kernels:
+            monkeypatch.setattr(kernel, "verdicts", {})
 
 
 @pytest.fixture(params=["torch", "native", "triton"])
 def kernels(request):
-    """Runs a test on the source's own lines, and on each kind of kernel."""
+    """Runs a test on the references, and on each kind of kernel."""
     if request.param == "triton" and not find_spec("triton"):
         pytest.skip("Triton is not installed")
     if request.param == "native" and DEVICE != "cpu":
@@ -51,11 +62,11 @@ def kernels(request):
 
 
 @pytest.fixture
-def unprobed(kernels, monkeypatch):
+def unchecked(kernels, monkeypatch):
     """For a test with an oracle of its own. In Triton's interpreter, the checks on first use would double its time."""
     if kernels == "triton" and DEVICE == "cpu":
-        monkeypatch.setattr(dispatch, "_faults", {})
-        monkeypatch.setattr("litmodel.kernels.probes.find_fault", lambda *_: None)
+        forget_verdicts(monkeypatch)
+        monkeypatch.setattr(checks, "check", lambda *_: checks.Verdict(runs=True))
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,6 @@ from tiny import DEVICE, EOS, edit_json, load, oracle, save_model
 
 from litmodel import LitModelError
 from litmodel.cli.chat import Conversation
-from litmodel.engine.frontend import frontend_of
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +63,7 @@ def test_the_rest_of_generation_config_is_applied_or_named(llm, llama, tmp_path)
     edit_json(file, num_beams=3, length_penalty=0.5, stop_strings=["zz"], no_repeat_ngram_size=2, typical_p=1.0)
     with pytest.warns(UserWarning, match="sets no_repeat_ngram_size, which"):
         loaded = load(file.parent)
-    params = frontend_of(loaded).make_request("Hi", {}).params
+    params = loaded.frontend.make_request("Hi", {}).params
     assert (params.num_beams, params.length_penalty, params.stop) == (3, 0.5, ("zz",))
     assert loaded.generate("Hi", temperature=0, max_new_tokens=5) == llm.generate("Hi", max_new_tokens=5)
 

@@ -115,9 +115,3 @@ def test_random_weights_are_made_in_the_precision_asked_for(script):
         model = models.load_ours(args)
     filled = {event.input_dtypes[0] for event in profile.events() if event.name == "aten::normal_"}
     assert filled == {"c10::BFloat16"} and model.dtype == torch.bfloat16
-
-
-def test_the_report_deals_its_tests_out_one_by_one(script, tmp_path):
-    pytest.importorskip("xdist")
-    tests, *_ = script("gpu_report", "--tiny", "--out_dir", tmp_path).plan()
-    assert "--dist=worksteal" in tests.command.split()

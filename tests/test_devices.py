@@ -7,6 +7,7 @@ from litmodel import LitModelError
 from litmodel.checkpoint.adapters import Adapter
 from litmodel.devices import Placement
 from litmodel.engine.lora_manager import LoRAManager
+from litmodel.ops.first_use import Verdict
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 TWO = {"device": "cpu", "devices": 2} if torch.cuda.device_count() < 2 else {"devices": 2}
@@ -34,8 +35,8 @@ def test_split_equals_whole_with_adapters_and_the_engine(quantize, llama, tmp_pa
 @torch.no_grad()
 def test_no_tensor_is_left_on_the_wrong_device_and_nothing_syncs(quantize, tmp_path, first_use, monkeypatch):
     """The second device is meta. PyTorch and the spy refuse mixed devices, and any look at a meta value raises."""
-    launching = pytest.importorskip("litmodel.kernels.launch")
-    compile_for = pytest.importorskip("litmodel.kernels.compile_only").compile_for
+    launching = pytest.importorskip("litmodel.ops.launch")
+    compile_for = pytest.importorskip("litmodel.workbench.compile_only").compile_for
     base, seen = save_model("gemma3_text", tmp_path / "base"), []
     save_adapter(base, tmp_path / "lora", target_modules="all-linear")
     adapter = Adapter.open(tmp_path / "lora")
@@ -48,11 +49,10 @@ def test_no_tensor_is_left_on_the_wrong_device_and_nothing_syncs(quantize, tmp_p
 
     def spy(kernel, *args, **kwargs):
         tensors = [t for t in torch.utils._pytree.tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
-        if "rope_tables" not in kernel.__name__:  # that one runs before the blocks
-            seen.append({tensor.device for tensor in tensors})
+        seen.append({tensor.device for tensor in tensors})
 
-    monkeypatch.setattr("litmodel.kernels.interpreter.interpret", spy)
-    monkeypatch.setattr("litmodel.kernels.probes.find_fault", lambda *_: None)  # the spy computes nothing
+    monkeypatch.setattr("litmodel.ops.interpreter.interpret", spy)
+    monkeypatch.setattr("litmodel.ops.first_use.check", lambda *_: Verdict(runs=True))  # the spy computes nothing
     where = {"kv_cache": cache, "page_table": torch.tensor([[2, 1]]), "adapter_ids": torch.tensor([resident.id])}
     with compile_for("sm_90"), monkeypatch.context() as patch:
         patch.setattr(launching.triton.JITFunction, "run", spy)

@@ -237,9 +237,9 @@ def test_command_equals_lm_eval(llama, tasks, tmp_path, cli, chat):
 )
 def test_mistakes_are_named_before_the_model_loads(tasks, tmp_path, cli, monkeypatch, flags, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("litmodel.cli.options.load", lambda args: pytest.fail("The model was loaded."))
     (tmp_path / "a_file").touch()
-    status, out, err = cli("evaluate", "--tasks=score", "--include_path", tasks, *flags)
+    (no_model := tmp_path / "empty").mkdir()  # loading it would give another error
+    status, out, err = cli("evaluate", no_model, "--tasks=score", "--include_path", tasks, *flags)
     assert (status, out) == (1, "")
     assert message in err
 

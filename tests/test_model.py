@@ -1,9 +1,10 @@
 import pytest
 import torch
+from saved_bytes import saved_activations
 from tiny import DEVICE, assert_close, in_chunks, poisoned_cache, tiny_config, tiny_gpt, tokens
 
 from litmodel import GPT, LitModelError
-from litmodel.model import Norm
+from litmodel.model import Batch, Norm
 
 VARIANTS = {
     "mha": {"n_query_groups": 4},
@@ -121,11 +122,32 @@ def test_the_head_runs_only_where_logits_are_wanted():
     assert rows == [4]
 
 
+GEMMA4 = {"block": "gemma4", "n_layer": 4, "layer_input_size": 6, "n_kv_shared_layers": 2, "post_norms": True}
+
+
+@pytest.mark.parametrize("choice", ["torch", "auto"])
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"n_expert": 3}, GEMMA4 | {"sliding_window": 3, "sliding_layers": [0, 2]}],
+    ids=["llama", "experts", "gemma 4"],
+)
+def test_activation_checkpointing_gives_the_same_gradients_and_keeps_less(changes, choice):
+    model, idx = tiny_gpt(choice, **changes).train().requires_grad_(), tokens(2, 17)
+    upstream, gradients, n_bytes = torch.randn(2, 17, 61, device=DEVICE), [], []
+    for model.activation_checkpointing in (False, True):
+        with saved_activations() as sizes:
+            logits = model(idx)
+        gradients.append(torch.autograd.grad(logits, list(model.parameters()), upstream))
+        n_bytes.append(sum(sizes.values()))
+    assert_close(*gradients)
+    assert 0 < n_bytes[1] < n_bytes[0] / 3
+
+
 def test_half_precision_leaves_the_rope_frequencies_alone():
-    model = tiny_gpt()
-    frequencies = model.rope_bits.clone()
-    assert torch.equal(model.bfloat16().rope_bits, frequencies)
-    assert model(tokens(1, 3)).dtype == torch.bfloat16
+    model, idx = tiny_gpt(), tokens(1, 64)
+    before = Batch.gather(model, idx).rope
+    assert model.bfloat16()(idx).dtype == torch.bfloat16
+    assert all(map(torch.equal, Batch.gather(model.float(), idx).rope, before))
 
 
 def test_a_new_model_starts_near_the_uniform_distribution():

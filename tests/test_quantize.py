@@ -5,9 +5,8 @@ import torch
 import torch.nn.functional as F
 from tiny import DEVICE, assert_close, load, tiny_gpt, tokens
 
-from litmodel import LitModelError, model
-from litmodel.kernels.dispatch import Kernels, Unchecked
-from litmodel.quantize import MODES, quantize_linear, quantized_bytes
+from litmodel import LitModelError, model, use_kernels
+from litmodel.quantize import MODES, quantize_linear, quantized_bytes, quantized_linear
 
 SHAPES = [(100, 72), (72, 100), (5, 261), (128, 96)]
 each_mode = pytest.mark.parametrize("mode", MODES)
@@ -95,7 +94,10 @@ def test_every_cpu_route(mode, dtype, shape):
     for rows in (0, 1, 2, 3, 4, 5, 32, 128, 129):
         x = torch.randn(rows, shape[1] + 1).to(dtype)[:, 1:]  # strided, and at an odd address
         expected = F.linear(x.float(), weight.dequantize(), bias.float()).to(dtype)
-        y = weight(x, bias, Unchecked("native"))  # which raises rather than let PyTorch dequantise
+        before = quantized_linear.calls["native"]
+        with use_kernels("native"):
+            y = weight(x, bias)
+        assert quantized_linear.calls["native"] == before + 1
         torch.testing.assert_close(y, expected, atol=2**-13, rtol=torch.finfo(dtype).eps)
 
 
@@ -103,8 +105,8 @@ def test_every_cpu_route(mode, dtype, shape):
 def test_gradients_with_nothing_saved(mode, kernels):
     weight, dy, saved = quantized(randn(64, 96) / 10, mode), randn(5, 64), []
     inputs = x, bias = randn(5, 96).requires_grad_(), randn(64).requires_grad_()
-    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        y = weight(x, bias, Kernels.choose(kernels, x.device))
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None), use_kernels(kernels):
+        y = weight(x, bias)
     assert not saved
     assert not any(isinstance(value, torch.Tensor) for value in vars(y.grad_fn).values())
     expected = F.linear(x, weight.dequantize(), bias)
@@ -115,8 +117,8 @@ def test_gradients_with_nothing_saved(mode, kernels):
 @each_mode
 def test_autocast(mode):
     weight, x, bias = quantized(randn(64, 96), mode), randn(5, 96).requires_grad_(), randn(64)
-    with torch.autocast(DEVICE, torch.bfloat16):
-        y, expected = weight(x, bias, Kernels()), F.linear(x, weight.dequantize(), bias)
+    with torch.autocast(DEVICE, torch.bfloat16), use_kernels("torch"):
+        y, expected = weight(x, bias), F.linear(x, weight.dequantize(), bias)
     torch.testing.assert_close(y, expected)
     dy = torch.randn_like(y)
     torch.testing.assert_close(torch.autograd.grad(y, x, dy), torch.autograd.grad(expected, x, dy))

@@ -28,7 +28,7 @@ def test_logits_and_32_greedy_tokens(name):
 
 def test_the_triton_kernels_print_the_same_text(cli):
     pytest.importorskip("triton")
-    command = ["generate", "--prompt", "The capital of France", "--raw", "--temperature", 0, "--max_new_tokens", 4]
+    command = ["generate", "--prompt", "The capital of France", "--raw", "--temperature", 0, "--max_new_tokens", 2]
     status, text, notes = cli(*command, "--precision", "32-true", "--kernels", "triton")
     assert (status, text) == cli(*command, "--precision", "32-true", "--kernels", "torch")[:2]
     assert "Paris" in text

@@ -1,12 +1,14 @@
 """The pieces for a loop of one's own, and looking inside."""
 
+from dataclasses import dataclass
+
 import peft
 import pytest
 import torch
-from tiny import DEVICE, VOCAB, assert_close, load, oracle, poisoned_cache, save_model, tiny_gpt, tokens
+from tiny import DEVICE, VOCAB, assert_close, load, oracle, poisoned_cache, randomise, save_model, tiny_gpt, tokens
 from tiny_adapters import finetune, save_adapter
 
-from litmodel import GPT, LLM, KVCache, LitModelError, model
+from litmodel import GPT, LLM, KVCache, LitModelError, lora, model
 
 ROWS = [[5, 6, 7, 8, 9, 10, 11], [3], [200, 1, 258]]
 IDX = torch.tensor([[5, 258, 9, 257, 40, 41]], device=DEVICE)
@@ -27,7 +29,7 @@ def train_a_little(llm):
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi"])  # plain, with a soft cap, and with a bias in the head
 def test_logprobs_and_their_gradients_equal_those_of_transformers(family, kernels, tmp_path, monkeypatch):
-    monkeypatch.setattr("litmodel.logprobs._LOGITS_AT_ONCE", VOCAB // 4 if DEVICE == "cuda" else 3 * VOCAB)
+    monkeypatch.setattr("litmodel.kernels.cross_entropy.LOGITS_AT_ONCE", VOCAB // 4 if DEVICE == "cuda" else 3 * VOCAB)
     folder = save_model(family, tmp_path)
     llm, reference = load(folder, kernels=kernels, trainable=True), oracle(folder)
     ours, theirs = llm.logprobs(ROWS, temperature=0.7), [logprobs_of(reference, row, 0.7) for row in ROWS]
@@ -39,18 +41,45 @@ def test_logprobs_and_their_gradients_equal_those_of_transformers(family, kernel
     assert_close(llm.model.lm_head.weight.grad, reference.lm_head.weight.grad)
 
 
+class Lookups(torch.overrides.TorchFunctionMode):
+    """How many tokens each call looks up in a table. A hook would see that too, but would turn the shortcut off."""
+
+    def __init__(self, table):
+        super().__init__()
+        self.table, self.sizes = table, []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.nn.functional.embedding and args[1] is self.table:
+            self.sizes.append(len(args[0]))
+        return function(*args, **kwargs or {})
+
+
 @pytest.mark.parametrize("changes", [{}, {"sliding_window": 2, "n_expert": 3}, {"positions": "learned"}])
-def test_rows_that_start_alike_are_computed_once_and_give_the_same(changes, kernels, monkeypatch):
+def test_rows_that_start_alike_are_computed_once_and_give_the_same(changes, kernels):
     rows = [[1, 2, 3, 4, 5], [9, 9], [1, 2, 6, 7], [1, 2, 3, 8, 9, 1], [1, 2], [1, 2, 3, 4, 5]]
-    llm, sizes, linear = LLM(tiny_gpt(kernels, **changes).requires_grad_()), [], torch.nn.functional.linear
+    llm = LLM(tiny_gpt(kernels, **changes).requires_grad_())
     alone = [llm.logprobs([row])[0] for row in rows]
-    with monkeypatch.context() as patch:
-        patch.setattr("torch.nn.functional.linear", lambda x, *rest: (sizes.append(len(x)), linear(x, *rest))[1])
+    with Lookups(llm.model.wte.weight) as lookups:
         together = llm.logprobs(rows)
-    assert sizes[0] == (18 if kernels == "torch" else 8)
+    assert lookups.sizes == [18 if kernels == "torch" else 8]
     assert_close(together, alone)
     weights = torch.randn(18, device=DEVICE)
     assert_close(*(torch.autograd.grad(torch.cat(each) @ weights, llm.model.wte.weight) for each in (together, alone)))
+
+
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_shared_starts_and_activation_checkpointing_work_together(with_lora, llama):
+    rows, llm = [[1, 2, 3, 4, 5], [1, 2, 3, 6, 7]], load(llama, kernels="auto", trainable=not with_lora)
+    if with_lora:
+        llm.add_lora()
+        randomise(llm.model)
+    trained = [each for each in llm.model.parameters() if each.requires_grad]
+    alone = [llm.logprobs([row])[0] for row in rows]
+    llm.model.activation_checkpointing = True
+    with Lookups(llm.model.wte.weight) as lookups:
+        together = llm.logprobs(rows)
+    assert lookups.sizes == [5]
+    assert_close(*(torch.autograd.grad(torch.cat(each).mean(), trained) for each in (together, alone)))
 
 
 def test_a_hook_that_moves_information_between_tokens_sees_whole_rows():
@@ -63,7 +92,7 @@ def test_a_hook_that_moves_information_between_tokens_sees_whole_rows():
 
 @pytest.mark.parametrize("settings", [{}, {"lora_head": True}])
 def test_logprobs_never_keep_all_the_logits(settings, llama, monkeypatch):
-    monkeypatch.setattr("litmodel.logprobs._LOGITS_AT_ONCE", 4 * VOCAB)
+    monkeypatch.setattr("litmodel.kernels.cross_entropy.LOGITS_AT_ONCE", 4 * VOCAB)
     llm, kept = load(llama, kernels="auto", device="cpu"), []
     llm.add_lora(**settings)
     llm.logprobs(ROWS)  # the checks on first use save tensors of their own
@@ -123,6 +152,51 @@ def test_add_lora_keeps_hooks_and_subclasses():
     llm.add_lora()
     assert_close(llm.model(idx), before)
     assert isinstance(llm.model, Mine) and llm.model.blocks[0].attn.proj.lora_B["projection"].requires_grad
+
+
+def test_a_class_that_is_both_lora_and_the_users_equals_add_lora():
+    @dataclass(kw_only=True)
+    class MyConfig(model.Config):
+        gain: float = 2.0
+
+    class Amplified(model.Linear):
+        def forward(self, x, batch):
+            return self.gain * super().forward(x, batch)
+
+    class Mine(GPT):
+        def make_linear(self, *shape):
+            layer = Amplified(*shape)
+            layer.gain = self.config.gain
+            return layer
+
+    class Both(lora.GPT, Mine): ...
+
+    llm = LLM(Mine(MyConfig(**vars(tiny_gpt().config), gain=3.0)).to(DEVICE))
+    llm.add_lora(lora_r=2, lora_tokens=[1, 4])
+    built, idx = randomise(Both(llm.model.config)).to(DEVICE), tokens(1, 5)
+    llm.model.load_state_dict(built.state_dict())
+    assert llm.model.config.gain == 3.0 and isinstance(built.blocks[0].mlp.down, Amplified)
+    assert_close(llm.model(idx), built(idx))
+
+
+def test_lora_refuses_what_it_would_hide_or_lose(llama, tmp_path):
+    llm = load(llama)
+    llm.model.blocks[0].attn.qkv.scale = 0.5
+    with pytest.raises(LitModelError, match="has an attribute 'scale'"):
+        llm.add_lora()
+
+    llm = load(llama)
+    down = llm.model.blocks[-1].mlp.down
+    down.forward = down.forward
+    with pytest.raises(LitModelError, match="whose forward was assigned"):
+        llm.add_lora()
+    assert not any("lora_" in name for name in llm.model.state_dict())
+
+    llm = load(llama)
+    llm.model.extra = model.Linear(4, {"down": 4}, False)
+    llm.add_lora()
+    with pytest.raises(LitModelError, match="extra has LoRA"):
+        llm.save(tmp_path / "out")
 
 
 @pytest.mark.parametrize("kind", ["peft", "lora", "adapter", "adapter_v2"])

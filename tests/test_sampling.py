@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from litmodel import LitModelError, SamplingParams
+from litmodel import LitModelError, SamplingParams, use_kernels
 from litmodel.sampling import SamplingMetadata, filtered_weights, sample, uniform
 
 INF, NAN = math.inf, math.nan
@@ -25,7 +25,8 @@ class Pick:
         logits = torch.as_tensor(logits, device=self.device).expand(len(options), -1)
         positions = torch.tensor(positions or [0] * len(options), device=self.device)
         seen = None if seen is None else seen.to(self.device)
-        tokens, logprobs = sample(logits, settings, positions, seen, kernels="triton" if self.triton else "torch")
+        with use_kernels("triton" if self.triton else "torch"):
+            tokens, logprobs = sample(logits, settings, positions, seen)
         assert (tokens.dtype, logprobs.dtype) == (torch.int64, torch.float32)
         return tokens.tolist(), logprobs.cpu()
 

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,8 @@ from litmodel.cli import COMMANDS, _open
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "tutorials").glob("*.md"))]
-EDITS = [page for page in PAGES if page.name.startswith("edit-")]
+# These have the reader save a file or edit one of ours.
+EDITS = [page for page in PAGES if re.search(r"^```(diff|python file=)", page.read_text(), flags=re.MULTILINE)]
 MY_TASK = """
 task: my_task
 dataset_path: json
@@ -37,7 +39,7 @@ def each(pages):
 
 @each(PAGES)
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"`[^`\n]*\]\([^`\n]*`", "", page.read_text())  # `kernel[grid](...)` is code
+    prose = re.sub(r"(?ms)^```.*?^```$|`[^`\n]*`", "", page.read_text())  # `kernel[grid](...)` is code
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         path = page.parent / target if target else page
         assert path.exists(), target
@@ -64,8 +66,6 @@ def test_commands_parse(page, monkeypatch):
 @pytest.mark.real
 @each([page for page in PAGES if page not in EDITS and any(block[:2] == ("python", "") for block in blocks(page))])
 def test_python_runs(page, tmp_path, monkeypatch):
-    if "from litmodel import kernels" in page.read_text():
-        pytest.importorskip("triton")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "tasks").mkdir()  # what the page on evaluating takes the reader to have
     (tmp_path / "rows.json").write_text('[{"question": "Two and two make", "answer": "four"}]')
@@ -90,7 +90,9 @@ def test_an_edit_works_from_end_to_end(page, tmp_path):
         env = os.environ | {"PYTHONPATH": str(tmp_path)}
         return subprocess.run([sys.executable, *arguments], cwd=tmp_path, env=env, capture_output=True, text=True)
 
-    for kind, note, text in blocks(page):
+    # Blocks of one kind that follow one another are joined, so those of Python share a process and their names.
+    for (kind, note), alike in groupby(blocks(page), key=lambda block: block[:2]):
+        text = "".join(text for *_, text in alike)
         if note.startswith("file="):
             (tmp_path / note.removeprefix("file=")).write_text(text)
         elif kind == "diff":
@@ -105,4 +107,4 @@ def test_an_edit_works_from_end_to_end(page, tmp_path):
             for command in commands:
                 result = python(*command)
                 assert result.returncode == (note == "fails"), result.stdout + result.stderr
-                assert note != "fails" or "fail" in result.stdout.lower()
+                assert note != "fails" or re.search("over the limit|is not renewed", result.stderr), result.stderr

@@ -8,6 +8,7 @@ stored.py      those tensors under the names that the family expects. It draws o
 multimodal.py  the text model inside a multimodal checkpoint
 stacks.py      experts that are stored stacked
 quantized.py   FP8, MXFP4, AWQ and GPTQ
+updates.py     an adapter's change to one module
 load.py        from a folder to a model
 peft.py        PEFT's format for LoRA
 unmerged.py    an adapter as a model to go on training

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from litmodel import methods
 from litmodel.checkpoint.families import Family
@@ -19,14 +18,14 @@ from litmodel.checkpoint.hf_config import GenerationDefaults, Settings
 from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.load import Checkpoint, resize_vocabulary
 from litmodel.checkpoint.multimodal import text_settings
-from litmodel.checkpoint.peft import ModuleUpdate, PeftSettings, read_updates
+from litmodel.checkpoint.peft import PeftSettings, read_updates
+from litmodel.checkpoint.updates import ModuleUpdate
 from litmodel.checkpoint.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WeightFiles, map_weights, write_tensors
 from litmodel.devices import Placement
-from litmodel.engine.lora_manager import Factors, WeightAndBias
 from litmodel.errors import LitModelError
 from litmodel.files import read_json, write_json
+from litmodel.lora import Factors, FrozenLinear, WeightAndBias, device_of, install
 from litmodel.model import GPT, Embedding, Linear
-from litmodel.quantize import LinearWithLoRA
 from litmodel.tokenizer import Tokenizer, read_chat_template
 
 SharedAdapter = tuple[dict[str, Factors], dict[str, WeightAndBias]]  # what `LoRAManager.add` takes
@@ -147,8 +146,8 @@ class Adapter:
             way_out = "Use --precision 32-true, or keep it unmerged: give its base as MODEL, with --adapters"
             warnings.warn(f"{measured} {way_out}.", stacklevel=2)
         for name, (A, B) in _fused_factors(model, self.base.family, unmerged).items():
-            layer: Any = model.get_submodule(name)
-            model.set_submodule(name, LinearWithLoRA(layer, A, B.T))
+            layer = model.get_submodule(name)  # the adapter's own scale is already in B
+            install(layer, FrozenLinear, A=nn.Buffer(A), B=nn.Buffer(B.T), scale=1.0, dropout=0.0)
         return model
 
     def updates(self) -> tuple[dict[str, ModuleUpdate], int]:
@@ -247,7 +246,7 @@ def _fused_factors(model: GPT, family: Family, updates: dict[str, ModuleUpdate])
                 Bs.append(torch.zeros(len(update.A), module.out_features))
                 Bs[-1][:, mapping.rows] = update.scale * update.B.float().T
         if As:
-            device = next(iter(module.state_dict().values())).device
+            device = device_of(module)
             found[ours] = torch.cat(As).to(device, model.dtype), torch.cat(Bs).to(device, model.dtype)
     return found
 
@@ -322,7 +321,7 @@ def _check_own_format(settings: Settings, file: Path) -> None:
     for key, kind in _OWN_FIELDS.items():
         if not isinstance(settings.get(key), kind):
             raise LitModelError(f"{file} has no valid {key!r}. Mend it or download it again.")
-    methods.builder(settings["method"], settings["settings"])
+    methods.check_settings(settings["method"], settings["settings"])
 
 
 def _read_own_tensors(model: GPT, files: WeightFiles, base: Checkpoint) -> dict[str, Tensor]:

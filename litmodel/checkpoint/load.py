@@ -15,9 +15,9 @@ from litmodel.checkpoint.families import Family, read_config
 from litmodel.checkpoint.hf_config import GenerationDefaults, Settings
 from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.multimodal import text_settings
-from litmodel.checkpoint.peft import ModuleUpdate
 from litmodel.checkpoint.quantized import Format, read_format
 from litmodel.checkpoint.stored import StoredWeights
+from litmodel.checkpoint.updates import ModuleUpdate
 from litmodel.checkpoint.weights import ADAPTER_CONFIG, WeightMapping, map_weights, tensors_of
 from litmodel.config import Config
 from litmodel.devices import Placement
@@ -199,8 +199,9 @@ class _Loader:
     def finish(self) -> None:
         model = self.model
         self._allocate_added("")
-        model.rope_bits = model.rope_bits.to(model.device)
-        model.activation = self._empty("", model.activation)  # its dtype is `model.dtype`
+        for rope in filter(None, (model.rope, model.local_rope)):
+            rope.to(model.device)
+        model.dtype_holder = self._empty("", model.dtype_holder)  # its dtype is `model.dtype`
         self.placement.model_loaded(model)
 
     def _fill_module(self, pieces: list[WeightMapping], skip_weight: bool) -> None:

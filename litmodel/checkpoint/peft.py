@@ -4,17 +4,19 @@ import math
 import re
 import warnings
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from litmodel import lora
 from litmodel.checkpoint.hf_config import Settings
+from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.multimodal import OTHER_SENSES, is_multimodal, is_of_other_senses, outer_name, text_name
 from litmodel.checkpoint.stacks import DOWN, GATE_UP, stack_lora, unstack_lora
+from litmodel.checkpoint.updates import ModuleUpdate
 from litmodel.checkpoint.weights import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -27,10 +29,6 @@ from litmodel.checkpoint.weights import (
 from litmodel.errors import LitModelError
 from litmodel.files import write_json
 from litmodel.model import GPT, Embedding, Linear
-
-if TYPE_CHECKING:
-    from litmodel.checkpoint.load import Checkpoint
-
 
 # adapter_config.json: what it asks for, and what we refuse
 
@@ -123,50 +121,6 @@ def _ends_with(path: str, name: str) -> bool:
 # Reading
 
 
-@dataclass(frozen=True)
-class ModuleUpdate:
-    """What an adapter does to one module of its base.
-
-    Weights are (out, in) as ours are, or (vocab, dim) for an embedding. Their rows are in the checkpoint's order.
-    """
-
-    weight: Tensor | None = None  # takes the place of the base's
-    bias: Tensor | None = None  # likewise
-    tokens: list[int] | None = None  # these rows of the weight...
-    token_rows: Tensor | None = None  # ...are replaced by these
-    A: Tensor | None = None  # (r, in)
-    B: Tensor | None = None  # (out, r)
-    B_bias: Tensor | None = None  # (out,)
-    scale: float = 1.0
-    magnitude: Tensor | None = None  # DoRA: the length of each row, (out, 1), or of an embedding's columns, (1, dim)
-
-    def apply(self, kind: str, base: Tensor) -> Tensor:
-        """The module's "weight" or "bias" with the update merged in. In fp32, so that the caller rounds only once."""
-
-        def fp32(tensor: Tensor) -> Tensor:
-            return tensor.to(base.device, torch.float32)
-
-        if kind == "bias":
-            bias = fp32(base if self.bias is None else self.bias)
-            return bias if self.B_bias is None else bias + self.scale * fp32(self.B_bias)
-
-        weight = fp32(base if self.weight is None else self.weight)
-        if self.token_rows is not None:
-            weight = weight.index_copy(0, torch.tensor(self.tokens, device=base.device), fp32(self.token_rows))
-        if self.A is not None and self.B is not None:
-            weight = lora.merged_weight(weight, fp32(self.A), fp32(self.B), self.scale)
-        if self.magnitude is not None:
-            along = 1 if self.magnitude.size(1) == 1 else 0
-            weight = weight * (fp32(self.magnitude) / weight.norm(dim=along, keepdim=True))
-        return weight
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it is two factors and nothing else."""
-        others = self.weight, self.bias, self.token_rows, self.B_bias, self.magnitude
-        return self.A is not None and all(other is None for other in others)
-
-
 # How a key ends -> what its tensor is. The first that matches wins. "base_" marks a copy of the base's own tensor.
 _ROLES = {
     "lora_A.weight": "A",
@@ -186,7 +140,7 @@ _ROLES = {
 _Tensors = dict[str, Tensor]  # one module's, by role
 
 
-def read_updates(settings: PeftSettings, files: WeightFiles, base: "Checkpoint") -> tuple[dict[str, ModuleUpdate], int]:
+def read_updates(settings: PeftSettings, files: WeightFiles, base: Checkpoint) -> tuple[dict[str, ModuleUpdate], int]:
     """The updates, by the checkpoint's names of modules, and the size of the vocabulary that they are for."""
     wte, head = (str(base.family.names[name]) for name in ("wte", "lm_head"))
     found, paths = {}, {}  # by the checkpoint's name of a module: its tensors, and the name that the settings use
@@ -309,14 +263,20 @@ def _share(updates: dict[str, ModuleUpdate], wte: str, head: str, settings: Peft
 # Writing
 
 
-def write_peft(model: lora.GPT, base: "Checkpoint", whole: list[str], folder: Path) -> None:
+def write_peft(model: lora.GPT, base: Checkpoint, whole: list[str], folder: Path) -> None:
     """`whole` names those of our modules that are stored in full, as PEFT's `modules_to_save`."""
     config = model.config
     tensors: dict[str, Tensor] = {}
     ranks: dict[str, int] = {}  # for each of their modules; 0 if it has no factors
     factors: dict[str, tuple[Tensor, Tensor]] = {}
     saved, with_rows = [], []
-    for mapping in map_weights(base.family, model):
+    mappings = map_weights(base.family, model)
+    known = {mapping.ours for mapping in mappings}
+    for name, module in model.named_modules():
+        if isinstance(module, lora.Linear) and name not in known:
+            lost = f"{name} has LoRA, but the base has no such layer, so an adapter has no place for it"
+            raise LitModelError(f"{lost}. Call llm.model.merge() and keep its state_dict().")
+    for mapping in mappings:
         module = model.get_submodule(mapping.ours)
         # `transformers` calls the head lm_head, whatever the files say.
         name = "lm_head" if mapping.ours == "lm_head" else mapping.theirs

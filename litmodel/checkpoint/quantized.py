@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from litmodel.errors import LitModelError
-from litmodel.kernels.quantized import Layout
-from litmodel.quantize import MXFP4, ActOrder, Float8, Quantized, ZeroPoint, pack_nibbles, unpack_nibbles
+from litmodel.quantize import MXFP4, ActOrder, Float8, Layout, Quantized, ZeroPoint, pack_nibbles, unpack_nibbles
 
 Shape = tuple[int, ...]
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from litmodel import attach, lora
+from litmodel import lora
 from litmodel.checkpoint.adapters import Adapter, Drift, write_own_format
 from litmodel.checkpoint.families import FAMILIES, OWN, Family, own_settings, read_config
 from litmodel.checkpoint.hf_config import GenerationDefaults, Settings, to_hf_keys
@@ -49,7 +49,7 @@ def save_result(
     if type(model) is GPT:
         _save_weights(model, base, folder)
         _save_settings(model, base, folder)
-    elif isinstance(model, lora.GPT) and type(model).__module__ in (lora.__name__, attach.__name__):
+    elif isinstance(model, lora.GPT) and type(model).__module__ == lora.__name__:
         write_peft(model, base, _changed_vocabulary(model, base, changed), folder)
     else:
         write_own_format(model, base, _changed_vocabulary(model, base, changed), folder)

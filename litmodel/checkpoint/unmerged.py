@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litmodel import methods
-from litmodel.attach import reset_adapters, train_only_the_adapter
 from litmodel.checkpoint.adapters import Adapter
-from litmodel.checkpoint.peft import ModuleUpdate, PeftSettings
+from litmodel.checkpoint.peft import PeftSettings
+from litmodel.checkpoint.updates import ModuleUpdate
 from litmodel.checkpoint.weights import WeightMapping, map_weights
 from litmodel.devices import Placement
 from litmodel.errors import LitModelError
@@ -52,8 +52,8 @@ def load_unmerged(adapter: Adapter, placement: Placement, dtype: torch.dtype, **
     build = methods.builder(method, start.settings)
     merged = start.updates if start.trains_vocabulary else {}
     model = adapter.base.load(placement, dtype, build, vocab_size=start.vocab_size, updates=merged, **options)
-    reset_adapters(model.modules())
-    train_only_the_adapter(model, start.also_trained)
+    methods.reset_adapters(model.modules())
+    methods.train_only_the_adapter(model, start.also_trained)
     for name in ("wte", "lm_head") if not merged else ():  # so that the base's own rows are there to switch back to
         module: Any = model.get_submodule(name)
         if update := start.updates.get(str(adapter.base.family.names[name])):

@@ -13,7 +13,6 @@ from litmodel.cli import options
 from litmodel.cli.parser import Parser
 from litmodel.devices import explain_out_of_memory
 from litmodel.engine.caches import kv_buffers, state_buffers
-from litmodel.engine.frontend import frontend_of
 from litmodel.errors import LitModelError
 from litmodel.model import KVCache
 
@@ -49,7 +48,7 @@ class Conversation:
                 return
         # A model with no chat template gets the turns as one running text.
         prompt = messages if self.llm.tokenizer.chat_template else "".join(m["content"] for m in messages)
-        frontend = frontend_of(self.llm)
+        frontend = self.llm.frontend
         request = frontend.make_request(prompt, options)
         ids, reply = request.prompt, request.completion
 

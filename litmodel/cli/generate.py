@@ -10,10 +10,10 @@ from jsonargparse import Namespace
 from litmodel.cli import options, prompts
 from litmodel.cli.parser import Parser
 from litmodel.devices import peak_memory
-from litmodel.engine.frontend import Frontend, frontend_of
+from litmodel.engine.frontend import Frontend
 from litmodel.engine.request import RequestState
 from litmodel.errors import LitModelError
-from litmodel.kernels.compiling import seconds_compiling
+from litmodel.ops.compiling import seconds_compiling
 
 _EXAMPLE = "Why is the sky blue? Answer briefly."
 
@@ -51,7 +51,7 @@ def run(args: Namespace) -> None:
 
     prompt = options.framed(_read_stdin() if args.prompt is None else args.prompt, args.sys_prompt, args.reply_start)
     llm = options.load(args)
-    frontend = frontend_of(llm)  # what `llm.generate` uses too; it also gives the time of each token
+    frontend = llm.frontend  # what `llm.generate` uses too; it also gives the time of each token
     requests = frontend.make_requests(prompt, sampling, args.num_samples, raw=args.raw, adapter_name=args.adapter_name)
     if args.num_samples > 1 and requests[0].params.temperature == 0:
         warnings.warn("Decoding is greedy, so the samples will be alike. Set --temperature above 0.", stacklevel=1)

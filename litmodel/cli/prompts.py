@@ -19,7 +19,7 @@ from litmodel.data.json_files import read_json_records
 from litmodel.data.reader import read_records
 from litmodel.data.records import Record, fixed_place, is_blank, open_data, plain_name
 from litmodel.data.sources import ROW_SUFFIXES, TEXT_SUFFIXES, DataSet, Source, find_sources, suffix_of
-from litmodel.engine.frontend import Frontend, frontend_of
+from litmodel.engine.frontend import Frontend
 from litmodel.engine.inputs import CHAT_OPTIONS
 from litmodel.engine.request import RequestState
 from litmodel.errors import LitModelError
@@ -42,7 +42,7 @@ def run(args: Namespace, common: dict[str, Any]) -> None:
     if not rows:
         raise LitModelError(f"{args.prompts} holds no prompts.")
     _note_near_misses({name for record, _ in rows for name in record.names})
-    frontend = frontend_of(options.load(args))
+    frontend = options.load(args).frontend
     row_of: dict[RequestState, Record] = {}  # every prompt is checked before any is run
     for record, row in rows:
         try:

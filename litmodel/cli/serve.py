@@ -12,7 +12,6 @@ from jsonargparse import Namespace
 
 from litmodel.cli import options
 from litmodel.cli.parser import Parser, arguments_for
-from litmodel.engine.frontend import frontend_of
 from litmodel.engine.grammar import vocabulary_for
 from litmodel.engine.server import EngineThread, ModelServer
 from litmodel.errors import LitModelError
@@ -52,7 +51,7 @@ def run(args: Namespace) -> None:
         host, port = listener.getsockname()[:2]
         if api_key is None and not ip_address(host).is_loopback:
             warnings.warn(f"Anyone who can reach {host} can use this server. Set --api_key.", stacklevel=1)
-        frontend = frontend_of(options.load(args))
+        frontend = options.load(args).frontend
         server = EngineThread(frontend, **arguments_for(ModelServer, args))
         try:
             _warm_up(server, args.max_batch_size)

@@ -133,13 +133,14 @@ def read_workbook(path: Path, is_header: IsHeader) -> Iterator[Record]:
         raise LitModelError(f'Reading {path} needs python-calamine: pip install "litmodel[xlsx]"') from error
     try:
         book = CalamineWorkbook.from_path(path)
-        sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
+        sheets = {name: book.get_sheet_by_name(name, load_merged_cells=True) for name in book.sheet_names}
     except (OSError, CalamineError) as error:
         raise LitModelError(f"Cannot read {path} as an Excel workbook: {error}") from error
 
     tables = {}
     for name, sheet in sheets.items():
-        rows = [[_cell_as_text(cell) for cell in row] for row in sheet]
+        rows = [[_cell_as_text(cell) for cell in row] for row in sheet.to_python(skip_empty_area=False)]
+        _fill_merged_cells(rows, sheet.merged_cell_ranges)
         lines = ["\t".join(re.sub(r'[\s"]', " ", cell) for cell in row) for row in rows[:_MAX_TITLE_LINES]]
         n_titles = _find_header(["sep=\t", *lines], is_header, "")[0] - 1
         if rows:
@@ -152,6 +153,19 @@ def read_workbook(path: Path, is_header: IsHeader) -> Iterator[Record]:
         _note_titles(where, lines[:n_titles])
         numbered = (Record([], row, partial(fixed_place, f"{where}, row {n}")) for n, row in enumerate(rows, start=1))
         yield from _under_header(islice(numbered, n_titles, None))
+
+
+def _fill_merged_cells(rows: list[list[str]], ranges: list[tuple[tuple[int, int], tuple[int, int]]]) -> None:
+    """A cell that is merged down several rows belongs to each of them, though the file has its value only in the first.
+
+    Across columns it counts once, in the leftmost, or a prompt that spans two columns would be said twice. A row with
+    nothing of its own stays blank, as it only makes the row above it taller.
+    """
+    has_content = [not all(map(is_blank, row)) for row in rows]
+    for (top, left), (bottom, _) in ranges:
+        for number in range(top + 1, min(bottom + 1, len(rows))):
+            if has_content[number] and left < len(rows[number]):  # an empty range may lie beyond the last value
+                rows[number][left] = rows[top][left]
 
 
 def _cell_as_text(cell: Any) -> str:

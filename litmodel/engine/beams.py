@@ -14,7 +14,7 @@ from litmodel.engine.request import RequestState, Sequence, TokenLogprobs
 
 
 class Beam(NamedTuple):
-    score: float  # the sum of the log-probabilities, after any steering and repetition penalty
+    score: float  # the sum of the log-probabilities, after any logits processors and repetition penalty
     chosen: TokenLogprobs
 
 
@@ -34,8 +34,8 @@ class BeamSearch:
     def offer(self, sequence: Sequence, logprobs: Tensor) -> bool:
         """Note one beam's best next tokens. Returns whether every beam's are in."""
         beam = self.live[sequence]
-        steer = self.request.steering
-        scores = steer(sequence.tokens, logprobs) if steer else logprobs.clone()
+        processors = self.request.logits_processors
+        scores = processors(sequence.tokens, logprobs) if processors else logprobs.clone()
         scores[torch.tensor(sequence.tokens, device=scores.device)] *= float(self.params.repetition_penalty)
         scores, tokens = (scores + beam.score).topk(min(self._n_offers, len(scores)))
         offers = zip(scores.tolist(), tokens.tolist(), logprobs[tokens].tolist(), strict=True)

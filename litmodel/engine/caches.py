@@ -11,13 +11,7 @@ import torch
 from torch import Tensor
 
 from litmodel.devices import free_memory
-from litmodel.model import GPT, KVCache
-
-
-def make_paged_cache(model: GPT, n_pages: int, page_size: int, n_states: int) -> KVCache:
-    if model.config.is_recurrent:
-        return model.make_kv_cache(n_pages, page_size, n_states)
-    return model.make_kv_cache(n_pages, page_size)  # a subclass's may take only these two
+from litmodel.model import KVCache
 
 
 def kv_buffers(cache: KVCache) -> list[Tensor]:

@@ -18,12 +18,12 @@ from torch import Tensor
 from litmodel.devices import explain_out_of_memory, for_inference, free_memory
 from litmodel.engine.beams import BeamSearch
 from litmodel.engine.block_manager import PAGE_SIZE, pages_for
-from litmodel.engine.caches import bytes_by_device, kv_buffers, make_paged_cache, state_buffers
+from litmodel.engine.caches import bytes_by_device, kv_buffers, state_buffers
 from litmodel.engine.lora_manager import LoRAManager
 from litmodel.engine.request import PENDING, RequestState, Sequence, TokenLogprobs
 from litmodel.engine.runner import Draw, ModelRunner, Output
 from litmodel.engine.scheduler import Plan, Scheduler
-from litmodel.engine.speculation import FEW_SEQUENCES
+from litmodel.engine.speculation import FEW_SEQUENCES, Draft
 from litmodel.errors import ContextTooLong, LitModelError
 from litmodel.model import GPT
 from litmodel.sampling import BAD_LOGITS, with_seed
@@ -194,25 +194,20 @@ class Engine:
             is_decoding = request.completion.tokens and sequence.n_cached == len(tokens) - 1
             if request.draft and is_decoding and tokens[-1] != PENDING:
                 with _failing_alone(request):
-                    room = request.max_length - len(tokens)
-                    sequence.guesses = request.draft.guess(self.model, tokens, room, request.params)
+                    limit = request.max_length - len(tokens)
+                    sequence.guesses = request.draft.guess(self.model, tokens, limit, request.params)
                 if request.error:
                     self._drop(request)
                     failed.append(request)
         return failed
 
-    def _verify_guesses(self, logits: dict[Sequence, Tensor]) -> None:
-        """While the token that was just chosen is the next guess, the logits after it are ready, and give another."""
-        for sequence, rows in logits.items():
-            guesses, sequence.guesses, n_accepted = sequence.guesses, [], 0
-            for guess in guesses:
-                if sequence.request.done or sequence.tokens[-1] != guess:
-                    break
-                sequence.n_cached += 1
-                self._sample([sequence], [rows[n_accepted]])
-                n_accepted += 1
-            if (draft := sequence.request.draft) and not sequence.request.done:
-                draft.record(len(guesses), n_accepted)
+    def _sample_after_guesses(self, sequence: Sequence, draft: Draft, logits: Tensor) -> None:
+        """Each guess that the draft verifies is already in the cache, and its logits give one more token."""
+        draft.start_verifying(sequence.guesses, logits)
+        sequence.guesses = []
+        while not sequence.request.done and (row := draft.verify(sequence.tokens[-1])) is not None:
+            sequence.n_cached += 1
+            self._sample([sequence], [row])
 
     def _process_logits(self, logits: dict[Sequence, Tensor]) -> None:
         """Score the prompt tokens that need it, and give a next token to each sequence that is all in the cache."""
@@ -237,23 +232,25 @@ class Engine:
                     to_sample[sequence] = rows[-1]
         if to_sample:
             self._sample(list(to_sample), list(to_sample.values()))
-        self._verify_guesses({sequence: rows[1:] for sequence, rows in logits.items() if sequence.guesses})
+        for sequence, rows in logits.items():
+            if sequence.guesses and (draft := sequence.request.draft):
+                self._sample_after_guesses(sequence, draft, rows[1:])
 
     def _sample(self, sequences: list[Sequence], rows: list[Tensor]) -> None:
         width = max(map(len, rows))  # an adapter may have more tokens than the others
         logits = torch.stack(
             [row if len(row) == width else F.pad(row, (0, width - len(row)), value=-math.inf) for row in rows]
         )
-        steered = None
+        processed = None
         for row, (sequence, own) in enumerate(zip(sequences, rows, strict=True)):
             request = sequence.request
-            if request.steering:
-                steered = logits.to(torch.float32, copy=True) if steered is None else steered
+            if request.logits_processors:
+                processed = logits.to(torch.float32, copy=True) if processed is None else processed
                 with _failing_alone(request):
-                    steered[row, : len(own)] = request.steering(sequence.tokens, own)
+                    processed[row, : len(own)] = request.logits_processors(sequence.tokens, own)
             if request.n_top_logprobs:
                 request.top_logprobs += _top_logprobs(own[None].float().log_softmax(-1), request.n_top_logprobs)
-        draw = self.runner.draw(sequences, logits, steered)
+        draw = self.runner.draw(sequences, logits, processed)
         self._append_pending(draw)
         self._collect_tokens(draw)
 
@@ -333,7 +330,7 @@ def _sizes_that_fit(model: GPT, n_sequences: int, n_pages: int) -> tuple[int, in
 
     It leaves room for the activations and, on a CPU, for everything else that the machine is doing.
     """
-    one = make_paged_cache(model, 1, PAGE_SIZE, 1)
+    one = model.make_kv_cache(1, PAGE_SIZE, 1)
     page_bytes, state_bytes = bytes_by_device(kv_buffers(one)), bytes_by_device(state_buffers(one))
     share = 0.8 if model.device.type == "cuda" else 0.25
     budget = {device: int(share * free_memory(device)) for device in page_bytes + state_bytes}

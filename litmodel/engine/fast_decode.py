@@ -15,8 +15,8 @@ from torch import Tensor
 
 from litmodel.engine.caches import is_small, kv_buffers, layout, state_buffers
 from litmodel.engine.graphs import GraphRunner, Outputs, Pending
-from litmodel.kernels import source
 from litmodel.model import GPT, KVCache
+from litmodel.ops import is_stock
 from litmodel.sampling import SamplingMetadata, to_numbers
 
 Decode = Callable[..., Outputs]  # generate.py's `decode`
@@ -36,7 +36,7 @@ class _Recording:
         self.guesses: dict[int, Tensor] = {}  # by their number: tokens to run from `input_pos` on
         self._decode = partial(decode, model, cache, settings, seen, self.token, self.input_pos)
         self._model = partial(model, kv_cache=cache)
-        self.runner = GraphRunner(partial(_Recording.step, proxy(self)), "generate.decode", model, cache)
+        self.runner = GraphRunner(partial(_Recording.step, proxy(self)), model, cache)
 
     def step(self, n_tokens: int = 1) -> Outputs:
         if n_tokens == 1:
@@ -65,7 +65,7 @@ _kept: WeakKeyDictionary[GPT, _Kept] = WeakKeyDictionary()
 
 def make_cache(model: GPT, length: int) -> KVCache:
     """`model.make_kv_cache` for one sequence: in the memory of an earlier call's, if that is alike and not in use."""
-    if not source.is_stock(model, "model.GPT.make_kv_cache"):
+    if not is_stock(model, GPT.make_kv_cache):
         return model.make_kv_cache(1, length)
     rounded_up = min(length + -length % _LENGTH_STEP, model.config.block_size)
     cache = model.make_kv_cache(1, max(length, rounded_up))
@@ -109,7 +109,7 @@ class FastDecode:
         self, decode: Decode, model: GPT, cache: KVCache, settings: SamplingMetadata, seen: Tensor | None, end: int
     ) -> None:
         self._step, self._seen = _recording_for(decode, model, cache, settings, seen), seen
-        self.n_slots, self._on_gpu = cache.row_length, _is_gpu(model)
+        self._on_gpu = _is_gpu(model)
         self._end = end if self._on_gpu and not cache.states else 0
         self._ahead: dict[tuple[int, int], Pending] = {}  # the step that is already running, by its inputs
 

@@ -1,7 +1,7 @@
 """The way into a loaded model: from a prompt to a checked request, and from a request to its text.
 
 `LLM`, the commands, the server and lm-eval all go through a `Frontend`. It is apart from `LLM` so that it can change:
-every name on `LLM` is a promise to users.
+every other name on `LLM` is a promise to users.
 """
 
 import warnings
@@ -9,7 +9,7 @@ from collections.abc import Generator, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from litmodel.checkpoint.adapters import Adapter
 from litmodel.checkpoint.hf_config import GenerationDefaults
@@ -18,18 +18,15 @@ from litmodel.devices import explain_out_of_memory, for_inference
 from litmodel.engine.block_manager import PAGE_SIZE
 from litmodel.engine.caches import is_small, layout
 from litmodel.engine.engine import Engine
+from litmodel.engine.fast_generate import fast_generate
 from litmodel.engine.inputs import InputProcessor, Prompt
 from litmodel.engine.lora_manager import LoRAManager
 from litmodel.engine.request import RequestState
 from litmodel.engine.runner import padded
 from litmodel.engine.speculation import ModelDraft, NgramDraft
 from litmodel.errors import LitModelError
-from litmodel.generate import generate
 from litmodel.model import GPT, KVCache
 from litmodel.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from litmodel.api import LLM
 
 _LENGTH_STEP = 256  # an engine's longest sequence is a multiple of this
 
@@ -77,11 +74,19 @@ class Frontend:
     def stream(
         self, request: RequestState, *, cache: KVCache | None = None, n_cached: int = 0
     ) -> Generator[str, None, None]:
-        """Run one request, and yield a piece of text for each token. `cache` and `n_cached` are as in `generate`."""
+        """Run one request, and yield a piece of text for each token. `fast_generate` explains the options."""
         prompt, params = request.prompt, request.params
         if request.adapter is None and params.num_beams == 1:
-            options: dict[str, Any] = {"eos_ids": request.eos_ids, "steer": request.steering, "draft": request.draft}
-            tokens = generate(self.model, prompt, params, cache=cache, n_cached=n_cached, **options)
+            tokens = fast_generate(
+                self.model,
+                prompt,
+                params,
+                eos_ids=request.eos_ids,
+                cache=cache,
+                n_cached=n_cached,
+                processors=request.logits_processors,
+                draft=request.draft,
+            )
             while not request.done:
                 with explain_out_of_memory(), for_inference(self.model):  # not around the yield, where the caller runs
                     request.add(*next(tokens))
@@ -163,8 +168,14 @@ class Frontend:
         return LitModelError(f"There is no adapter named {name!r}. Loaded: {', '.join(self.adapter_names) or 'none'}.")
 
 
-def frontend_of(llm: "LLM") -> Frontend:
-    """The one way from the public class to what is inside it."""
-    if not hasattr(llm, "_frontend"):
+class HasFrontend(Protocol):
+    """An `LLM`, as far as the engine needs to know it."""
+
+    frontend: Frontend
+
+
+def frontend_of(llm: HasFrontend) -> Frontend:
+    """`llm.frontend`, for an argument that a user gave, and that may be something else."""
+    if not isinstance(getattr(llm, "frontend", None), Frontend):
         raise LitModelError(f"An LLM is needed here, as `LLM.load` gives, and not a {type(llm).__name__}.")
-    return llm._frontend
+    return llm.frontend

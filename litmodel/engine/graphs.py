@@ -1,6 +1,6 @@
 """Record a decode step once, and replay it: its hundreds of kernels are quicker to run than for Python to launch.
 
-On a GPU the recording is a CUDA graph, and on a CPU a list of calls (kernels/cpu/replay.py). Either way a replay runs
+On a GPU the recording is a CUDA graph, and on a CPU a list of calls (ops/replay.py). Either way a replay runs
 none of the step's Python, so it is used only while all of that Python is litmodel's own, unedited and without hooks.
 """
 
@@ -16,19 +16,21 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from litmodel.engine.caches import is_small, state_buffers
-from litmodel.engine.staleness import structure
-from litmodel.kernels import source
-from litmodel.kernels.backends import SHORTCUTS
-from litmodel.kernels.cpu.replay import CpuGraph
-from litmodel.kernels.dispatch import Kernels, note_once, times_stepped_aside
-from litmodel.kernels.stacking import times_stacked
-from litmodel.layers.experts import times_looped
-from litmodel.model import GPT, KVCache
+from litmodel.engine.staleness import REPLAY, structure
+from litmodel.kernels.experts.stacking import times_stacked
+from litmodel.layers.delta_net import delta_rule
+from litmodel.layers.experts import run_experts
+from litmodel.layers.short_conv import causal_conv
+from litmodel.model import GPT, KVCache, attention
+from litmodel.ops import Op
+from litmodel.ops.backends import choice_for, note_once, uses
+from litmodel.ops.replay import CpuGraph
+from litmodel.sampling import choose
 
 Outputs = tuple[Tensor, ...]
 
 # PyTorch's lines for these look at values on the host, so they cannot be recorded.
-_NEED_KERNELS = "decode", "prefill", "sampler", "causal_conv", "delta_rule"
+_NEED_KERNELS: tuple[Op, ...] = attention, choose, causal_conv, delta_rule, run_experts
 
 _recording = threading.Lock()  # PyTorch allows one at a time in a process
 _streams: WeakKeyDictionary["GraphRunner", torch.cuda.Stream] = WeakKeyDictionary()
@@ -40,11 +42,10 @@ class GraphRunner:
     A recording repeats the same kernels on the same addresses. So `step` must read its inputs from tensors that outlive
     it, never look at their values on the host, and do no harm if it is run twice. The cache's recurrent states are the
     exception: their `state_rows` are put back before a second run. Each `sizes` has its own recording.
-    `name` is that of the step's function, as kernels/source.py writes it.
     """
 
-    def __init__(self, step: Callable[..., Outputs], name: str, model: GPT, cache: KVCache) -> None:
-        self._step, self._name, self._model, self._cache = step, name, model, cache
+    def __init__(self, step: Callable[..., Outputs], model: GPT, cache: KVCache) -> None:
+        self._step, self._model, self._cache = step, model, cache
         self._structure: object = None  # of the model that was recorded
         self.forget()
         self.revalidate()
@@ -61,7 +62,7 @@ class GraphRunner:
         """Call it whenever the model may have changed. A recording that still seems to fit is checked once more."""
         self._n_hooks = RemovableHandle.next_id  # it counts every hook that is ever registered
         self._n_stacked = times_stacked()  # stacking experts frees the memory that their weights were in
-        self._allowed = can_replay(self._model, self._cache, self._name)
+        self._allowed = can_replay(self._model, self._cache)
         if not (self._graphs and self._allowed and self._structure == structure(self._model)):
             self.forget()
         self._checked = set()
@@ -120,9 +121,9 @@ class GraphRunner:
 
         Nor can a step in which the host looked at a value, such as a router's choices. It stays eager while it does.
         """
-        before = times_stepped_aside(*_NEED_KERNELS), times_looped()
+        before = _times_on_the_host()
         outputs = step()
-        if (times_stepped_aside(*_NEED_KERNELS), times_looped()) == before:
+        if _times_on_the_host() == before:
             self._warm.add(key)
         return outputs
 
@@ -170,6 +171,10 @@ class GraphRunner:
         return _streams[self]
 
 
+def _times_on_the_host() -> int:
+    return sum(op.calls["torch"] + op.calls["fallback"] for op in _NEED_KERNELS)
+
+
 def _record_on_cpu(step: Callable[[], Outputs]) -> tuple[CpuGraph, Outputs]:
     with CpuGraph() as graph:
         return graph, step()
@@ -181,24 +186,21 @@ def _same(replayed: Tensor, eager: Tensor) -> bool:
     return torch.allclose(replayed, eager, rtol=1e-2, atol=1e-3, equal_nan=True)
 
 
-def can_replay(model: GPT, cache: KVCache, step_name: str) -> bool:
+def can_replay(model: GPT, cache: KVCache) -> bool:
     """Whether a recording would do all that the step does."""
     device = model.device
-    if not Kernels.choose(model.kernels, device).uses("native" if device.type == "cpu" else "triton", device):
+    if not uses("native" if device.type == "cpu" else "triton", choice_for(model), device):
         return False
     if device.type == "cpu" and model.dtype != torch.float32:  # attention is then PyTorch's, which reads the lengths
         return False
     if any(parameter.device != device for parameter in model.parameters()):
         return False  # a graph is for one device
 
-    files = source.files_behind(model, cache)
-    if files is None or not files <= set(SHORTCUTS["replay"]):
-        if device.type == "cuda":  # where it costs the most
-            note_once("The model has a hook, or a class or method of your own, so no CUDA graph replays its steps.")
-        return False
-    if edited := source.first_change("replay", sorted({"model", "sampling", step_name, *files})):
-        note_once(f"Decode steps are not replayed: {source.describe_edit(edited)}.")
-    return not edited
+    if REPLAY.allows(model, cache):
+        return True
+    if device.type == "cuda" and not REPLAY.knows(model, cache):  # where it costs the most
+        note_once("The model has a hook, or a class or method of your own, so no CUDA graph replays its steps.")
+    return False
 
 
 class Pending:

@@ -1,15 +1,6 @@
 """Many trained LoRA adapters in one batch, beside a loaded model's weights and unmerged.
 
-All of a layer's adapters lie side by side along the rank axis, and each token carries the id of its own:
-
-```
-              adapter 1     adapter 3                 table
-    A      │ r rows     │ r' rows        │            id 0: offset 0, rank 0     the base model
-    B      │ r rows     │ r' rows        │            id 1: offset 0, rank r
-    owner  │ 1 1 1 1    │ 3 3 3 3 3 3    │            id 3: offset r, rank r'
-```
-
-An adapter's scale is folded into its B. An adapter may also bring a whole embedding or head (PEFT's
+layers/multi_lora.py has the maths. An adapter may also bring a whole embedding or head (PEFT's
 `modules_to_save`), perhaps with more tokens than the base has.
 """
 
@@ -25,49 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from litmodel.errors import LitModelError
-from litmodel.lora import add_low_rank
+from litmodel.layers.multi_lora import StackedLoRA
+from litmodel.lora import Factors, WeightAndBias, check_can_install, install
 from litmodel.model import GPT, Batch, Embedding, Linear
-
-Factors = tuple[Tensor, Tensor]  # A of (r, in_features) and B of (r, out_features)
-WeightAndBias = tuple[Tensor, Tensor | None]
-
-
-class StackedLoRA(nn.Module):
-    """Adds x Aᵀ B to a linear layer's output y, with each token's own adapter."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.ranks: dict[int, int] = {}  # by id, in the order of the rows
-        self.A: Tensor = nn.Buffer(torch.empty(0), persistent=False)
-        self.B: Tensor = nn.Buffer(torch.empty(0), persistent=False)
-        self.owner: Tensor = nn.Buffer(torch.empty(0), persistent=False)
-        self.table: Tensor = nn.Buffer(torch.empty(0), persistent=False)
-
-    def forward(self, y: Tensor, x: Tensor, batch: Batch) -> Tensor:
-        if batch.adapter_ids is None or not self.ranks:
-            return y
-        if (fast := batch.kernels.multi_lora(y, x, self, batch.adapter_ids)) is not None:
-            return fast
-        return add_low_rank(y, x, self.A, self.B.T, scale=1.0, unused=batch.adapter_ids[:, None] != self.owner)
-
-    def unstack(self) -> dict[int, Factors]:
-        """Each adapter's factors, by id."""
-        factors, start = {}, 0
-        for id, rank in self.ranks.items():
-            factors[id] = self.A[start : start + rank], self.B[start : start + rank]
-            start += rank
-        return factors
-
-    def stack(self, factors: dict[int, Factors], n_ids: int) -> None:
-        """Hold these adapters, and no others."""
-        ranks = {id: len(A) for id, (A, _) in factors.items()}
-        A = torch.cat([A for A, _ in factors.values()] or [self.A[:0]])
-        B = torch.cat([B for _, B in factors.values()] or [self.B[:0]])
-        owner = [id for id, rank in ranks.items() for _ in range(rank)]
-        table = [(owner.index(id), ranks[id]) if id in ranks else (0, 0) for id in range(n_ids)]
-        self.owner, self.table = torch.tensor(owner, device=A.device), torch.tensor(table, device=A.device)
-        self.ranks, self.A, self.B = ranks, A, B  # last, so that running out of memory changes nothing
 
 
 class MultiLoRALinear(Linear):
@@ -124,7 +75,7 @@ class LoRAManager:
         self._handles: WeakValueDictionary[int, AdapterHandle] = WeakValueDictionary()
         self._loaded: set[int] = set()
         self._n_ids = 1  # id 0 is the base model
-        self._layers: dict[str, Any] = {}  # by name, those that have been replaced
+        self._layers: dict[str, Any] = {}  # by name, those that can hold adapters
         self._queue, self._lock = threading.Lock(), threading.Lock()
         self._holder: threading.Thread | None = None  # of the lock
 
@@ -132,9 +83,10 @@ class LoRAManager:
         """Both are by our names of modules, on the right devices and in the model's dtype."""
         head = modules_to_save.get("lm_head")
         with self.in_use():
-            for name in (*factors, *modules_to_save):
-                if name not in self._layers:
-                    self._layers[name] = self._replace_layer(name)
+            plain = [name for name in (*factors, *modules_to_save) if name not in self._layers]
+            check_can_install(self.model, plain)
+            for name in plain:
+                self._layers[name] = self._install(name)
             handle = AdapterHandle(self._n_ids, len(head[0]) if head else self.model.config.vocab_size)
             self._handles[handle.id] = handle
             self._n_ids += 1
@@ -187,20 +139,12 @@ class LoRAManager:
                 kept = {id: pair for id, pair in layer.loras.unstack().items() if id in self._loaded}
                 layer.loras.stack(kept | new.get(name, {}), self._n_ids)
 
-    def _replace_layer(self, name: str) -> nn.Module:
-        """Put a multi-LoRA layer in the place of a plain one. It takes over the weights, their names and any hooks."""
-        old = self.model.get_submodule(name)
-        if "forward" in vars(old):
-            raise LitModelError(
-                f"An adapter cannot go on {name}, whose forward was assigned. Use a hook or a subclass."
-            )
-        kind: Any = {"wte": MultiLoRAEmbedding, "lm_head": MultiLoRAHead}.get(name, MultiLoRALinear)
-        if not issubclass(kind, type(old)):  # it is of the user's own class, whose forward must still run
-            kind = type(kind.__name__, (kind, type(old)), {})
-        new = kind.__new__(kind)
-        vars(new).update(vars(old))
-        new.saved = {}
-        if isinstance(new, MultiLoRALinear):
-            new.loras = StackedLoRA()
-        self.model.set_submodule(name, new)
-        return new
+    def _install(self, name: str) -> nn.Module:
+        """Make a plain layer one that holds many adapters."""
+        layer = self.model.get_submodule(name)
+        if name == "wte":
+            install(layer, MultiLoRAEmbedding, saved={})
+        else:
+            kind = MultiLoRAHead if name == "lm_head" else MultiLoRALinear
+            install(layer, kind, saved={}, loras=StackedLoRA())
+        return layer

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
+from litmodel.engine.logits_processors import Allowed, LogitsProcessors
 from litmodel.engine.lora_manager import AdapterHandle
 from litmodel.engine.speculation import Draft
 from litmodel.errors import LitModelError
 from litmodel.sampling import SamplingParams
-from litmodel.steering import Allowed, Steering
 from litmodel.tokenizer import Tokenizer
 from litmodel.tokenizer.reply import Delta, ReplyFormat, ReplyParser
 from litmodel.tokenizer.stream import TextStream
@@ -66,7 +66,7 @@ class RequestState:
         if self.params.stop and self.tokenizer is None:
             raise LitModelError("Stop strings need a tokenizer, and this model has none.")
         self.eos_ids = {*(() if self.params.ignore_eos else self.eos_ids), *(self.params.stop_token_ids or ())}
-        self.steering = Steering.of(self.params, len(self.prompt), self.grammar)
+        self.logits_processors = LogitsProcessors.of(self.params, len(self.prompt), self.grammar)
         self.completion = Completion()
         self.pieces: list[str] = []  # the text that each new token added, which is often ""
         self.deltas: list[Delta] = []  # and what each added to the message
@@ -169,7 +169,8 @@ class Sequence:
         self.adapter_id = request.adapter.id if request.adapter else 0
         self.penalised = request.params.repetition_penalty != 1
         scores = request.score_from is not None or request.last_token is not None or request.only_scores
-        self.needs_logits = bool(scores or request.n_top_logprobs or request.steering or request.params.num_beams > 1)
+        chooses_on_host = request.logits_processors or request.params.num_beams > 1
+        self.needs_logits = bool(scores or request.n_top_logprobs or chooses_on_host)
         self.max_length = request.max_length
 
     @property

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from litmodel.engine.block_manager import PAGE_SIZE
-from litmodel.engine.caches import copy_rows, kv_buffers, make_paged_cache, state_buffers
+from litmodel.engine.caches import copy_rows, kv_buffers, state_buffers
 from litmodel.engine.graphs import GraphRunner, Pending
 from litmodel.engine.lora_manager import LoRAManager
 from litmodel.engine.request import PENDING, Sequence
 from litmodel.engine.scheduler import Plan
 from litmodel.engine.speculation import FEW_SEQUENCES, MOST_GUESSES
 from litmodel.engine.tables import SequenceTables, upload
-from litmodel.kernels.dispatch import Kernels
 from litmodel.model import GPT, KVCache
+from litmodel.ops.backends import uses
 
 _SMALL_MODEL = 20_000  # n_layer * n_embd. SmolLM2-135M has 17,280
 
@@ -45,7 +45,7 @@ class ModelRunner:
     def __init__(self, model: GPT, loras: LoRAManager, n_pages: int, max_batch_size: int, max_length: int) -> None:
         self.model, self.loras = model, loras
         # The extra page and the extra state take what padding rows write.
-        self.cache = make_paged_cache(model, n_pages + 1, PAGE_SIZE, max_batch_size + 1)
+        self.cache = model.make_kv_cache(n_pages + 1, PAGE_SIZE, max_batch_size + 1)
         self.tables = SequenceTables(model, max_batch_size, max_length, spare_page=n_pages)
         self.graphs = DecodeGraphs(model, loras, self.cache, self.tables)
 
@@ -71,10 +71,10 @@ class ModelRunner:
             output.logits[sequence] = self.loras.own_vocabulary(logits, sequence.request.adapter)
         return output
 
-    def draw(self, sequences: list[Sequence], logits: Tensor, steered: Tensor | None = None) -> Draw:
+    def draw(self, sequences: list[Sequence], logits: Tensor, processed: Tensor | None = None) -> Draw:
         """Choose each sequence's next token from its row of logits."""
         slots, positions = upload([[s.slot for s in sequences], [len(s.tokens) for s in sequences]], logits.device)
-        tokens, logprobs = self.tables.sample(logits, slots, positions, *_options(sequences), steered)
+        tokens, logprobs = self.tables.sample(logits, slots, positions, *_options(sequences), processed)
         self.tables.add_tokens(slots, tokens)
         return Draw(sequences, Pending(tokens, logprobs))
 
@@ -168,7 +168,7 @@ class DecodeGraphs:
         if self.is_padded:
             # A strong reference would make a cycle, and the whole cache would wait for the garbage collector.
             step = partial(DecodeGraphs.step, proxy(self))
-            self._runner = GraphRunner(step, "engine/runner.DecodeGraphs.step", model, cache)
+            self._runner = GraphRunner(step, model, cache)
 
     @property
     def replays(self) -> bool:
@@ -228,9 +228,7 @@ def _pads_cheaply(model: GPT) -> bool:
     """
     if model.device.type != "cpu":
         return model.device.type == "cuda"
-    has_kernels = model.dtype == torch.float32 and Kernels.choose(model.kernels, model.device).uses(
-        "native", model.device
-    )
+    has_kernels = model.dtype == torch.float32 and uses("native", model.kernels, model.device)
     return has_kernels and model.config.n_layer * model.config.n_embd <= _SMALL_MODEL
 
 

@@ -5,18 +5,15 @@ import threading
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from litmodel.engine.engine import Engine
-from litmodel.engine.frontend import Frontend, frontend_of
+from litmodel.engine.frontend import Frontend, HasFrontend, frontend_of
 from litmodel.engine.inputs import Prompt
 from litmodel.engine.request import Completion, RequestState
 from litmodel.engine.staleness import ChangeDetector
 from litmodel.errors import LitModelError
 from litmodel.model import GPT
-
-if TYPE_CHECKING:
-    from litmodel.api import LLM
 
 _log = logging.getLogger("litmodel")
 
@@ -81,7 +78,7 @@ class ModelServer:
     """Continuous batching on a background thread. Use it in a `with` block, or `close` it.
 
     Args:
-        llm: The model. Adapters may be added to it and removed while the server runs.
+        llm: An `LLM`. Adapters may be added to it and removed while the server runs.
         max_batch_size: The most sequences that run in one step. Other requests wait their turn.
         max_batch_tokens: The most tokens in one step; longer prompts go in chunks. By default 512, or 4,096 on a GPU.
         kv_cache_tokens: The size of the KV cache. By default, what a full batch could use, if free memory allows.
@@ -89,13 +86,13 @@ class ModelServer:
 
     def __init__(
         self,
-        llm: "LLM",
+        llm: HasFrontend,
         *,
         max_batch_size: int = 64,
         max_batch_tokens: int | None = None,
         kv_cache_tokens: int | None = None,
     ) -> None:
-        self.llm = llm
+        self.llm: Any = llm
         self._thread = EngineThread(
             frontend_of(llm),
             model_may_change=True,

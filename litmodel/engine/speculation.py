@@ -8,6 +8,8 @@ A decode step is bound by reading the weights, so one for five tokens costs litt
 Each token is chosen from the model's own logits, with a draw that depends only on the seed and the position. So the
 text is the same as with no guesses, sampled or greedy, and a wrong guess costs only time. This is verification by exact
 match, where the papers use rejection sampling, which keeps only the distribution the same.
+
+The plain loop and the engine each run the guesses in their own way, and both ask `Draft.verify` which of them stand.
 """
 
 from array import array
@@ -43,16 +45,16 @@ class Draft:
         self.n_steps = self.n_guessed = self.n_accepted = 0  # n_steps counts those that had guesses
         self._length = 3  # how many tokens to guess
         self._steps_to_skip = self._backoff = 0  # after a step in which every guess was wrong: now, and next time
-        self._unverified: list[tuple[int, Tensor]] = []  # in the plain loop: each guess, and the logits after it
+        self._unverified: list[tuple[int, Tensor]] = []  # each guess, and the logits after it
         self._n_proposed = 0
 
     def propose(self, tokens: list[int], count: int, params: SamplingParams) -> list[int]:
         """Up to `count` tokens that may come next. Override this for a new way to guess."""
         raise NotImplementedError
 
-    def guess(self, model: GPT, tokens: list[int], room: int, params: SamplingParams) -> list[int]:
-        """At most `room` guesses that the model can check."""
-        config, count = model.config, min(room, self._length)
+    def guess(self, model: GPT, tokens: list[int], limit: int, params: SamplingParams) -> list[int]:
+        """At most `limit` guesses that the model can check."""
+        config, count = model.config, min(limit, self._length)
         check_can_rewind(config, "model")
         self._steps_to_skip -= 1
         if self._steps_to_skip >= 0 or count < 1:
@@ -66,7 +68,28 @@ class Draft:
             raise LitModelError(f"The draft failed, so leave it out or choose another. {error}") from error
         return list(takewhile(lambda token: 0 <= token < config.vocab_size, guesses))
 
-    def record(self, n_guessed: int, n_accepted: int) -> None:
+    def start_verifying(self, guesses: list[int], logits: Tensor) -> None:
+        """The model has run these guesses, and `logits` has a row for what follows each."""
+        self._unverified = list(zip(guesses, logits, strict=True))
+        self._n_proposed = len(guesses)
+
+    def verify(self, token: int) -> Tensor | None:
+        """If the token just chosen is the next guess, the (vocab_size,) logits after it. If not, the guesses end.
+
+        The keys of wrong guesses stay in the cache, beyond `input_pos_maxp1`, until they are overwritten.
+        """
+        if not self._unverified:
+            return None
+        guess, logits = self._unverified[0]
+        is_right = token == guess
+        if is_right:
+            del self._unverified[0]
+        if not (is_right and self._unverified):
+            self._record(self._n_proposed, n_accepted=self._n_proposed - len(self._unverified))
+            self._unverified = []
+        return logits if is_right else None
+
+    def _record(self, n_guessed: int, n_accepted: int) -> None:
         """Count one step's result, and adapt to it."""
         self.n_steps += 1
         self.n_guessed += n_guessed
@@ -80,27 +103,6 @@ class Draft:
         else:
             self._steps_to_skip = self._backoff
             self._backoff = min(2 * self._backoff + 1, _LONGEST_BACKOFF)
-
-    def next_logits(
-        self, model: GPT, fast_decode: FastDecode, tokens: list[int], max_length: int, params: SamplingParams
-    ) -> Tensor | None:
-        """For the plain loop: the logits after `tokens`, or None if there is no guess and a usual step should run."""
-        if self._unverified and self._unverified[0][0] == tokens[-1]:
-            logits = self._unverified.pop(0)[1]
-            if not self._unverified:
-                self.record(self._n_proposed, self._n_proposed)
-            return logits
-        if self._unverified:
-            # The keys of the wrong guesses stay in the cache, beyond `input_pos_maxp1`, until they are overwritten.
-            self.record(self._n_proposed, self._n_proposed - len(self._unverified))
-            self._unverified = []
-
-        room = min(max_length - 1, fast_decode.n_slots) - len(tokens)  # a cache that evicts could not take one back
-        if not (guesses := self.guess(model, tokens, room, params)):
-            return None
-        logits, *after_guesses = fast_decode.logits_after_each([tokens[-1], *guesses], len(tokens) - 1).split(1)
-        self._unverified, self._n_proposed = list(zip(guesses, after_guesses, strict=True)), len(guesses)
-        return logits
 
     def close(self) -> None:
         """Free its memory, and keep its counts."""

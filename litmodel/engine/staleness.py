@@ -5,24 +5,28 @@ import zlib
 import torch
 from torch import Tensor, nn
 
-from litmodel.kernels import source
-from litmodel.kernels.backends import SHORTCUTS
 from litmodel.model import GPT
+from litmodel.ops import Shortcut, is_stock
+from litmodel.ops.dispatch import OPS
+
+# A replayed step runs none of its Python, so all of that Python must be known. See graphs.py.
+REPLAY = Shortcut("replay", __name__, "Decode steps are not replayed")
 
 _GRID_WIDTH = 1024
 
 
 def structure(model: GPT) -> object:
-    """All that a recorded step takes for granted: the modules, their settings, and where each tensor is.
+    """All that a recorded step takes for granted: the modules and their settings, addresses, and the user's kernels.
 
     The tensors' values are no part of it, as a replay reads them anew.
     """
     modules = list(model.modules())
     configs = {id(config): config for each in modules if (config := vars(each).get("config"))}
     return (
-        [(id(each), type(each), source.is_hooked(each), _settings(each)) for each in modules],
+        [(id(each), type(each), is_stock(each, type(each).forward), _settings(each)) for each in modules],
         [repr(config) for config in configs.values()],
         [(id(each), _address(each), each.dtype, each.shape, each.stride()) for each in _tensors(model)],
+        [kernel for op in list(OPS.values()) for kernel in op.kernels if not kernel.fingerprint.is_ours],
         torch.get_num_threads(),  # the CPU kernels have scratch memory for each
     )
 
@@ -41,8 +45,7 @@ class ChangeDetector:
         self._structure = structure(self._model), versions
         if was_idle:
             # What a hook or a class of the user's does may depend on anything at all.
-            files = source.files_behind(self._model)
-            is_ours = files is not None and files <= set(SHORTCUTS["replay"])
+            is_ours = REPLAY.knows(self._model)
             self._checksum = [_checksum(each) for each in tensors] if is_ours else object()  # `.data` has no count
         return before != (self._structure, self._checksum)
 

@@ -18,6 +18,7 @@ from litmodel.engine.block_manager import pages_for
 from litmodel.engine.request import Sequence
 from litmodel.engine.scheduler import Plan
 from litmodel.model import GPT
+from litmodel.ops import kernels_of
 from litmodel.sampling import SamplingMetadata, SamplingParams, sample
 
 
@@ -53,7 +54,7 @@ class SequenceTables:
         positions: Tensor,
         has_adapters: bool,
         penalised: bool,
-        steered: Tensor | None = None,
+        processed: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """A token for each row, by its slot's settings. It changes nothing and never syncs, so a graph can hold it."""
         logits = logits[:, : self.max_vocab_size]
@@ -62,7 +63,8 @@ class SequenceTables:
             logits = logits.masked_fill(token_ids >= self._vocab_size[slots, None], -math.inf)
         settings = SamplingMetadata(**{name: column[slots] for name, column in vars(self._settings).items()})
         seen = self._seen[slots, : logits.size(1)] if penalised and self._seen is not None else None
-        return sample(logits, settings, positions, seen, steered=steered, kernels=self._model.kernels)
+        with kernels_of(self._model):
+            return sample(logits, settings, positions, seen, processed)
 
     def add_tokens(self, slots: Tensor, tokens: Tensor) -> None:
         """Note what was drawn, so that the next step can start from it before the host has seen it."""

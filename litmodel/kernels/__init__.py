@@ -1,63 +1,42 @@
-"""The fast versions of what model.py and sampling.py write in plain PyTorch.
+"""litmodel's own kernels, one folder for each operation. They register with `@op`, just as a user's do.
 
-    dispatch.py    for each call, a fast operation if one may stand in for the source; start here
-    backends.py    the table of fast operations, and which kinds run on which device
-    source.py      has the source been hooked, overridden or edited?
-    probes/        does an operation give the source's values, on this device?
-    cpu/           the kernels for a CPU, in C
+    __init__.py    the formula, when its kernels may run, and how a call is cut down for the check on first use
+    triton.py      the kernel for a GPU
+    native.py      the kernel for a CPU, which calls the C beside it
     fallback.py    PyTorch's own fused operations, for where there is no kernel
-    stacking.py    lay a layer's experts end to end, for experts.py and its kernels
-    head_loss.py   the matmuls and gradients around the cross-entropy, for every back end
-    block.py       one token through a block in few launches, where a timing shows that to be faster
-    low_rank.py    in training, LoRA's branch without keeping its input
-    shared_prefixes.py   in training, compute the start that rows have in common only once
+    cases.py       what `litmodel kernels` checks, compiles and times
 
-The Triton kernels are here, one operation a file. Each is imported on first use, so litmodel starts quickly and runs
-where Triton is not installed.
+A folder has those that it needs. build.py compiles the C, and simd.h is all that the C knows about processors.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
-if TYPE_CHECKING:
-    from litmodel.kernels.activation import gated_activation
-    from litmodel.kernels.cross_entropy import linear_cross_entropy
-    from litmodel.kernels.decode import decode_attention
-    from litmodel.kernels.multi_lora import add_lora
-    from litmodel.kernels.norm import add_rms_norm, rms_norm
-    from litmodel.kernels.prefill import prefill_attention
-    from litmodel.kernels.quantized_matmul import quantized_linear
-    from litmodel.kernels.rope import rotate_and_cache
-    from litmodel.kernels.sampler import sample
+from litmodel.kernels import build
 
-__all__ = [
-    "add_lora",
-    "add_rms_norm",
-    "decode_attention",
-    "gated_activation",
-    "linear_cross_entropy",
-    "prefill_attention",
-    "quantized_linear",
-    "rms_norm",
-    "rotate_and_cache",
-    "sample",
-]
 
-_HOMES = {
-    "add_lora": "multi_lora",
-    "add_rms_norm": "norm",
-    "decode_attention": "decode",
-    "gated_activation": "activation",
-    "linear_cross_entropy": "cross_entropy",
-    "prefill_attention": "prefill",
-    "quantized_linear": "quantized_matmul",
-    "rms_norm": "norm",
-    "rotate_and_cache": "rope",
-    "sample": "sampler",
-}
+def load(backend: str, device_type: str) -> str | None:
+    """Have a back end's kernels register. If they cannot be built here, return the reason."""
+    try:
+        if backend == "native":
+            build.library()
+        elif backend == "triton" and device_type == "cuda":
+            import_module("triton").runtime.driver.active.get_current_target()  # its driver is C, compiled on first use
+    except Exception as error:
+        return " ".join(str(error).split()).rstrip(".")
+    import_each(backend)
+    return None
+
+
+def import_each(name: str) -> None:
+    """Import the file of this name from every folder that has one."""
+    for file in sorted(Path(__file__).parent.glob(f"*/{name}.py")):
+        import_module(f"{__name__}.{file.parent.name}.{name}")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'litmodel.kernels' has no attribute {name!r}")
-    return getattr(import_module(f"litmodel.kernels.{_HOMES[name]}"), name)
+    """`kernels.decode_attention` is for stepping through a kernel by hand. It needs Triton, so it is found on use."""
+    if name != "decode_attention":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return import_module(f"{__name__}.attention.decode").decode_attention

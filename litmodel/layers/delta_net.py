@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from litmodel.config import Config
 from litmodel.errors import LitModelError
-from litmodel.kernels import recurrent
 from litmodel.layers.short_conv import CausalConv, add_states, read_state, states_of, write_state
 from litmodel.model import ACTIVATIONS, GPT, Batch, KVCache
+from litmodel.ops import op
 
 
 class GatedDeltaNet(nn.Module):
@@ -42,11 +42,11 @@ class GatedDeltaNet(nn.Module):
         self.proj = gpt.make_linear(self.v_size, {"projection": config.n_embd}, False)
 
     @staticmethod
-    def extend_cache(cache: KVCache, config: Config, layer: int, blank: Tensor, n_states: int) -> None:
+    def extend_cache(cache: KVCache, config: Config, layer: int, like: Tensor, n_states: int) -> None:
         (key_heads, heads), key_size, value_size = _heads(config), config.delta_key_size, config.delta_value_size
-        past = blank.new_empty(n_states, config.conv_size - 1, 2 * key_heads * key_size + heads * value_size)
-        dtype = torch.promote_types(blank.dtype, torch.float32)  # S is a sum over every token so far
-        add_states(cache, layer, blank, past, blank.new_empty(n_states, heads, key_size, value_size, dtype=dtype))
+        past = like.new_empty(n_states, config.conv_size - 1, 2 * key_heads * key_size + heads * value_size)
+        dtype = torch.promote_types(like.dtype, torch.float32)  # S is a sum over every token so far
+        add_states(cache, layer, like, past, like.new_empty(n_states, heads, key_size, value_size, dtype=dtype))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         config = self.config
@@ -63,6 +63,7 @@ class GatedDeltaNet(nn.Module):
         return self.proj(self.norm(y, batch).flatten(1) * F.silu(gate), batch)
 
 
+@op
 def delta_rule(
     q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, memory: Tensor | None, batch: Batch
 ) -> Tensor:
@@ -70,8 +71,6 @@ def delta_rule(
 
     `memory`, if there is a cache, is (rows, heads, key size, value size), and is brought up to date.
     """
-    if (fast := recurrent.delta_rule(batch.kernels, q, k, v, decay, beta, memory, batch)) is not None:
-        return fast
     (_, heads, value_size), key_size = v.shape, k.size(2)
     dtype = torch.promote_types(v.dtype, torch.float32)
     # Keys have length one, so that a write with beta = 1 replaces exactly what the key held.

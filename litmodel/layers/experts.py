@@ -6,16 +6,13 @@ A model then has many weights, and a token reads few of them.
 """
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from litmodel.errors import LitModelError
-from litmodel.kernels import experts as fast_experts
-from litmodel.model import ACTIVATIONS, GPT, MLP, Batch, scaled
-
-_n_loops = 0  # engine/graphs.py watches this count, as a step that ran the Python loop cannot be replayed
+from litmodel.model import GPT, MLP, Batch, scaled
+from litmodel.ops import op
 
 
 class MixtureOfExperts(nn.Module):
@@ -73,38 +70,26 @@ class MixtureOfExperts(nn.Module):
         return by_group.masked_fill(~is_best[..., None], -math.inf).flatten(1)
 
 
+@op
 def run_experts(experts: nn.ModuleList, x: Tensor, weights: Tensor, chosen: Tensor, batch: Batch) -> Tensor:
     """Each token's weighted sum of its chosen experts' outputs."""
-    if (fast := fast_experts.run(batch.kernels, experts, x, weights, chosen, ACTIVATIONS)) is not None:
-        return fast
-    # Which experts run depends on the tokens, so the host has to look, and no recording can replay this step.
+    # In training idle experts run too, so that every process has a gradient for every weight.
+    # Otherwise the host looks at which are busy, so a step that comes here cannot be replayed.
+    runs_all = experts.training or torch.compiler.is_compiling()
+    busy = range(len(experts)) if runs_all else chosen.unique().tolist()
     y = torch.zeros_like(x)
-    for expert in _experts_to_run(experts, chosen):
+    for expert in busy:
         tokens, slot = torch.where(chosen == expert)
         output = experts[expert](x[tokens], batch.select(tokens))
         y.index_add_(0, tokens, (output * weights[tokens, slot, None]).to(y.dtype))
     return y
 
 
-def _experts_to_run(experts: nn.ModuleList, chosen: Tensor) -> Sequence[int]:
-    """In training idle ones run too, on no tokens, so that every process has a gradient for every weight."""
-    global _n_loops
-    if torch.compiler.is_compiling():
-        return range(len(experts))
-    _n_loops += 1
-    return range(len(experts)) if experts.training else chosen.unique().tolist()
-
-
-def times_looped() -> int:
-    """How often, in this process so far, the host has looked at a router's choices."""
-    return _n_loops
-
-
 class ClampedMLP(MLP):
     """gpt-oss's expert: a SwiGLU whose two halves are clamped, and whose linear half is centred on one."""
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def activate(self, x: Tensor) -> Tensor:
         limit, alpha = self.config.swiglu_limit or math.inf, self.config.swiglu_alpha
-        gate, up = self.gate_up(x, batch).chunk(2, dim=-1)
+        gate, up = x.chunk(2, dim=-1)
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        return self.down(gate * torch.sigmoid(alpha * gate) * (up + 1), batch)
+        return gate * torch.sigmoid(alpha * gate) * (up + 1)

@@ -7,24 +7,23 @@ A softmax must put its weight somewhere. With a gate, a head that has nothing to
 
 from torch import Tensor
 
-from litmodel.layers import refuse_settings
-from litmodel.model import GPT, Attention, Batch, rotate_and_cache
+from litmodel.model import GPT, Attention, Batch
 
 
 class GatedAttention(Attention):
     def __init__(self, gpt: GPT, layer: int) -> None:
         super().__init__(gpt, layer)
-        refuse_settings(self.config, "Gated attention", "query_growth")
         parts = {name: rows.stop - rows.start for name, rows in self.qkv.parts.items()}
         parts["query"] *= 2  # each head's query is followed by its gate
         self.qkv = gpt.make_linear(self.config.n_embd, parts, self.config.qkv_bias)
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def project(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         config = self.config
         heads = self.qkv(x, batch).view(x.size(0), -1, config.head_size)
         q_and_gate, k, v = heads.split_with_sizes([2 * config.n_head, config.n_query_groups, config.n_query_groups], 1)
-        q, gate = q_and_gate[:, 0::2], q_and_gate[:, 1::2]
-        q, k = self._qk_norm(q, k, batch)
-        q, k, v = rotate_and_cache(q, k, v, self._angles(batch), config.rope_interleaved, self.layer, batch)
-        y = self.attend(q, k, v, batch) * gate.sigmoid()
-        return self.proj(y.flatten(1), batch)
+        q, batch.extras.attention_gate = q_and_gate[:, 0::2], q_and_gate[:, 1::2]
+        q, k = self.normalise_qk(q, k, batch)
+        return q, k, v
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        return super().attend(q, k, v, batch) * batch.extras.attention_gate.sigmoid()

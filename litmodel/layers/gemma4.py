@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from litmodel import model
 from litmodel.config import Config
 from litmodel.errors import LitModelError
-from litmodel.layers import refuse_settings
 from litmodel.layers.experts import MixtureOfExperts, run_experts
-from litmodel.model import ACTIVATIONS, GPT, MLP, Batch, Embedding, KVCache, apply_rope, rotate_and_cache
+from litmodel.model import ACTIVATIONS, GPT, Batch, Embedding, KVCache, apply_rope
 
 
 class Block(model.Block):
     layer_scalar: Tensor
+    _parts_of_gpt: dict
 
     def __init__(self, gpt: GPT, layer: int) -> None:
         super().__init__(gpt, layer)
@@ -35,27 +35,25 @@ class Block(model.Block):
             self.input_gate = gpt.make_linear(config.n_embd, {"layer_input": config.layer_input_size}, False)
             self.input_proj = gpt.make_linear(config.layer_input_size, {"layer_input": config.n_embd}, False)
             self.input_norm = gpt.make_norm(config.n_embd)
+        if config.layer_input_size and layer == 0:
+            # The first block makes every layer's input. The weights for that are the whole model's, and not its own.
+            gpt.layer_inputs = LayerInputs(gpt)
+            self._parts_of_gpt = gpt._modules
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         config = self.config
-        attended = self.post_norm_1(self.attn(self.norm_1(x, batch), batch), batch)
-        x, normed = model.add_and_norm(x, attended, self.norm_2, batch)
-        y = self.mlp(normed, batch)
-        if config.has_experts(self.layer):
-            y = self.mlp_norm(y, batch) + self.moe(x, batch)
-        x = x + self.post_norm_2(y, batch)
+        if config.layer_input_size and self.layer == 0:
+            batch.extras.layer_inputs = self._parts_of_gpt["layer_inputs"](x, batch)
+        x = super().forward(x, batch)
         if config.layer_input_size:
             gate = ACTIVATIONS[config.activation](self.input_gate(x, batch))
-            own_input = batch.carried.layer_inputs[:, self.layer].to(x.device)
+            own_input = batch.extras.layer_inputs[:, self.layer].to(x.device)
             x = x + self.input_norm(self.input_proj(gate * own_input, batch), batch)
         return x * self.layer_scalar.to(x.dtype)
 
-
-def make_mlp(gpt: GPT, layer: int) -> MLP:
-    """A layer that has no keys or values to make may have a wider MLP instead."""
-    config = gpt.config
-    is_wider = _shares_kv(config, layer) and config.kv_shared_mlp_size > 0
-    return MLP(gpt, config.kv_shared_mlp_size if is_wider else config.intermediate_size)
+    def feed_forward(self, normed: Tensor, x: Tensor, batch: Batch) -> Tensor:
+        y = super().feed_forward(normed, x, batch)
+        return self.mlp_norm(y, batch) + self.moe(x, batch) if self.config.has_experts(self.layer) else y
 
 
 class Attention(model.Attention):
@@ -63,10 +61,11 @@ class Attention(model.Attention):
         super().__init__(gpt, layer)
         self.config = config = _layer_config(gpt.config, layer)
         self.scale = config.attention_scale or config.head_size**-0.5
+        self.kind = "local_kv" if self.window else "global_kv"  # where in `batch.extras` the newest of its kind are
         q_size, kv_size = config.n_head * config.head_size, config.n_query_groups * config.head_size
         parts = {"query": q_size, "key": kv_size, "value": kv_size}
         self.q_norm, self.k_norm = gpt.make_norm(config.head_size), gpt.make_norm(config.head_size)
-        if _shares_kv(config, layer):
+        if config.shares_kv(layer):
             del parts["key"], parts["value"], self.k_norm
         elif config.keys_as_values and not self.window:
             del parts["value"]
@@ -74,28 +73,32 @@ class Attention(model.Attention):
         self.proj = gpt.make_linear(q_size, {"projection": config.n_embd}, config.proj_bias)
 
     @staticmethod
-    def extend_cache(cache: KVCache, config: Config, layer: int, blank: Tensor, n_states: int) -> None:
-        if _shares_kv(config, layer):
-            cache.k.append(blank)
-            cache.v.append(blank)
+    def extend_cache(cache: KVCache, config: Config, layer: int, like: Tensor, n_states: int) -> None:
+        if config.shares_kv(layer):
+            cache.k.append(like)
+            cache.v.append(like)
         else:
-            model.Attention.extend_cache(cache, _layer_config(config, layer), layer, blank, n_states)
+            model.Attention.extend_cache(cache, _layer_config(config, layer), layer, like, n_states)
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        config, kind = self.config, "local" if self.window else "global"
+    def project(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        config = self.config
         heads = self.qkv(x, batch).view(x.size(0), -1, config.head_size)
-        q, rope = self.q_norm(heads[:, : config.n_head], batch), self._angles(batch)
-        if _shares_kv(config, self.layer):
-            q = q if rope is None else apply_rope(q, *rope, config.rope_interleaved).to(q.dtype)
-            k, v = (each.to(x.device) for each in batch.carried.kv[kind])
-        else:
-            k = heads[:, config.n_head : config.n_head + config.n_query_groups]
-            v = heads[:, -config.n_query_groups :]  # with no value projection, these are the same heads as k
-            k, v = self.k_norm(k, batch), unweighted_norm(v, config)
-            q, k, v = rotate_and_cache(q, k, v, rope, config.rope_interleaved, self.layer, batch)
-            if config.n_kv_shared_layers:
-                batch.carried.kv[kind] = k, v
-        return self.proj(self.attend(q, k, v, batch).flatten(1), batch)
+        q = self.q_norm(heads[:, : config.n_head], batch)
+        if config.shares_kv(self.layer):
+            k, v = getattr(batch.extras, self.kind)
+            return q, k.to(x.device), v.to(x.device)
+        k = heads[:, config.n_head : config.n_head + config.n_query_groups]
+        v = heads[:, -config.n_query_groups :]  # with no value projection, these are the same heads as k
+        return q, self.k_norm(k, batch), unweighted_norm(v, config)
+
+    def rotate(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        if self.config.shares_kv(self.layer):  # k is rotated already, and in the cache
+            rope = self.angles(batch)
+            return q if rope is None else apply_rope(q, *rope, self.config.rope_interleaved).to(q.dtype), k, v
+        q, k, v = super().rotate(q, k, v, batch)
+        if self.config.n_kv_shared_layers:
+            setattr(batch.extras, self.kind, (k, v))
+        return q, k, v
 
 
 class Experts(MixtureOfExperts):
@@ -128,9 +131,13 @@ class LayerInputs(nn.Module):
             sizes = f"{config.vocab_size} tokens, and its per-layer inputs have rows for {len(self.table.weight)}"
             raise LitModelError(f"The model would have {sizes}. Its vocabulary cannot grow.")
 
-    def forward(self, ids: Tensor, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        if batch.ids is None:
+            raise LitModelError(
+                "This model looks each token up again in every layer, so it needs idx, and nothing else."
+            )
         config, by_layer = self.config, (self.config.n_layer, self.config.layer_input_size)
-        looked_up = self.table(ids, batch).to(x.dtype).unflatten(1, by_layer) * config.layer_input_size**0.5
+        looked_up = self.table(batch.ids, batch).to(x.dtype).unflatten(1, by_layer) * config.layer_input_size**0.5
         projected = self.linear(x, batch).unflatten(1, by_layer) * config.n_embd**-0.5
         return (self.norm(projected, batch) + looked_up) * 2**-0.5
 
@@ -140,8 +147,8 @@ def unweighted_norm(x: Tensor, config: Config) -> Tensor:
 
 
 def _check_settings(config: Config, layer: int) -> None:
-    refuse_settings(config, "Gemma 4's block", "residual_scale", "parallel_residual", "shared_expert_size")
-    refuse_settings(config, "Gemma 4's block", "query_growth", "attention_gate", "kv_latent_size", "recurrent")
+    config.refuse("Gemma 4's block", "residual_scale", "parallel_residual", "shared_expert_size")
+    config.refuse("Gemma 4's block", "query_growth", "attention_gate", "kv_latent_size", "recurrent")
     if config.qk_norm == "all":
         raise LitModelError("Gemma 4's block normalises each head alone, and does not support qk_norm='all'.")
     windows_of_makers = {config.window(each) for each in range(config.n_layer - config.n_kv_shared_layers)}
@@ -152,10 +159,6 @@ def _check_settings(config: Config, layer: int) -> None:
             raise LitModelError(f"local_head_size cannot be above the {config.rope_size} channels that RoPE rotates.")
         if not config.rope_local_base:
             raise LitModelError("local_head_size needs rope_local_base, as narrower heads have their own angles.")
-
-
-def _shares_kv(config: Config, layer: int) -> bool:
-    return layer >= config.n_layer - config.n_kv_shared_layers
 
 
 def _layer_config(config: Config, layer: int) -> Config:

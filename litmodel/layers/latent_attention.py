@@ -16,9 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from litmodel.config import Config
-from litmodel.kernels import source
-from litmodel.layers import refuse_settings
-from litmodel.model import GPT, Batch, KVCache, Norm, apply_rope, attention, rotate_and_cache
+from litmodel.model import GPT, Batch, KVCache, Linear, Norm, apply_rope, attention, rotate_and_cache
+from litmodel.ops import op
 
 
 class LatentAttention(nn.Module):
@@ -26,8 +25,8 @@ class LatentAttention(nn.Module):
         super().__init__()
         self.config = config = gpt.config
         self.layer = layer
-        refuse_settings(config, "Latent attention", "sliding_window", "rope_layers", "query_growth", "qk_norm")
-        refuse_settings(config, "Latent attention", "attention_softcap", "attention_sinks", "attention_gate")
+        config.refuse("Latent attention", "sliding_window", "rope_layers", "query_growth", "qk_norm")
+        config.refuse("Latent attention", "attention_softcap", "attention_sinks", "attention_gate")
         key_size = config.latent_key_size + config.head_size
         self.scale = config.attention_scale or key_size**-0.5
         if config.q_latent_size:
@@ -46,9 +45,9 @@ class LatentAttention(nn.Module):
         self.proj = gpt.make_linear(y_size, {"projection": config.n_embd}, config.proj_bias)
 
     @staticmethod
-    def extend_cache(cache: KVCache, config: Config, layer: int, blank: Tensor, n_states: int) -> None:
+    def extend_cache(cache: KVCache, config: Config, layer: int, like: Tensor, n_states: int) -> None:
         """One head, whose keys are also its values."""
-        latents = blank.new_empty(blank.size(0), 1, blank.size(2), config.kv_latent_size + config.head_size)
+        latents = like.new_empty(like.size(0), 1, like.size(2), config.kv_latent_size + config.head_size)
         cache.k.append(latents)
         cache.v.append(latents)
 
@@ -95,18 +94,21 @@ class LatentAttention(nn.Module):
     def up_matrices(self, like: Tensor, batch: Batch) -> list[tuple[Tensor | None, Tensor]]:
         """`kv_up` as (n_head, key + value size, kv_latent_size): one for all tokens, or one for each adapter's."""
         layer, by_head = self.kv_up, (self.config.n_head, -1)
-        if source.is_stock(layer, "model.Linear.forward") and not source.is_hooked(layer) and layer.quantized is None:
-            return [(None, layer.weight.to(like.dtype).unflatten(0, by_head))]
-
-        # With LoRA on it, or any other change, the layer's matrix is what it makes of the identity.
-        identity = torch.eye(layer.in_features, dtype=like.dtype, device=like.device)
-        if batch.adapter_ids is None:
-            return [(None, layer(identity, batch).T.unflatten(0, by_head))]
+        if batch.adapter_ids is None or not hasattr(layer, "loras"):
+            return [(None, layer_matrix(layer, like, batch).unflatten(0, by_head))]
         found: list[tuple[Tensor | None, Tensor]] = []
-        for adapter_id in [0, *getattr(getattr(layer, "loras", None), "ranks", ())]:
-            one_adapter = replace(batch, adapter_ids=batch.adapter_ids.new_full((len(identity),), adapter_id))
-            found.append((batch.adapter_ids == adapter_id, layer(identity, one_adapter).T.unflatten(0, by_head)))
+        for adapter_id in [0, *getattr(layer.loras, "ranks", ())]:
+            one_adapter = replace(batch, adapter_ids=batch.adapter_ids.new_full((layer.in_features,), adapter_id))
+            found.append(
+                (batch.adapter_ids == adapter_id, layer_matrix(layer, like, one_adapter).unflatten(0, by_head))
+            )
         return found
+
+
+@op
+def layer_matrix(layer: Linear, like: Tensor, batch: Batch) -> Tensor:
+    """W, with LoRA or any other change to the layer: it is what the layer makes of the identity."""
+    return layer(torch.eye(layer.in_features, dtype=like.dtype, device=like.device), batch).T
 
 
 def _einsum_by_adapter(equation: str, x: Tensor, matrices: list[tuple[Any, Tensor]], rows: slice) -> Tensor:

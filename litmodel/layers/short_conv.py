@@ -5,15 +5,18 @@
 Its state is those few tokens' inputs, so it does not grow. delta_net.py uses the convolution too.
 """
 
+from itertools import pairwise
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from litmodel.config import Config
 from litmodel.errors import LitModelError
-from litmodel.kernels import recurrent
-from litmodel.kernels.spans import Span
 from litmodel.model import GPT, Batch, KVCache
+from litmodel.ops import op
+from litmodel.ops.replay import replayed_as_python
+from litmodel.spans import Span
 
 
 class ShortConv(nn.Module):
@@ -27,8 +30,8 @@ class ShortConv(nn.Module):
         self.proj = gpt.make_linear(width, {"projection": width}, bias)
 
     @staticmethod
-    def extend_cache(cache: KVCache, config: Config, layer: int, blank: Tensor, n_states: int) -> None:
-        add_states(cache, layer, blank, blank.new_empty(n_states, config.conv_size - 1, config.n_embd))
+    def extend_cache(cache: KVCache, config: Config, layer: int, like: Tensor, n_states: int) -> None:
+        add_states(cache, layer, like, like.new_empty(n_states, config.conv_size - 1, config.n_embd))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         (past,) = states_of(self.layer, batch) or (None,)
@@ -48,10 +51,9 @@ class CausalConv(nn.Module):
         return causal_conv(x, self.weight, self.bias, past, batch)
 
 
+@op
 def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, past: Tensor | None, batch: Batch) -> Tensor:
     """x is (N, channels). `past`, if there is a cache, is (rows, size - 1, channels), and is brought up to date."""
-    if (fast := recurrent.causal_conv(batch.kernels, x, weight, bias, past, batch)) is not None:
-        return fast
     channels, _, size = weight.shape
     weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     outputs = []
@@ -68,20 +70,39 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, past: Tensor | N
 # What every recurrent layer does with its state. A cache has one row of it for each sequence.
 
 
-def add_states(cache: KVCache, layer: int, blank: Tensor, *states: Tensor) -> None:
+def add_states(cache: KVCache, layer: int, like: Tensor, *states: Tensor) -> None:
     """One more layer, which has these states and no keys or values."""
     cache.states[layer] = states
-    cache.k.append(blank)
-    cache.v.append(blank)
+    cache.k.append(like)
+    cache.v.append(like)
 
 
 def states_of(layer: int, batch: Batch) -> tuple[Tensor, ...]:
     """A layer's states, or nothing if the batch has no cache."""
     if torch.compiler.is_compiling():
         raise LitModelError("torch.compile cannot follow a recurrent layer, which must see where each sequence starts.")
-    if batch.kv_cache is not None and layer not in batch.kv_cache.states:
+    if batch.kv_cache is None:
+        return ()
+    if layer not in batch.kv_cache.states:
         raise LitModelError(f"Layer {layer} is recurrent, and the cache has no state for it. Use `make_kv_cache`'s.")
-    return () if batch.kv_cache is None else batch.kv_cache.states[layer]
+    states = batch.kv_cache.states[layer]
+    _check_rows(batch.cu_seqlens, batch.state_rows, states[0].size(0))
+    return states
+
+
+@replayed_as_python
+def _check_rows(cu_seqlens: Tensor, state_rows: Tensor | None, n_rows: int) -> None:
+    """Refuse rows that the cache lacks. Only a CPU looks at their values: on a GPU, that would be a sync."""
+    S = cu_seqlens.size(0) - 1
+    if state_rows is None:
+        if n_rows < S:
+            raise LitModelError(f"The batch has {S} sequences, but the cache has states for {n_rows}.")
+    elif state_rows.shape != (S,) or state_rows.device != cu_seqlens.device:
+        raise LitModelError(f"state_rows must have a row for each of the {S} sequences, and be on {cu_seqlens.device}.")
+    elif state_rows.is_cpu:
+        for row, (start, end) in zip(state_rows.tolist(), pairwise(cu_seqlens.tolist()), strict=True):
+            if start < end and not 0 <= row < n_rows:
+                raise LitModelError(f"state_rows names row {row}, but the cache has states for {n_rows} sequences.")
 
 
 def read_state(states: Tensor | None, sequence: Span, batch: Batch, empty: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ it runs. Either way, each process takes its own share of every batch.
 
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -22,8 +23,8 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from litmodel.devices import Placement, explain_out_of_memory, pick_device, pick_dtype
 from litmodel.errors import LitModelError
-from litmodel.kernels.backends import backends_for
 from litmodel.model import GPT
+from litmodel.ops.backends import backends_for
 from litmodel.train.batches import micro_batches
 from litmodel.train.settings import RunArgs
 
@@ -85,6 +86,11 @@ def _layout(run: RunArgs, device: torch.device) -> tuple[int | list[int], int]:
 def is_first_process() -> bool:
     """Known from the environment even before the launch, so that only one process speaks."""
     return all(os.environ.get(name, "0") == "0" for name in ("RANK", "SLURM_PROCID", "LOCAL_RANK", "NODE_RANK"))
+
+
+def say(text: str) -> None:
+    if is_first_process():
+        print(text, file=sys.stderr)
 
 
 @contextmanager

@@ -20,10 +20,9 @@ from litmodel.model import GPT
 from litmodel.tokenizer import Tokenizer, open_chat_template
 from litmodel.train import inputs, preview
 from litmodel.train.batches import Schedule
-from litmodel.train.distributed import launched, make_fabric, shard_like
+from litmodel.train.distributed import launched, make_fabric, say, shard_like
 from litmodel.train.dpo import DPO
 from litmodel.train.grpo import GRPO
-from litmodel.train.logging import say
 from litmodel.train.objectives import SFT, UserLoss
 from litmodel.train.out_dir import OutDir, absolute, state_to_resume
 from litmodel.train.rewards import Rewards
@@ -98,7 +97,7 @@ def finetune(
     if method != "full" and not start.trains_vocabulary:  # a base model may need to learn its chat markers
         may_choose = method == "lora" and settings.get("lora_tokens") is None
         if resumed and may_choose:
-            start.settings["lora_tokens"] = resumed.content["identity"].get("lora_tokens")
+            start.settings["lora_tokens"] = resumed.identity.get("lora_tokens")
         elif not resumed:
             start.settings |= settings_for_untrained(train.examples, tokenizer, base, start.settings, may_choose)
     identity = {"method": method, **chosen, **start.settings, "add_tokens": data.add_tokens, "weights": base.digest()}

@@ -9,38 +9,26 @@ As in DAPO (Yu et al., 2025), the loss is a mean over all the tokens of a step, 
 The engine samples from the very weights that are being trained, so there is no second model to keep in step.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.fabric import Fabric
-from torch import Tensor
 
 from litmodel.data.examples import PromptRow
 from litmodel.engine.frontend import Frontend
-from litmodel.engine.request import Completion, RequestState
+from litmodel.engine.request import RequestState
 from litmodel.logprobs import Example, MicroBatch
 from litmodel.model import GPT
 from litmodel.sampling import SamplingParams
 from litmodel.train import distributed
 from litmodel.train.objectives import SFT, Sums
-from litmodel.train.rewards import Rewards
+from litmodel.train.rewards import Rewards, Rollout
 from litmodel.train.settings import ObjectiveArgs
 
 _ROLLOUTS_AT_ONCE = 256
-
-
-@dataclass
-class Rollout:
-    """One sampled reply."""
-
-    prompt: list[int]
-    completion: Completion
-    rewards: dict[str, float] = field(default_factory=dict)  # their sum is under "reward"
-    advantage: float = 0.0
-    old_logprobs: Tensor | None = None  # log π_old of its tokens
 
 
 @dataclass

@@ -15,7 +15,7 @@ from litmodel.data.rows import EXAMPLE_FILE, EXAMPLE_PAIRS, Rows
 from litmodel.errors import LitModelError
 from litmodel.tokenizer import Tokenizer
 from litmodel.train.batches import Dataset, shuffled
-from litmodel.train.logging import say
+from litmodel.train.distributed import say
 from litmodel.train.settings import DataArgs, n_held_out
 from litmodel.train.state import SavedState
 from litmodel.train.stopping import stop_on_end_of_turn
@@ -49,7 +49,7 @@ def choose_tokenizer(
     else:
         tokenizer = start.tokenizer() or Tokenizer(start.folder)  # the second says what is missing
         tokenizer.chat_template = template or tokenizer.chat_template
-    tokenizer.now = (resumed and resumed.started) or datetime.now()
+    tokenizer.now = resumed.started if resumed else datetime.now()
     if add_tokens:
         tokenizer.add_tokens(add_tokens)
     return tokenizer

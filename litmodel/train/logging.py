@@ -1,50 +1,46 @@
 """What a run shows on stderr and writes to its logs."""
 
 import math
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from lightning.fabric import Fabric
 from lightning.fabric.loggers import CSVLogger, TensorBoardLogger
 from lightning.fabric.utilities.throughput import get_available_flops
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from litmodel.engine.fast_generate import fast_generate as generate
 from litmodel.engine.request import RequestState
 from litmodel.errors import LitModelError
-from litmodel.generate import generate
 from litmodel.logprobs import Example
 from litmodel.model import GPT, Linear
 from litmodel.sampling import SamplingParams
 from litmodel.train.batches import Schedule
-from litmodel.train.distributed import is_first_process, is_sharded
+from litmodel.train.distributed import is_first_process, is_sharded, say
 from litmodel.train.objectives import SFT
-
-if TYPE_CHECKING:
-    from litmodel.train.out_dir import OutDir
-    from litmodel.train.trainer import Trainer
+from litmodel.train.out_dir import OutDir
+from litmodel.train.settings import RunArgs
 
 _peak_flops = cache(get_available_flops)
-
-
-def say(text: str) -> None:
-    if is_first_process():
-        print(text, file=sys.stderr)
 
 
 class Log:
     """Shows each loss, and logs it. Inside `with`, a terminal has a live bar, and a file gets twenty lines."""
 
-    def __init__(self, trainer: "Trainer", schedule: Schedule, out: "OutDir", prompt: list[int]) -> None:
-        self._trainer, self._out, self._prompt, self._steps = trainer, out, prompt, schedule.steps
-        self._main_metric = trainer.objective.main_metric
-        self._loggers = _make_loggers(trainer.run.logger_name, out.logs) if trainer.fabric.is_global_zero else []
+    def __init__(
+        self, fabric: Fabric, model: GPT, objective: SFT, run: RunArgs, schedule: Schedule, out: OutDir
+    ) -> None:
+        self._fabric, self._model, self._objective = fabric, model, objective
+        self._run, self._out, self._steps = run, out, schedule.steps
+        self._main_metric = objective.main_metric
+        self._loggers = _make_loggers(run.logger_name, out.logs) if fabric.is_global_zero else []
         self._console = Console(stderr=True, highlight=False, markup=False, emoji=False, quiet=not is_first_process())
         self._bar = Progress(
             *(TextColumn("step"), MofNCompleteColumn(), BarColumn()),
@@ -54,7 +50,7 @@ class Log:
             speed_estimate_period=600,
             refresh_per_second=2,
         )
-        n_trained = sum(parameter.numel() for parameter in trainer.trained.values())
+        n_trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         say(f"Training {n_trained:,} parameters: {schedule.steps} steps of {schedule.batch_size} rows")
         if out.losses:
             say(f"Resuming after step {len(out.losses)}")
@@ -84,7 +80,7 @@ class Log:
         logged = numbers | {"lr": lr, "tokens_per_second": rate}
         shown = "".join(f"{name} {value:.3f}  " for name, value in numbers.items() if "/" not in name)
         shown += f"{rate:,.0f} tok/s"
-        if mfu := _utilisation(self._trainer, lengths, self._seconds):
+        if mfu := _utilisation(self._fabric, self._model, self._objective, lengths, self._seconds):
             logged["mfu"] = mfu
             shown += f"  MFU {mfu:.0%}"
         self._write(step, logged)
@@ -117,11 +113,10 @@ class Log:
         for logger in self._loggers:
             logger.log_metrics(metrics, step=step)
 
-    def show_answer(self, when: str) -> None:
+    def show_answer(self, prompt: list[int], when: str) -> None:
         """Show what the model makes of one row's prompt."""
-        model, fabric, tokenizer = self._trainer.model, self._trainer.fabric, self._out.tokenizer
-        prompt = self._prompt
-        length = min(self._trainer.run.eval.max_new_tokens, model.config.block_size - len(prompt))
+        model, fabric, tokenizer = self._model, self._fabric, self._out.tokenizer
+        length = min(self._run.eval.max_new_tokens, model.config.block_size - len(prompt))
         if length == 0 or not fabric.is_global_zero or is_sharded(fabric):
             return
         params = SamplingParams(max_new_tokens=length, temperature=0)
@@ -160,17 +155,16 @@ def _curve(title: str, losses: list[float], width: int = 64, height: int = 8) ->
     return "\n".join([*lines, f"{'step':>8}  1 {len(losses):>{max(1, len(columns) - 2)}}"])
 
 
-def _utilisation(trainer: "Trainer", lengths: list[int], seconds: float) -> float | None:
+def _utilisation(fabric: Fabric, model: GPT, objective: SFT, lengths: list[int], seconds: float) -> float | None:
     """Model FLOP utilisation (MFU): the arithmetic that a step needs, as a share of what the GPUs could do at best.
 
     It is None off a GPU, on one whose peak is not known, or where a frozen base or another objective changes the count.
     """
-    fabric = trainer.fabric
-    if fabric.device.type != "cuda" or type(trainer.model) is not GPT or type(trainer.objective) is not SFT:
+    if fabric.device.type != "cuda" or type(model) is not GPT or type(objective) is not SFT:
         return None
     dtype = torch.float32 if fabric.strategy.precision.precision == "32-true" else torch.bfloat16
     peak = _peak_flops(fabric.device, dtype)
-    return training_flops(trainer.model, lengths) / seconds / fabric.world_size / peak if peak else None
+    return training_flops(model, lengths) / seconds / fabric.world_size / peak if peak else None
 
 
 def training_flops(model: GPT, lengths: list[int]) -> float:

@@ -22,7 +22,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import Any, NoReturn, Self
 
 import torch
 import yaml
@@ -37,13 +37,9 @@ from litmodel.files import new_folder, read_json
 from litmodel.model import GPT
 from litmodel.tokenizer import Tokenizer
 from litmodel.train.batches import Schedule
-from litmodel.train.distributed import is_first_process, total
-from litmodel.train.logging import say
+from litmodel.train.distributed import is_first_process, say, total
 from litmodel.train.settings import RunArgs
-from litmodel.train.state import FORMAT_VERSION, STATE_FILE, SavedState, gather, load_state, state_of
-
-if TYPE_CHECKING:
-    from litmodel.train.trainer import Trainer
+from litmodel.train.state import FORMAT_VERSION, STATE_FILE, SavedState, TrainerParts, gather, load_state, state_of
 
 # The names of what we write.
 _PARTIAL = re.compile(r"\.(final|step-\d{6,})\.partial-(\d+|old)")
@@ -93,8 +89,8 @@ class OutDir:
         self._options = settings | asdict(replace(run, resume=False))
         self._keep, self._steps = run.train.keep_checkpoints, schedule.steps
         self._lock = FileLock(self.path / ".litmodel.lock")  # the system releases it if the process is killed
-        self.losses: list[float] = resumed.content["losses"] if resumed else []  # one for each step taken
-        self.val_losses: dict[int, float] = resumed.content["val_losses"] if resumed else {}  # by step
+        self.losses: list[float] = resumed.losses if resumed else []  # one for each step taken
+        self.val_losses: dict[int, float] = resumed.val_losses if resumed else {}  # by step
 
     def __enter__(self) -> Self:
         try:
@@ -136,7 +132,7 @@ class OutDir:
     def checkpoint(self, step: int) -> Path:
         return self.path / f"step-{step:06d}"
 
-    def start(self, trainer: "Trainer") -> int:
+    def start(self, trainer: TrainerParts) -> int:
         """Make way for the run, and restore the trainer if it resumes. Returns how many steps are done."""
         fabric, n_done = trainer.fabric, len(self.losses)
         if total(fabric, n_done != fabric.broadcast(n_done)):  # this also makes everyone wait before anything moves
@@ -147,10 +143,10 @@ class OutDir:
             self._move_earlier_run_aside(text)
             _replace_file(self.settings, text)
         if self._resumed:
-            load_state(trainer, self._resumed.content)
+            load_state(trainer, self._resumed.trainer)
         return n_done
 
-    def save_checkpoint(self, trainer: "Trainer", step: int) -> None:
+    def save_checkpoint(self, trainer: TrainerParts, step: int) -> None:
         state = {"format_version": FORMAT_VERSION, **state_of(trainer)}
         state |= {"losses": self.losses, "val_losses": self.val_losses}
         state |= {"identity": self._identity, "settings": self._options}
@@ -165,7 +161,7 @@ class OutDir:
                     shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial-old")))
         trainer.fabric.barrier()
 
-    def save_result(self, trainer: "Trainer") -> None:
+    def save_result(self, trainer: TrainerParts) -> None:
         weights = gather(trainer, trainer.trained)
         if self._writes:
             with new_folder(self.final) as folder:
@@ -179,7 +175,7 @@ class OutDir:
             raise KeyboardInterrupt  # which also leaves a notebook's kernel running
         raise SystemExit(128 + number if self._writes else 0)
 
-    def save_after_failure(self, trainer: "Trainer", cause: Exception) -> str:
+    def save_after_failure(self, trainer: TrainerParts, cause: Exception) -> str:
         """Keep the steps that were taken, and return what to tell the user."""
         step = len(self.losses)
         if step and not trainer.fabric.broadcast(self.checkpoint(step).exists()):

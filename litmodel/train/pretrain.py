@@ -23,8 +23,7 @@ from litmodel.logprobs import Example
 from litmodel.model import GPT
 from litmodel.tokenizer import Tokenizer
 from litmodel.train.batches import Schedule
-from litmodel.train.distributed import launched, make_fabric
-from litmodel.train.logging import say
+from litmodel.train.distributed import launched, make_fabric, say
 from litmodel.train.objectives import SFT
 from litmodel.train.out_dir import OutDir, absolute, state_to_resume
 from litmodel.train.settings import RunArgs, TextArgs, n_held_out

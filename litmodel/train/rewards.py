@@ -8,17 +8,29 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch import Tensor
 
 from litmodel.data.examples import PromptRow
+from litmodel.engine.request import Completion
 from litmodel.errors import LitModelError
 from litmodel.train.user_code import name_of
 
-if TYPE_CHECKING:
-    from litmodel.train.grpo import Rollout
-
 _OURS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+
+@dataclass
+class Rollout:
+    """One sampled reply."""
+
+    prompt: list[int]
+    completion: Completion
+    rewards: dict[str, float] = field(default_factory=dict)  # their sum is under "reward"
+    advantage: float = 0.0
+    old_logprobs: Tensor | None = None  # log π_old of its tokens
 
 
 class RewardFailed(LitModelError):
@@ -39,7 +51,7 @@ class Rewards:
         if taken := [name for name in columns if name in _OURS]:
             raise LitModelError(f"The column {taken[0]!r} has the name of a reward's own argument. Rename it.")
 
-    def score(self, rows: list[PromptRow], groups: list[list["Rollout"]], step: int) -> None:
+    def score(self, rows: list[PromptRow], groups: list[list[Rollout]], step: int) -> None:
         """Set the `rewards` of each rollout. Each row has a group of them."""
         row_of = [row for row, group in zip(rows, groups, strict=True) for _ in group]
         rollouts = [rollout for group in groups for rollout in group]
@@ -84,7 +96,7 @@ def _taken_by(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[s
     return {name: value for name, value in arguments.items() if takes_all or name in parameters}
 
 
-def _call(name: str, function: Callable[..., Any], arguments: dict[str, Any], rollouts: list["Rollout"]) -> list[Any]:
+def _call(name: str, function: Callable[..., Any], arguments: dict[str, Any], rollouts: list[Rollout]) -> list[Any]:
     try:
         values = function(**deepcopy(_taken_by(function, arguments)))  # a copy, so that it cannot change the data
         if inspect.iscoroutine(values):
@@ -110,5 +122,5 @@ def _call(name: str, function: Callable[..., Any], arguments: dict[str, Any], ro
     return numbers
 
 
-def _quoted(rollout: "Rollout") -> str:
+def _quoted(rollout: Rollout) -> str:
     return f"the completion {rollout.completion.text[:80]!r}"

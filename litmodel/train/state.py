@@ -6,16 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from lightning.fabric import Fabric
+from torch import Tensor, nn
 
 from litmodel.errors import LitModelError
+from litmodel.model import GPT
 from litmodel.train.distributed import shard_like, unshard
-
-if TYPE_CHECKING:
-    from litmodel.train.trainer import Trainer
 
 FORMAT_VERSION = 1
 STATE_FILE = "training_state.pt"
@@ -31,7 +30,13 @@ _HASHES = {
 @dataclass(frozen=True)
 class SavedState:
     folder: Path  # the checkpoint, whose tokenizer is the one that the run was started with
-    content: dict[str, Any]
+    trainer: dict[str, Any]  # as `state_of` gives it
+    losses: list[float]  # one for each step taken
+    val_losses: dict[int, float]  # by step
+    identity: dict[str, Any]  # what must be the same for a run to go on from here
+    settings: dict[str, Any]  # the command's options
+    started: datetime  # when the run first began
+    note_on_other_data: str | None  # if there is one, other examples get this warning and are not refused
 
     @staticmethod
     def read(folder: Path) -> "SavedState":
@@ -44,44 +49,75 @@ class SavedState:
             raise LitModelError(f"{file} is missing or damaged. {way_out}.") from error
         if version != FORMAT_VERSION:
             raise LitModelError(f"{file} has format version {version}; this litmodel reads {FORMAT_VERSION}. Upgrade.")
-        return SavedState(folder, content)
-
-    @property
-    def started(self) -> datetime | None:
-        """When the run first began. The first release did not record that, nor the settings."""
-        return datetime.fromisoformat(self.content["started"]) if "started" in self.content else None
+        content = _migrate(content)
+        return SavedState(
+            folder,
+            trainer={name: content[name] for name in ("weights", "adam", "scaler")},
+            losses=content["losses"],
+            val_losses=content["val_losses"],
+            identity=content["identity"],
+            settings=content["settings"],
+            started=datetime.fromisoformat(content["started"]),
+            note_on_other_data=content.get("note_on_other_data"),
+        )
 
     def check(self, identity: dict[str, Any], settings: dict[str, Any], steps: int, way_out: str) -> None:
         """Refuse to go on with a run that is not the one that was saved, and name the setting that differs."""
-        before = {"objective": "sft", "loss_fn": None} | self.content["identity"]  # the first release had no other
+        before = self.identity  # from Python, it lacks the settings that were left at their defaults
         changed = [name for name, now in identity.items() if before.get(name, now) != now]
         if other := [name for name in changed if name not in ("data", "rows")]:
             cause = _HASHES.get(other[0]) or f"{other[0]} was {before[other[0]]}, and is now {identity[other[0]]}"
             raise LitModelError(f"Cannot resume: {cause}. {way_out}.")
-        if changed and "settings" in self.content:
+        if changed and self.note_on_other_data:
+            differ = f"The examples differ from those that {self.folder} was trained on"
+            warnings.warn(f"{differ}. {self.note_on_other_data}", stacklevel=2)
+        elif changed:
             raise LitModelError(f"Cannot resume: {self._why_data_differs(settings)}. {way_out}.")
-        if changed:
-            warnings.warn(
-                f"The examples differ from those that {self.folder} was trained on. An earlier release wrote it, and "
-                "prepared some rows differently. If your data and settings are the same, nothing is wrong.",
-                stacklevel=2,
-            )
-        if (n_done := len(self.content["losses"])) > steps:
+        if (n_done := len(self.losses)) > steps:
             too_short = f"{n_done} steps are done, and the run now has only {steps}"
             raise LitModelError(f"Cannot resume: {too_short}. Raise train.epochs or train.max_steps.")
 
     def _why_data_differs(self, settings: dict[str, Any]) -> str:
-        then, now = _flat(self.content["settings"]), _flat(settings)
+        then, now = _flat(self.settings), _flat(settings)
         names = [name for name in _DATA_SETTINGS if then.get(name) != now.get(name)]
         changes = "".join(f"; {name} was {then.get(name)}, and is now {now.get(name)}" for name in names)
         return f"the rows of data are not the same{changes}"
+
+
+def _migrate(content: dict[str, Any]) -> dict[str, Any]:
+    """What any release stored, in today's form. Nothing else knows that there were other forms.
+
+    Release b74bbfe wrote today's form. Release 5871a5b recorded neither its settings nor when it began.
+    """
+    if "settings" in content:
+        return content
+    note = (
+        "An earlier release wrote it, and prepared some rows differently. "
+        "If your data and settings are the same, nothing is wrong."
+    )
+    return content | {
+        "identity": {"objective": "sft", "loss_fn": None} | content["identity"],  # it had no others
+        "settings": {"train": {}},
+        "started": datetime.now().isoformat(),
+        "note_on_other_data": note,
+    }
 
 
 def _flat(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {f"train.{name}": value for name, value in settings["train"].items()}
 
 
-def state_of(trainer: "Trainer") -> dict[str, Any]:
+class TrainerParts(Protocol):
+    """The parts of a `Trainer` that a checkpoint saves and restores."""
+
+    fabric: Fabric
+    model: GPT
+    trained: dict[str, nn.Parameter]  # by name
+    optimizer: Any
+    scaler: Any  # None, unless the run is in fp16
+
+
+def state_of(trainer: TrainerParts) -> dict[str, Any]:
     """All that a step changes, unsharded and by parameter name, so any number of processes can resume from it."""
     moments = trainer.optimizer.state
     return {
@@ -92,7 +128,7 @@ def state_of(trainer: "Trainer") -> dict[str, Any]:
 
 
 @torch.no_grad()
-def load_state(trainer: "Trainer", state: dict[str, Any]) -> None:
+def load_state(trainer: TrainerParts, state: dict[str, Any]) -> None:
     for name, parameter in trainer.trained.items():
         parameter.copy_(shard_like(parameter, state["weights"][name]))
         moments = state["adam"][name]
@@ -101,7 +137,7 @@ def load_state(trainer: "Trainer", state: dict[str, Any]) -> None:
         trainer.scaler.load_state_dict(state["scaler"])
 
 
-def gather(trainer: "Trainer", tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def gather(trainer: TrainerParts, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Whole copies, on the first process's CPU. Every process must call this."""
     device = "cpu" if trainer.fabric.is_global_zero else "meta"
     return {name: unshard(tensor.detach()).to(device) for name, tensor in tensors.items()}

@@ -15,7 +15,7 @@ from litmodel.checkpoint.load import Checkpoint
 from litmodel.data.examples import Examples
 from litmodel.tokenizer import Tokenizer
 from litmodel.tokenizer.chat_template import variables_of
-from litmodel.train.logging import say
+from litmodel.train.distributed import say
 
 # A row is untrained if another is nearer to it than this share of the usual distance between rows. For SmolLM2-135M's
 # <|im_end|>, that share is 0.02 in the base and 0.15 in the instruct model.

@@ -11,20 +11,17 @@ import copy
 import math
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from lightning.fabric import Fabric
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
-from litmodel.attach import reset_adapters, train_only_the_adapter
 from litmodel.devices import Placement
 from litmodel.errors import LitModelError
 from litmodel.logprobs import pack
+from litmodel.methods import reset_adapters, train_only_the_adapter
 from litmodel.model import GPT
 from litmodel.train import distributed
 from litmodel.train.batches import Dataset, Schedule
@@ -58,9 +55,10 @@ class Trainer:
     def fit(self, train: Dataset, val: list[Any], schedule: Schedule, out: OutDir) -> None:
         """Train from the first step, or from the checkpoint that `out` resumes, and save the result there."""
         objective, n_done = self.objective, out.start(self)
-        log = Log(self, schedule, out, prompt=objective.prompt_of((val or train)[0]))
+        log = Log(self.fabric, self.model, objective, self.run, schedule, out)
+        prompt = objective.prompt_of((val or train)[0])  # its answer is shown before and after
         if n_done == 0:
-            log.show_answer("before")
+            log.show_answer(prompt, "before")
         try:
             with log, deferred_signals() as signals:
                 if val and n_done == 0:
@@ -98,7 +96,7 @@ class Trainer:
             raise RewardFailed(out.save_after_failure(self, error)) from error.__cause__
         out.save_result(self)
         log.summary()
-        log.show_answer("after")
+        log.show_answer(prompt, "after")
 
     def step(self, batch: list[Any], lr: float) -> dict[str, float]:
         """One optimiser step. Returns the batch's mean "loss", and the objective's other metrics."""
@@ -112,8 +110,7 @@ class Trainer:
         for number, (items, is_real) in enumerate(micro_batches, start=1):
             is_last = number == len(micro_batches)
             with distributed.syncing_gradients(self.fabric, self.model_with_loss, now=is_last):
-                with _recomputing_blocks(self.model, self.run.train.activation_checkpointing):
-                    sums = self._forward(items)
+                sums = self._forward(items)
                 loss = sums["loss"] * (is_real / count)
                 self.fabric.backward(loss * self.fabric.world_size)  # processes average, and we want their sum
             for name, value in sums.items():
@@ -180,19 +177,6 @@ class _ModelWithLoss(nn.Module):
         return compute_loss()
 
 
-@contextmanager
-def _recomputing_blocks(model: GPT, wanted: bool) -> Iterator[None]:
-    """Activation checkpointing: a block keeps only its input, and runs again in the backward pass."""
-    blocks = list(model.blocks) if wanted else []
-    for block in blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    try:
-        yield
-    finally:
-        for block in blocks:
-            del block.forward
-
-
 def frozen_copy(model: GPT) -> GPT:
     """A reference model, which training will not change. It shares all that is frozen, and copies only the rest."""
     frozen = [tensor for tensor in (*model.parameters(), *model.buffers()) if not tensor.requires_grad]
@@ -221,5 +205,5 @@ def load_for_training(
         if name != "blocks":
             prepare(model, name)
     prepare(model, "")  # the root module's own parameters, if a subclass has any
-    model.kernels = run.kernels
+    model.kernels, model.activation_checkpointing = run.kernels, run.train.activation_checkpointing
     return model

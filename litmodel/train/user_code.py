@@ -1,13 +1,12 @@
 """A function of the user's, such as a reward: the function itself, or FILE.py:NAME."""
 
-import sys
 from collections.abc import Callable
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from litmodel.errors import LitModelError
+from litmodel.files import import_file
 
 
 def load_functions(given: list[Any], option: str) -> list[Callable[..., Any]]:
@@ -20,25 +19,11 @@ def load_functions(given: list[Any], option: str) -> list[Callable[..., Any]]:
             if not file.endswith(".py"):
                 raise LitModelError(f"{option} must be a function, or be written FILE.py:NAME. It is {each!r}.")
             if (path := Path(file).expanduser().resolve()) not in modules:
-                modules[path] = _run(path)
+                modules[path] = import_file(path)
             if not callable(each := getattr(modules[path], name, None)):
                 raise LitModelError(f"{file} has no function named {name!r}.")
         functions.append(each)
     return functions
-
-
-def _run(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise LitModelError(f"There is no file {path}.")
-    spec: Any = spec_from_file_location(f"_litmodel_user_{path.stem}", path)
-    sys.modules[spec.name] = module = module_from_spec(spec)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # as a script can, it may import the files beside it
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise LitModelError(f"Running {path} raised {type(error).__name__}: {error}.") from error
-    return module
 
 
 def name_of(function: Any) -> str:

@@ -1,1 +1,1 @@
-"""For people who edit kernels: check, compile and bench each one on the problems that `cases/` gives it."""
+"""For people who write kernels: check, compile and time each one on the cases of its operation."""

@@ -2,17 +2,18 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from statistics import quantiles
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
 from litmodel.errors import LitModelError
-from litmodel.kernels.probes import describe
-from litmodel.workbench.case import Case, Function, Pass, Problem
+from litmodel.ops import Case, Work
+from litmodel.ops.backends import describe_error, references_only
+from litmodel.workbench.suites import Suite, passes, step
 
 _WARM_UPS = 3
 _ROUNDS = 25
@@ -41,7 +42,7 @@ class CudaTimer:
         if not torch.cuda.is_available():
             raise LitModelError(
                 "Timing Triton needs a CUDA GPU, as the interpreter's times say nothing about speed. "
-                "Without one, use `litmodel kernels check`, `compile`, or `bench --kernels native`."
+                "Without one, use `litmodel kernels check` or `compile`. Only a native kernel can be timed here."
             )
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.name = torch.cuda.get_device_name(self.device)
@@ -100,10 +101,6 @@ class Measurement:
     best_baseline: str | None = None
     speedup: float | None = None  # its time over ours
 
-    def as_json(self) -> dict[str, Any]:
-        """bench.json has always called the baselines "rivals"."""
-        return {key.replace("baseline", "rival"): value for key, value in asdict(self).items()}
-
     @property
     def rate_as_text(self) -> str:
         return f"{self.rate:.{0 if self.rate >= 10 else 2}f} {self.unit}"
@@ -123,28 +120,28 @@ def measure_ceilings(timer: Timer) -> dict[str, float]:
     }
 
 
-def bench(kernel: str, case: Case, timer: Timer, ceilings: dict[str, float]) -> Iterator[Measurement]:
+def bench(suite: Suite, case: Case, timer: Timer, ceilings: dict[str, float]) -> list[Measurement]:
     """Time each pass of a case."""
-    which = "fwd"
+    op, measurements, which = suite.kernel.op, [], "fwd"
+    baselines = {"reference": op.plain} if case.baselines is None else case.baselines
     try:
-        problem = case.build(timer.device, timer.dtype, timer.backend)
-        for which in problem.work:
-            yield _measure(Measurement(kernel, case.label, which), problem, which, timer, ceilings)
+        with references_only():
+            for which, work in passes(suite.kernel, case).items():
+                prepare = partial(step, op, case, which=which)
+                m = Measurement(suite.name, case.label, which)
+                steps = {"": _warmed(prepare(case.launcher or suite.kernel.function))}
+                steps |= _prepare_baselines(baselines, prepare, m.skipped)
+                measurements.append(_measure(m, steps, work, timer, ceilings))
     except Exception as error:  # the other cases are still worth the time
-        yield Measurement(kernel, case.label, which, error=describe(error))
+        measurements.append(Measurement(suite.name, case.label, which, error=describe_error(error)))
+    return measurements
 
 
-def _measure(m: Measurement, problem: Problem, which: Pass, timer: Timer, ceilings: dict[str, float]) -> Measurement:
-    steps = {"": _warmed(problem.step(problem.kernel, which))}
-    for name, baseline in problem.baselines.items():
-        try:
-            steps[name] = _prepare_baseline(problem, baseline, which)
-        except RuntimeError as error:  # no such back end on this GPU, or not enough memory
-            m.skipped[name] = describe(error)
+def _measure(
+    m: Measurement, steps: dict[str, Step], work: Work, timer: Timer, ceilings: dict[str, float]
+) -> Measurement:
     m.baselines = _race(steps, timer)
     m.ours = m.baselines.pop("")
-
-    work = problem.work[which]
     amount, m.unit = (work.flops / 1e12, "TFLOP/s") if work.flops else (work.bytes / 1e9, "GB/s")
     m.rate = amount / m.ours.seconds
     m.share_of_ceiling = m.rate / ceilings[m.unit]
@@ -154,9 +151,17 @@ def _measure(m: Measurement, problem: Problem, which: Pass, timer: Timer, ceilin
     return m
 
 
-def _prepare_baseline(problem: Problem, baseline: Function, which: Pass) -> Step:
-    with warnings.catch_warnings(action="ignore"):  # before it refuses, SDPA warns about each of its back ends
-        return _warmed(problem.step(baseline, which))
+def _prepare_baselines(
+    baselines: Mapping[str, Callable], prepare: Callable, skipped: dict[str, str]
+) -> dict[str, Step]:
+    steps = {}
+    for name, baseline in baselines.items():
+        try:
+            with warnings.catch_warnings(action="ignore"):  # before it refuses, SDPA warns about each of its back ends
+                steps[name] = _warmed(prepare(baseline))
+        except RuntimeError as error:  # no such back end on this GPU, or not enough memory
+            skipped[name] = describe_error(error)
+    return steps
 
 
 def _warmed(step: Step) -> Step:

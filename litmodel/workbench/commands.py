@@ -5,89 +5,159 @@ from __future__ import annotations
 import json
 import re
 import sys
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from rich.console import Console
 from rich.table import Table
 
 from litmodel.errors import LitModelError
-from litmodel.kernels.backends import TITLES
-from litmodel.kernels.probes import describe
+from litmodel.ops import Case, Draw, Shortcut
+from litmodel.ops.backends import TITLES, describe_error
+from litmodel.ops.dispatch import Kernel
+from litmodel.ops.fingerprints import Fingerprint
 from litmodel.workbench import renew, report
 from litmodel.workbench.bench import Measurement, Timer, bench, measure_ceilings
-from litmodel.workbench.case import Cases
-from litmodel.workbench.cases import on_backend
-from litmodel.workbench.check import DTYPES, check
+from litmodel.workbench.check import DTYPES, check, check_shortcut
+from litmodel.workbench.coverage import Coverage
 from litmodel.workbench.resources import compile_case, precision_of
+from litmodel.workbench.suites import Suite, suites_of
 
 if TYPE_CHECKING:
-    from litmodel.kernels.compile_only import Launch
+    from litmodel.workbench.compile_only import Launch
+
+_RAN_NOTHING = "it ran none of its cases. A kernel that returns None has declined the call"
 
 
-def check_kernels(kernels: dict[str, Cases], backends: list[str], renewing: bool, with_shortcuts: bool) -> None:
-    """If `renewing`, each fast path that passes is from now on allowed to stand in for the source as it is."""
+class _Renewals:
+    """What becomes of the fingerprints of the kernels and the shortcuts that pass."""
+
+    def __init__(self, renewing: bool) -> None:
+        self.renewing = renewing
+        self.stale: list[str] = []
+        self.refusals: list[str] = []
+
+    def passed(
+        self, title: str, fingerprint: Fingerprint, cover: Callable[[], Coverage], makers: list, **more: Any
+    ) -> None:
+        is_stale = renew.is_stale(fingerprint) or any(fingerprint.record.get(key) != more[key] for key in more)
+        if not is_stale or not (self.renewing or fingerprint.record or fingerprint.is_ours):
+            return
+        if gaps := renew.renew(fingerprint, cover(), **more) if self.renewing else []:
+            files = " or ".join(dict.fromkeys(maker.__code__.co_filename for maker in makers))
+            reason = f"{title} is not renewed, as its cases do not try the edit. Add one that does, in {files}"
+            self.refusals.append("\n    ".join([reason, *gaps]))
+        else:
+            self.stale.append(title)
+
+    def report(self) -> None:
+        if self.stale and self.renewing:
+            _note(f"Renewed: {', '.join(self.stale)}.")
+            if "replay" in self.stale:
+                _note(
+                    "A replayed decode step runs no Python, so a print or a counter in it acts only in the first steps."
+                )
+        elif self.stale:
+            _note(
+                f"The references have been edited, so these fall back until you add --renew: {', '.join(self.stale)}."
+            )
+
+
+def check_kernels(suites: list[Suite], shortcuts: list[Shortcut], renewing: bool) -> None:
+    """If `renewing`, what passes may from now on stand in for its reference as it is."""
     failures: list[str] = []
-    passed = renew.sound_shortcuts() if with_shortcuts else {}
-    for backend in backends:
+    renewals = _Renewals(renewing)
+    for backend, title in TITLES.items():
+        kernels = list(dict.fromkeys(suite.kernel for suite in suites if suite.kernel.backend == backend))
         device = "cuda" if torch.cuda.is_available() and backend != "native" else "cpu"
         place = "in the interpreter" if backend == "triton" else "on the CPU"
         place = f"on {torch.cuda.get_device_name()}" if device == "cuda" else place
-        _note(f"Error and limit of the {TITLES[backend]} kernels, {place}:\n")
-        for name, cases in on_backend(kernels, backend).items():
-            own_failures = _check_kernel(name, cases, backend, device)
-            failures += own_failures
-            passed |= {} if own_failures else renew.covered_by(name, backend)
+        if kernels:
+            _note(f"Error and limit of the {title} kernels, {place}:\n")
+        for kernel in kernels:
+            # One fingerprint serves all of a kernel's cases, so to renew it takes them all.
+            own = suites_of(kernel) if renewing else [suite for suite in suites if suite.kernel is kernel]
+            failures += _check_kernel(kernel, own, device, renewals)
+    for shortcut in shortcuts:
+        failures += _check_shortcut(shortcut, renewals)
     print("Some checks failed." if failures else "All checks passed.")
-
-    if (stale := renew.stale(passed)) and renewing:
-        renew.renew(passed)
-        _note(f"Renewed: {', '.join(stale)}.")
-        if "replay" in stale:
-            _note("A replayed decode step runs no Python, so a print or a counter in it acts only in the first steps.")
-    elif stale:
-        _note(f"The source has been edited, so these step aside until you add --renew: {', '.join(stale)}.")
-    _raise_any(failures)
+    renewals.report()
+    _raise_any(failures + renewals.refusals)
 
 
-def _check_kernel(name: str, cases: Cases, backend: str, device: str) -> list[str]:
-    """Print its table, and return what failed."""
-    results = {case.label: {d: check(case, DTYPES[d], device, backend) for d in DTYPES} for case in cases.edge}
-    _show(report.check_table(f"{TITLES[backend]} {name}", results))
-    return [
-        f"{TITLES[backend]} {name}: {label}, {dtype} {which}: {verdict.raised or 'over the limit'}"
-        for label, by_dtype in results.items()
-        for dtype, verdicts in by_dtype.items()
-        for which, verdict in verdicts.items()
-        if not verdict.passed
-    ]
+def _check_kernel(kernel: Kernel, suites: list[Suite], device: str, renewals: _Renewals) -> list[str]:
+    """Print its tables, and return what failed."""
+    failures, passes = [], set()
+    for suite in suites:
+        results = {name: check(suite, dtype, device) for name, dtype in DTYPES.items()}
+        _show(report.check_table(suite.title, results))
+        for name, by_label in results.items():
+            for label, verdicts in by_label.items():
+                passes |= set(verdicts)
+                wrong = {which: each.raised or "over the limit" for which, each in verdicts.items() if not each.passed}
+                failures += [f"{suite.title}: {label}, {name} {which}: {why}" for which, why in wrong.items()]
+    title = f"{TITLES[kernel.backend]} {kernel.op.name}"
+    if passes == {"fwd"} and kernel.training and not (failures or kernel.fingerprint.is_ours):
+        _note(f"{title} has no backward pass, so in training it gets the reference's gradient.\n")
+    if not passes:
+        failures.append(f"{title}: {_RAN_NOTHING}")
+    if not failures:
+        cover = partial(renew.cover_kernel, kernel)
+        renewals.passed(title, kernel.fingerprint, cover, kernel.op.case_makers)
+    return failures
 
 
-def compile_kernels(kernels: dict[str, Cases], target: str, ptx_dir: Path | None = None) -> None:
-    from litmodel.kernels.compile_only import compile_for  # it needs Triton, and the other commands may not
+def _check_shortcut(shortcut: Shortcut, renewals: _Renewals) -> list[str]:
+    verdicts, known = check_shortcut(shortcut)
+    if not verdicts:  # it has no use on this machine
+        return []
+    _show(report.shortcut_table(shortcut.name, verdicts))
+    wrong = {label: each.raised or "it changes the result" for label, each in verdicts.items() if not each.passed}
+    if not wrong:
+        cover = partial(renew.cover_shortcut, shortcut)
+        renewals.passed(shortcut.name, shortcut.fingerprint, cover, shortcut.case_makers, **known)
+    return [f"{shortcut.name}: {label}: {why}" for label, why in wrong.items()]
+
+
+def compile_kernels(suites: list[Suite], target: str, ptx_dir: Path | None = None) -> None:
+    from litmodel.workbench.compile_only import compile_for  # it needs Triton, and the other commands may not
 
     with compile_for(target):  # which refuses a bad target here, once, and not as a failure of every case
         _note(f"For {target}, in {precision_of(target)}. Spills, and the widths of loads, are in bytes a thread.\n")
-    failures = []
-    for name, cases in kernels.items():
+    failures, has_compiled = [], False
+    for suite in suites:
         results: dict[str, list[Launch] | None] = {}
-        for case in cases.real:
+        for case in _cases(suite, Draw(torch.device("meta"), DTYPES[precision_of(target)], "triton", "gpu")):
             try:
-                results[case.label] = compile_case(case, target)
+                results[case.label] = compile_case(suite.kernel, case, target)
             except Exception as error:  # a kernel that is being edited may raise anything
                 results[case.label] = None
-                failures.append(f"{name}: {case.label}: {describe(error)}")
-        _show(report.compile_table(name, results))
+                failures.append(f"{suite.name}: {case.label}: {describe_error(error)}")
+        has_compiled |= any(results.values())
+        if results:
+            _show(report.compile_table(suite.name, results))
         if ptx_dir is not None:
-            _write_ptx(ptx_dir / name, results)
+            _write_ptx(ptx_dir / suite.name, results)
+    if not has_compiled and not failures:
+        raise LitModelError(f"Nothing was compiled, as {suites[0].name} launches no Triton, or {_RAN_NOTHING}.")
     if ptx_dir is not None:
         _note(f"Wrote the PTX to {ptx_dir}")
     _raise_any(failures)
 
 
-def bench_kernels(kernels: dict[str, Cases], timer: Timer, out_dir: Path) -> None:
+def _cases(suite: Suite, draw: Draw) -> Iterator[Case]:
+    try:
+        yield from suite.cases(draw)
+    except Exception as error:
+        raise LitModelError(f"Cannot make the cases of {suite.name}: {describe_error(error)}") from error
+
+
+def bench_kernels(suites: list[Suite], timer: Timer, out_dir: Path) -> None:
     ceilings = measure_ceilings(timer)
     precision = next(name for name, dtype in DTYPES.items() if dtype == timer.dtype)
     title = f"{timer.name}, {precision}. Ceilings: {ceilings['GB/s']:,.0f} GB/s and {ceilings['TFLOP/s']:.3g} TFLOP/s"
@@ -96,14 +166,15 @@ def bench_kernels(kernels: dict[str, Cases], timer: Timer, out_dir: Path) -> Non
     run = {"device": timer.name, "torch": torch.__version__, "ceilings": ceilings}
     run |= {"triton": import_module("triton").__version__} if on_gpu else {}
     results: list[Measurement] = []
-    for name, cases in kernels.items():
-        for case in cases.real if on_gpu else cases.laptop:
-            results += bench(name, case, timer, ceilings)
-            _write(
-                out_dir / "bench.json", json.dumps(run | {"results": [m.as_json() for m in results]}, indent=2) + "\n"
-            )
-        if own := [m for m in results if m.kernel == name]:
-            _show(report.bench_table(name, own))
+    for suite in suites:
+        n_before = len(results)
+        for case in _cases(suite, Draw(timer.device, timer.dtype, timer.backend, "gpu" if on_gpu else "cpu")):
+            results += bench(suite, case, timer, ceilings)
+            _write(out_dir / "bench.json", json.dumps(run | {"results": list(map(asdict, results))}, indent=2) + "\n")
+        if own := results[n_before:]:
+            _show(report.bench_table(suite.name, own))
+    if not results:
+        raise LitModelError(f"Nothing was timed for {suites[0].name}, as {_RAN_NOTHING}.")
     for m in results:
         for baseline, reason in m.skipped.items():
             _note(f"Skipped {baseline} for {m.kernel}: {m.case}, {m.which}. {reason}")

@@ -1,85 +1,94 @@
-"""After an edit to the source, let the fast paths that still agree with it run again. See kernels/source.py."""
+"""After an edit, let a kernel or a shortcut run again: if it passed its cases, and those put the edit to the test."""
 
-from collections.abc import Callable
+import ast
+import gc
+from functools import partial
+from itertools import product
+from pathlib import Path
+from types import CodeType, FunctionType
 from typing import Any
 
-import numpy as np
 import torch
 
-from litmodel.config import Config
 from litmodel.errors import LitModelError
-from litmodel.kernels import shared_prefixes, source
-from litmodel.kernels.backends import OPERATIONS, SHORTCUTS
-from litmodel.logprobs import MicroBatch, chunked_cross_entropy, cross_entropy, pack
-from litmodel.methods import SUMMARIES, builder
-from litmodel.model import GPT, Batch, attention
-
-References = dict[str, tuple[str, ...]]  # by fast path, the names that it stands in for
-
-_ALSO_COVERED = {"norm": ["add_norm"]}  # operations whose cases are among those of another
-# Between them, these have every file in layers/ with which rows may share their start.
-_SHARING_LAYERS: list[dict[str, Any]] = [
-    {"n_expert": 3, "attention_gate": True},
-    {"kv_latent_size": 8, "latent_key_size": 8, "latent_value_size": 8},
-    {"block": "gemma4", "layer_input_size": 4, "n_kv_shared_layers": 1, "n_expert": 3},
-]
+from litmodel.ops import Draw, Shortcut, use_kernels
+from litmodel.ops.arguments import tensors_in
+from litmodel.ops.backends import references_only
+from litmodel.ops.comparing import error_of, run
+from litmodel.ops.dispatch import Kernel
+from litmodel.ops.fingerprints import PACKAGE, Fingerprint, codes_in
+from litmodel.workbench.check import DTYPES, on_trial
+from litmodel.workbench.coverage import Coverage
+from litmodel.workbench.suites import arguments_of, suites_of
 
 
-def covered_by(name: str, backend: str) -> References:
-    """The fast paths that a kernel's cases put to the test."""
-    names = [each for each in (name, *_ALSO_COVERED.get(name, ())) if each in OPERATIONS]
-    return {f"{backend} {each}": OPERATIONS[each].reference for each in names}
+def is_stale(fingerprint: Fingerprint) -> bool:
+    return not fingerprint.record or bool(fingerprint.changes())
 
 
-def sound_shortcuts() -> References:
-    """A replay is compared with the eager step each time that it is first used, so only the others need a check."""
-    checks = {"chunked loss": _chunked_loss_agrees, "shared prefixes": _sharing_agrees}
-    return {key: names for key, names in SHORTCUTS.items() if key not in checks or checks[key]()}
+def cover_kernel(kernel: Kernel) -> Coverage:
+    """Follow the reference through every case. One that the kernel declines counts too: there, the reference runs."""
+    coverage = Coverage(kernel.fingerprint)
+    for observing in coverage.rounds():
+        for suite, dtype in product(suites_of(kernel), DTYPES.values()):
+            for case in suite.cases(Draw(torch.device("cpu"), dtype, kernel.backend)):
+                with references_only(), coverage.following([kernel.op.reference], observing, case.shared):
+                    kernel.op.plain(*arguments_of(kernel.op, case, training=False))
+    for code, number in coverage.changed_numbers():
+        if "<" not in code.co_qualname and not _matters(kernel, code, number):
+            place = f"{code.co_filename}:{number.lineno}"
+            coverage.other_gaps.append(f"{place}: no case's result depends on the number {number.value}")
+    return coverage
 
 
-def stale(references: References) -> list[str]:
-    """Those that step aside, because the source has changed since they were last renewed."""
-    return [key for key, names in references.items() if source.first_change(key, names)]
+def _matters(kernel: Kernel, code: CodeType, number: Any) -> bool:
+    """Whether a larger number in its place changes some result. A limit that no case reaches would not."""
+    tree = ast.parse(Path(code.co_filename).read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and (node.lineno, node.col_offset) == (number.lineno, number.col_offset):
+            node.value = type(number.value)(1.5 * number.value + 1)
+    codes = codes_in(compile(tree, code.co_filename, "exec", dont_inherit=True))
+    other = next(each for each in codes if each.co_qualname == code.co_qualname)
+    functions = [each for each in gc.get_referrers(code) if isinstance(each, FunctionType)]
+
+    for suite, dtype in product(suites_of(kernel), DTYPES.values()):
+        for case in suite.cases(Draw(torch.device("cpu"), dtype, kernel.backend)):
+            arguments = arguments_of(kernel.op, case, training=False)
+            outcome = partial(run, kernel.op.plain, arguments, set(map(id, tensors_in(arguments))))
+            with references_only(), torch.no_grad():
+                before = outcome()
+                try:
+                    for function in functions:
+                        function.__code__ = other
+                    after = outcome()
+                except Exception:  # as for the number of an axis
+                    return True
+                finally:
+                    for function in functions:
+                        function.__code__ = code
+            pairs = zip(after.results + after.arguments, before.results + before.arguments, strict=True)
+            if any(error_of(*pair, 1.0) for pair in pairs):
+                return True
+    return False
 
 
-def renew(references: References) -> None:
-    try:
-        source.renew(references)
-    except OSError as error:
-        raise LitModelError(f"Cannot write {source.FINGERPRINTS}: {error.strerror}.") from error
+def cover_shortcut(shortcut: Shortcut) -> Coverage:
+    """A kernel's own Python is left out, as it is written to be skipped."""
+    coverage = Coverage(shortcut.fingerprint, ignored=PACKAGE / "kernels")
+    with on_trial(shortcut), use_kernels("torch"):
+        for observing in coverage.rounds():
+            torch.manual_seed(0)
+            for trial in (trial for make in shortcut.case_makers for trial in make()):
+                with coverage.following(trial.skips, observing):
+                    trial.run(False)
+    return coverage
 
 
-def _chunked_loss_agrees() -> bool:
-    """Does it still give what the lines of `cross_entropy` give, by way of `GPT.forward`?"""
-    gpt = _random_model(GPT)
-    idx, targets = torch.randint(50, (1, 12)), torch.randint(50, (10,))
-    rows = MicroBatch(idx, torch.tensor([0, 5, 12]), torch.arange(2, 12), targets, [3, 7])
-    return torch.equal(chunked_cross_entropy(gpt, rows, "none", 0.7), cross_entropy(gpt, rows, "none", 0.7))
-
-
-@torch.no_grad()
-def _sharing_agrees() -> bool:
-    """Is attention still the only thing, in any method's model, that moves information between tokens?"""
-    rows = [np.array(row) for row in ([1, 2, 3, 4], [1, 2, 5], [1, 2, 3, 6, 7])]
-    packed = pack([(row, row > 0) for row in (np.append(row, 9) for row in rows)], "cpu")
-    ids, sharing = packed.idx.flatten(), shared_prefixes.find_sharing(rows, "cpu")
-    assert sharing
-    models = [_random_model(build) for build in (GPT, *(builder(method, {}) for method in SUMMARIES))]
-    for gpt in models + [_random_model(GPT, **changes) for changes in _SHARING_LAYERS]:
-        gpt.double()
-        batch = Batch.gather(gpt, packed.idx, cu_seqlens=packed.cu_seqlens)
+def renew(fingerprint: Fingerprint, coverage: Coverage, **more: Any) -> list[str]:
+    """Write the record, unless the cases have gaps. Those are returned."""
+    if not (gaps := coverage.gaps()):
         try:
-            shared = shared_prefixes.transform(gpt, ids, batch, sharing, attention)
-        except (RuntimeError, IndexError):  # some layer now reads the lengths of the rows
-            return False
-        if not torch.allclose(shared, gpt.transform(ids, batch)):
-            return False
-    return True
-
-
-def _random_model(build: Callable[[Config], GPT], **changes: Any) -> GPT:
-    gpt = build(Config(vocab_size=50, block_size=16, n_layer=2, n_head=2, n_embd=16, **changes)).train()
-    gpt.kernels = "torch"  # so that only the source's own lines run
-    for parameter in gpt.parameters():
-        torch.nn.init.normal_(parameter)  # with small weights, every loss would be near log(vocab_size)
-    return gpt
+            fingerprint.renew(coverage.record() | more)
+        except OSError as error:
+            raise LitModelError(f"Cannot write {fingerprint.file}: {error.strerror}.") from error
+    return gaps

@@ -16,20 +16,27 @@ from litmodel.workbench.check import DTYPES, Verdict
 from litmodel.workbench.resources import load_widths, tensor_cores
 
 if TYPE_CHECKING:
-    from litmodel.kernels.compile_only import Launch
+    from litmodel.workbench.compile_only import Launch
 
 _FAILED = Text("FAILED", "bold red")
 _COLOURS = {"GB/s": "tab:blue", "TFLOP/s": "tab:purple"}
 
 
 def check_table(kernel: str, results: dict[str, dict[str, dict[str, Verdict]]]) -> Table:
-    """`results` is by case, then dtype, then pass. A dash marks inputs that the kernel leaves to PyTorch."""
+    """`results` is by dtype, then case, then pass. A dash marks inputs that the kernel leaves to PyTorch."""
     table = _table({kernel: 26, "": 3}, dict.fromkeys(DTYPES, 15))
-    for label, by_dtype in results.items():
+    for label in dict.fromkeys(label for by_label in results.values() for label in by_label):
+        row = [by_label.get(label, {}) for by_label in results.values()]
         for which in ("fwd", "bwd"):
-            if any(which in verdicts for verdicts in by_dtype.values()):
-                cells = (_verdict(verdicts.get(which)) for verdicts in by_dtype.values())
-                table.add_row(label if which == "fwd" else "", which, *cells)
+            if any(which in verdicts for verdicts in row):
+                table.add_row(label if which == "fwd" else "", which, *(_verdict(each.get(which)) for each in row))
+    return table
+
+
+def shortcut_table(shortcut: str, verdicts: dict[str, Verdict]) -> Table:
+    table = _table({shortcut: 45}, {"with it and without": 30})
+    for label, verdict in verdicts.items():
+        table.add_row(label, _verdict(verdict))
     return table
 
 
@@ -119,7 +126,7 @@ def _verdict(verdict: Verdict | None) -> Text:
     if verdict is None or verdict.raised:
         return _FAILED if verdict else Text("-")
     if verdict.limit == 0:
-        text = "equal" if verdict.passed else f"{verdict.error} wrong"
+        text = f"{verdict.error} wrong"
     else:
         text = f"{_short(verdict.error)} {'<' if verdict.passed else '>'} {_short(verdict.limit)}"
     return Text(text, "" if verdict.passed else "bold red")

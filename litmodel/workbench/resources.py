@@ -5,11 +5,13 @@ import subprocess
 import tempfile
 from typing import TYPE_CHECKING
 
-from litmodel.workbench.case import Case
-from litmodel.workbench.check import DTYPES
+from litmodel.ops import Case
+from litmodel.ops.backends import references_only
+from litmodel.ops.dispatch import Kernel
+from litmodel.workbench.suites import passes, step
 
 if TYPE_CHECKING:
-    from litmodel.kernels.compile_only import Launch
+    from litmodel.workbench.compile_only import Launch
 
 # Each matrix instruction as the assembly spells it, and its name in the table.
 _MATRIX_INSTRUCTIONS = {
@@ -29,19 +31,20 @@ def precision_of(target: str) -> str:
     return "fp16" if target == "sm_75" else "bf16"
 
 
-def compile_case(case: Case, target: str) -> "list[Launch]":
+def compile_case(kernel: Kernel, case: Case, target: str) -> "list[Launch]":
     """The case's distinct launches. Its tensors are on the meta device, so a host sync raises too."""
-    from litmodel.kernels.autotune import for_each_config  # these need Triton, and the CPU's workbench does not
-    from litmodel.kernels.compile_only import compile_for
-
-    problem = case.build("meta", DTYPES[precision_of(target)])
+    from litmodel.ops.autotune import for_each_config  # these need Triton, and the CPU's workbench does not
+    from litmodel.workbench.compile_only import compile_for
 
     def run_every_pass() -> None:
-        for which in problem.work:
-            problem.step(problem.kernel, which)()
+        for which in wanted:
+            step(kernel.op, case, case.launcher or kernel.function, which)()
 
-    with compile_for(target) as launches:
-        for_each_config(run_every_pass)
+    with references_only():
+        with compile_for(target):
+            wanted = passes(kernel, case)
+        with compile_for(target) as launches:
+            for_each_config(run_every_pass)
     return list({launch.compiled.hash: launch for launch in launches}.values())
 
 

@@ -8,6 +8,7 @@ import transformers
 from safetensors.torch import save_file
 from shrunk import MODELS, real_settings
 from tiny import (
+    DEVICE,
     SIZES,
     VOCAB,
     assert_batched_equals_alone,
@@ -34,10 +35,14 @@ SCALINGS = [
     {"rope_type": "yarn", "factor": 4.0, "beta_fast": 4, "truncate": False, "mscale": 0.7, "mscale_all_dim": 1.3},
     {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.5},
 ]
+# Triton's interpreter takes seconds a model. Each kernel that these launch, another model launches with the same flags.
+NOTHING_NEW_FOR_TRITON = {"gemma", "glm4", "gpt2", "ministral", "mixtral", "phi3", "qwen2"}
 
 
 @pytest.mark.parametrize("model_type", SIZES)
-def test_logits_agree_with_and_without_a_cache(model_type, kernels, unprobed, tmp_path):
+def test_logits_agree_with_and_without_a_cache(model_type, kernels, unchecked, tmp_path):
+    if kernels == "triton" and DEVICE == "cpu" and model_type in NOTHING_NEW_FOR_TRITON:
+        pytest.skip("other models cover its kernels")
     folder = save_model(model_type, tmp_path)
     model, reference, idx = load(folder, kernels=kernels).model, oracle(folder), tokens(1, 12, vocab=VOCAB)
     assert_same_logits(model, reference)
@@ -159,7 +164,7 @@ def test_finetune_lora_takes_a_step(model_type, cli, tmp_path):
 
 
 @torch.no_grad()
-def test_longrope_on_both_sides_of_the_original_context(kernels, unprobed, tmp_path, monkeypatch):
+def test_longrope_on_both_sides_of_the_original_context(kernels, unchecked, tmp_path, monkeypatch):
     monkeypatch.setattr("litmodel.generate.PREFILL_CHUNK", 16)
     factors = {"short_factor": [1.0, 1.1, 1.2, 1.3, 1.5, 2.0], "long_factor": [2.0, 3.0, 5.0, 8.0, 13.0, 21.0]}
     scaling = {"rope_type": "longrope", **factors}
@@ -179,6 +184,8 @@ def test_longrope_on_both_sides_of_the_original_context(kernels, unprobed, tmp_p
         assert (token, logprob) == (expected.argmax(), pytest.approx(expected.max().item(), abs=1e-4))
         ids.append(token)
 
+    if kernels == "triton" and DEVICE == "cpu":  # a chat asks nothing new of the kernels, and is slow to interpret
+        return
     chat = Conversation(llm)
     for text in ("a", "b"):  # the first turn is short, and the second long
         assert "".join(chat.say(text, max_new_tokens=3)) == llm.generate(chat.messages[:-1], max_new_tokens=3).text

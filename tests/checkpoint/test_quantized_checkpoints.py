@@ -93,7 +93,7 @@ def saved(tmp_path_factory):
 
 
 @each_checkpoint
-def test_it_stays_small_and_gives_the_logits_of_its_twin(name, kernels, unprobed, saved):
+def test_it_stays_small_and_gives_the_logits_of_its_twin(name, kernels, unchecked, saved):
     quantized, plain = saved(name)
     model, idx = load(quantized, kernels=kernels).model, tokens(1, 10)
     ours, theirs = in_chunks(model, idx, [9, 1]), whole_oracle(plain)(idx).logits

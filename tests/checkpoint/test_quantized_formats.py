@@ -1,6 +1,7 @@
 """Weights that come quantised have the values that their own libraries give them, and keep them."""
 
 import json
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,9 @@ from tiny import DEVICE, assert_close, load, save_model
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, _dequantize_fp8_weight
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from litmodel import LitModelError
+from litmodel import LitModelError, use_kernels
 from litmodel.checkpoint.quantized import read_format
-from litmodel.kernels.dispatch import Kernels, Unchecked
-from litmodel.quantize import ActOrder, Float8, concatenate
+from litmodel.quantize import ActOrder, Float8, concatenate, input_gradient, quantized_linear
 
 with safe_open(Path(__file__).parent / "packed/layers.safetensors", "pt") as file:
     CONFIGS = json.loads(file.metadata()["configs"])
@@ -53,9 +53,13 @@ def read(name):
     return read_format(config).read(tensors).to(DEVICE)
 
 
+@contextmanager
 def only(kernels):
-    """Raises rather than leave the work to PyTorch."""
-    return Kernels() if kernels == "torch" else Unchecked(kernels)
+    """Within it, these kernels do every product, and none falls back."""
+    before = quantized_linear.calls + input_gradient.calls
+    with use_kernels(kernels):
+        yield
+    assert set(quantized_linear.calls + input_gradient.calls - before) == {kernels}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -87,24 +91,26 @@ def test_every_code_and_exponent_is_exact(format, kernels):
         config, tensors = {"quant_method": "mxfp4"}, {"_blocks": blocks[0], "_scales": scales[0]}
         expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.float64)[0].T.float()
     weight, expected = read_format(config).read(tensors).to(DEVICE), expected.to(DEVICE)
-    assert torch.equal(weight.input_gradient(torch.eye(len(expected), device=DEVICE), only(kernels)), expected)
-    if format == "fp8":  # one row has a decoder of its own
-        assert torch.equal(weight(torch.ones(1, 4, device=DEVICE), None, only(kernels))[0], expected.sum(1))
+    with only(kernels):
+        assert torch.equal(input_gradient(torch.eye(len(expected), device=DEVICE), weight), expected)
+        if format == "fp8":  # one row has a decoder of its own
+            assert torch.equal(weight(torch.ones(1, 4, device=DEVICE), None)[0], expected.sum(1))
 
 
-def assert_acts_as(weight, dense, kernels):
+def assert_acts_as(weight, dense):
     x = torch.randn(5, weight.in_features, device=DEVICE, requires_grad=True)
     bias = torch.randn(weight.out_features, device=DEVICE, requires_grad=True)
-    y, expected = weight(x, bias, kernels), F.linear(x, dense, bias)
+    y, expected = weight(x, bias), F.linear(x, dense, bias)
     assert_close(y, expected)
     dy = torch.randn_like(y)
     assert_close(torch.autograd.grad(y, (x, bias), dy), torch.autograd.grad(expected, (x, bias), dy))
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH)
-def test_forward_and_backward_pass_their_probes(name, kernels, first_use):
+def test_forward_and_backward_pass_the_check_on_first_use(name, kernels, first_use):
     weight = read(name)
-    assert_acts_as(weight, weight.dequantize(), Kernels.choose(kernels, torch.device(DEVICE)))
+    with only(kernels):
+        assert_acts_as(weight, weight.dequantize())
 
 
 def test_a_second_derivative(kernels):
@@ -114,7 +120,8 @@ def test_a_second_derivative(kernels):
         (dx,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
         return torch.autograd.grad(dx.sum(), x)
 
-    assert_close(second(weight(x, None, only(kernels))), second(x @ weight.dequantize().T))
+    with use_kernels(kernels):
+        assert_close(second(weight(x, None)), second(x @ weight.dequantize().T))
 
 
 def test_a_subclass_is_not_left_to_the_kernels(kernels):
@@ -123,7 +130,8 @@ def test_a_subclass_is_not_left_to_the_kernels(kernels):
             return 2 * super().dequantize(dtype)
 
     weight = read("fp8 blocks")
-    assert_acts_as(Doubled(*weight.operands()), 2 * weight.dequantize(), only(kernels))
+    with use_kernels(kernels):
+        assert_acts_as(Doubled(*weight.operands()), 2 * weight.dequantize())
 
 
 def with_other_groups():
@@ -151,7 +159,7 @@ def test_fusing_and_picking_rows_changes_no_value(make_parts, n_matmuls):
     for rows in (slice(None), slice(1, None, 2), slice(3), shuffled):
         picked = fused.select_rows(rows)
         assert torch.equal(picked.dequantize(), dense[rows])
-        assert_acts_as(picked, dense[rows], Kernels.choose("auto", torch.device(DEVICE)))
+        assert_acts_as(picked, dense[rows])
     assert torch.equal(picked.select_rows(shuffled.argsort()).dequantize(), dense)
 
 

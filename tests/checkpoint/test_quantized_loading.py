@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from stand_in_hub import StandInHub
 from tiny import VOCAB, assert_close, load, save_model, tokens
 from tiny_adapters import finetune, save_adapter
 
@@ -93,14 +94,14 @@ def test_qlora_learns_a_token_that_it_added(precision, cli, tmp_path):
 
 
 @pytest.mark.parametrize("command", ["generate", "finetune_lora", "download"])
-def test_a_quantisation_where_the_model_belongs(command, cli, monkeypatch):
-    monkeypatch.setattr("litmodel.checkpoint.hub._download", None)
-    status, _, error = cli(command, "q4_0", *["--prompt", "Hi"] * (command == "generate"))
-    assert status == 1 and "q4_0 names a quantisation" in error
+def test_a_quantisation_where_the_model_belongs(command, cli, tmp_path):
+    with StandInHub(tmp_path) as hub:
+        status, _, error = cli(command, "q4_0", *["--prompt", "Hi"] * (command == "generate"))
+    assert status == 1 and "q4_0 names a quantisation" in error and not hub.requests
 
 
 @pytest.mark.parametrize(("name", "message"), [("owner/model", "looks like a model"), ("nf4", "int8 or int4, not")])
-def test_something_else_where_the_quantisation_belongs(name, message, monkeypatch):
-    monkeypatch.setattr("litmodel.checkpoint.hub._download", None)
-    with pytest.raises(LitModelError, match=message):
+def test_something_else_where_the_quantisation_belongs(name, message, tmp_path):
+    with StandInHub(tmp_path) as hub, pytest.raises(LitModelError, match=message):
         load("owner/unfetched", quantize=name)
+    assert not hub.requests

@@ -3,7 +3,7 @@
 import json
 import shlex
 import shutil
-from functools import cache, partial
+from functools import cache
 
 import peft
 import pytest
@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from shrunk import CONFIGS, MODELS, real_settings, save_shrunk, whole_oracle
 from tiny import (
+    DEVICE,
     VOCAB,
     assert_batched_equals_alone,
     assert_close,
@@ -23,7 +24,6 @@ from tiny import (
     tokens,
 )
 from tiny_adapters import finetune, save_adapter
-from torch.utils.checkpoint import checkpoint
 
 from litmodel import GPT, LitModelError
 from litmodel.checkpoint.families import read_config
@@ -32,6 +32,14 @@ from litmodel.checkpoint.multimodal import is_of_other_senses
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft.tuners", "error:.*missing adapter keys")
 every_model = pytest.mark.parametrize("name", MODELS)
+# Triton's interpreter takes seconds a model. Each kernel that these launch, another model launches with the same flags.
+NOTHING_NEW_FOR_TRITON = {
+    "gemma-3-multimodal",
+    "gemma-4-12B",
+    "Mistral-Small-3.1-24B",
+    "Qwen3-Next-80B-A3B",
+    "Qwen3.5-27B",
+}
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +65,9 @@ def test_at_its_real_size_it_has_as_many_weights_as_in_transformers(name, tmp_pa
 
 
 @every_model
-def test_logits_agree_with_and_without_a_cache(name, kernels, unprobed, saved):
+def test_logits_agree_with_and_without_a_cache(name, kernels, unchecked, saved):
+    if kernels == "triton" and DEVICE == "cpu" and name in NOTHING_NEW_FOR_TRITON:
+        pytest.skip("other models cover its kernels")
     model, reference, idx = load(saved(name), kernels=kernels).model, whole_oracle(saved(name)), tokens(1, 12)
     assert_same_logits(model, reference, length=12)
     assert_close(in_chunks(model, idx, [7, 4, 1]), reference(idx).logits)
@@ -150,8 +160,7 @@ def test_packed_rows_have_the_gradients_of_separate_ones(name, checkpointing, sa
     llm, reference = load(saved(name), kernels="auto", trainable=True), whole_oracle(saved(name))
     rows = [tokens(n) for n in (9, 2, 14)]
     reference.get_input_embeddings().padding_idx = None  # or that row would get no gradient
-    for block in llm.model.blocks if checkpointing else ():
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    llm.model.activation_checkpointing = checkpointing
     torch.cat(llm.logprobs([row.tolist() for row in rows])).sum().backward()
     for row in rows:
         reference(row[None]).logits[0, :-1].log_softmax(-1).gather(1, row[1:, None]).sum().backward()

@@ -2,11 +2,11 @@ import json
 import re
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
 
+import forked
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -99,8 +99,8 @@ def test_a_signal_in_the_second_epoch_saves_and_resuming_is_exact(
 def test_resuming_after_kill_9(cli, llama, flags, tmp_path):
     command = ["finetune_lora", llama, *flags, "--lora_dropout", 0.3, "--train.max_steps", 40]
     saving = ["--train.save_interval", "1", "--train.keep_checkpoints", "2"]
-    with subprocess.Popen([sys.executable, "-m", "litmodel", *map(str, command), *saving]) as process:
-        while process.poll() is None and not list((tmp_path / "out").glob("step-00001*")):
+    with forked.started([*command, *saving]) as process:
+        while process.is_alive() and not list((tmp_path / "out").glob("step-00001*")):
             time.sleep(0.005)
         process.kill()
     assert not (tmp_path / "out" / "final").exists()

@@ -16,7 +16,7 @@ from tiny import edit_json, load
 from litmodel import GPT
 from litmodel.cli import COMMANDS, main
 from litmodel.engine.frontend import Frontend
-from litmodel.kernels import compiling
+from litmodel.ops import compiling
 
 SHORT = ("--max_new_tokens", 8, "--precision", "32-true")
 
@@ -116,8 +116,7 @@ def test_a_mistake_gets_one_line(flags, message, cli, llama):
 
 def test_a_pipe_gets_utf8_whatever_the_locale(llama, monkeypatch):
     monkeypatch.setattr("sys.stdout", pipe := io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
-    monkeypatch.setattr(Frontend, "stream", lambda *_: iter(["é🦙"]))
-    assert main(["generate", str(llama), "--prompt", "Hi"]) == 0
+    assert main(["generate", str(llama), "--prompt", "Hi", "--regex", "é🦙"]) == 0
     assert pipe.buffer.getvalue().decode() == "é🦙\n"
 
 

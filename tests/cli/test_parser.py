@@ -1,11 +1,14 @@
 import pytest
 
 from litmodel import LitModelError
-from litmodel.cli import _open
+from litmodel.cli import COMMANDS, finetune, generate
+from litmodel.cli.parser import Parser
 
 
 def read(command, *arguments):
-    return _open(command)[1].read([str(argument) for argument in arguments])
+    module = generate if command == "generate" else finetune
+    module.add_arguments(parser := Parser(command, COMMANDS[command][1]))
+    return parser.read([str(argument) for argument in arguments])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -2,13 +2,12 @@
 
 import json
 import os
-import resource
 import shutil
-import signal
 import subprocess
 import sys
 from datetime import datetime, timedelta
 
+import forked
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -32,23 +31,19 @@ def contents(folder):
     return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-def in_a_process(*arguments, **options):
-    command = [sys.executable, "-m", "litmodel", *map(str, arguments)]
-    return subprocess.run(command, stderr=subprocess.PIPE, text=True, stdin=subprocess.DEVNULL, **options)
-
-
 def test_a_second_run_in_the_folder_of_a_live_one_is_refused(cli, command, tmp_path, monkeypatch):
     step, seen = Trainer.step, []
 
     def start_another(self, *arguments):
         if (tmp_path / "out" / "step-000001").exists() and not seen:
             before = contents(tmp_path / "out")
-            seen.extend([in_a_process(*command), contents(tmp_path / "out") == before])
+            seen.extend([*forked.run(*command), contents(tmp_path / "out") == before])
         return step(self, *arguments)
 
     monkeypatch.setattr(Trainer, "step", start_another)
     assert cli(*command, "--train.max_steps", 2, "--train.save_interval", 1)[0] == 0
-    assert seen[0].returncode == 1 and "error: Another run is using" in seen[0].stderr and seen[1]
+    status, error, is_untouched = seen
+    assert status == 1 and "error: Another run is using" in error and is_untouched
     assert cli(*command, "--train.max_steps", 1)[0] == 0
 
 
@@ -189,21 +184,19 @@ def test_resuming_with_any_one_setting_changed_runs_to_the_end_or_names_it(cli, 
 
 @pytest.mark.parametrize(("limit", "what"), [(100, "settings.yaml"), (200_000, "step-000001")])
 def test_a_write_that_fails_is_one_line_and_leaves_nothing_half_done(command, tmp_path, limit, what):
-    def limit_file_size():  # the adapter's weights are under the larger limit, and the training state is over it
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
-
-    done = in_a_process(*command, "--train.max_steps", 1, "--kernels", "torch", preexec_fn=limit_file_size)
-    assert done.returncode == 1 and "Traceback" not in done.stderr
-    assert done.stderr.splitlines()[-1].startswith(f"error: Cannot write {tmp_path / 'out' / what}: ")
+    # The adapter's weights are under the larger limit, and the training state is over it.
+    status, error = forked.run(*command, "--train.max_steps", 1, "--kernels", "torch", max_file_size=limit)
+    assert status == 1 and "Traceback" not in error
+    assert error.splitlines()[-1].startswith(f"error: Cannot write {tmp_path / 'out' / what}: ")
     assert not [name for name in os.listdir(tmp_path / "out") if "partial" in name or name == what]  # noqa: PTH208
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 @pytest.mark.parametrize("arguments", [["--help"], ["generate", "{model}", "--max_new_tokens", "2"]])
 def test_a_full_stdout_is_one_line(llama, arguments):
+    command = [sys.executable, "-m", "litmodel", *(argument.format(model=llama) for argument in arguments)]
     with open("/dev/full", "w") as full:  # noqa: PTH123
-        done = in_a_process(*(argument.format(model=llama) for argument in arguments), stdout=full)
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=full, stderr=subprocess.PIPE, text=True)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert done.stderr.splitlines()[-1] == "error: No space left on device, while writing to stdout."
 

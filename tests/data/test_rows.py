@@ -240,7 +240,7 @@ AS_SENT = CALL | {"arguments": '{"a": 1}'}
     ],
     ids=["OpenAI", "OpenAI's older form", "LLaMA-Factory"],
 )
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::DeprecationWarning")
 def test_tool_use_reads_the_same_in_every_shape(tmp_path, call, result, tools):
     variables = {"chat_template_kwargs": {"enable_thinking": False}}
     (file := tmp_path / "a.jsonl").write_text(
@@ -308,6 +308,21 @@ def test_a_workbook(tmp_path):
     book.save(file)
     with pytest.raises(LitModelError, match="sheet 'one', row 5: 'output' is empty"):
         Rows(file)
+
+
+@pytest.mark.filterwarnings("error::DeprecationWarning")
+def test_a_merged_cell_belongs_to_each_of_its_rows_and_to_its_first_column(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["system", *HEADER], ["Be brief.", "Q1", "I", "A1"], ["", "Q2", "", "A2"], ["", "", "", "A3"]]:
+        book.active.append(row)
+    book.active.append(["", "Q4", "", "A4"])
+    shared_system, wide_prompt, tall_row, empty = ["A2:A4"], ["B3:C4"], ["B5:B6", "D5:D6"], ["F2:G3", "A20:A21"]
+    book.active["B7"], book.active["D7"] = "Q5", "A5"
+    for cells in shared_system + wide_prompt + tall_row + empty:
+        book.active.merge_cells(cells)
+    book.save(file := tmp_path / "a.xlsx")
+    brief = [chat(*turns, system="Be brief.") for turns in [("Q1\n\nI", "A1"), ("Q2", "A2"), ("Q2", "A3")]]
+    assert messages_of(Rows(file)) == [*brief, chat("Q4", "A4"), chat("Q5", "A5")]
 
 
 def test_a_folder_or_a_pattern_of_shards(tmp_path):

@@ -14,11 +14,10 @@ from litmodel import LitModelError, ModelServer
 from litmodel.cli.chat import Conversation
 from litmodel.engine import runner
 from litmodel.engine.engine import Engine
-from litmodel.engine.frontend import frontend_of
 
 
 def request_for(llm, prompt, name=None, **options):
-    return frontend_of(llm).make_request(prompt, {"max_new_tokens": 3} | options, adapter_name=name)
+    return llm.frontend.make_request(prompt, {"max_new_tokens": 3} | options, adapter_name=name)
 
 
 @pytest.fixture
@@ -35,7 +34,7 @@ def fixed_buffers(monkeypatch):
 
 def test_a_cache_is_freed_with_its_engine_and_when_its_server_closes(llm, fixed_buffers, no_collector):
     llm.model.kernels = "auto"
-    engine = Engine(llm.model, frontend_of(llm).loras, 128)
+    engine = Engine(llm.model, llm.frontend.loras, 128)
     list(engine.run([request_for(llm, [1])]))
     caches = [weakref.ref(engine.runner.cache)]
     del engine
@@ -49,7 +48,7 @@ def test_a_cache_is_freed_with_its_engine_and_when_its_server_closes(llm, fixed_
 def test_a_failed_step_does_not_keep_its_activations(llm):
     held, failing = [], request_for(llm, [1])
     llm.model.ln_f.forward = lambda x, batch: held.append(weakref.ref(x)) or torch.empty(2**60)
-    list(Engine(llm.model, frontend_of(llm).loras, 128).run([failing]))
+    list(Engine(llm.model, llm.frontend.loras, 128).run([failing]))
     assert "Out of memory" in str(failing.error) and held[0]() is None
 
 
@@ -60,7 +59,7 @@ def test_a_decode_token_inside_a_scored_prompt_rotates_as_the_whole_prompt(tmp_p
     for chunk in (1, 64):
         scored = request_for(llm, list(range(9)))
         scored.score_from = 1
-        list(Engine(llm.model, frontend_of(llm).loras, 128, max_batch_tokens=chunk).run([scored]))
+        list(Engine(llm.model, llm.frontend.loras, 128, max_batch_tokens=chunk).run([scored]))
         scores.append(scored.prompt_logprobs)
     assert scores[0] == pytest.approx(scores[1], abs=1e-4)
 
@@ -86,30 +85,18 @@ def test_a_callback_may_cancel_add_an_adapter_or_exit(llm, adapters):
     assert len(other.result().tokens) == 9 and len(llm.adapter_names) == 5
 
 
-def test_a_request_whose_own_bookkeeping_raises_fails_alone(llm):
-    jobs = [
-        request_for(llm, [1]),
-        request_for(llm, [2], num_beams=2),
-        request_for(llm, [3], max_new_tokens=1),
-        request_for(llm, [4]),
-    ]
-    jobs[0].add = jobs[1].would_end = lambda *_: 1 / 0
-    list(Engine(llm.model, frontend_of(llm).loras, 128).run(jobs))
-    assert [type(j.error) for j in jobs] == [ZeroDivisionError] * 2 + [type(None)] * 2
-
-
 def test_beam_search_at_its_edges(llm):
     best = llm.generate([1], max_new_tokens=1).tokens
     for options in ({"num_beams": VOCAB + 9}, {"num_beams": 2, "repetition_penalty": Fraction(1)}):
         assert llm.generate([1], max_new_tokens=1, **options).tokens == best
     all_end = request_for(llm, [1], num_beams=3)
     all_end.eos_ids = range(VOCAB)
-    list(Engine(llm.model, frontend_of(llm).loras, 128).run([all_end]))
+    list(Engine(llm.model, llm.frontend.loras, 128).run([all_end]))
     assert all_end.completion.tokens == best
 
 
 def test_run_takes_more_requests_when_its_window_is_already_overfull(llm):
-    engine = Engine(llm.model, frontend_of(llm).loras, 128, max_batch_size=1)
+    engine = Engine(llm.model, llm.frontend.loras, 128, max_batch_size=1)
     for n in range(3):
         engine.add(request_for(llm, [n]))
     assert len(list(engine.run([request_for(llm, [9])]))) == 4
@@ -120,14 +107,14 @@ def test_an_adapter_that_does_not_fit_leaves_the_others_working(llm, adapters, m
     tensors = llm.model.blocks[0].attn.qkv.loras.A, llm.model.blocks[0].attn.qkv.loras.B
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(torch, "cat", Mock(side_effect=MemoryError))
-        frontend_of(llm).loras.add({"blocks.0.attn.qkv": tensors}, {})
+        llm.frontend.loras.add({"blocks.0.attn.qkv": tensors}, {})
     assert llm.generate([1], adapter_name="wide", max_new_tokens=3) == expected
 
 
 def test_a_step_leaves_no_inference_tensors_in_the_model(llm):
     holder = request_for(llm, [1], "small")
     llm.remove_adapter("small")
-    list(Engine(llm.model, frontend_of(llm).loras, 128).run([holder, request_for(llm, [1], max_new_tokens=5)]))
+    list(Engine(llm.model, llm.frontend.loras, 128).run([holder, request_for(llm, [1], max_new_tokens=5)]))
     assert not any(buffer.is_inference() for buffer in llm.model.buffers())
 
 

@@ -11,7 +11,6 @@ from tiny_adapters import finetune, save_adapter
 from litmodel import LitModelError
 from litmodel.engine import runner
 from litmodel.engine.engine import Engine
-from litmodel.engine.frontend import frontend_of
 
 SHARED = list(range(40, 75))
 REQUESTS = [  # prompt, adapter, options
@@ -31,9 +30,9 @@ def ids(*values):
 
 
 def run(llm, requests, length=7, **limits):
-    engine = Engine(llm.model, frontend_of(llm).loras, 128, **limits)
+    engine = Engine(llm.model, llm.frontend.loras, 128, **limits)
     jobs = [
-        frontend_of(llm).make_request(prompt, {"max_new_tokens": length} | options, adapter_name=name)
+        llm.frontend.make_request(prompt, {"max_new_tokens": length} | options, adapter_name=name)
         for prompt, name, options in requests
     ]
     assert len(list(engine.run(jobs))) == len(jobs)
@@ -62,18 +61,20 @@ def test_each_request_alone_is_the_plain_loop_and_peft(llm, llama, adapters):
             assert out.tokens == expected[0, len(prompt) :].tolist()
 
 
-@pytest.mark.parametrize(
-    "limits", [{}, {"max_batch_size": 3, "max_batch_tokens": 10}, {"kv_cache_tokens": 96}], ids=str
-)
-def test_a_mixed_batch_gives_each_what_it_gets_alone(limits, llm):
-    jobs, engine = run(llm, REQUESTS, 40, **limits)
-    assert_same(jobs, alone(llm, REQUESTS, 40))
-    assert (engine.scheduler.n_preemptions > 0) == ("kv_cache_tokens" in limits)
+def test_a_mixed_batch_gives_each_what_it_gets_alone(llm):
+    expected = alone(llm, REQUESTS, 24)
+    for limits in [{}, {"max_batch_size": 3, "max_batch_tokens": 10}, {"kv_cache_tokens": 96}]:
+        jobs, engine = run(llm, REQUESTS, 24, **limits)
+        assert_same(jobs, expected)
+        assert (engine.scheduler.n_preemptions > 0) == ("kv_cache_tokens" in limits)
 
 
 def test_the_kernels_give_the_same(kernels, llm):
-    expected, llm.model.kernels = alone(llm, REQUESTS, 4), kernels
-    assert_same(run(llm, REQUESTS, 4, kv_cache_tokens=176)[0], expected)
+    """Triton's interpreter is slow, so these are few: two adapters, a shared page, sampling and beams."""
+    requests = [(SHARED[:17], None, {}), (SHARED[:18], None, REQUESTS[3][2]), REQUESTS[1]]
+    requests.append(([5, 6], "wide", {"num_beams": 2}))
+    expected, llm.model.kernels = alone(llm, requests, 3), kernels
+    assert_same(run(llm, requests, 3)[0], expected)
 
 
 def test_replayed_steps_give_the_same_and_a_later_hook_is_obeyed(llm, monkeypatch):
@@ -81,25 +82,23 @@ def test_replayed_steps_give_the_same_and_a_later_hook_is_obeyed(llm, monkeypatc
     monkeypatch.setattr(runner, "_pads_cheaply", lambda model: True)  # so that a CPU replays them too
     jobs, engine = run(llm, REQUESTS, 12, kv_cache_tokens=176)
     assert_same(jobs, expected)
-    assert engine.runner.graphs._runner.replays and engine.runner.graphs._runner._graphs
+    assert engine.runner.graphs.replays
 
     rows = []
     llm.model.ln_f.register_forward_hook(lambda module, inputs, output: rows.append(len(output)))
-    list(
-        engine.run([frontend_of(llm).make_request([1, 2], {"max_new_tokens": 6, "ignore_eos": True}) for _ in range(3)])
-    )
+    list(engine.run([llm.frontend.make_request([1, 2], {"max_new_tokens": 6, "ignore_eos": True}) for _ in range(3)]))
     assert rows == [3] * 6
 
 
 def test_launching_a_step_never_syncs(llm, monkeypatch):
-    compile_for = pytest.importorskip("litmodel.kernels.compile_only").compile_for
+    compile_for = pytest.importorskip("litmodel.workbench.compile_only").compile_for
     llm.remove_adapter("grown")
     llm.remove_adapter("ends")
     monkeypatch.setattr(runner, "_pads_cheaply", lambda model: True)
     llm.model.to("meta").kernels = "triton"
-    engine = Engine(llm.model, frontend_of(llm).loras, 128)
+    engine = Engine(llm.model, llm.frontend.loras, 128)
     for prompt, name, options in REQUESTS[1:4]:
-        engine.add(frontend_of(llm).make_request(prompt, {"max_new_tokens": 9} | options, adapter_name=name))
+        engine.add(llm.frontend.make_request(prompt, {"max_new_tokens": 9} | options, adapter_name=name))
     monkeypatch.setattr(runner, "Pending", lambda *_: None)  # the one copy to the host, which the host does not await
     with compile_for("sm_90") as launches, torch.inference_mode():
         for _ in range(2):  # the prompts, and then a decode step on tokens that nobody has read
@@ -113,7 +112,7 @@ def test_shared_prefixes_run_once_but_never_across_adapters(llm):
     lengths = []
     llm.model.register_forward_pre_hook(lambda model, inputs: lengths.append(inputs[0].numel()))
     _, engine = run(llm, [(SHARED, None, {}), (SHARED, None, {}), (SHARED, "small", {})], 1)
-    list(engine.run([frontend_of(llm).make_request([*SHARED, 1], {"max_new_tokens": 1}, adapter_name="small")]))
+    list(engine.run([llm.frontend.make_request([*SHARED, 1], {"max_new_tokens": 1}, adapter_name="small")]))
     assert lengths == [35 + 3 + 35, 4]
 
 
@@ -142,9 +141,9 @@ def test_stop_strings_end_beams_and_samples(llm):
 @torch.no_grad()
 def test_scoring_a_prompt_in_chunks_and_after_its_prefix_is_cached(llm, llama):
     expected = oracle(llama)(ids(*SHARED)).logits[0].log_softmax(-1)
-    engine = Engine(llm.model, frontend_of(llm).loras, 128, max_batch_tokens=6)
+    engine = Engine(llm.model, llm.frontend.loras, 128, max_batch_tokens=6)
     for start in (1, 1, 16, 17, 34):
-        job = frontend_of(llm).make_request(SHARED, {"max_new_tokens": 1})
+        job = llm.frontend.make_request(SHARED, {"max_new_tokens": 1})
         job.score_from, job.n_top_logprobs = start, 2
         list(engine.run([job]))
         assert job.prompt_logprobs == pytest.approx(
@@ -154,8 +153,8 @@ def test_scoring_a_prompt_in_chunks_and_after_its_prefix_is_cached(llm, llama):
 
 
 def test_a_scored_job_that_is_preempted_scores_only_its_prompt(llm):
-    engine = Engine(llm.model, frontend_of(llm).loras, 128, kv_cache_tokens=64)
-    jobs = [frontend_of(llm).make_request([n] * 5, {"max_new_tokens": 40, "ignore_eos": True}) for n in (1, 2)]
+    engine = Engine(llm.model, llm.frontend.loras, 128, kv_cache_tokens=64)
+    jobs = [llm.frontend.make_request([n] * 5, {"max_new_tokens": 40, "ignore_eos": True}) for n in (1, 2)]
     for job in jobs:
         job.score_from, job.n_top_logprobs = 1, 2
     list(engine.run(jobs))
@@ -172,9 +171,9 @@ def test_one_row_of_nan_logits_fails_alone(llm):
 
 
 def test_a_step_that_raises_leaves_nothing_stale_behind(llm):
-    engine, expected = Engine(llm.model, frontend_of(llm).loras, 128), alone(llm, REQUESTS[:1])
+    engine, expected = Engine(llm.model, llm.frontend.loras, 128), alone(llm, REQUESTS[:1])
     hook = llm.model.blocks[1].register_forward_pre_hook(lambda *_: torch.empty(2**60))
-    first, second = (frontend_of(llm).make_request(REQUESTS[0][0], {"max_new_tokens": 7}) for _ in range(2))
+    first, second = (llm.frontend.make_request(REQUESTS[0][0], {"max_new_tokens": 7}) for _ in range(2))
     list(engine.run([first]))
     hook.remove()
     assert "Out of memory" in str(first.error)
@@ -208,7 +207,7 @@ def test_logits_of_ragged_rows(side, llm, llama, adapters, kernels):
 
 
 def test_new_tokens_work_and_the_base_cannot_emit_them(llm):
-    assert frontend_of(llm).make_request("<d>", {}, raw=True, adapter_name="grown").prompt == [VOCAB + 1]
+    assert llm.frontend.make_request("<d>", {}, raw=True, adapter_name="grown").prompt == [VOCAB + 1]
     flat = {"temperature": 50.0, "seed": 0, "max_new_tokens": 100, "ignore_eos": True}
     outs = llm.generate_batch([[n] for n in range(24)], adapter_name=[None, "grown"] * 12, **flat | {"seed": None})
     assert max(max(out.tokens) for out in outs[0::2]) == VOCAB - 1

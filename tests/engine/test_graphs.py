@@ -2,22 +2,24 @@
 
 import gc
 from contextlib import nullcontext
-from itertools import cycle
+from itertools import cycle, islice
 from unittest.mock import Mock
 
 import pytest
 import torch
 from tiny import DEVICE, assert_close, randomise, tiny_config, tiny_gpt
 
-from litmodel import SamplingParams, adapter_v2, lora, model
+from litmodel import LLM, SamplingParams, adapter_v2, lora, model
 from litmodel.engine import fast_decode, graphs
+from litmodel.engine.fast_generate import fast_generate
 from litmodel.engine.graphs import GraphRunner
-from litmodel.generate import generate
-from litmodel.kernels.cpu.replay import CpuGraph
+from litmodel.layers.experts import run_experts
+from litmodel.ops.replay import CpuGraph
 from litmodel.quantize import quantize_linear
 
 PROMPT = [3, 14, 15, 9, 26]
-SAMPLED = SamplingParams(max_new_tokens=24, temperature=0.9, top_k=20, repetition_penalty=1.3, seed=7)
+OPTIONS = {"max_new_tokens": 24, "temperature": 0.9, "top_k": 20, "repetition_penalty": 1.3, "seed": 7}
+SAMPLED = SamplingParams(**OPTIONS)
 LONG = {"rope_scaling": "longrope", "rope_short_factors": [1.0] * 12, "rope_long_factors": [4.0] * 12}
 
 
@@ -45,7 +47,7 @@ MODELS = {
 
 def written(gpt, choice):
     gpt.kernels = choice
-    return torch.tensor(list(generate(gpt, PROMPT, SAMPLED)))
+    return torch.tensor(list(fast_generate(gpt, PROMPT, SAMPLED)))
 
 
 @pytest.fixture
@@ -63,42 +65,61 @@ def test_replayed_equals_eager(make, replays):
     assert len(replays) >= 20 and len(set(replays)) == 1
 
 
-def test_a_model_whose_attention_steps_aside_is_not_replayed_and_others_still_are(replays, first_use, monkeypatch):
-    def find_fault(name, backend, device, dtype, grad, shapes):
-        return "it is wrong" if name == "decode" and backend != "fallback" and shapes[0][2] == 40 else None
+@pytest.mark.parametrize("name", ["llama", "longrope"])
+def test_launching_a_step_ahead_changes_nothing(name, replays, monkeypatch):
+    gpt = MODELS[name]()
+    expected = written(gpt, "torch")
+    monkeypatch.setattr(fast_decode, "_is_gpu", lambda model: True)
+    assert_close(written(gpt, "auto"), expected)
 
-    monkeypatch.setattr("litmodel.kernels.probes.find_fault", find_fault)
-    with pytest.warns(match="decode kernel steps aside") as notes:
-        written(tiny_gpt(head_size=40), "auto")
-    assert len(notes) == 1 and not replays
-    written(tiny_gpt(), "auto")
+    replays.clear()
+    stream = fast_generate(gpt, PROMPT, SAMPLED)
+    assert len(list(islice(stream, 4))) == len(replays) == 4  # the prefill gave one, so a replay is ahead
+
+
+def test_a_request_with_a_logits_processor_is_still_replayed(replays):
+    LLM(tiny_gpt("auto")).generate(PROMPT, max_new_tokens=24, logits_processor=lambda tokens, logits: -logits)
+    assert len(replays) >= 20 and len(set(replays)) == 1
+
+
+def assert_right_and_never_replayed(gpt, op, backend, replays):
+    """Alone and in a batch, though nothing but this operation stands in the way."""
+    expected, before = written(gpt, "torch"), op.calls[backend]
+    replays.clear()
+    assert_close(written(gpt, "auto"), expected)
+    assert op.calls[backend] - before >= SAMPLED.max_new_tokens
+    for out in LLM(gpt).generate_batch([PROMPT, PROMPT], **OPTIONS):
+        assert out.tokens == expected[:, 0].tolist()
+    assert not replays and graphs.can_replay(gpt, gpt.make_kv_cache(1, 4))
+
+
+def test_a_step_is_not_replayed_while_attention_runs_its_reference(replays):
+    gpt = tiny_gpt()
+    expected, attn = written(gpt, "auto"), gpt.blocks[1].attn
+    scale = attn.scale
+    attn.scale = torch.tensor(3 * scale, device=DEVICE)  # no kernel takes a tensor for this
+    assert_right_and_never_replayed(gpt, model.attention, "torch", replays)
+
+    attn.scale = scale
+    assert_close(written(gpt, "auto"), expected)
     assert len(replays) >= 20
 
 
-def test_a_step_in_which_the_host_looks_at_a_router_is_not_replayed(replays, monkeypatch):
-    monkeypatch.setattr("litmodel.kernels.experts.run", lambda *_: None)
-    gpt = MODELS["experts"]()
-    assert_close(written(gpt, "auto"), written(gpt, "torch"))
-    assert not replays
+def test_a_step_is_not_replayed_while_attention_falls_back_on_sdpa(replays, first_use, monkeypatch):
+    only_sdpa = [kernel for kernel in model.attention.kernels if kernel.backend == "fallback"]
+    monkeypatch.setattr(model.attention, "kernels", only_sdpa)
+    assert_right_and_never_replayed(tiny_gpt(), model.attention, "fallback", replays)
 
 
-@pytest.mark.parametrize("name", ["llama", "longrope"])
-def test_launching_a_step_ahead_changes_nothing_and_stays_inside_the_cache(name, monkeypatch):
-    gpt, call, steps = MODELS[name](), GraphRunner.__call__, []
-    expected = written(gpt, "torch")
-    monkeypatch.setattr(fast_decode, "_is_gpu", lambda model: True)
-    monkeypatch.setattr(GraphRunner, "__call__", lambda self: (steps.append(1), call(self))[1])
-    assert_close(written(gpt, "auto"), expected)
-    assert len(steps) == 23  # one for each token but the first: LongRoPE wastes the one that its prefill replaces
-
-    steps.clear()
-    stream = generate(gpt, PROMPT, SAMPLED)
-    assert [(next(stream), len(steps))[1] for _ in range(4)] == [0, 2, 3, 4]
+def test_a_step_is_not_replayed_while_experts_run_as_a_loop(replays):
+    """No kernel takes experts that have an unmerged LoRA."""
+    gpt = randomise(lora.GPT(lora.Config(**vars(tiny_config(n_expert=4))))).to(DEVICE)
+    assert_right_and_never_replayed(gpt, run_experts, "torch", replays)
 
 
 def runner_of(step):
     gpt = tiny_gpt("auto")
-    return GraphRunner(step, "generate.decode", gpt, gpt.make_kv_cache(1, 4))
+    return GraphRunner(step, gpt, gpt.make_kv_cache(1, 4))
 
 
 def test_a_recording_with_a_value_baked_in_is_caught(first_use):
@@ -132,16 +153,6 @@ def made_up_cuda(monkeypatch):
 def test_a_cuda_recording_is_made_with_the_collector_off(made_up_cuda):
     _, collecting = runner_of(None)._record_on_cuda(gc.isenabled)
     assert not collecting and gc.isenabled()
-
-
-def test_a_runners_graphs_share_a_pool_until_they_are_dropped(made_up_cuda, monkeypatch):
-    runner, pools = runner_of(None), []
-    monkeypatch.setattr(torch.cuda, "graph", lambda graph, pool, **_: nullcontext(pools.append(pool)))
-    first, _ = runner._graphs["first"] = runner._record_on_cuda(tuple)
-    runner._record_on_cuda(tuple)
-    runner.forget()
-    runner._record_on_cuda(tuple)
-    assert pools == [None, first.pool(), None]
 
 
 def test_live_runners_never_record_on_the_same_stream(made_up_cuda):

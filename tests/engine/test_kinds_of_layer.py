@@ -12,7 +12,6 @@ from litmodel.cli.chat import Conversation
 from litmodel.engine import engine as engine_file
 from litmodel.engine import runner
 from litmodel.engine.engine import Engine
-from litmodel.engine.frontend import frontend_of
 from litmodel.engine.graphs import GraphRunner
 from litmodel.tokenizer import Tokenizer
 
@@ -45,7 +44,7 @@ def assert_is_the_models(gpt, prompt, out):
 def test_chunks_preemption_samples_beams_and_scores(kind, like_a_gpu, monkeypatch):
     monkeypatch.setattr(runner, "_pads_cheaply", lambda model: like_a_gpu)
     llm = LLM(tiny_gpt("auto", **KINDS[kind]))
-    frontend, shared, options = frontend_of(llm), tokens(21).tolist(), {"max_new_tokens": 14}
+    frontend, shared, options = llm.frontend, tokens(21).tolist(), {"max_new_tokens": 14}
     jobs = frontend.make_requests(shared, options | {"temperature": 1.0, "seed": 1}, 2)
     jobs += [frontend.make_request(prompt, options | {"num_beams": 3}) for prompt in (shared[:15], [5])]
     jobs += [frontend.make_request(prompt, options) for prompt in ([7], shared + [1, 2])]
@@ -59,7 +58,7 @@ def test_chunks_preemption_samples_beams_and_scores(kind, like_a_gpu, monkeypatc
         assert alone.tokens == job.completion.tokens
         assert_is_the_models(llm.model, job.prompt, alone)
     assert jobs[-1].prompt_logprobs == pytest.approx(uncached_logprobs(llm.model, jobs[-1].prompt), abs=2e-4)
-    assert not like_a_gpu or (engine.runner.graphs.replays and engine.runner.graphs._runner._checked)
+    assert not like_a_gpu or engine.runner.graphs.replays
     scheduler = engine.scheduler
     assert scheduler.n_preemptions and (not scheduler.states or scheduler.states.n_free == 5)
 
@@ -82,7 +81,7 @@ def test_a_step_that_is_run_twice_moves_a_state_once(reads_a_value, first_use):
         total = state[1].add_(1).sum()
         return (total * total.item() if reads_a_value else total,)
 
-    replayed = GraphRunner(step, "generate.decode", gpt, cache)
+    replayed = GraphRunner(step, gpt, cache)
     for _ in range(5):
         replayed(state_rows=rows)
     assert state[:, 0, 0].tolist() == [0, 5, 0] and replayed.replays != reads_a_value
@@ -92,7 +91,7 @@ def test_a_step_that_is_run_twice_moves_a_state_once(reads_a_value, first_use):
 def test_the_cache_fills_its_share_of_memory_and_no_more(kind, monkeypatch):
     gpt = tiny_gpt(**KINDS[kind]).cpu()
     monkeypatch.setattr(engine_file, "free_memory", lambda device: 4 * 200_000)
-    cache = Engine(gpt, frontend_of(LLM(gpt)).loras, 64, max_batch_size=2000).runner.cache
+    cache = Engine(gpt, LLM(gpt).frontend.loras, 64, max_batch_size=2000).runner.cache
     buffers = [*cache.k, *cache.v, *(each for states in cache.states.values() for each in states)]
     but_the_spare_row = sum({buffer.data_ptr(): buffer[1:].nbytes for buffer in buffers}.values())
     assert (99_000 if kind == "only short_conv" else 187_000) < but_the_spare_row <= 200_000
@@ -103,7 +102,7 @@ def test_chat_reuses_what_it_can_after_a_plain_turn_a_rewritten_one_and_a_broken
     save_tokenizer(tmp_path)
     llm = LLM(tiny_gpt(vocab_size=VOCAB, block_size=256, **KINDS[kind]), Tokenizer(tmp_path))
     chat, starts, requests = Conversation(llm), [], []
-    frontend, options = frontend_of(llm), {"max_new_tokens": 4, "logit_bias": dict.fromkeys(range(64, 90), 30)}
+    frontend, options = llm.frontend, {"max_new_tokens": 4, "logit_bias": dict.fromkeys(range(64, 90), 30)}
     make_request = frontend.make_request
     frontend.make_request = lambda *arguments: requests.append(make_request(*arguments)) or requests[-1]
     llm.model.register_forward_pre_hook(lambda _, inputs: starts.append(inputs[1:] and int(inputs[1][0])))
@@ -128,7 +127,7 @@ def test_chat_reuses_what_it_can_after_a_plain_turn_a_rewritten_one_and_a_broken
 def test_speculation_is_refused_by_name(llama, monkeypatch):
     recurrent, plain = tiny_gpt(**KINDS["delta_net"]), tiny_gpt()
     for gpt, draft, role in [(recurrent, "ngram", "model"), (plain, recurrent, "draft model")]:
-        frontend_of(llm := LLM(gpt)).draft = draft
+        (llm := LLM(gpt)).frontend.draft = draft
         with pytest.raises(LitModelError, match=f"the {role} has recurrent layers .delta_net"):
             llm.generate([1], max_new_tokens=4)
 

@@ -6,7 +6,6 @@ from tiny import tiny_config
 
 from litmodel import GPT, LLM
 from litmodel.engine.engine import Engine
-from litmodel.engine.frontend import frontend_of
 
 VOCAB = 2**17
 
@@ -14,11 +13,9 @@ VOCAB = 2**17
 def run(prompts):
     """Run prompts, each a length and a `score_from`. Gives the jobs, the rows of logits of each step, and the model."""
     llm = LLM(GPT(tiny_config(vocab_size=VOCAB, block_size=512, n_layer=1)))
-    engine, rows = Engine(llm.model, frontend_of(llm).loras, 512, max_batch_tokens=4096), []
+    engine, rows = Engine(llm.model, llm.frontend.loras, 512, max_batch_tokens=4096), []
     hook = llm.model.lm_head.register_forward_hook(lambda module, inputs, logits: rows.append(len(logits)))
-    jobs = [
-        frontend_of(llm).make_request(torch.randint(VOCAB, (n,)).tolist(), {"max_new_tokens": 1}) for n, _ in prompts
-    ]
+    jobs = [llm.frontend.make_request(torch.randint(VOCAB, (n,)).tolist(), {"max_new_tokens": 1}) for n, _ in prompts]
     for job, (_, score_from) in zip(jobs, prompts, strict=True):
         job.score_from = score_from
     assert not any(job.error for job in engine.run(jobs))

@@ -9,13 +9,13 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny import load, tiny_gpt
+from tiny import DEVICE, load, tiny_gpt
 
 from litmodel import LLM, LitModelError, ModelServer, SamplingParams, model
 from litmodel.engine import caches, runner
-from litmodel.engine.frontend import frontend_of
-from litmodel.engine.graphs import GraphRunner
+from litmodel.engine.fast_generate import fast_generate
 from litmodel.generate import generate
+from litmodel.ops.replay import CpuGraph
 
 OPTIONS = {"max_new_tokens": 7, "temperature": 0.9, "repetition_penalty": 1.5}
 WAYS = {
@@ -26,17 +26,25 @@ WAYS = {
 
 @pytest.fixture
 def recordings(monkeypatch):
-    made, record = [], GraphRunner._record
+    """An item for each graph that has been replayed. The graphs themselves would keep their model alive."""
+    kind = torch.cuda.CUDAGraph if DEVICE == "cuda" else CpuGraph
+    counted, known, replay = [], weakref.WeakSet(), kind.replay
+
+    def count_and_replay(graph):
+        if graph not in known:
+            known.add(graph)
+            counted.append(1)
+        replay(graph)
+
     monkeypatch.setattr(runner, "_pads_cheaply", lambda model: True)
-    monkeypatch.setattr(GraphRunner, "_record", lambda *arguments: (made.append(1), record(*arguments))[1])
-    return made
+    monkeypatch.setattr(kind, "replay", count_and_replay)
+    return counted
 
 
 def assert_is_right(out, llm, prompt, **options):
     llm.model.kernels = "torch"
     params = SamplingParams(**OPTIONS | options)
-    cache = type("Own", (model.KVCache,), {})(**vars(llm.model.make_kv_cache(1, 64)))  # so that nothing is reused
-    tokens, logprobs = zip(*generate(llm.model, prompt, params, cache=cache), strict=True)
+    tokens, logprobs = zip(*generate(llm.model, prompt, params), strict=True)  # the plain loop reuses nothing
     llm.model.kernels = "auto"
     assert out.tokens == list(tokens) and out.logprobs == pytest.approx(logprobs, abs=1e-4)
 
@@ -54,27 +62,36 @@ def set_data(weight):
 
 
 CHANGES = {  # the first two need no new recording. The small ones would pass a comparison of two steps
-    "in place": lambda gpt, _: gpt.blocks[0].attn.qkv.weight.mul_(2),
-    "in place, through .data": lambda gpt, _: gpt.blocks[0].attn.qkv.weight.data.mul_(2),
-    "new data": lambda gpt, _: set_data(gpt.lm_head.weight),
-    "an attribute": lambda gpt, _: setattr(gpt.blocks[1].attn, "window", 21),
-    "the config": lambda gpt, _: setattr(gpt.config, "logit_scale", 1.001),
-    "a module": lambda gpt, _: setattr(gpt.blocks[0], "mlp", gpt.blocks[1].mlp),
-    "a table of functions": lambda _, patch: patch.setitem(model.ACTIVATIONS, "silu", F.elu),
+    "in place": lambda gpt: gpt.blocks[0].attn.qkv.weight.mul_(2),
+    "in place, through .data": lambda gpt: gpt.blocks[0].attn.qkv.weight.data.mul_(2),
+    "new data": lambda gpt: set_data(gpt.lm_head.weight),
+    "an attribute": lambda gpt: setattr(gpt.blocks[1].attn, "window", 21),
+    "the config": lambda gpt: setattr(gpt.config, "logit_scale", 1.001),
+    "a module": lambda gpt: setattr(gpt.blocks[0], "mlp", gpt.blocks[1].mlp),
 }
 
 
-@pytest.mark.filterwarnings("ignore:The .* activation kernel steps aside")
 @pytest.mark.parametrize("write", WAYS.values(), ids=WAYS)
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_between_calls_is_seen(change, write, recordings, monkeypatch):
+def test_a_change_between_calls_is_seen(change, write, recordings):
     llm, prompt = LLM(tiny_gpt("auto")), [*range(18)]
     before = write(llm, prompt, seed=0)
-    CHANGES[change](llm.model, monkeypatch)
+    CHANGES[change](llm.model)
     after = write(llm, prompt, seed=0)
     assert_is_right(after, llm, prompt, seed=0)
     assert after.logprobs != pytest.approx(before.logprobs, abs=2e-4)
     assert len(recordings) == (1 if change.startswith("in place") else 2)
+
+
+@pytest.mark.parametrize("write", WAYS.values(), ids=WAYS)
+def test_a_function_that_is_swapped_between_calls_is_seen(write, recordings, first_use, monkeypatch):
+    llm, prompt = LLM(tiny_gpt("auto")), [*range(18)]
+    before = write(llm, prompt, seed=0)
+    monkeypatch.setitem(model.ACTIVATIONS, "silu", F.elu)
+    with pytest.warns(match=r"ACTIVATIONS\[silu\] in model.py has changed"):
+        after = write(llm, prompt, seed=0)
+    assert_is_right(after, llm, prompt, seed=0)
+    assert after.logprobs != pytest.approx(before.logprobs, abs=2e-4)
 
 
 def test_a_server_drops_the_graphs_of_a_model_that_has_changed(recordings):
@@ -150,7 +167,7 @@ def test_a_new_model_brings_its_own_vocabulary_and_context():
 def test_loops_that_run_at_once_do_not_share_a_cache():
     gpt, params = tiny_gpt("auto"), SamplingParams(**OPTIONS, seed=0)
     alone = [list(generate(gpt, [n], replace(params, seed=n))) for n in range(3)]
-    together = zip(*(generate(gpt, [n], replace(params, seed=n)) for n in range(3)), strict=True)
+    together = zip(*(fast_generate(gpt, [n], replace(params, seed=n)) for n in range(3)), strict=True)
     assert [list(each) for each in zip(*together, strict=True)] == alone
 
 
@@ -159,7 +176,7 @@ def test_a_large_cache_is_not_kept(write, recordings, monkeypatch):
     monkeypatch.setattr(caches, "free_memory", lambda device: 100_000)
     llm = LLM(tiny_gpt("auto"))
     assert write(llm, [1], seed=0) == write(llm, [1], seed=0)
-    assert len(recordings) == 2 and not frontend_of(llm)._idle
+    assert len(recordings) == 2
 
 
 def test_what_is_kept_goes_with_its_model(recordings):

@@ -12,7 +12,6 @@ from litmodel import GPT, LLM
 from litmodel.engine import runner
 from litmodel.engine.block_manager import PAGE_SIZE
 from litmodel.engine.engine import Engine
-from litmodel.engine.frontend import frontend_of
 from litmodel.engine.graphs import GraphRunner
 
 
@@ -52,12 +51,12 @@ MODELS = {
 
 
 def make_engine(llm, **limits):
-    return Engine(llm.model, frontend_of(llm).loras, 128, **limits)
+    return Engine(llm.model, llm.frontend.loras, 128, **limits)
 
 
 def make_job(llm, shared, own, length, beams, ends_early):
     options = {"max_new_tokens": length, "num_beams": beams, "stop_token_ids": [3] * ends_early}
-    return frontend_of(llm).make_request([0] * shared + own, options | {"repetition_penalty": 1 + length % 2 / 8})
+    return llm.frontend.make_request([0] * shared + own, options | {"repetition_penalty": 1 + length % 2 / 8})
 
 
 arrivals = st.tuples(

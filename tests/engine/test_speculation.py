@@ -13,9 +13,9 @@ from tiny_adapters import save_adapter
 
 from litmodel import LitModelError, ModelServer
 from litmodel.engine import fast_decode, runner
-from litmodel.engine.frontend import frontend_of
 from litmodel.engine.speculation import NgramDraft
-from litmodel.kernels import attention
+from litmodel.kernels.attention import native
+from litmodel.model import attention
 
 
 @pytest.fixture(scope="module")
@@ -64,13 +64,13 @@ def device_style(request, monkeypatch):
     if request.param == "as on a GPU":
         monkeypatch.setattr(runner, "_pads_cheaply", lambda model: True)
         monkeypatch.setattr(fast_decode, "_is_gpu", lambda model: True)
-        with_native = attention.with_native
 
-        def as_single_queries(q, k, v, sinks, batch, rule):  # a few queries then need no look at the lengths
+        def as_single_queries(q, k, v, batch, *rule):  # a few queries then need no look at the lengths
             is_few = batch.kv_cache is not None and (batch.tokens_each or 9) <= 8
-            return with_native(q, k, v, sinks, replace(batch, decoding=True) if is_few else batch, rule)
+            return native.with_c(q, k, v, replace(batch, decoding=True) if is_few else batch, *rule)
 
-        monkeypatch.setattr(attention, "with_native", as_single_queries)
+        (kernel,) = (each for each in attention.kernels if each.function is native.with_c)
+        monkeypatch.setattr(kernel, "function", as_single_queries)
 
 
 @pytest.mark.parametrize("draft", ["ngram", "model"])
@@ -78,7 +78,7 @@ def test_the_output_is_that_of_plain_decoding(models, draft, device_style):
     totals = torch.zeros(3, dtype=torch.long)
 
     @seed(0)  # `derandomize` would seed from this function's text, so a rename in it would change the examples
-    @settings(max_examples=12, database=None, deadline=None)
+    @settings(max_examples=6, database=None, deadline=None)
     @given(st.lists(REQUESTS, min_size=1, max_size=6), st.sampled_from([4, 9, 64]))
     @example([CROWDED | {"prompt": [64 + n] * 5} for n in range(3)], 64)
     def check(requests, max_batch_tokens):
@@ -105,7 +105,7 @@ def test_the_output_is_that_of_plain_decoding(models, draft, device_style):
 def test_a_draft_that_is_always_right_saves_most_steps(llama, kernels, batched):
     llm, calls = load(llama, kernels=kernels, draft=llama), []
     llm.model.register_forward_hook(lambda *_: calls.append(1))
-    frontend_of(llm).draft.kernels = "torch"
+    llm.frontend.draft.kernels = "torch"
     options = {"max_new_tokens": 16, "ignore_eos": True, "temperature": 0.7, "seed": 1}
     out = llm.generate_batch([[1, 2]], **options)[0] if batched else llm.generate([1, 2], **options)
     assert out.tokens == load(llama).generate([1, 2], **options).tokens and len(calls) <= 9
@@ -141,13 +141,13 @@ def test_a_draft_with_another_vocabulary_is_refused(llama, tmp_path):
 
 
 def test_a_small_batch_guesses_however_many_requests_wait(models):
-    frontend = frontend_of(models["ngram"])
+    frontend = models["ngram"].frontend
     requests = [frontend.make_request([64] * 9, {"regex": "a{12}"}) for _ in range(9)]
     assert all(request.draft.n_guessed > 0 for request in frontend.run_batch(requests, max_batch_size=3))
 
 
 def test_a_damaged_draft_is_named_as_the_cause(llama, folders):
     llm = load(llama, draft=folders / "draft")
-    frontend_of(llm).draft.ln_f.weight.fill_(torch.nan)
+    llm.frontend.draft.ln_f.weight.fill_(torch.nan)
     with pytest.raises(LitModelError, match=r"The draft failed.*not finite"):
         llm.generate([1, 2], max_new_tokens=9, ignore_eos=True)

@@ -5,18 +5,19 @@ from itertools import accumulate
 
 import pytest
 import torch
-from tiny import tiny_gpt, tokens
+from answered import answered_by
+from tiny import DEVICE, tiny_gpt, tokens
 
 pytest.importorskip("triton")
 
-from litmodel.errors import LitModelError
-from litmodel.kernels import decode_attention, flash, prefill_attention
-from litmodel.kernels.compile_only import TARGETS
-from litmodel.kernels.dispatch import Kernels, Unchecked
-from litmodel.kernels.probes import batch_with
+from litmodel import LitModelError
+from litmodel.kernels.attention import decode, flash
+from litmodel.kernels.attention.decode import decode_attention
+from litmodel.kernels.attention.prefill import prefill_attention
+from litmodel.kernels.ragged import batch_of
 from litmodel.model import KVCache, attention
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+from litmodel.ops import backends
+from litmodel.workbench.compile_only import TARGETS
 
 
 def assert_close(actual, expected, roundings=2):
@@ -35,11 +36,9 @@ def boundaries(lengths, dtype=torch.int64):
 
 
 def reference(q, k, v, cu_seqlens, input_pos=None, maxp1=None, *, scale, window=None, softcap=None, sinks=None):
-    cache = KVCache([k], [v]) if k.ndim == 4 else None
-    if cache is None:
-        input_pos, maxp1 = torch.arange(len(q)), cu_seqlens.diff()
-    batch = batch_with(Kernels(), input_pos=input_pos, input_pos_maxp1=maxp1, cu_seqlens=cu_seqlens, kv_cache=cache)
-    return attention(q.double(), k.double(), v.double(), batch, scale, window, softcap, sinks)
+    in_cache = {"input_pos": input_pos, "input_pos_maxp1": maxp1, "kv_cache": KVCache([k], [v])} if k.ndim == 4 else {}
+    batch = batch_of(q.device, cu_seqlens.diff().tolist(), **in_cache)
+    return attention.reference(q.double(), k.double(), v.double(), batch, scale, window, softcap, sinks)
 
 
 def fused_qkv(n_tokens, n_head, n_groups, head_size, dtype):
@@ -187,26 +186,26 @@ def test_the_wrong_number_of_sinks_is_refused():
 
 
 def test_short_and_long_sequences_in_any_order_with_split_keys(monkeypatch):
-    monkeypatch.setattr("litmodel.kernels.decode.hardware", lambda device: TARGETS["sm_89"]._replace(multiprocessors=8))
+    monkeypatch.setattr(decode, "hardware", lambda device: TARGETS["sm_89"]._replace(multiprocessors=8))
     new, lengths = [9, 3, 0, 8, 1], [50, 80, 1, 8, 70]
     positions = ints([*range(41, 50), 79, 2, 40, *range(8), 69])
     q, (k, v) = fused_qkv(21, 2, 1, 16, torch.float32)[0], dense_cache(lengths, 1, 16, torch.float32)
-    where = {"cu_seqlens": boundaries(new), "input_pos": positions, "input_pos_maxp1": ints(lengths)}
-    batch, sinks = batch_with(Unchecked("triton"), kv_cache=KVCache([k], [v]), **where), q.new_tensor([1, 3])
-    expected = reference(q, k, v, *where.values(), scale=0.3, window=45, sinks=sinks)
-    assert_close(attention(q, k, v, batch, 0.3, 45, None, sinks), expected)
+    batch, sinks = batch_of(DEVICE, new, lengths, kv_cache=KVCache([k], [v]), input_pos=positions), q.new_tensor([1, 3])
+    with answered_by("triton", attention):
+        y = attention(q, k, v, batch, 0.3, 45, None, sinks)
+    assert_close(y, reference(q, k, v, boundaries(new), positions, ints(lengths), scale=0.3, window=45, sinks=sinks))
 
 
 @pytest.mark.parametrize(
     ("head_size", "grad", "target", "limit"),
     [(584, False, "sm_90", 576), (576, True, "sm_90", 512), (512, False, "sm_75", 256)],
 )
-def test_a_head_too_wide_for_the_gpu_is_left_to_pytorch(head_size, grad, target, limit, first_use, monkeypatch):
+def test_a_head_too_wide_for_the_gpu_falls_back(head_size, grad, target, limit, first_use, monkeypatch):
     monkeypatch.setattr(flash, "hardware", lambda device: TARGETS[target])
     q, k, v = (x.clone().requires_grad_(grad) for x in fused_qkv(3, 1, 1, head_size, torch.float32))
-    where = {"cu_seqlens": boundaries([3]), "input_pos": ints([0, 1, 2]), "input_pos_maxp1": ints([3])}
-    with pytest.warns(match=f"steps aside.*head sizes up to {limit}, not {head_size}"):
-        y = attention(q, k, v, batch_with(Kernels(("triton",)), **where), 0.05, None, None)
+    monkeypatch.setattr(backends, "backends_for", lambda choice, device: ("triton",))  # as "auto" means on a GPU
+    with pytest.warns(match=f"falls back.*head sizes up to {limit}, not {head_size}"):
+        y = attention(q, k, v, batch_of(DEVICE, [3]), 0.05, None, None)
     assert_close(y, reference(q, k, v, boundaries([3]), scale=0.05))
 
 
@@ -214,8 +213,8 @@ def test_a_head_too_wide_for_the_gpu_is_left_to_pytorch(head_size, grad, target,
 def test_a_model_checks_a_few_guesses_as_it_would_without_a_cache(changes):
     gpt, idx = tiny_gpt(n_layer=1, n_head=2, latent_key_size=8, latent_value_size=8, **changes), tokens(2, 14)
     expected, cache, positions = gpt(idx), gpt.make_kv_cache(2, 14), ints(range(14))
-    gpt.kernels = "triton"
-    logits = [gpt(idx[:, part], positions[part], kv_cache=cache) for part in (slice(10), slice(10, 14))]
+    with answered_by("triton", attention):
+        logits = [gpt(idx[:, part], positions[part], kv_cache=cache) for part in (slice(10), slice(10, 14))]
     assert_close(torch.cat(logits, dim=1), expected.double())
 
 

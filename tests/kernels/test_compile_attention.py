@@ -1,9 +1,6 @@
 """The attention kernels fit small GPUs at odd shapes, and seldom compile anew. No GPU is needed."""
 
 import re
-from contextlib import contextmanager
-from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -11,15 +8,15 @@ import torch
 pytest.importorskip("triton")
 
 import triton
+from answered import answered_by
 from triton.runtime.errors import OutOfResources
 
-from litmodel.errors import LitModelError
-from litmodel.kernels import decode_attention, flash, prefill_attention
-from litmodel.kernels.compile_only import TARGETS, compile_for
-from litmodel.kernels.dispatch import Unchecked
-from litmodel.kernels.launch import launch
-from litmodel.kernels.probes import batch_with
+from litmodel.kernels.attention import flash
+from litmodel.kernels.attention.decode import decode_attention
+from litmodel.kernels.attention.prefill import prefill_attention
+from litmodel.kernels.ragged import batch_of
 from litmodel.model import KVCache, attention
+from litmodel.workbench.compile_only import TARGETS, compile_for
 
 LLAMA_8B, LLAMA_1B = (32, 8, 128, torch.bfloat16), (32, 8, 64, torch.bfloat16)
 
@@ -111,24 +108,22 @@ def test_a_latent_is_read_once_and_fits_a_consumer_card():
 
 
 @pytest.mark.parametrize(
-    ("n_tokens", "n_sequences", "tokens_each", "expected"),
+    ("new", "tokens_each", "expected"),
     [
-        (16, 2, 8, ["decode", "merge"]),
-        (18, 2, 9, ["prefill"]),
-        (7, 3, None, ["decode", "merge"]),
-        (500, 1, None, ["prefill"]),
-        (500, 3, None, ["decode", "merge", "prefill"]),
+        ([8, 8], 8, ["decode", "merge"]),
+        ([9, 9], 9, ["prefill"]),
+        ([1, 2, 4], None, ["decode", "merge"]),
+        ([500], None, ["prefill"]),
+        ([1, 2, 497], None, ["decode", "merge", "prefill"]),
     ],
+    ids=str,
 )
-def test_a_few_queries_go_to_the_decode_kernel_with_no_sync(n_tokens, n_sequences, tokens_each, expected):
+def test_a_few_queries_go_to_the_decode_kernel_with_no_sync(new, tokens_each, expected):
     layer = Layer(*LLAMA_1B)
-    k, v, table = layer.cache(n_sequences, 512, paged=True)
-    where = {"cu_seqlens": ints(n_sequences + 1), "input_pos": ints(n_tokens), "input_pos_maxp1": ints(n_sequences)}
-    batch = batch_with(
-        Unchecked("triton"), kv_cache=KVCache([k], [v]), page_table=table, tokens_each=tokens_each, **where
-    )
-    with compile_for("sm_90") as launches:
-        attention(layer.empty(n_tokens, 32), k, v, batch, layer.rule["scale"], None, None)
+    k, v, table = layer.cache(len(new), 512, paged=True)
+    batch = batch_of("meta", new, kv_cache=KVCache([k], [v]), page_table=table, tokens_each=tokens_each)
+    with compile_for("sm_90") as launches, answered_by("triton", attention):
+        attention(layer.empty(sum(new), 32), k, v, batch, layer.rule["scale"], None, None)
     assert [x.name.removesuffix("_kernel") for x in launches] == expected
 
 
@@ -136,7 +131,7 @@ def test_a_batch_too_large_for_a_grids_second_axis():
     with compile_for("sm_90") as launches:
         Layer(*LLAMA_1B).decode(n_sequences=70_000, paged=True)
         Layer(*LLAMA_1B).prefill(70_000, n_sequences=70_000)
-    assert all(x.grid[0] >= 70_000 for x in launches)
+    assert launches and all(x.grid[0] >= 70_000 for x in launches)
 
 
 def test_too_much_shared_memory_raises_and_triton_is_left_as_it_was(monkeypatch):
@@ -145,23 +140,3 @@ def test_too_much_shared_memory_raises_and_triton_is_left_as_it_was(monkeypatch)
     with pytest.raises(OutOfResources, match="shared memory"), compile_for("sm_86"):
         Layer(*LLAMA_8B).decode()
     assert (triton.runtime.driver._active, triton.JITFunction.run) == before
-
-
-def test_an_unknown_target_lists_the_known_ones():
-    with pytest.raises(LitModelError, match="sm_80, sm_86, sm_89, sm_90"), compile_for("h100"):
-        pass
-
-
-def test_a_kernel_is_launched_on_its_tensors_gpu(monkeypatch):
-    gpu = SimpleNamespace(current=0, launched_on=None)
-
-    @contextmanager
-    def make_current(device):
-        gpu.current = device.index
-        yield
-        gpu.current = 0
-
-    monkeypatch.setattr(torch.cuda, "device", make_current)
-    kernel = {(1,): lambda *args, **options: setattr(gpu, "launched_on", gpu.current)}
-    launch(kernel, (1,), 5, (MagicMock(spec=torch.Tensor, device=torch.device("cuda:1")), 16))
-    assert (gpu.launched_on, gpu.current) == (1, 0)

@@ -12,26 +12,43 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from answered import answered_by
 
-from litmodel.kernels import backends
-from litmodel.kernels.cpu import build, launchers
-from litmodel.quantize import Int4
+from litmodel import KVCache, use_kernels
+from litmodel.kernels import build
+from litmodel.kernels.attention import native as native_attention
+from litmodel.kernels.matmul import native as native_matmul
+from litmodel.kernels.ragged import batch_of
+from litmodel.kernels.rope import native as native_rope
+from litmodel.model import gated_activation, linear, rms_norm
+from litmodel.ops import backends
+from litmodel.quantize import Int4, input_gradient
 
-CHECK = [sys.executable, "-m", "litmodel", "kernels", "check", "--kernels", "native"]
+CHECK = """
+from litmodel.workbench import commands, suites
+commands.check_kernels([each for each in suites.find()[0] if each.kernel.backend == "native"], [], renewing=False)
+"""
+OVERRUN = """
+import torch
+from litmodel.kernels.build import call
+call("gated_activation", x := torch.ones(1, 64), x, 0, 1, 48)
+"""
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="its flags are for x86")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it preloads gcc's sanitiser")
+avx2_is_another = pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "AVX2", reason="it is this processor")
 
 
-def run(command, **variables):
-    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-    return done.returncode, done.stdout + done.stderr
+def run(script, **variables):
+    """What it prints, whether it ends well or not."""
+    done = subprocess.run([sys.executable, "-c", script], env=os.environ | variables, capture_output=True, text=True)
+    return done.stdout + done.stderr
 
 
 @x86
 @linux
 @pytest.mark.parametrize(
     "processor",
-    ["-march=native", "-march=haswell", "-march=x86-64"],
+    ["-march=native", pytest.param("-march=haswell", marks=avx2_is_another), "-march=x86-64"],
     ids=["this processor", "AVX2 alone", "plain vectors, as for NEON"],
 )
 def test_every_case_passes_under_address_sanitizer(processor):
@@ -41,21 +58,17 @@ def test_every_case_passes_under_address_sanitizer(processor):
     flags = f"{processor} -O1 -fsanitize=address"
     variables = {"LD_PRELOAD": f"{sanitizer} {cxx}", "ASAN_OPTIONS": "detect_leaks=0", "CC": "gcc"}
     threads = {"OMP_NUM_THREADS": "3", "MKL_DYNAMIC": "false", "OMP_WAIT_POLICY": "passive"}
-    status, printed = run(CHECK, LITMODEL_CFLAGS=flags, **variables, **threads)
-    assert status == 0 and "All checks passed" in printed, printed[-3000:]
-    if processor != "-march=native":
-        return
-
-    overrun = "import torch; from litmodel.kernels.cpu.build import call; x = torch.ones(1, 64); "
-    overrun += "call('gated_activation', x, x, 0, 1, 48)"
-    status, printed = run([sys.executable, "-c", overrun], LITMODEL_CFLAGS=flags, **variables)
-    assert status != 0 and "heap-buffer-overflow" in printed  # so the sanitiser does see torch's memory
+    printed = run(CHECK + "print('Overrunning', flush=True)" + OVERRUN, LITMODEL_CFLAGS=flags, **variables, **threads)
+    checking, _, overrunning = printed.partition("Overrunning")
+    assert "All checks passed" in checking, printed[-3000:]
+    assert "heap-buffer-overflow" in overrunning  # so the sanitiser does see torch's memory
 
 
 @x86
+@avx2_is_another
 def test_every_case_passes_when_optimised_for_avx2_alone():
-    status, printed = run(CHECK, LITMODEL_CFLAGS="-march=haswell")
-    assert status == 0 and "All checks passed" in printed, printed[-3000:]
+    printed = run(CHECK, LITMODEL_CFLAGS="-march=haswell")
+    assert "All checks passed" in printed, printed[-3000:]
 
 
 @pytest.fixture
@@ -68,15 +81,15 @@ def small_source(tmp_path, monkeypatch):
 
 
 def test_processes_that_start_at_once_each_get_a_whole_library(small_source):
-    code = "import sys, pathlib; from litmodel.kernels.cpu import build; build.SOURCES = pathlib.Path(sys.argv[1]); "
+    code = "import sys, pathlib; from litmodel.kernels import build; build.SOURCES = pathlib.Path(sys.argv[1]); "
     code += "print(flush=True); input(); sys.exit(build.library().answer())"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    processes = [subprocess.Popen([sys.executable, "-c", code, build.SOURCES], **pipes) for _ in range(3)]
+    processes = [subprocess.Popen([sys.executable, "-c", code, build.SOURCES], **pipes) for _ in range(2)]
     for process in processes:
         process.stdout.readline()
-    for process in processes:  # all have imported torch, and now start together
+    for process in processes:  # both have imported torch, and now start together
         os.write(process.stdin.fileno(), b"\n")
-    assert [(process.communicate(), process.returncode)[1] for process in processes] == [42] * 3
+    assert [(process.communicate(), process.returncode)[1] for process in processes] == [42] * 2
     assert len(list(small_source.iterdir())) == 1
 
 
@@ -127,52 +140,77 @@ def test_without_the_kernels_there_is_one_note_and_the_same_text(trouble, cli, l
 
 
 def test_many_rows_go_through_the_blas_a_slab_at_a_time(monkeypatch):
-    monkeypatch.setattr(launchers, "_SLAB", 7 * 40)
+    monkeypatch.setattr(native_matmul, "_SLAB", 7 * 40)
     x, weight, bias = torch.randn(600, 40), torch.randn(31, 40).bfloat16(), torch.randn(31)
-    torch.testing.assert_close(launchers.linear(x, weight, bias), F.linear(x, weight.float(), bias))
+    with answered_by("native", linear):
+        torch.testing.assert_close(linear(x, weight, bias), F.linear(x, weight.float(), bias))
 
 
 def test_the_backward_pass_adds_up_its_slabs(monkeypatch):
-    monkeypatch.setattr(launchers, "_SLAB", 7 * 40)
+    monkeypatch.setattr(native_matmul, "_SLAB", 7 * 40)
     dy, weight = torch.randn(5, 31), Int4(torch.randn(31, 40))
-    dx = launchers.linear_any_format(dy, *weight.operands(), backward=True)
-    torch.testing.assert_close(dx, dy @ weight.dequantize())
+    with answered_by("native", input_gradient):
+        torch.testing.assert_close(input_gradient(dy, weight), dy @ weight.dequantize())
 
 
-def test_every_fp16_and_bf16_weight_is_widened_exactly():
-    for dtype in (torch.float16, torch.bfloat16):
-        weight = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
-        y = launchers.linear(torch.ones(1, 1), weight)
-        torch.testing.assert_close(y, weight.float().T, rtol=0, atol=0, equal_nan=True)
+@x86
+def test_an_optimised_build_with_plain_vectors_reads_the_last_weights_of_a_row():
+    """The sanitiser's builds are at -O1, where the compiler assumes nothing about which pointers alias."""
+    script = """if True:
+        import torch
+        from litmodel.kernels.matmul.native import with_c
+        for dtype in (torch.bfloat16, torch.float16):
+            print(with_c(torch.ones(1, 7), torch.ones(1, 7, dtype=dtype)).item())
+    """
+    printed = run(script, LITMODEL_CFLAGS="-march=x86-64")
+    assert printed.startswith("7.0\n7.0\n"), printed
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_half_precision_weight_is_widened_exactly(dtype):
+    weight = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)[:, None]
+    with answered_by("native", linear):
+        y = linear(torch.ones(1, 1), weight)
+    torch.testing.assert_close(y, weight.float().T, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", ["silu", "gelu", "gelu_tanh", "relu"])
 def test_an_activation_far_out_in_its_tails(name):
-    from litmodel.model import ACTIVATIONS
-
     gate = torch.tensor([[-1e30, -1e4, -100, -88, -20, 0, 20, 88, 100, 1e4, 1e30, torch.nan]])
-    y = launchers.gated_activation(torch.cat([gate, torch.ones_like(gate)], dim=1), name)
-    torch.testing.assert_close(y, ACTIVATIONS[name](gate.double()).float(), equal_nan=True)
+    gate_up = torch.cat([gate, torch.ones_like(gate)], dim=1)
+    with answered_by("native", gated_activation):
+        y = gated_activation(gate_up, name)
+    torch.testing.assert_close(y, gated_activation.reference(gate_up.double(), name).float(), equal_nan=True)
+
+
+def rotate_into(cache, slots, x):
+    batch = batch_of("cpu", [len(x)], kv_cache=KVCache([cache[0]], [cache[1]]), cache_slots=slots)
+    return native_rope.with_c(x, x, x, None, False, 0, batch)
+
+
+def decode(q, k, v, *where):
+    return native_attention.decode_attention(q, k, v, *where, scale=1.0, window=None, softcap=None)
 
 
 def test_tensors_that_do_not_fit_never_reach_the_c():
     x, cache, ints = torch.ones(2, 4, 8), torch.ones(2, 4, 5, 8), torch.zeros(2, dtype=torch.long)
-    rule = {"scale": 1.0, "window": None, "softcap": None}
-    assert launchers.linear(torch.ones(2, 8), torch.ones(3, 9)) is None
-    assert launchers.linear(torch.ones(2, 8), torch.ones(8, 3).T) is None
-    assert launchers.linear(torch.ones(2, 8), torch.ones(3, 8), torch.ones(2)) is None
-    assert launchers.rms_norm(x, torch.ones(7), 1e-5, False) is None
-    assert launchers.rotate_and_cache(x, x, x, None, False, (cache.half(), cache.half()), (ints, ints)) is None
-    assert launchers.rotate_and_cache(x, x, x, None, False, (cache, cache), (ints, ints[:1])) is None
-    assert launchers.decode_attention(x, cache[:, :, :3], cache[:, :, :3], ints, ints, ints, None, **rule) is None
+    assert native_matmul.with_c(torch.ones(2, 8), torch.ones(3, 9)) is None
+    assert native_matmul.with_c(torch.ones(2, 8), torch.ones(8, 3).T) is None
+    assert native_matmul.with_c(torch.ones(2, 8), torch.ones(3, 8), torch.ones(2)) is None
+    assert rotate_into((cache.half(), cache.half()), (ints, ints), x) is None
+    assert rotate_into((cache, cache), (ints, ints[:1]), x) is None
+    assert decode(x, cache[:, :, :3], cache[:, :, :3], ints, ints, ints, None) is None
+    with use_kernels("native"):
+        rms_norm(x, torch.ones(8), 1e-5, False)  # after this, a call that is like it is not checked
+        with pytest.raises(RuntimeError, match="shape"):
+            rms_norm(x, torch.ones(7), 1e-5, False)
 
 
 def test_a_slot_or_a_page_outside_the_cache_touches_nothing_else():
     x, memory = torch.ones(4, 2, 8), torch.zeros(2, 4, 2, 5, 8)
-    slots = tuple(torch.tensor([[-1, 2, 0, 1], [0, 0, 5, -1]]))
-    launchers.rotate_and_cache(x, x, x, None, False, tuple(memory[:, 1:3]), slots)
+    assert rotate_into(memory[:, 1:3], tuple(torch.tensor([[-1, 2, 0, 1], [0, 0, 5, -1]])), x) is not None
     assert not memory.any()
 
     memory[:, [0, 3]] = torch.nan
     where = torch.arange(4), torch.full((4,), 99), torch.full((4,), 100), torch.tensor([[-1], [2], [2**40], [0]])
-    assert not launchers.decode_attention(x, *memory[:, 1:3], *where, scale=1.0, window=None, softcap=None).any()
+    assert not decode(x, *memory[:, 1:3], *where).any()

@@ -6,26 +6,24 @@ import weakref
 import pytest
 import safetensors.torch
 import torch
+from answered import answered_by
 from tiny import DEVICE, assert_close, in_chunks, randomise, tiny_config, tiny_gpt, tokens
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from litmodel import GPT, LitModelError, SamplingParams, adapter_v2, attach
-from litmodel.generate import generate
-from litmodel.kernels import experts as fast_experts
-from litmodel.kernels.cpu.replay import CpuGraph
-from litmodel.kernels.dispatch import Kernels
-from litmodel.kernels.probes import batch_with
-from litmodel.kernels.probes.experts import random_matrix
-from litmodel.kernels.quantized import FORMATS, Layout
-from litmodel.kernels.stacking import times_stacked
-from litmodel.layers.experts import run_experts, times_looped
+from litmodel import GPT, LitModelError, SamplingParams, adapter_v2, lora, use_kernels
+from litmodel.engine.fast_generate import fast_generate
+from litmodel.kernels.experts.stacking import stack_in_place, times_stacked
+from litmodel.kernels.models import random_matrix
+from litmodel.kernels.ragged import batch_of
+from litmodel.layers.experts import run_experts
 from litmodel.model import ACTIVATIONS, MLP, Linear
-from litmodel.quantize import ActOrder, Int4
+from litmodel.quantize import FORMATS, ActOrder, Int4, Layout
 
 SIZES = {"n_layer": 1, "n_expert": 6, "expert_size": 28}
 GROUPS = {"router": "sigmoid", "n_expert_groups": 3, "n_expert_groups_per_token": 2, "shared_expert_size": 20}
 CLAMPED = {"swiglu_limit": 0.5, "mlp_bias": True, "router_bias": True}
+BATCH = batch_of(DEVICE, [1])  # the experts read nothing from it
 
 fast_kernels = pytest.mark.parametrize("kernels", ["native", "triton"], indirect=True)
 
@@ -34,8 +32,13 @@ def mixture(**changes):
     return tiny_gpt(**SIZES | changes).blocks[0].mlp
 
 
-def batch_for(kernels, device=DEVICE):
-    return batch_with(Kernels.choose(kernels, torch.device(device)))
+def run(layer, x, kernels="auto"):
+    with use_kernels(kernels):
+        return layer(x, BATCH)
+
+
+def times_looped():
+    return run_experts.calls["torch"]
 
 
 def inputs(layer, n=9):
@@ -47,10 +50,9 @@ def compare(layer, kernels="auto", n=9):
     """Checks the layer against its own lines, and says whether a kernel ran its experts."""
     x = inputs(layer, n)
     with torch.no_grad():
-        expected = layer(x, batch_for("torch"))
-        layer(x, batch_for(kernels))  # the check on first use runs the loop too
+        expected = run(layer, x, "torch")
     with torch.inference_mode():
-        before, y = times_looped(), layer(x, batch_for(kernels))
+        before, y = times_looped(), run(layer, x, kernels)
     assert_close(y, expected)
     return times_looped() == before
 
@@ -60,7 +62,6 @@ def test_a_model_prefills_and_decodes_as_the_loop_does(changes):
     model, idx = tiny_gpt(**SIZES | changes), tokens(1, 9)
     expected = model(idx)
     model.kernels = "auto"
-    in_chunks(model, idx, [7, 1, 1])
     before = times_looped()
     assert_close(in_chunks(model, idx, [7, 1, 1]), expected)
     assert times_looped() == before
@@ -68,14 +69,14 @@ def test_a_model_prefills_and_decodes_as_the_loop_does(changes):
 
 @fast_kernels
 def test_a_token_does_not_depend_on_the_others(kernels):
-    layer, batch = mixture(n_expert=2, **CLAMPED), batch_for(kernels)
+    layer = mixture(n_expert=2, **CLAMPED)
     assert compare(layer, kernels, n=20)
     x = inputs(layer, 20)
-    together = layer(x, batch)
-    assert_close(layer(x[7:8], batch), together[7:8])
+    together = run(layer, x, kernels)
+    assert_close(run(layer, x[7:8], kernels), together[7:8])
     x[3] = torch.nan
     others = torch.arange(20) != 3
-    assert torch.equal(layer(x, batch)[others], together[others])
+    assert torch.equal(run(layer, x, kernels)[others], together[others])
 
 
 @fast_kernels
@@ -83,14 +84,16 @@ def test_a_token_does_not_depend_on_the_others(kernels):
 def test_an_expert_that_does_not_exist_spoils_only_its_token(kernels, chosen):
     layer, chosen = mixture(), torch.tensor(chosen, device=DEVICE)
     x, weights = inputs(layer, len(chosen)), torch.rand(chosen.shape, device=DEVICE)
-    y = run_experts(layer.experts, x, weights, chosen, batch_for(kernels))
+    with answered_by(kernels, run_experts):
+        y = run_experts(layer.experts, x, weights, chosen, BATCH)
     assert y[0::2].isnan().all()
-    assert_close(y[1:2], run_experts(layer.experts, x[1:2], weights[1:2], chosen[1:2], batch_for("torch")))
+    with use_kernels("torch"):
+        assert_close(y[1:2], run_experts(layer.experts, x[1:2], weights[1:2], chosen[1:2], BATCH))
 
 
 def take_a_step(layer):
     optimizer = torch.optim.AdamW(layer.requires_grad_().parameters(), lr=0.1)
-    layer(inputs(layer), batch_for("auto")).square().sum().backward()
+    run(layer, inputs(layer)).square().sum().backward()
     assert any(expert.down.weight.grad is not None for expert in layer.experts)
     optimizer.step()
 
@@ -136,7 +139,7 @@ def test_the_stack_follows_a_change(change, moves):
 def test_a_copy_and_a_replaced_weight_keep_their_values():
     layer = mixture()
     with torch.inference_mode():
-        layer(inputs(layer), batch_for("auto"))
+        run(layer, inputs(layer))
     twin, old = copy.deepcopy(layer), layer.experts[2].down.weight
     assert not old.is_inference()
     replace_a_weight(layer)
@@ -160,7 +163,7 @@ def test_memory_that_the_weights_have_left_is_freed():
     layer = mixture()
     weights = [expert.down.weight for expert in layer.experts]
     first_memory = weakref.ref(weights[0].untyped_storage())
-    stack = weakref.ref(fast_experts.stack_in_place(weights))
+    stack = weakref.ref(stack_in_place(weights))
     assert first_memory() is None and torch.equal(stack(), torch.stack(weights))
     layer.half()
     assert stack() is None
@@ -178,11 +181,12 @@ def test_nothing_keeps_what_was_replaced(replaced):
     assert memory() is None
 
 
-def test_a_patched_class_takes_the_loop(monkeypatch):
+def test_a_patched_class_takes_the_loop(first_use, monkeypatch):
     layer, forward = mixture(), Linear.forward
     assert compare(layer)
     monkeypatch.setattr(Linear, "forward", lambda self, x, batch: forward(self, x, batch).tanh())
-    assert not compare(layer)
+    with pytest.warns(UserWarning, match="run_experts kernel falls back: Linear.forward in model.py has changed"):
+        assert not compare(layer)
 
 
 class Doubled(MLP):
@@ -235,10 +239,10 @@ def test_weights_that_cannot_be_stacked_take_the_loop_with_a_note(reason, first_
 
 def test_lora_takes_the_loop_until_it_is_off_or_merged():
     model = tiny_gpt(**SIZES)
-    attach.add_lora(model, {"lora_r": 2})
+    lora.add_lora(model, lora_r=2)
     layer = randomise(model).blocks[0].mlp
     assert not compare(layer)
-    with attach.lora_disabled(model):
+    with lora.disabled(model):
         assert compare(layer)
     assert not compare(layer)
     model.merge()
@@ -273,45 +277,26 @@ def test_a_few_tokens_read_quantised_experts_pair_by_pair():
     assert compare(layer, "triton", n=2)
 
 
-@pytest.mark.parametrize("edit", ["a hook", "another format"])
-def test_one_odd_quantised_expert_takes_the_loop_with_a_note(edit, first_use):
+def test_one_odd_quantised_expert_takes_the_loop(first_use):
     layer = mixture()
     quantize_experts(layer, "int8")
-    assert compare(layer)
     down = layer.experts[2].down
-    if edit == "a hook":
-        down.quantized.register_forward_hook(lambda module, inputs, y: 2 * y)
-    else:
-        down.quantized = Int4(down.quantized.dequantize())
+    assert compare(layer)
+    with down.quantized.register_forward_hook(lambda module, inputs, y: 2 * y):
+        assert not compare(layer, n=30)
+    assert compare(layer)
+    down.quantized = Int4(down.quantized.dequantize())
     with pytest.warns(UserWarning, match="not all stored alike"):
         assert not compare(layer, n=30)
 
 
-def test_a_kernel_that_differs_from_the_source_steps_aside(first_use, monkeypatch):
+def test_a_replaced_activation_takes_the_loop(first_use, monkeypatch):
     monkeypatch.setitem(ACTIVATIONS, "silu", torch.tanh)
     layer = mixture(gated_mlp=False)
-    with pytest.warns(UserWarning, match="experts kernel steps aside.*differs from the source"):
+    with pytest.warns(UserWarning, match="run_experts kernel falls back"):
         assert not compare(layer)
-    with pytest.raises(LitModelError, match="experts kernel steps aside"):
+    with pytest.raises(LitModelError, match="run_experts kernel falls back"):
         compare(layer, "native" if DEVICE == "cpu" else "triton")
-
-
-@pytest.mark.parametrize("changes", [GROUPS, CLAMPED], ids=str)
-@torch.inference_mode()
-def test_a_replay_on_a_cpu_follows_the_router(changes):
-    layer, batch = mixture(**changes).cpu(), batch_for("native", "cpu")
-    x = inputs(layer, 2)
-    layer(x, batch)
-    with CpuGraph() as graph:
-        y = layer(x, batch)
-    choices = set()
-    for _ in range(4):
-        x.normal_()
-        layer.experts[1].down.weight.neg_()
-        graph.replay()
-        assert_close(y, layer(x, batch_for("torch")))
-        choices.add(str(layer.route(x, batch)[1]))
-    assert len(choices) > 1
 
 
 class Operations(TorchDispatchMode):
@@ -324,24 +309,23 @@ class Operations(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("n", "n_launches"), [(1, 3), (64, 4)])
-@pytest.mark.parametrize("changes", [{}, GROUPS | {"shared_expert_size": 0}], ids=str)
+@pytest.mark.parametrize(("changes", "n", "n_launches"), [({}, 1, 3), (GROUPS | {"shared_expert_size": 0}, 64, 4)])
 @torch.no_grad()
 def test_the_host_never_looks_at_the_choices(changes, n, n_launches, monkeypatch):
     """Meta tensors have no values, so a look raises, and no grid or scalar can depend on them."""
-    grouped_matmul, launches = pytest.importorskip("litmodel.kernels.grouped_matmul"), []
-    from litmodel.kernels.compile_only import compile_for
+    triton, launches = pytest.importorskip("triton"), []
+    from litmodel.workbench.compile_only import compile_for
 
-    monkeypatch.setattr(grouped_matmul, "launch", lambda kernel, *args, **options: launches.append(kernel))
     with torch.device("meta"):
         layer = GPT(tiny_config(**SIZES | changes)).blocks[0].mlp
     x = inputs(layer, n)
-    with compile_for("sm_90"), Operations() as operations:
-        layer(x, batch_for("triton", "meta"))
+    with compile_for("sm_90"), monkeypatch.context() as patch, Operations() as operations:
+        patch.setattr(triton.JITFunction, "run", lambda kernel, *_, **__: launches.append(kernel))
+        run(layer, x, "triton")
     assert len(launches) == n_launches
     assert not [name for name in operations.names if "nonzero" in name or "lift_fresh" in name or "index." in name]
     with pytest.raises((RuntimeError, NotImplementedError)):
-        layer(x, batch_for("torch", "meta"))
+        run(layer, x, "torch")
 
 
 def test_gradients_pass_through_frozen_experts_with_no_loop():
@@ -350,10 +334,9 @@ def test_gradients_pass_through_frozen_experts_with_no_loop():
     leaves = inputs(layer, 5).requires_grad_(), layer.router.weight.requires_grad_()
 
     def gradients(kernels):
-        return torch.autograd.grad(layer(leaves[0], batch_for(kernels)).square().sum(), leaves)
+        return torch.autograd.grad(run(layer, leaves[0], kernels).square().sum(), leaves)
 
     expected = gradients("torch")
-    gradients("triton")
     before = times_looped()
     assert_close(gradients("triton"), expected)
     assert times_looped() == before
@@ -364,7 +347,7 @@ def test_gradients_pass_through_frozen_experts_with_no_loop():
 
 
 def test_the_sort_is_stable_over_many_blocks():
-    grouped_matmul = pytest.importorskip("litmodel.kernels.grouped_matmul")
+    grouped_matmul = pytest.importorskip("litmodel.kernels.experts.triton")
     chosen = torch.randint(1, 4, (700, 3), device=DEVICE)
     order, starts, counts = (each.long() for each in grouped_matmul._sort_pairs(chosen, 5, 128).lists)
     assert torch.equal(order, chosen.flatten().argsort(stable=True))
@@ -375,36 +358,37 @@ def test_the_sort_is_stable_over_many_blocks():
 def test_autocast_is_followed():
     pytest.importorskip("triton")
     layer = mixture(n_expert=2)
-    x, batch = inputs(layer, 3), batch_for("triton")
-    routed = layer.route(x, batch)
-    with torch.autocast(DEVICE, torch.bfloat16):
-        y = run_experts(layer.experts, x, *routed, batch)
-    assert y.dtype == x.dtype and torch.equal(y, run_experts(layer.experts, x.bfloat16(), *routed, batch).float())
+    x = inputs(layer, 3)
+    routed = *layer.route(x, BATCH), BATCH
+    with answered_by("triton", run_experts):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            y = run_experts(layer.experts, x, *routed)
+        assert y.dtype == x.dtype and torch.equal(y, run_experts(layer.experts, x.bfloat16(), *routed).float())
 
 
 def test_the_weights_that_fsdp_gathers_are_not_moved():
     from torch.distributed.fsdp import fully_shard
 
-    layer, batch = mixture().cpu(), batch_for("native", "cpu")
+    layer = mixture().cpu()
     x = inputs(layer)
-    expected = layer(x, batch_for("torch"))
+    expected = run(layer, x, "torch")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
         fully_shard(layer, mesh=torch.distributed.init_device_mesh("cpu", (1,)))
         before = times_stacked()
         with torch.no_grad():
-            assert_close(layer(x, batch), expected)
+            assert_close(run(layer, x, "native"), expected)
         assert times_stacked() == before
     finally:
         torch.distributed.destroy_process_group()
 
 
 @torch.no_grad()
-def test_a_recording_is_dropped_when_its_experts_move():
+def test_a_replayed_step_is_dropped_when_its_experts_move():
     def logprobs(kernels):
         torch.manual_seed(0)
         model = tiny_gpt(kernels, **SIZES)
-        steps = generate(model, [3, 14, 15], SamplingParams(max_new_tokens=12, temperature=0))
+        steps = fast_generate(model, [3, 14, 15], SamplingParams(max_new_tokens=12, temperature=0))
         for _ in range(8):
             next(steps)
         replace_a_weight(model.blocks[0].mlp)

@@ -1,16 +1,15 @@
-"""`add_lora` keeps tokens apart, and seldom compiles anew. The workbench's cases check its values."""
+"""The kernel for many LoRAs keeps tokens apart, and seldom compiles anew. The workbench's cases check its values."""
 
 import pytest
 import torch
+from answered import answered_by
 from tiny import DEVICE
 
 pytest.importorskip("triton")
 
-from litmodel.engine.lora_manager import StackedLoRA
-from litmodel.kernels import add_lora
-from litmodel.kernels.compile_only import compile_for
-from litmodel.kernels.dispatch import Unchecked
-from litmodel.kernels.probes import batch_with
+from litmodel.kernels.ragged import batch_of
+from litmodel.layers.multi_lora import StackedLoRA, add_each_lora
+from litmodel.workbench.compile_only import compile_for
 
 
 def random(*shape, dtype):
@@ -29,7 +28,8 @@ def stack_of(ranks, in_features, out_features, dtype):
 
 
 def run(stack, y, x, ids):
-    return stack(y, x, batch_with(Unchecked("triton"), adapter_ids=torch.tensor(ids, device=DEVICE)))
+    with answered_by("triton", add_each_lora):
+        return stack(y, x, batch_of(DEVICE, [len(ids)], adapter_ids=torch.tensor(ids, device=DEVICE)))
 
 
 def test_a_token_is_untouched_by_its_neighbours():
@@ -45,10 +45,11 @@ def test_a_token_is_untouched_by_its_neighbours():
     [("sm_80", torch.float16, [1]), ("sm_89", torch.float32, [300]), ("sm_90", torch.bfloat16, [*range(1, 41), 4096])],
 )
 def test_compiles_once_for_decode_and_once_for_prefill(target, dtype, lengths):
-    with torch.device("meta"), compile_for(target) as launches:
+    with torch.device("meta"), compile_for(target) as launches, answered_by("triton", add_each_lora):
         for n in lengths:
             y, x, A, B = (torch.empty(shape, dtype=dtype) for shape in [(n, 6144), (n, 4096), (99, 4096), (99, 6144)])
-            add_lora(y, x, A, B, torch.empty(n, 2).long(), torch.empty(n).long(), max_rank=n % 64 + 1)
+            owner, table, ids = (torch.empty(shape, dtype=torch.long) for shape in [99, (n, 2), n])
+            add_each_lora(y, x, A, B, owner, table, ids, max_rank=n % 64 + 1)
     distinct = {launch.compiled.hash: launch for launch in launches}.values()
     assert len(distinct) == 2 * len({n > 256 for n in lengths})
     for launch in distinct:

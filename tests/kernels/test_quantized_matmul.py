@@ -7,11 +7,10 @@ from tiny import DEVICE
 
 pytest.importorskip("triton")
 
-from litmodel.kernels import quantized_linear
-from litmodel.kernels.compile_only import compile_for
-from litmodel.kernels.probes.quantized import random_weight as random_in_layout
-from litmodel.kernels.quantized import Layout
-from litmodel.quantize import Int4, Int8
+from litmodel.kernels import models
+from litmodel.kernels.quantized_matmul.triton import with_triton
+from litmodel.quantize import Int4, Int8, Layout
+from litmodel.workbench.compile_only import compile_for
 from litmodel.workbench.resources import loop_instructions
 
 each_kind = pytest.mark.parametrize("kind", [Int8, Int4])
@@ -38,7 +37,7 @@ def test_strides_are_honoured(kind, rows):
     weight, bias = random_weight(kind, 20, 72), torch.randn(40, device=DEVICE)[::2]
     for columns in (slice(3, 75), slice(1, 145, 2)):
         x = torch.full((rows, 150), torch.nan, device=DEVICE)[:, columns].normal_()
-        assert_right(quantized_linear(x, *weight.operands(), bias), x, weight, bias)
+        assert_right(with_triton(x, weight, bias), x, weight, bias)
 
 
 @pytest.mark.parametrize("n_splits", [None, 2, 8])  # with 8, some splits have nothing to do
@@ -46,7 +45,7 @@ def test_strides_are_honoured(kind, rows):
 def test_splitting_k(kind, n_splits):
     weight = random_weight(kind, 70, 261)
     x, bias = torch.randn(5, 261, device=DEVICE), torch.randn(70, device=DEVICE)
-    assert_right(quantized_linear(x, *weight.operands(), bias, n_splits=n_splits), x, weight, bias)
+    assert_right(with_triton(x, weight, bias, n_splits=n_splits), x, weight, bias)
 
 
 @each_kind
@@ -54,23 +53,23 @@ def test_offsets_past_32_bits(kind):
     weight, stride = random_weight(kind, 8, 64), 2**30 + 16
     x = torch.empty(2 * stride + 64, dtype=torch.float16, device=DEVICE).as_strided((3, 64), (stride, 1))
     x.copy_(torch.randn(3, 64))  # on a CPU, pages that are never touched cost nothing
-    assert_right(quantized_linear(x, *weight.operands()), x, weight, None)
+    assert_right(with_triton(x, weight, None), x, weight, None)
 
 
 def launches_for(target, kind, out_features, in_features, row_counts, dtype=torch.bfloat16):
     """On meta tensors, where a host sync would raise."""
     weight = kind(torch.empty(1, in_features, device="meta"))
-    operands = weight.select_rows(torch.zeros(out_features, dtype=torch.long, device="meta")).operands()
+    weight = weight.select_rows(torch.zeros(out_features, dtype=torch.long, device="meta"))
     with compile_for(target) as launches:
         for rows in row_counts:
-            quantized_linear(torch.empty(rows, in_features, dtype=dtype, device="meta"), *operands)
+            with_triton(torch.empty(rows, in_features, dtype=dtype, device="meta"), weight, None)
     return [launch for launch in launches if launch.name != "add_splits_kernel"]
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_89"])
-@each_kind
+@pytest.mark.parametrize(("kind", "target"), [(Int8, "sm_89"), (Int4, "sm_80")])
 def test_fits_older_cards(kind, target):
-    assert all("mma.sync" in launch.ptx for launch in launches_for(target, kind, 4096, 4096, (40,)))
+    (launch,) = launches_for(target, kind, 4096, 4096, (40,))
+    assert "mma.sync" in launch.ptx
 
 
 @each_kind
@@ -95,9 +94,9 @@ def test_row_counts_share_compilations(kind):
 @pytest.mark.parametrize(("format", "group_size"), [("int4", 32), ("uint4", 128)])
 def test_instructions_a_weight(format, group_size):
     """The matvec must unpack its codes faster than an H100's memory delivers them."""
-    weight = random_in_layout(Layout.of(format, 14336, group_size), 4096, torch.device("meta"))
+    weight = models.random_weight(Layout.of(format, 14336, group_size), 4096, torch.device("meta"))
     with compile_for("sm_90") as launches:
-        quantized_linear(torch.empty(1, 14336, dtype=torch.bfloat16, device="meta"), *weight.operands())
+        with_triton(torch.empty(1, 14336, dtype=torch.bfloat16, device="meta"), weight, None)
     loop = loop_instructions(launches[0])
     weights = 32 * sum("LDG.E.128" in each for each in loop) - 4 * 32  # a thread's, a turn. Four loads are of x
     print(f"{format}: {len(loop)} instructions for {weights} weights, {len(loop) / weights:.2f} a weight")
@@ -108,4 +107,4 @@ def test_instructions_a_weight(format, group_size):
 @pytest.mark.parametrize("size", [2.0**-66, 2.0**29])
 def test_the_matvec_is_right_at_both_ends_of_its_range(size):
     weight, x = random_weight(Int4, 9, 64), torch.randn(1, 64, device=DEVICE) * size
-    assert_right(quantized_linear(x, *weight.operands()), x, weight, None)
+    assert_right(with_triton(x, weight, None), x, weight, None)

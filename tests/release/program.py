@@ -32,7 +32,6 @@ class FadingAttention(Attention):
         return 2 * q, k, v.tanh()
 
     def attend(self, q, k, v, batch):
-        assert not batch.triton
         return super().attend(q, k, v, batch) / (1 + self.my_fade * batch.input_pos[:, None, None])
 
 

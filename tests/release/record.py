@@ -1,22 +1,25 @@
 """Pin a release: write its public surface, a tiny file in each stored format, and what those files give.
 
-Run this only on a released commit, with that commit's litmodel on the path:
+Run this only on a released commit, from the top folder of that commit's files:
 
     PYTHONPATH=.:tests python -m release.record
+    PYTHONPATH=.:CHECKOUT/tests python -m release.record COMMIT     for an earlier one, unpacked by `git archive`
 
 It writes a new folder beside this file, named after the commit, and the tests then hold all later code to it. Never
 record a folder again to make a test pass: users still have what that release wrote.
 
-    surface.json           names, arguments, flags and routes
+    surface.json           the names that its README and tutorials show, with arguments, flags and routes
     files/                 a base model, data, and what the commands wrote from them
     recorded.json          the runs in files/, with their losses
     recorded.safetensors   the logits of each model in files/, and the results of program.py
 """
 
 import json
+import re
 import shutil
 import string
 import subprocess
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -50,10 +53,13 @@ RUNS = {
     "adapter": f"finetune_adapter {FINETUNING} --adapter_prompt_length 3 --adapter_start_layer 1",
     "adapter_v2": f"finetune_adapter_v2 {FINETUNING} --adapter_prompt_length 3",
     "full": f"finetune_full {FINETUNING}",
+    "dpo": "finetune_lora {0}/base --data {0}/pairs.jsonl --objective dpo --lora_r 2 --lora_mlp false",
     "pretrain": "pretrain --tokenizer {0}/base --data {0}/text.txt --cache_dir {0}/tokens --train.max_seq_length 16 "
     f"{NO_FAMILY} --shape.norm layer --shape.post_norms true --shape.qk_norm all --shape.sliding_window 5",
 }
-RESUMED = ("lora", "qlora", "pretrain")
+RESUMED = ("lora", "qlora", "dpo", "pretrain")
+# The documents have these words, but show no program that uses them.
+NOT_FOR_PROGRAMS = {"GPT": {"activation"}, "Batch": {"kernels", "triton"}, "Attention": {"extend_cache"}}
 
 
 def write_inputs(files):
@@ -74,6 +80,8 @@ def write_inputs(files):
     (base / "tokenizer_config.json").write_text(json.dumps(settings))
 
     (files / "rows.jsonl").write_text("".join(json.dumps({"prompt": w, "completion": w[::-1]}) + "\n" for w in WORDS))
+    pairs = [{"prompt": w, "chosen": w[::-1], "rejected": w + w} for w in WORDS]
+    (files / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     (files / "text.txt").write_text(f"{' '.join(WORDS)}. " * 5)
 
 
@@ -86,6 +94,22 @@ def train(files, name):
     for folder in ("logs", "step-000004", *([] if name in RESUMED else ["step-000002"])):
         shutil.rmtree(out / folder)
     return about
+
+
+def only_shown(classes):
+    """Without the attributes and methods that no code in the README or the tutorials names."""
+    root = Path(litmodel.__file__).parent.parent
+    text = "".join(file.read_text() for file in (root / "README.md", *root.glob("tutorials/*.md")))
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", text, re.DOTALL))))
+    kept = {}
+    for name, members in classes.items():
+        shown = words - NOT_FOR_PROGRAMS.get(name.rpartition(".")[2], set())
+        shown |= {each for each in (*members["methods"], *members["attributes"]) if each.startswith("__")}
+        kept[name] = {
+            "methods": {method: spelled for method, spelled in members["methods"].items() if method in shown},
+            "attributes": [each for each in members["attributes"] if each in shown],
+        }
+    return kept
 
 
 def to_json(value, indent=""):
@@ -108,7 +132,7 @@ def record(target, files):
     write_inputs(files)
     runs = {name: train(files, name) for name in RUNS}
     assert stored.read(files / "pretrain/final/config.json")["model_type"] == "litmodel"
-    for lock in files.glob("tokens/*.lock"):
+    for lock in files.rglob("*.lock"):
         lock.unlink()
     (entry,) = (files / "tokens").iterdir()
     assert entry.name == stored.cache_entry_name(files / "text.txt", files / "pretrain/final")
@@ -122,7 +146,7 @@ def record(target, files):
         tensors |= {f"{name}/{key}": each.detach().contiguous() for key, each in program(files / "base").items()}
 
     assert set(surface.statuses(ROUTES, files / "base", files / "lora/final").values()) == {200}
-    classes = surface.classes(files / "base")
+    classes = only_shown(surface.classes(files / "base"))
     assert {f"litmodel.{name}" for name in litmodel.__all__} <= classes.keys(), "Add the new names to surface.classes."
     commands = {name: surface.command(name) for name in surface.command_names()}
     public = {"__all__": litmodel.__all__, "classes": classes, "commands": commands, "routes": ROUTES}
@@ -140,9 +164,13 @@ def git(*words):
     return subprocess.check_output(["git", *words], cwd=Path(litmodel.__file__).parent, text=True).strip()
 
 
-if __name__ == "__main__":
-    target = Path(__file__).parent / git("rev-parse", "--short=7", "HEAD")
+def current_commit():
     assert not git("status", "--porcelain", "."), "litmodel differs from the commit."
+    return git("rev-parse", "--short=7", "HEAD")
+
+
+if __name__ == "__main__":
+    target = Path(__file__).parent / (sys.argv[1] if sys.argv[1:] else current_commit())
     assert not target.exists(), f"{target.name} is recorded already."
     with TemporaryDirectory() as temporary:
         record(target, Path(temporary).resolve())

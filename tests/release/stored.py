@@ -10,10 +10,12 @@ import shutil
 from pathlib import Path
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from litmodel import LLM
 
-RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/recorded.json"))
+FOLDER = Path(__file__).parent
+RELEASES = sorted(file.parent for file in FOLDER.glob("*/recorded.json"))
 PLACEHOLDER = "/RELEASE"
 # With more than 32 tokens, a quantised layer on a CPU multiplies in fp32, and so alike on every processor.
 IDX = torch.arange(40)[None] ** 2 % 29
@@ -35,10 +37,8 @@ def relocate(folder, old, new):
         file.write_text(file.read_text().replace(old, new))
     for file in folder.rglob("training_state.pt"):
         state = torch.load(file, weights_only=True)
-        if model := state["identity"]["model"]:
-            state["identity"]["model"] = model.replace(old, new)
-            with file.open("wb") as stream:
-                torch.save(state, stream)
+        with file.open("wb") as stream:
+            torch.save(tree_map_only(str, lambda text: text.replace(old, new), state), stream)
 
 
 def cache_entry_name(text, tokenizer):

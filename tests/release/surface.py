@@ -8,26 +8,34 @@ import re
 import subprocess
 import sys
 from contextlib import chdir, redirect_stderr, redirect_stdout
+from functools import cache
 from importlib import import_module
 from inspect import Parameter
 from tempfile import TemporaryDirectory
 
 import httpx
+import numpy as np
 import torch
 import yaml
 from lm_eval.api.model import TemplateLM
 
+import litmodel
 from litmodel import LLM, LitModelError, ModelServer, SamplingParams
 from litmodel.cli import main
 from litmodel.evaluate import EngineLM
-from litmodel.model import Attention, Batch, Linear, Norm
+from litmodel.logprobs import pack
+from litmodel.model import Attention, Batch, Linear, Norm, attention
 
 _PROTOCOLS = ("__enter__", "__exit__", "__iter__")
-_LEFT_OUT = {"litmodel.model.Batch": ("__init__", "spans")}  # a Batch is made by `Batch.gather`
+_LEFT_OUT = {  # a program is handed these, and never calls their constructors
+    "litmodel.model.Batch": ("__init__", "spans"),
+    "litmodel.MicroBatch": ("__init__",),
+    "litmodel.Trace": ("__init__",),
+}
 
 
 def classes(base):
-    """Each public class by its public name, described from a real instance. `base` is the folder of a model."""
+    """Each public class, described from a real instance, and each public function. `base` is the folder of a model."""
     llm = LLM.load(base, device="cpu")
     with ModelServer(llm) as server:
         request = server.submit([1, 2], max_new_tokens=1)
@@ -38,11 +46,15 @@ def classes(base):
         "litmodel.Config": llm.model.config,
         "litmodel.KVCache": llm.model.make_kv_cache(1, 4),
         "litmodel.LitModelError": LitModelError("a mistake"),
+        "litmodel.MicroBatch": pack([(np.array([1, 2]), np.array([False, True]))], "cpu"),
         "litmodel.ModelServer": server,
         "litmodel.Request": request,
         "litmodel.SamplingParams": SamplingParams(),
+        "litmodel.Trace": llm.trace([1, 2]),
         "litmodel.evaluate.EngineLM": EngineLM(llm),
     }
+    if "op" in litmodel.__all__:
+        instances["litmodel.op"] = attention
     for name in ("model", "lora", "adapter", "adapter_v2"):
         module = import_module(f"litmodel.{name}")
         config = module.Config(vocab_size=8, n_layer=1, n_embd=8, n_head=2, qk_norm="head")
@@ -59,6 +71,9 @@ def classes(base):
         module, _, last = name.rpartition(".")
         assert isinstance(instance, cls := getattr(import_module(module), last)), name
         described[name] = describe(cls, instance, _LEFT_OUT.get(name, ()))
+    for name in litmodel.__all__:
+        if inspect.isfunction(function := getattr(litmodel, name)):
+            described[f"litmodel.{name}"] = {"methods": {"__call__": arguments(function)}, "attributes": []}
     return described
 
 
@@ -71,8 +86,8 @@ def describe(cls, instance, left_out=()):
         if name in _PROTOCOLS:  # Python passes their arguments, so only their presence counts
             attributes.append(name)
         elif name == "__init__" or not name.startswith("_"):
-            if inspect.isroutine(getattr(cls, name, None)):
-                methods[name] = arguments(getattr(cls, name), cls if name == "__init__" else None)
+            if callable(member := getattr(cls, name, None)) and inspect.isroutine(member):  # not a cached property
+                methods[name] = arguments(member, cls if name == "__init__" else None)
             elif hasattr(instance, name):
                 attributes.append(name)
     return {"methods": methods, "attributes": attributes}
@@ -163,6 +178,7 @@ def command_names():
     return re.findall(r"^  (\w+) ", succeed("--help"), re.MULTILINE)
 
 
+@cache
 def command(name):
     """From its --help, its --print_config, and what it says when it is given as little as can be."""
     text = re.sub(r"\x1b\[[\d;]*m", "", succeed(name, "--help"))

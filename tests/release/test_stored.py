@@ -55,7 +55,7 @@ def test_the_token_cache_is_reused(release, cli, tmp_path):
 
 
 def test_a_released_run_whose_examples_now_come_out_differently_resumes_with_a_note(cli, tmp_path):
-    run = stored.copy(stored.RELEASES[0], tmp_path) / "lora"
+    run = stored.copy(stored.FOLDER / "5871a5b", tmp_path) / "lora"
     shutil.rmtree(run / "final")
     state = torch.load(file := run / "step-000002" / "training_state.pt", weights_only=True)
     torch.save(state | {"identity": state["identity"] | {"data": "another hash"}}, file)

@@ -11,8 +11,8 @@ SURFACES = {release: stored.read(release / "surface.json") for release in stored
 each_release = pytest.mark.parametrize("release", stored.RELEASES, ids=lambda release: release.name)
 
 
-def test_the_first_release_is_found():
-    assert "5871a5b" in [release.name for release in stored.RELEASES]
+def test_the_releases_are_found():
+    assert {"5871a5b", "b74bbfe"} <= {release.name for release in stored.RELEASES}
 
 
 @each_release
@@ -30,9 +30,9 @@ def test_commands_flags_and_defaults(release):
     assert [f"{name}: {why}" for name in old for why in surface.command_breaks(old[name], surface.command(name))] == []
 
 
-@each_release
-def test_routes(release, tmp_path):
-    routes, files = SURFACES[release]["routes"], stored.copy(release, tmp_path)
+def test_the_routes_of_every_release(tmp_path):
+    routes = list(dict.fromkeys(route for each in SURFACES.values() for route in each["routes"]))
+    files = stored.copy(stored.RELEASES[0], tmp_path)
     statuses = surface.statuses([*routes, "GET /no/such/route"], files / "base", files / "lora" / "final")
     assert statuses == dict.fromkeys(routes, 200) | {"GET /no/such/route": 404}
 

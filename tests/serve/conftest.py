@@ -10,7 +10,6 @@ import pytest
 from tiny import load
 from tiny_adapters import save_adapter
 
-from litmodel.engine.frontend import frontend_of
 from litmodel.engine.server import EngineThread
 from litmodel.serve.app import make_app
 from litmodel.serve.limits import Limits
@@ -64,7 +63,7 @@ class Site:
 
 @contextmanager
 def serving(llm, sizes=None, limits=None, **settings):
-    with closing(EngineThread(frontend_of(llm), **sizes or {})) as server, listen("127.0.0.1", 0) as listener:
+    with closing(EngineThread(llm.frontend, **sizes or {})) as server, listen("127.0.0.1", 0) as listener:
         web = WebServer(make_app(server, "owner/base", Limits(**limits or {}), **settings), server)
         thread = threading.Thread(target=web.run, args=([listener],), daemon=True)
         site = Site(server, listener.getsockname()[1])

@@ -10,7 +10,7 @@ import sys
 import httpx
 import pytest
 
-from litmodel.kernels import probes
+from litmodel.model import add_and_norm, attention, gated_activation, rms_norm, rotate_and_cache
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -32,14 +32,16 @@ def test_it_serves_until_a_signal_and_then_tells_its_clients(llama, number):
             process.kill()
 
 
-def test_no_client_waits_for_a_kernels_first_use(cli, llama, first_use, monkeypatch):
-    probed, find_fault = [], probes.find_fault
-    monkeypatch.setattr(probes, "find_fault", lambda name, *rest: probed.append(name) or find_fault(name, *rest))
-    when_ready = []
+def test_no_client_waits_for_a_kernels_first_use(cli, llama, monkeypatch):
+    def kernel_calls():
+        ops = attention, rotate_and_cache, rms_norm, add_and_norm, gated_activation
+        return [op.calls["native"] + op.calls["triton"] for op in ops]
+
+    before, when_ready = kernel_calls(), []
     monkeypatch.setattr("litmodel.serve.web.WebServer.stop_on_signals", lambda web: None)
-    monkeypatch.setattr("litmodel.serve.web.WebServer.run", lambda web, sockets: when_ready.extend(probed))
+    monkeypatch.setattr("litmodel.serve.web.WebServer.run", lambda web, sockets: when_ready.extend(kernel_calls()))
     assert cli("serve", llama, "--port=0", "--max_batch_size=2")[0] == 0
-    assert {"prefill", "rope", "norm", "activation"} <= set(when_ready)
+    assert all(now > then for now, then in zip(when_ready, before, strict=True))
 
 
 def test_a_port_in_use_is_found_before_the_model_is_looked_for(cli, tmp_path):

@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from litmodel.engine.frontend import frontend_of
-
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, on /v1/completions
 
 
@@ -30,7 +28,7 @@ def test_a_client_that_leaves_frees_the_only_slot(serve, stream):
 
 
 def test_slow_tokenising_holds_up_nobody_else(site, llm, monkeypatch):
-    entered, go_on, make_job = threading.Event(), threading.Event(), frontend_of(llm).make_requests
+    entered, go_on, make_job = threading.Event(), threading.Event(), llm.frontend.make_requests
 
     def slowly(prompt, *rest, **options):
         if prompt == "slow":
@@ -38,7 +36,7 @@ def test_slow_tokenising_holds_up_nobody_else(site, llm, monkeypatch):
             assert go_on.wait(10)
         return make_job(prompt, *rest, **options)
 
-    monkeypatch.setattr(frontend_of(llm), "make_requests", slowly)
+    monkeypatch.setattr(llm.frontend, "make_requests", slowly)
     with site.begin(prompt="slow", max_tokens=1) as slow:
         assert entered.wait(10)
         assert site.post(prompt="a", max_tokens=1).status_code == 200
@@ -47,7 +45,7 @@ def test_slow_tokenising_holds_up_nobody_else(site, llm, monkeypatch):
 
 
 def test_any_number_of_huge_prompts_leave_threads_for_the_others(site, llm, monkeypatch):
-    entered, go_on, make_requests = threading.Event(), threading.Event(), frontend_of(llm).make_requests
+    entered, go_on, make_requests = threading.Event(), threading.Event(), llm.frontend.make_requests
 
     def slowly(prompt, *rest, **options):
         if len(prompt) > 1:
@@ -55,7 +53,7 @@ def test_any_number_of_huge_prompts_leave_threads_for_the_others(site, llm, monk
             assert go_on.wait(20)
         return make_requests(prompt, *rest, **options)
 
-    monkeypatch.setattr(frontend_of(llm), "make_requests", slowly)
+    monkeypatch.setattr(llm.frontend, "make_requests", slowly)
     huge = [site.begin(prompt="a" * 200_000) for _ in range(40)]
     assert entered.wait(10)
     assert site.post(prompt="a", max_tokens=1).status_code == site.http.get("/health").status_code == 200

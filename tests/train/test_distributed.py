@@ -2,14 +2,17 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import time
 from contextlib import suppress
 
+import forked
 import psutil
 import pytest
+import saved_bytes
 import torch
 from safetensors.torch import load_file
 from shrunk import save_shrunk
@@ -23,17 +26,14 @@ BATCHES = ["--train.global_batch_size", 4, "--train.micro_batch_size", 1, "--val
 CASES = {
     "lora": ["finetune_lora", "--lora_head"],
     "adapter": ["finetune_adapter"],
-    "adapter_v2": ["finetune_adapter_v2", "--train.activation_checkpointing"],
+    "adapter_v2": ["finetune_adapter_v2"],
     "full": ["finetune_full", "--train.lr", 1e-3],
     "tokens": ["finetune_lora", "--add_tokens", '["ab", "it", "Say"]'],
     "qlora": ["finetune_lora", "--quantize", "int8"],
-    "shared-kv": ["finetune_lora", "--train.activation_checkpointing"],  # of Gemma 4, whose blocks pass tensors on
+    "shared-kv": ["finetune_lora"],  # of Gemma 4, whose blocks pass keys and per-layer inputs on
 }
+CHECKPOINTED = ("adapter_v2", "shared-kv")  # on two processes. The one process that they are compared with is not
 PAIRS = [(case, strategy) for case in CASES for strategy in ("ddp", "fsdp") if (case, strategy) != ("qlora", "fsdp")]
-EACH_IN_TURN = (
-    "import json, sys; from litmodel.cli import main\n"
-    "sys.exit(max(main(command) for command in json.loads(sys.argv[1])))"
-)
 
 
 @pytest.fixture(scope="module")
@@ -42,12 +42,16 @@ def home(tmp_path_factory):
     save_model("llama", home / "model", tie_word_embeddings=True)
     save_shrunk("gemma-4-E2B", home / "gemma")
     (home / "rows.json").write_text(json.dumps(ROWS))
+    for case in CHECKPOINTED:
+        shutil.copy(saved_bytes.__file__, home / f"{case}.py")
     return home
 
 
 def command(home, case, out, *flags, steps=4):
     name, *own = CASES[case]
     model = home / ("gemma" if case == "shared-kv" else "model")
+    if case in CHECKPOINTED:
+        own += ["--loss_fn", f"{home / case}.py:measured_loss"]
     where = [model, "--data", home / "rows.json", "--out_dir", home / out]
     return [str(word) for word in (name, *where, *BATCHES, "--train.max_steps", steps, *own, *flags)]
 
@@ -59,13 +63,14 @@ def environment(**variables):
 
 
 def run_pair(commands, of_rank):
-    shared, script = environment(), [sys.executable, "-c", EACH_IN_TURN, json.dumps(commands)]
-    processes = [subprocess.Popen(script, env=shared | of_rank(str(rank))) for rank in range(2)]
-    try:
-        assert [process.wait(timeout=400) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    shared = environment()
+    with (
+        forked.started(*commands, env=shared | of_rank("0")) as first,
+        forked.started(*commands, env=shared | of_rank("1")) as second,
+    ):
+        for process in (first, second):
+            process.join(timeout=400)
+            assert process.exitcode == 0
 
 
 def assert_as_one_process(home, case, out, steps=4):
@@ -82,8 +87,11 @@ def assert_as_one_process(home, case, out, steps=4):
 
 @pytest.fixture(scope="module")
 def two_nodes(home):
-    """One pair of processes, each a "node", runs every case: starting them takes longer than the training."""
-    commands = [command(home, case, f"{case}-{how}", "--num_nodes", 2, "--strategy", how) for case, how in PAIRS]
+    """One pair of processes, each a "node", runs every case: their first run takes longer than the rest."""
+    commands = []
+    for case, how in PAIRS:
+        checkpointing = ["--train.activation_checkpointing"] if case in CHECKPOINTED else []
+        commands.append(command(home, case, f"{case}-{how}", "--num_nodes", 2, "--strategy", how, *checkpointing))
     for how in ("ddp", "fsdp"):  # begun by one process, and finished by two
         assert main(command(home, "full", f"resumed-{how}", "--train.save_interval", 2)) == 0
         (home / f"resumed-{how}" / "step-000004").rename(home / f"resumed-{how}" / "unwanted")
@@ -97,6 +105,16 @@ def test_two_nodes_end_at_the_weights_of_one_process(case, strategy, home, two_n
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("case", CHECKPOINTED)
+def test_activation_checkpointing_keeps_less_and_learns_the_same(case, strategy, home, two_nodes):
+    assert_as_one_process(home, case, f"{case}-{strategy}")
+    files = (home / f"{case}.{how}" for how in (strategy, "alone"))
+    kept, without = (dict(map(json.loads, file.read_text().splitlines())) for file in files)  # by a row's length
+    assert kept.keys() == without.keys()
+    assert all(0 < kept[length] < without[length] / 2 for length in kept)
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_run_saved_by_one_process_resumes_on_two(strategy, home, two_nodes):
     assert_as_one_process(home, "full", f"resumed-{strategy}")
 
@@ -105,14 +123,14 @@ def test_a_run_saved_by_one_process_resumes_on_two(strategy, home, two_nodes):
 def test_killing_a_rank_ends_the_job_and_one_process_resumes_it(strategy, victim, home):
     out = f"killed-{strategy}"
     arguments = command(home, "lora", out, "--train.save_interval", 1, steps=12)
-    launch = [sys.executable, "-m", "litmodel", *arguments, "--devices", "2", "--strategy", strategy]
-    with subprocess.Popen(launch, env=environment()) as first:
-        while first.poll() is None and not (home / out / "step-000002").exists():
+    with forked.started([*arguments, "--devices", 2, "--strategy", strategy], env=environment()) as first:
+        while first.is_alive() and not (home / out / "step-000002").exists():
             time.sleep(0.005)
         ranks = [psutil.Process(first.pid), *psutil.Process(first.pid).children()]
         try:
             ranks[victim].kill()
-            assert first.wait(timeout=60) != 0
+            first.join(timeout=60)
+            assert first.exitcode not in (None, 0)
             deadline = time.monotonic() + 60
             with suppress(psutil.NoSuchProcess):
                 while ranks[1].status() != psutil.STATUS_ZOMBIE:

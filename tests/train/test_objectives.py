@@ -3,11 +3,10 @@
 import json
 import math
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import datasets
+import forked
 import numpy as np
 import pandas
 import peft
@@ -235,8 +234,7 @@ def command(base, folder, rows, *flags):
     (folder / "rewards.py").write_text(REWARD_FILE)
     flags += "--data", "rows.jsonl", "--out_dir", "cli", "--device", "cpu", "--val_fraction", 0, "--devices", 2
     flags += "--train.max_steps", 3, "--train.lr", 0.01, "--eval.max_new_tokens", 0
-    arguments = [sys.executable, "-m", "litmodel", "finetune_lora", *map(str, (base, *flags))]
-    return subprocess.run(arguments, cwd=folder, capture_output=True, text=True, timeout=200)
+    return forked.run("finetune_lora", base, *flags, cwd=folder)
 
 
 GRPO_FLAGS = "--objective", "grpo", "--num_samples", 4, "--max_new_tokens", 6
@@ -245,16 +243,16 @@ GRPO_FLAGS = "--objective", "grpo", "--num_samples", 4, "--max_new_tokens", 6
 @pytest.mark.parametrize("name", RUNS)
 def test_two_processes_equal_one(name, run, base, tmp_path):
     flags = (*GRPO_FLAGS, "--reward", "rewards.py:low_tokens", "--beta", 0.1, "--num_iterations", 2)
-    done = command(base, tmp_path, RUNS[name]["data"], *(flags if name == "grpo" else ("--objective", "dpo")))
-    assert done.returncode == 0, done.stderr
+    status, shown = command(base, tmp_path, RUNS[name]["data"], *(flags if name == "grpo" else ("--objective", "dpo")))
+    assert status == 0, shown
     expected = weights_of(run(**RUNS[name] | {"lora_dropout": 0.0}))
     torch.testing.assert_close(weights_of(tmp_path / "cli" / "final"), expected, atol=2e-4, rtol=0)
 
 
 def test_a_reward_that_raises_in_one_process_stops_all_by_name(base, tmp_path):
-    done = command(base, tmp_path, PROMPTS, *GRPO_FLAGS, "--reward", "rewards.py:fussy")
-    assert done.returncode == 1 and "Traceback" not in done.stderr
-    assert re.search(r"error: The reward fussy raised ZeroDivisionError.*rewards.py, line 6.*step-000001", done.stderr)
+    status, shown = command(base, tmp_path, PROMPTS, *GRPO_FLAGS, "--reward", "rewards.py:fussy")
+    assert status == 1 and "Traceback" not in shown
+    assert re.search(r"error: The reward fussy raised ZeroDivisionError.*rewards.py, line 6.*step-000001", shown)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,10 @@ from tiny import assert_same_logits, load, oracle
 import litmodel
 from litmodel import Config
 from litmodel.checkpoint.save import to_hf_config
+from litmodel.cli import COMMANDS
+from litmodel.cli.finetune import read_run
+from litmodel.cli.parser import Parser
+from litmodel.cli.pretrain import add_arguments
 from litmodel.train import pretrain
 
 HUB = Path(__file__).parents[2] / "config_hub"
@@ -131,10 +135,10 @@ def test_validation_is_bounded(cli, options, monkeypatch):
 
 
 @pytest.mark.parametrize("file", [*HUB.glob("pretrain/*.yaml"), *HUB.glob("shapes/*.yaml")], ids=lambda file: file.name)
-def test_recipes_and_shapes_parse(cli, monkeypatch, file):
-    asked = {}
-    monkeypatch.setattr(pretrain, "pretrain", lambda source, **options: asked.update(options) or Path())
-    succeed(cli, "pretrain", "--shape" if file.parent.name == "shapes" else "--config", file)
-    assert "n_layer" in asked["shape"]
-    assert to_hf_config(Config(**asked["shape"]))["model_type"] == ("qwen3" if "qwen3" in file.name else "llama")
-    assert asked["run"].train.weight_decay == 0.1
+def test_recipes_and_shapes_parse(file):
+    add_arguments(parser := Parser("pretrain", COMMANDS["pretrain"][1]))
+    args = parser.read(["--shape" if file.parent.name == "shapes" else "--config", str(file)])
+    shape = {name: value for name, value in args.shape.as_dict().items() if value is not None and name != "__path__"}
+    assert "n_layer" in shape
+    assert to_hf_config(Config(**shape))["model_type"] == ("qwen3" if "qwen3" in file.name else "llama")
+    assert read_run(args).train.weight_decay == 0.1

@@ -67,7 +67,7 @@ def test_our_losses_follow_pefts_for_20_steps(llama, tmp_path):
 
 @pytest.mark.parametrize("args", [{"micro_batch_size": 1}, {}, {"activation_checkpointing": True}])
 def test_rows_with_1_and_9_targets_give_the_gradient_of_one_big_batch(args, llama, monkeypatch):
-    monkeypatch.setattr("litmodel.logprobs._LOGITS_AT_ONCE", VOCAB // 4)
+    monkeypatch.setattr("litmodel.kernels.cross_entropy.LOGITS_AT_ONCE", VOCAB // 4)
     trainer, reference, rows = trainer_for(llama, "full", max_norm=1e9, **args), oracle(llama), [row(6, 1), row(14, 9)]
     monkeypatch.setattr(trainer.optimizer, "zero_grad", lambda: None)
     trainer.step(rows, 0.0)
@@ -77,7 +77,7 @@ def test_rows_with_1_and_9_targets_give_the_gradient_of_one_big_batch(args, llam
 
 
 def test_the_loss_keeps_one_chunk_of_logits_and_skips_masked_positions(llama, monkeypatch):
-    monkeypatch.setattr("litmodel.logprobs._LOGITS_AT_ONCE", 4 * VOCAB)
+    monkeypatch.setattr("litmodel.kernels.cross_entropy.LOGITS_AT_ONCE", 4 * VOCAB)
     model, rows, head_rows, kept = trainer_for(llama, "full").model.cpu(), [row(40, 11), row(30, 8)], [], []
     model.lm_head.register_forward_hook(lambda module, inputs, output: head_rows.append(len(output)))
     with torch.autograd.graph.saved_tensors_hooks(lambda t: (kept.append(t.shape), t)[1], lambda t: t):

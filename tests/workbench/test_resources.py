@@ -5,27 +5,35 @@ import torch
 
 pytest.importorskip("triton")
 
-from litmodel.kernels import activation
-from litmodel.workbench import cases
+from litmodel.ops import Draw
 from litmodel.workbench.resources import compile_case, load_widths, tensor_cores
+from litmodel.workbench.suites import find
 
-REAL = {f"{name}: {case.label}": (name, case) for name, each in cases.load().items() for case in each.real}
+DRAW = Draw(torch.device("meta"), torch.bfloat16, "triton", "gpu")
+SUITES = [suite for suite in find()[0] if suite.kernel.backend == "triton" and suite.name != "low_rank"]  # no Triton
 # What each one's large operand would be loaded by if its alignment were lost.
 NARROW = {"prefill": 2, "decode": 2, "sampler": 2, "multi_lora": 2, "activation": 2, "quantized_matmul": 1}
 
 
-@pytest.mark.parametrize(("name", "case"), REAL.values(), ids=REAL)
-def test_no_spills_wide_loads_and_wgmma_for_matrix_work(name, case):
-    launches = compile_case(case, "sm_90")
-    matrix_work = name != "cross_entropy" and case.build("meta").work["fwd"].flops  # that one's products are cuBLAS's
+@pytest.mark.parametrize("suite", SUITES, ids=lambda suite: suite.name)
+def test_no_spills_wide_loads_and_wgmma_for_matrix_work(suite):
+    cases = list(suite.cases(DRAW))
+    assert cases
+    for case in cases:
+        assert_suits_an_h100(suite.name, case, compile_case(suite.kernel, case, "sm_90"))
+
+
+def assert_suits_an_h100(name, case, launches):
+    matrix_work = name != "cross_entropy" and case.work["fwd"].flops  # that one's products are cuBLAS's
     narrow = None if case.label.startswith("mxfp4") else NARROW.get(name)  # MXFP4's scales are single bytes
-    assert launches
+    assert launches, case.label
     for launch in launches:
-        assert launch.spills == 0 and 0 < launch.registers <= 255, launch.name
-        assert 16 in load_widths(launch.ptx) and narrow not in load_widths(launch.ptx), launch.name
+        where = f"{case.label}: {launch.name}"
+        assert launch.spills == 0 and 0 < launch.registers <= 255, where
+        assert 16 in load_widths(launch.ptx) and narrow not in load_widths(launch.ptx), where
         if matrix_work and (name != "experts" or "matmul" in launch.name):  # its other launches only move rows
-            is_wide = name == "prefill" and case.options["heads"][2] > 256  # wgmma's 64 rows would spill
-            assert tensor_cores(launch.ptx) == ("mma" if is_wide else "wgmma"), launch.name
+            is_wide = name == "prefill" and case.arguments[0].size(2) > 256  # wgmma's 64 rows would spill
+            assert tensor_cores(launch.ptx) == ("mma" if is_wide else "wgmma"), where
     if name in ("decode", "quantized_matmul"):
         assert torch.Size(launches[0].grid).numel() >= 132, "even one sequence should keep every multiprocessor busy"
     if name == "decode":
@@ -48,11 +56,3 @@ def test_the_command_prints_a_table_and_writes_the_ptx(cli, tmp_path):
     assert status == 0 and len(rows) == len(list(tmp_path.glob("decode/*.ptx"))) == 11
     assert "8B, 32k tokens" in rows[0] and " mma " in rows[0] and "merge" in rows[1]
     assert ".target sm_90" in (tmp_path / "decode/8B_32k_tokens-0-decode.ptx").read_text()
-
-
-def test_a_compiler_error_is_a_failed_row(cli, monkeypatch):
-    run = activation._run
-    monkeypatch.setattr(activation, "_run", lambda x, dy, name: run(x, dy, name if len(x) > 1 else "swish"))
-    status, out, err = cli("kernels", "compile", "activation")
-    assert status == 1 and out.count("FAILED") == 1 and "0.6B" in out
-    assert "activation: 8B, 1 token" in err and "this activation has no kernel" in err

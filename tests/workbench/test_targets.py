@@ -6,12 +6,22 @@ import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
-from litmodel.kernels import compile_only, decode_attention, flash, prefill_attention
-from litmodel.kernels.compile_only import TARGETS, compile_for
-from litmodel.workbench import cases
-from litmodel.workbench.resources import compile_case, load_widths, tensor_cores
+from litmodel.kernels.attention import flash
+from litmodel.kernels.attention.decode import decode_attention
+from litmodel.kernels.attention.prefill import prefill_attention
+from litmodel.ops import Draw
+from litmodel.workbench import compile_only
+from litmodel.workbench.check import DTYPES
+from litmodel.workbench.compile_only import TARGETS, compile_for
+from litmodel.workbench.resources import compile_case, load_widths, precision_of, tensor_cores
+from litmodel.workbench.suites import find
 
-REAL = {f"{name}: {case.label}": case for name, each in cases.load().items() for case in each.real}
+
+def compile_real(name_and_label, target):
+    name, label = name_and_label.split(": ")
+    [suite] = [suite for suite in find(name)[0] if suite.kernel.backend == "triton"]
+    cases = suite.cases(Draw(torch.device("meta"), DTYPES[precision_of(target)], "triton", "gpu"))
+    return compile_case(suite.kernel, next(case for case in cases if case.label == label), target)
 
 
 def empty(*shape, dtype=torch.float16):
@@ -56,7 +66,7 @@ def test_small_tiles_give_the_same_attention(monkeypatch, head_size):
     ],
 )
 def test_a_real_case_fits_and_its_matrix_instruction_is_named(target, label, instruction):
-    launches = compile_case(REAL[label], target)
+    launches = compile_real(label, target)
     assert launches
     for launch in launches:
         assert launch.spills == 0 and launch.registers > 0, launch.name
@@ -66,7 +76,7 @@ def test_a_real_case_fits_and_its_matrix_instruction_is_named(target, label, ins
 def test_too_much_tensor_memory_raises(monkeypatch):
     monkeypatch.setattr(compile_only, "_TENSOR_MEMORY", 32)
     with pytest.raises(compile_only.OutOfResources, match="tensor memory"):
-        compile_case(REAL["quantized_matmul: int8 8B down, 2k rows"], "sm_100")
+        compile_real("quantized_matmul: int8 8B down, 2k rows", "sm_100")
 
 
 def test_amd_load_widths():

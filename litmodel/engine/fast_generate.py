@@ -1,0 +1,103 @@
+"""What `LLM.generate` puts around the plain loop of generate.py: replay, logits processors, drafts and LongRoPE."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+
+from torch import Tensor
+
+from litmodel import generate as plain
+from litmodel.engine.fast_decode import FastDecode, make_cache
+from litmodel.engine.logits_processors import LogitsProcessors
+from litmodel.engine.speculation import Draft
+from litmodel.model import GPT, KVCache
+from litmodel.sampling import SamplingParams, with_seed
+
+
+def fast_generate(
+    model: GPT,
+    prompt: list[int],
+    params: SamplingParams,
+    *,
+    eos_ids: Collection[int] = (),
+    cache: KVCache | None = None,
+    n_cached: int = 0,
+    processors: LogitsProcessors | None = None,
+    draft: Draft | None = None,
+) -> Iterator[tuple[int, float]]:
+    """Run the plain loop with a `FastDecoder`, in the memory of an earlier call's cache where it can.
+
+    Args:
+        cache: One from an earlier call, such as the last turn of a chat.
+        n_cached: How many of the prompt's first tokens `cache` holds; the last is always run. A recurrent state cannot
+            be rewound, so with one this is either 0 or all that the cache has seen.
+        processors: By default, those that `params` asks for. Only a grammar has to be given.
+        draft: For speculative decoding. It changes the speed, and never the tokens.
+    """
+    params = with_seed(params)  # A draft model must draw with the same seed.
+    max_length = len(prompt) + params.max_new_tokens
+    processors = processors or LogitsProcessors.of(params, len(prompt))
+    make_decoder = partial(FastDecoder, max_length=max_length, processors=processors, draft=draft)
+    loop = partial(
+        plain.generate, model, eos_ids=eos_ids, cache=cache, make_cache=make_cache, make_decoder=make_decoder
+    )
+
+    config = model.config
+    if config.rotates_as_long(len(prompt)) == config.rotates_as_long(max_length - 1):
+        yield from loop(prompt, params, n_cached=n_cached)
+        return
+
+    # LongRoPE changes its angles once the text outgrows the original context, and every key in the cache is then
+    # stale. So the loop runs up to there, and starts again with all the text so far as its prompt.
+    tokens = list(prompt)
+    n_short = config.rope_original_block_size + 1 - len(prompt)
+    for token, logprob in islice(loop(prompt, params, n_cached=n_cached), n_short):
+        yield token, logprob
+        tokens.append(token)
+    if len(tokens) == len(prompt) + n_short and tokens[-1] not in eos_ids:
+        yield from loop(tokens, replace(params, max_new_tokens=max_length - len(tokens)))
+
+
+class FastDecoder(plain.Decoder):
+    """Replays the plain loop's `decode`, and applies a request's logits processors and its draft."""
+
+    def __init__(
+        self,
+        model: GPT,
+        cache: KVCache,
+        params: SamplingParams,
+        *,
+        max_length: int,
+        processors: LogitsProcessors | None,
+        draft: Draft | None,
+    ) -> None:
+        super().__init__(model, cache, params)
+        self._params, self._processors, self._draft = params, processors, draft
+        self._end = max_length - 1  # The last token is chosen, but never run.
+        self._decode = FastDecode(plain.decode, model, cache, self.settings, self.seen, self._end)
+
+    def choose(self, tokens: list[int], logits: Tensor, processed: Tensor | None = None) -> tuple[int, float]:
+        if self._processors:
+            processed = self._processors(tokens, logits[0])[None]
+        return super().choose(tokens, logits, processed)
+
+    def step(self, tokens: list[int]) -> tuple[int, float]:
+        token, position = tokens[-1], len(tokens) - 1
+        if self._draft and (logits := self._speculate(self._draft, tokens)) is not None:
+            return self.choose(tokens, logits[None])
+        if self._processors:
+            return self.choose(tokens, self._decode.logits(token, position))
+        return self._decode(token, position)
+
+    def _speculate(self, draft: Draft, tokens: list[int]) -> Tensor | None:
+        """The (vocab_size,) logits after `tokens`, or None if the draft has no guess and a usual step should run."""
+        if (logits := draft.verify(tokens[-1])) is not None:
+            return logits
+        # A cache that evicts could not take a wrong guess back, so guesses go only into slots that are still free.
+        n_free = min(self._end, self.cache.row_length) - len(tokens)
+        if not (guesses := draft.guess(self.model, tokens, n_free, self._params)):
+            return None
+        rows = self._decode.logits_after_each([tokens[-1], *guesses], len(tokens) - 1)
+        draft.start_verifying(guesses, rows[1:])
+        return rows[0]

@@ -1,0 +1,447 @@
+"""What the attention kernels share: the online softmax, where keys and values live, and the tile sizes.
+
+softmax(s) v needs no row of scores s in memory. Walk the keys a tile at a time, and keep three things a query:
+
+    running_max = max_j s_j        running_sum = Σ_j 2^(s_j - running_max)        acc = Σ_j 2^(s_j - running_max) v_j
+
+When a tile raises the max, the sum and acc are rescaled by 2^(old max - new max). At the end the output is
+acc / running_sum, and lse = running_max + log2(running_sum) is the log of the softmax's denominator.
+Scores are in base 2, as exp2 is one instruction.
+
+An attention sink is one more key, with a learned score and a value of zero. The state starts from having seen it.
+
+A Triton block's sides are powers of two. So a tile of heads is a tuple of blocks, side by side: one for most head
+sizes, and two where that saves padding, as for 192 = 128 + 64 channels, or 576 = 512 + 64.
+"""
+
+import math
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from litmodel.errors import LitModelError
+from litmodel.ops.launch import Hardware, hardware, next_power_of_2
+
+# The running max before any key. With -inf, a tile in which a query sees nothing would give 2^(-inf + inf) = NaN.
+LOWEST = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+class Tiles(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int  # how many tiles are on their way from memory at once
+
+
+# By kernel, then by the largest head size that they serve, for fp16 and bf16. Wide heads take small tiles, or their
+# accumulators would spill from registers and their tiles overflow shared memory. These fit a consumer card's 99 KB,
+# and an MI300X's 64 KB too, since Triton keeps fewer tiles in shared memory there.
+# 576 is latent attention on a cache. Its keys are its values, and it needs no backward pass.
+TILES = {
+    "prefill": {
+        64: Tiles(128, 64, 8, 3),
+        128: Tiles(128, 32, 8, 3),
+        256: Tiles(64, 16, 8, 3),
+        576: Tiles(32, 16, 8, 2),
+    },
+    "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 32, 4, 3), 256: Tiles(32, 16, 8, 2), 512: Tiles(16, 16, 8, 1)},
+    "dkdv": {64: Tiles(32, 64, 4, 3), 128: Tiles(32, 64, 8, 2), 256: Tiles(16, 32, 8, 2), 512: Tiles(16, 16, 8, 1)},
+    "decode": {
+        64: Tiles(64, 64, 4, 3),
+        128: Tiles(32, 64, 4, 3),
+        256: Tiles(32, 32, 4, 3),
+        512: Tiles(16, 16, 8, 3),
+        576: Tiles(32, 16, 8, 3),
+    },
+}
+# An H100 has 227 KB, and its fastest instruction takes 64 rows for each 4 warps. For the widest heads, so many rows of
+# accumulators would spill.
+LARGE_TILES = {
+    "prefill": {
+        64: Tiles(128, 64, 8, 3),
+        128: Tiles(128, 64, 8, 3),
+        256: Tiles(128, 32, 8, 3),
+        576: Tiles(32, 32, 8, 3),
+    },
+    "dq": {64: Tiles(64, 64, 4, 3), 128: Tiles(128, 64, 8, 3), 256: Tiles(64, 16, 4, 3), 512: Tiles(32, 16, 8, 3)},
+    "dkdv": {
+        64: Tiles(32, 64, 4, 3),
+        128: Tiles(32, 128, 8, 3),
+        192: Tiles(16, 64, 8, 3),
+        256: Tiles(16, 32, 8, 2),
+        512: Tiles(16, 16, 8, 3),
+    },
+    "decode": {64: Tiles(64, 64, 4, 3), 128: Tiles(64, 64, 4, 3), 256: Tiles(32, 32, 4, 3), 576: Tiles(32, 32, 8, 3)},
+}
+# Exact fp32 matmuls do not run on tensor cores, and hold their operands in registers.
+_FP32_NARROW = {64: Tiles(32, 32, 4, 2), 128: Tiles(32, 16, 4, 2), 256: Tiles(16, 16, 4, 1)}
+FP32_TILES = {
+    "prefill": _FP32_NARROW | {576: Tiles(8, 16, 8, 1)},
+    "dq": _FP32_NARROW | {512: Tiles(8, 16, 8, 1)},
+    "dkdv": _FP32_NARROW | {512: Tiles(16, 8, 8, 1)},
+    "decode": _FP32_NARROW | {576: Tiles(8, 16, 8, 1)},
+}
+# For a T4 or one of AMD's consumer cards, in any dtype: both have 64 KB, and hold a matmul's operands in registers.
+SMALL_TILES = {
+    "prefill": {64: Tiles(32, 32, 4, 1), 128: Tiles(32, 16, 8, 1), 256: Tiles(16, 16, 8, 1)},
+    "dq": {64: Tiles(32, 32, 8, 1), 128: Tiles(16, 16, 8, 1), 256: Tiles(8, 16, 8, 1)},
+    "dkdv": {64: Tiles(16, 16, 4, 1), 128: Tiles(16, 16, 8, 1), 256: Tiles(16, 8, 8, 1)},
+    "decode": {64: Tiles(16, 32, 4, 1), 128: Tiles(16, 16, 4, 1), 256: Tiles(16, 16, 8, 1)},
+}
+
+
+def choose_tiles(kernel: str, q: Tensor, paged: bool = False) -> Tiles:
+    """Look the tiles up. A table, unlike autotuning, costs nothing at start-up and gives the same bits every run."""
+    return _choose_tiles(kernel, hardware(q.device), q.size(-1), q.element_size(), paged)
+
+
+@cache
+def _choose_tiles(kernel: str, gpu: Hardware, head_size: int, element_size: int, paged: bool) -> Tiles:
+    if gpu.small_tiles:
+        by_width = SMALL_TILES[kernel]
+    elif element_size == 4:
+        by_width = FP32_TILES[kernel]
+    else:
+        by_width = (LARGE_TILES if gpu.shared_memory >= 227 * 1024 else TILES)[kernel]
+    if head_size > max(by_width):
+        limit = f"takes head sizes up to {max(by_width)}, not {head_size}"
+        raise LitModelError(f"On this device, attention's {kernel} kernel {limit}.")
+    tiles = by_width[min(width for width in by_width if width >= head_size)]
+
+    if gpu.shared_memory <= 64 * 1024 and not gpu.small_tiles:  # an MI300X
+        if kernel == "decode":  # it has no room for a second tile of the cache
+            return tiles._replace(stages=min(tiles.stages, 2))
+        if kernel == "dkdv" and head_size > 128:  # with half the warps, a thread may have twice the registers
+            return tiles._replace(warps=4)
+        return tiles
+    # A page's number must arrive before its keys can be asked for, and Triton shares the stages between the two loads.
+    # Twice as many keep the keys double-buffered: one tile is on its way while another is in use.
+    return tiles._replace(stages=2 * tiles.stages - 1) if paged else tiles
+
+
+class Rule(NamedTuple):
+    """How queries weigh keys."""
+
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+class Where(NamedTuple):
+    """Where a batch's queries and keys are. `prefill_attention` explains each field."""
+
+    cu_seqlens: Tensor | None
+    input_pos: Tensor | None = None
+    input_pos_maxp1: Tensor | None = None
+    page_table: Tensor | None = None
+
+    def arguments(self) -> tuple[Tensor | int | None, ...]:
+        """As the kernels take them, with the step from one sequence's entry to the next after each of the last two."""
+        maxp1_stride = 0 if self.input_pos_maxp1 is None else self.input_pos_maxp1.stride(0)
+        table_stride = 0 if self.page_table is None else self.page_table.stride(0)
+        return self.cu_seqlens, self.input_pos, self.input_pos_maxp1, maxp1_stride, self.page_table, table_stride
+
+
+class Spec(NamedTuple):
+    """All that is fixed when a kernel compiles. No length is among them, so one compilation serves them all."""
+
+    n_head: int
+    group: int  # query heads to a key/value head
+    head_size: int
+    block_d: int  # the channels in a head's first block
+    block_rest: int  # and in its second, or 0
+    block_q: int
+    block_k: int
+    page_size: int | None
+    k_is_v: bool  # one cache is both, as in latent attention
+    scale: float
+    window: int | None
+    softcap: float | None
+    to_base_2: float  # turns what `raw_scores` returns into scores in base 2
+
+
+def constants(q: Tensor, k: Tensor, v: Tensor, rule: Rule, tiles: Tiles, paged: bool = False) -> dict[str, Any]:
+    """The keyword arguments of an attention kernel's launch."""
+    (_, n_head, head_size), k_shape = q.shape, k.shape
+    page_size, k_is_v = k_shape[2] if paged else None, k is v and len(k_shape) == 4
+    return dict(_constants(n_head, k_shape[1], head_size, page_size, k_is_v, rule, tiles))
+
+
+@lru_cache(256)
+def _constants(
+    n_head: int, n_groups: int, head_size: int, page_size: int | None, k_is_v: bool, rule: Rule, tiles: Tiles
+) -> dict[str, Any]:
+    """Every layer asks for the same, so the host works them out once."""
+    block_d, block_rest = _channel_blocks(head_size)
+    spec = Spec(
+        n_head=n_head,
+        group=n_head // n_groups,
+        head_size=head_size,
+        block_d=block_d,
+        block_rest=block_rest,
+        block_q=tiles.queries,
+        block_k=tiles.keys,
+        page_size=page_size,
+        k_is_v=k_is_v,
+        to_base_2=(rule.softcap or rule.scale) * math.log2(math.e),
+        **rule._asdict(),
+    )
+    return {"spec": spec, "num_warps": tiles.warps, "num_stages": tiles.stages}
+
+
+def _channel_blocks(head_size: int) -> tuple[int, int]:
+    """The widths of the two blocks that hold a head. A dot needs at least 16 channels."""
+    whole = max(16, next_power_of_2(head_size))
+    half = whole // 2
+    rest = max(16, next_power_of_2(max(1, head_size - half)))
+    return (half, rest) if rest < half else (whole, 0)
+
+
+class Strided(NamedTuple):
+    """A tensor of heads, as the kernels take it. A head's channels lie side by side."""
+
+    pointer: Any
+    row_stride: Any
+    head_stride: Any
+    slot_stride: Any
+
+
+class SequenceKV(NamedTuple):
+    """Where one sequence's keys and values are, for one key/value head."""
+
+    k: Strided
+    v: Strided
+    pages: Any  # points at the sequence's row of the page table, if there is one
+
+
+def strided(x: Tensor) -> Strided:
+    """Flat (N, heads, head_size) tokens read like a cache too: a sequence's "row" is its first token."""
+    strides = x.stride()
+    if strides[-1] != 1:
+        strides = (x := x.contiguous()).stride()
+    return Strided(x, strides[0], strides[1], strides[2 if len(strides) == 4 else 0])
+
+
+def checked_sinks(sinks: Tensor | None, q: Tensor) -> Tensor | None:
+    """The kernels read one sink for each head, side by side."""
+    if sinks is not None and sinks.numel() != q.size(1):
+        raise LitModelError(f"There must be one sink for each of the {q.size(1)} heads, not {sinks.numel()}.")
+    return None if sinks is None else sinks.flatten().contiguous()
+
+
+class NoGradient(torch.autograd.Function):
+    """Passes y on, and raises in a backward pass that would otherwise leave attention's inputs out in silence."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, *inputs: Tensor | None) -> Tensor:
+        return y.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise LitModelError("The Triton kernels have no gradient through a KV cache. Drop it, or use kernels=torch.")
+
+
+@triton.jit
+def select(x: tl.tuple, row: tl.tensor, head: tl.tensor) -> tl.tuple:
+    """Move a `Strided` tensor's pointer to one row and head. Offsets are 64-bit: a cache can pass 2³¹ elements."""
+    pointer = x.pointer + tl.cast(row, tl.int64) * x.row_stride + tl.cast(head, tl.int64) * x.head_stride
+    return Strided(pointer, x.row_stride, x.head_stride, x.slot_stride)
+
+
+@triton.jit
+def select_kv(
+    k: tl.tuple, v: tl.tuple, row: tl.tensor, head: tl.tensor, page_table: tl.tensor, table_stride: tl.tensor
+) -> tl.tuple:
+    """One sequence's keys and values, for `load_kv`. With pages, `row` is a row of the table, not of the cache."""
+    if page_table is None:
+        kv = SequenceKV(select(k, row, head), select(v, row, head), 0)
+    else:
+        kv = SequenceKV(select(k, 0, head), select(v, 0, head), page_table + tl.cast(row, tl.int64) * table_stride)
+    return kv
+
+
+@triton.jit
+def channels(spec: tl.constexpr) -> tl.tuple:
+    """The channels of each block of a head, as a row."""
+    blocks: tl.tuple = (tl.arange(0, spec.block_d)[None, :],)
+    if spec.block_rest > 0:
+        blocks += (spec.block_d + tl.arange(0, spec.block_rest)[None, :],)
+    return blocks
+
+
+@triton.jit
+def load_heads(pointers: tl.tensor, mask: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """The head at each pointer, as the rows of a tile. Padding, and rows outside `mask` if any, read as 0."""
+    rows = True if mask is None else mask[:, None]
+    return [tl.load(pointers[:, None] + c, mask=(c < spec.head_size) & rows, other=0.0) for c in channels(spec)]
+
+
+@triton.jit
+def store_heads(pointers: tl.tensor, tile: tl.tuple, mask: tl.tensor, spec: tl.constexpr) -> None:
+    for i in tl.static_range(len(tile)):
+        c = channels(spec)[i]
+        tl.store(pointers[:, None] + c, tile[i], mask=mask[:, None] & (c < spec.head_size))
+
+
+@triton.jit
+def zero_heads(SIZE: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
+    return [tl.full((SIZE, c.shape[1]), 0, tl.float32) for c in channels(spec)]
+
+
+@triton.jit
+def times(tile: tl.tuple, factor: tl.tensor) -> tl.tuple:
+    """tile * factor."""
+    return [block * factor for block in tile]
+
+
+@triton.jit
+def dot_heads(a: tl.tuple, b: tl.tuple) -> tl.tensor:
+    """a bᵀ: the dot product of each head in a with each in b."""
+    products = tl.dot(a[0], tl.trans(b[0]), input_precision="ieee")  # or fp32 would be rounded to TF32
+    if len(a) > 1:
+        products = tl.dot(a[1], tl.trans(b[1]), products, input_precision="ieee")
+    return products
+
+
+@triton.jit
+def add_weighted(acc: tl.tuple, weights: tl.tensor, heads: tl.tuple) -> tl.tuple:
+    """acc + weights @ heads."""
+    weights = weights.to(heads[0].dtype)
+    total: tl.tuple = (tl.dot(weights, heads[0], acc[0], input_precision="ieee"),)
+    if len(heads) > 1:
+        total += (tl.dot(weights, heads[1], acc[1], input_precision="ieee"),)
+    return total
+
+
+@triton.jit
+def locate(x: tl.tuple, start: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Pointers to SIZE slots of a selected row. Written as two terms, so that the second is hoisted out of loops."""
+    return x.pointer + tl.cast(start, tl.int64) * x.slot_stride + tl.arange(0, SIZE).to(tl.int64) * x.slot_stride
+
+
+@triton.jit
+def head_tile(x: tl.tuple, first: tl.tensor, head: tl.tensor, start: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Pointers to one head of SIZE tokens, from token `start` on, of the sequence that begins at token `first`."""
+    return locate(select(x, first, head), start, SIZE)
+
+
+@triton.jit
+def load_kv(kv: tl.tuple, start: tl.tensor, end: tl.tensor, spec: tl.constexpr, EDGE: tl.constexpr) -> tl.tuple:
+    """The tile of keys and values from slot `start` on. Slots from `end` on may hold NaN, so they are never read."""
+    slot = start + tl.arange(0, spec.block_k)
+    mask = slot < end if EDGE else None
+    if spec.page_size is None:
+        keys, values = locate(kv.k, start, spec.block_k), locate(kv.v, start, spec.block_k)
+    else:
+        page = tl.load(kv.pages + slot // spec.page_size, mask=slot < end, other=0).to(tl.int64)
+        offset = (slot % spec.page_size).to(tl.int64)
+        keys = kv.k.pointer + page * kv.k.row_stride + offset * kv.k.slot_stride
+        values = kv.v.pointer + page * kv.v.row_stride + offset * kv.v.slot_stride
+    k = load_heads(keys, mask, spec)
+    return k, k if spec.k_is_v else load_heads(values, mask, spec)
+
+
+@triton.jit
+def raw_scores(a: tl.tuple, b: tl.tuple, spec: tl.constexpr) -> tl.tensor:
+    """a bᵀ, or tanh(a bᵀ * scale / softcap). The last factor, `to_base_2`, is left to fuse with a subtraction."""
+    scores = dot_heads(a, b)
+    if spec.softcap is not None:
+        scores = 2 * tl.sigmoid(scores * (2 * spec.scale / spec.softcap)) - 1
+    return scores
+
+
+@triton.jit
+def sees(position: tl.tensor, slot: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """The mask: position - window < slot <= position."""
+    visible = slot <= position
+    if spec.window is not None:
+        visible = visible & (slot > position - spec.window)
+    return visible
+
+
+@triton.jit
+def window_start(position: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """The first slot that a query sees."""
+    return tl.zeros_like(position) if spec.window is None else tl.maximum(position - spec.window + 1, 0)
+
+
+@triton.jit
+def key_parts(lowest: tl.tensor, highest: tl.tensor, end: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """Four bounds that cut the keys of the queries at positions `lowest` to `highest` in three.
+
+    First comes the window's edge, then the whole tiles that every query sees and that need no mask, then the diagonal.
+    """
+    start = window_start(lowest, spec)
+    inner_start = tl.minimum(start + tl.cdiv(window_start(highest, spec) - start, spec.block_k) * spec.block_k, end)
+    inner_tiles = tl.maximum(tl.minimum(lowest + 1, end) - inner_start, 0) // spec.block_k
+    return start, inner_start, inner_start + inner_tiles * spec.block_k, end
+
+
+@triton.jit
+def find_tile(cu_seqlens: tl.tensor, n_sequences: tl.tensor, tile: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
+    """Which sequence a tile is in, that sequence's first token and length, and where in it the tile starts.
+
+    Sequence s owns the tiles from cu_seqlens[s] // TILE + s on. That is enough for any lengths, so the host need not
+    know them, and wastes at most one tile a sequence: one that starts at or past its length.
+    """
+    low, high = 0, n_sequences
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(cu_seqlens + middle).to(tl.int32) // TILE + middle <= tile
+        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
+    first = tl.load(cu_seqlens + low).to(tl.int32)
+    length = tl.load(cu_seqlens + low + 1).to(tl.int32) - first
+    return low, first, length, (tile - first // TILE - low) * TILE
+
+
+@triton.jit
+def start_softmax(sinks: tl.tensor, head: tl.tensor, is_first: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """(running_max, running_sum, acc) before any key. Of the programs that share a query, the first counts its sink."""
+    running_max = tl.full((spec.block_q,), LOWEST, tl.float32)
+    running_sum = tl.zeros_like(running_max)
+    if sinks is not None:
+        sink = tl.where(is_first, tl.load(sinks + head).to(tl.float32) * LOG2_E, float("-inf"))
+        running_max = tl.maximum(running_max, sink)
+        running_sum = tl.exp2(sink - running_max)
+    return running_max, running_sum, zero_heads(spec.block_q, spec)
+
+
+@triton.jit
+def attend(
+    state: tl.tuple,
+    q: tl.tuple,
+    position: tl.tensor,
+    kv: tl.tuple,
+    start: tl.tensor,
+    end: tl.tensor,
+    spec: tl.constexpr,
+    EDGE: tl.constexpr,
+) -> tl.tuple:
+    """Fold slots start:end into the state. Unless this is an EDGE, they are whole tiles that every query sees."""
+    running_max, running_sum, acc = state
+    for tile_start in range(start, end, spec.block_k):
+        k, v = load_kv(kv, tile_start, end, spec, EDGE)
+        scores = raw_scores(q, k, spec)  # (block_q, block_k)
+        if EDGE:
+            slot = tile_start + tl.arange(0, spec.block_k)[None, :]
+            scores = tl.where(sees(position[:, None], slot, spec) & (slot < end), scores, float("-inf"))
+        new_max = tl.maximum(running_max, tl.max(scores, 1) * spec.to_base_2)
+        weights = tl.exp2(scores * spec.to_base_2 - new_max[:, None])
+        rescale = tl.exp2(running_max - new_max)
+        running_sum = running_sum * rescale + tl.sum(weights, 1)
+        acc = add_weighted(times(acc, rescale[:, None]), weights, v)
+        running_max = new_max
+    return running_max, running_sum, acc
+
+
+@triton.jit
+def finish_softmax(state: tl.tuple) -> tl.tuple:
+    """The output and its lse. A query that saw no key gets zeros, and an lse of LOWEST."""
+    running_max, running_sum, acc = state
+    running_sum = tl.where(running_sum == 0, 1.0, running_sum)
+    return times(acc, 1 / running_sum[:, None]), running_max + tl.log2(running_sum)

@@ -1,0 +1,134 @@
+"""Compile the C for this processor on first use, keep it in a cache, and call it.
+
+C trusts its pointers, so a launcher checks every dtype, shape and stride. It returns None for tensors that its
+kernel does not take. PyTorch then does the work, or says what is wrong with them.
+
+CC names the compiler. LITMODEL_CFLAGS takes the place of the flag that tunes for this processor.
+"""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from litmodel.ops.compiling import compiling
+
+SOURCES = Path(__file__).parent
+FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in matmul.h
+
+
+class BuildError(RuntimeError):
+    """The kernels cannot be had on this machine. The message says why."""
+
+
+def call(name: str, *arguments: Tensor | float | None) -> None:
+    """Run a C function on torch's threads. A tensor becomes a pointer, an int an int64_t and a float a double."""
+    function = getattr(library(), name)
+    values = [x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in (*arguments, torch.get_num_threads())]
+    if function.argtypes is None:
+        function.argtypes = [ctypes.c_double if isinstance(x, float) else ctypes.c_int64 for x in (*arguments, 0)]
+        function.restype = None
+    if has_torch_function_unary(arguments[0]):  # a step is being recorded: see ops/replay.py
+        handle_torch_function(function, arguments[:1], *values)
+    else:
+        function(*values)
+
+
+def are_fp32(*tensors: Tensor) -> bool:
+    return all(x.dtype == torch.float32 for x in tensors)
+
+
+def is_cache(k: Tensor, v: Tensor, head_size: int) -> bool:
+    right_shape = k.shape == v.shape and k.shape[3:] == (head_size,) and k.numel() > 0
+    return right_shape and are_fp32(k, v) and k.is_contiguous() and v.is_contiguous()
+
+
+def fp32(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float32 and x.is_contiguous() else x.float().contiguous()
+
+
+def int64(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.int64 and x.is_contiguous() else x.long().contiguous()
+
+
+def by_token(x: Tensor) -> tuple[Tensor, int]:
+    """(N, heads, head_size) with each token's heads side by side, as in a slice of the fused qkv; and their stride."""
+    x = x if x.stride()[1:] == (x.size(2), 1) else x.contiguous()
+    return x, x.stride(0)
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """The compiled kernels."""
+    command = _compiler_command()
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "litmodel", "kernels").expanduser()
+    file = folder / f"{_cache_key(command)}.so"
+    if _is_whole(file):
+        return _load(file)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        scratch = TemporaryDirectory(dir=folder)
+    except OSError as error:
+        raise BuildError(f"cannot write to {folder}: {error.strerror}. Set XDG_CACHE_HOME") from error
+    with scratch, compiling("the CPU kernels"):
+        built = Path(scratch.name, file.name)
+        _run([*command, "-shared", *map(str, sorted(SOURCES.rglob("*.c"))), "-o", str(built), "-lm"])
+        with built.open("ab") as end:  # a loader ignores what follows the library
+            end.write(hashlib.sha256(built.read_bytes()).digest())
+        built.replace(file)  # in one step, so that another process sees a whole file or none
+    return _load(file)
+
+
+def _compiler_command() -> list[str]:
+    compiler = os.environ.get("CC") or next(filter(shutil.which, ("gcc", "cc", "clang")), None)
+    if compiler is None:
+        raise BuildError("there is no C compiler. Install gcc or clang")
+    native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
+    # OpenMP's calls go to the runtime that torch has loaded, so there is one pool of threads, not two that compete.
+    openmp = "-Xpreprocessor -fopenmp -undefined dynamic_lookup" if sys.platform == "darwin" else "-fopenmp"
+    return shlex.split(f"{compiler} -O3 -fPIC -ffp-contract=fast {openmp} {os.environ.get('LITMODEL_CFLAGS', native)}")
+
+
+def _cache_key(command: list[str]) -> str:
+    """The compiler's macros name its version and every instruction set in use, so unlike processors share no file."""
+    macros = _run([*command, "-dM", "-E", "-x", "c", "-"])
+    sources = [file.read_bytes() for file in sorted(SOURCES.rglob("*.[ch]"))]
+    return hashlib.sha256(repr((command, sorted(macros.splitlines()), sources)).encode()).hexdigest()[:24]
+
+
+def _is_whole(file: Path) -> bool:
+    """Loading a library that a full disk or a power cut has damaged would crash the process."""
+    with suppress(OSError):
+        content = file.read_bytes()
+        return hashlib.sha256(content[:-32]).digest() == content[-32:]
+    return False
+
+
+def _load(file: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(file))
+    except OSError as error:
+        raise BuildError(str(error)) from error
+
+
+def _run(command: list[str]) -> str:
+    try:
+        done = subprocess.run(command, input="", capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise BuildError(f"cannot run the C compiler {command[0]}: {error.strerror}") from error
+    if done.returncode:
+        errors = [line for line in done.stderr.splitlines() if "error" in line] or [done.stderr.strip()]
+        raise BuildError(f"{command[0]} failed: {errors[0]}")
+    return done.stdout

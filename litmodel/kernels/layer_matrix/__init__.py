@@ -1,0 +1,1 @@
+"""A linear layer's matrix, for latent attention."""

@@ -1,0 +1,68 @@
+"""RoPE, with its backward pass or with the write to the cache."""
+
+from collections.abc import Iterator
+
+import torch
+
+from litmodel.kernels.attention.cases import Heads, draw_cache, fused_qkv
+from litmodel.kernels.models import LLAMA_1B, LLAMA_8B, QWEN_06B, SMOL_17B, heads
+from litmodel.kernels.ragged import batch_of
+from litmodel.model import KVCache, rotate_and_cache
+from litmodel.ops import Case, Draw, Work
+from litmodel.ops.cases import Pass
+
+
+def _rope(
+    draw: Draw,
+    label: str,
+    n: int,
+    heads: Heads,
+    pairs: int | None = None,
+    interleaved: bool = False,
+    cached: bool = False,
+) -> Case:
+    _, n_groups, head_size = heads
+    pairs = head_size // 2 if pairs is None else pairs
+    q, k, v = fused_qkv(draw, n, heads)
+    rope = (draw.normal(n, 1, pairs), draw.normal(n, 1, pairs)) if pairs else None
+    slot = torch.randperm(16 * (n + 1))[:n]
+    slots = (draw.ints(slot // 16), draw.ints(slot % 16)) if cached else ()
+    # Slots that should be left alone hold NaN, and must still do so after.
+    buffers = [draw_cache(draw, n + 1, n_groups, 16, head_size).fill_(torch.nan) for _ in range(2 * cached)]
+    layer = n % 2  # in some cases, an empty layer comes first
+    cache = KVCache(*([x[:0]] * layer + [x] for x in buffers)) if cached else None
+    batch = batch_of(draw.device, [n], kv_cache=cache, cache_slots=slots)
+    moved = Work(bytes=2 * (q.nbytes + k.nbytes + cached * v.nbytes + n * pairs * q.element_size()))
+    work: dict[Pass, Work] = {"fwd": moved} if cached else {"fwd": moved, "bwd": moved}
+    return Case(label, (q, k, v, rope, interleaved, layer, batch), work, frozen=rope or ())
+
+
+_EDGE_SHAPES: dict[str, dict] = {
+    "14 heads of 24": {"n": 3, "heads": (14, 2, 24)},
+    "5 pairs interleaved": {"n": 3, "heads": (4, 2, 24), "pairs": 5, "interleaved": True, "sliced": True},
+    "36 heads, 10 pairs": {"n": 2, "heads": (36, 2, 80), "pairs": 10, "sliced": True},
+    "no rotation": {"n": 3, "heads": (4, 2, 16), "pairs": 0, "sliced": True},
+    "no tokens": {"n": 0, "heads": (4, 2, 8)},
+}
+
+
+@rotate_and_cache.cases
+def rope(draw: Draw) -> Iterator[Case]:
+    return draw.cases(
+        _rope,
+        check={
+            label + ", cache" * cached: {"cached": cached, **options}
+            for cached in (False, True)
+            for label, options in _EDGE_SHAPES.items()
+        },
+        gpu={
+            "8B, 1 token, cache": {"n": 1, "heads": heads(LLAMA_8B), "cached": True},
+            "8B, 8k tokens": {"n": 8192, "heads": heads(LLAMA_8B)},
+            "1B, 1 token, cache": {"n": 1, "heads": heads(LLAMA_1B), "cached": True},
+            "0.6B, 256, cache": {"n": 256, "heads": heads(QWEN_06B), "cached": True},
+        },
+        cpu={
+            "1.7B, 1 token, cache": {"n": 1, "heads": heads(SMOL_17B), "cached": True},
+            "1.7B, 512, cache": {"n": 512, "heads": heads(SMOL_17B), "cached": True},
+        },
+    )

@@ -1,0 +1,33 @@
+"""The Python side of rope.c."""
+
+from torch import Tensor
+
+from litmodel.kernels.build import are_fp32, by_token, call, fp32, int64, is_cache
+from litmodel.kernels.rope import buffers_of, shrink, takes
+from litmodel.model import Batch, Rope, rotate_and_cache
+
+
+@rotate_and_cache.kernel("native", when=takes, shrink=shrink, training=False)
+def with_c(
+    q: Tensor, k: Tensor, v: Tensor, rope: Rope | None, interleaved: bool, layer: int, batch: Batch
+) -> tuple[Tensor, Tensor, Tensor] | None:
+    cache, slots = buffers_of(batch, layer), batch.cache_slots
+    (N, n_head, head_size), n_groups = q.shape, k.size(1)
+    pairs = rope[0].size(-1) if rope else 0
+    if not are_fp32(q, k, v) or not k.shape == v.shape == (N, n_groups, head_size):
+        return None
+    if 2 * pairs > head_size or any(table.shape != (N, 1, pairs) for table in rope or ()):
+        return None
+    if cache and not (is_cache(*cache, head_size) and cache[0].size(1) == n_groups and len(slots) == 2):
+        return None
+    if any(index.shape != (N,) for index in slots):
+        return None
+
+    q_out = q.new_empty(q.shape)
+    k_out, v_out = cache or (k.new_empty(k.shape), v)
+    cos, sin = map(fp32, rope) if rope else (None, None)
+    rows, offsets = map(int64, slots) if cache else (None, None)
+    inputs = *by_token(q), *by_token(k), *by_token(v), cos, sin, pairs, interleaved
+    outputs = q_out, k_out, v_out, rows, offsets, k_out.size(0), k_out.size(2) if cache else 1
+    call("rotate_and_cache", *inputs, *outputs, N, n_head, n_groups, head_size)
+    return q_out, k_out, v_out

@@ -1,0 +1,99 @@
+"""A shortcut skips Python on the strength of a property of the whole model, as when a decode step is replayed.
+
+It obeys a kernel's rules. Every module must be of a class that its trials have, with no hooks, and the lines that it
+skips must be those that it was checked against. A constructor may read a setting too, and no trace would show that. So
+a setting that is new since the record was made must be at its default, until some trial has moved it.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import fields, is_dataclass
+from types import FunctionType
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from litmodel.ops.backends import note_once
+from litmodel.ops.fingerprints import Fingerprint
+from litmodel.ops.stock import is_stock
+
+Function = TypeVar("Function", bound=Callable)
+
+_CONTAINERS = {object, nn.Module, nn.ModuleList, nn.ParameterDict}
+_FSDP = "torch.distributed"  # it gives a block a subclass, which does its work by hooks
+
+SHORTCUTS: dict[str, "Shortcut"] = {}
+
+
+class Shortcut:
+    def __init__(self, name: str, module: str, note: str) -> None:
+        """`module` is where it is defined, and `note` is what to say when an edit turns it off."""
+        self.name, self._note = name, note
+        self.fingerprint = Fingerprint(name, sys.modules[module])
+        self.case_makers: list[Callable[[], Iterable]] = []
+        # While its trials run it is always allowed, and this gathers their "classes" and their "settings".
+        self.on_trial: dict[str, set[str]] | None = None
+        SHORTCUTS[name] = self
+
+    def cases(self, function: Function) -> Function:
+        """Register a generator of `Trial`s."""
+        self.case_makers.append(function)
+        return function
+
+    def knows(self, *things: object) -> bool:
+        """Whether they, and the modules within them, are all unmodified and of classes that it was checked with."""
+        return self._known_classes(things) is not None
+
+    def allows(self, *things: object, within: Iterable[object] = ()) -> bool:
+        """Whether it knows them, and none of their lines has been edited. Of `within`, only the classes count."""
+        if (classes := self._known_classes(things, within)) is None:
+            return False
+        moved = _moved_settings(things)
+        if self.on_trial is not None:
+            self.on_trial["settings"] |= moved
+            return True
+        if untried := sorted(moved - set(self.fingerprint.record["settings"])):
+            note_once(f"{self._note}: {untried[0]} is set, and `litmodel kernels check --renew` has not tried that.")
+            return False
+        # An edit to a kind of layer that this model lacks is of no concern.
+        absent = _files_of(self.fingerprint.record["classes"]) - _files_of(classes)
+        for name in self.fingerprint.changes():
+            if name.partition(":")[0] not in absent:
+                note_once(f"{self._note}: {self.fingerprint.explain(name)}.")
+                return False
+        return True
+
+    def _known_classes(self, things: tuple[object, ...], within: Iterable[object] = ()) -> set[str] | None:
+        if not all(map(is_stock, things)):
+            return None
+        parts = [*_parts_of(things), *within]
+        bases = {base for kind in set(map(type, parts)) for base in kind.__mro__} - _CONTAINERS
+        # A plain function may stand where a module would, as in a block that lacks a norm.
+        functions = {each for part in parts for each in vars(part).values() if type(each) is FunctionType}
+        named = (each for each in bases | functions if not each.__module__.startswith(_FSDP))
+        classes = {f"{each.__module__}:{each.__qualname__}" for each in named}
+        if self.on_trial is not None:
+            self.on_trial["classes"] |= classes
+            return classes
+        return classes if classes <= set(self.fingerprint.record.get("classes", ())) else None
+
+
+def _parts_of(things: tuple[object, ...]) -> Iterator[Any]:
+    for thing in things:
+        yield from thing.modules() if isinstance(thing, nn.Module) else [thing]
+
+
+def _moved_settings(things: tuple[object, ...]) -> set[str]:
+    """The fields of the modules' `config` that are off their defaults. Those of a user's subclass are not counted."""
+    configs = {id(config): config for part in _parts_of(things) if is_dataclass(config := vars(part).get("config"))}
+    moved = set()
+    for config in configs.values():
+        kind = next((base for base in type(config).__mro__ if base.__module__.startswith("litmodel.")), None)
+        for field in fields(kind) if kind else ():
+            if isinstance(value := getattr(config, field.name), Tensor) or value != field.default:
+                moved.add(field.name)
+    return moved
+
+
+def _files_of(names: Iterable[str]) -> set[str]:
+    return {name.partition(":")[0] for name in names}

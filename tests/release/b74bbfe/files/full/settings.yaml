@@ -1,0 +1,45 @@
+model: /RELEASE/base
+revision: null
+data: /RELEASE/rows.jsonl
+val_data: null
+val_fraction: null
+columns: null
+add_tokens: null
+encoding: null
+chat_template: null
+objective: sft
+loss_fn: null
+beta: null
+reward: null
+num_samples: 8
+max_new_tokens: 256
+temperature: 1.0
+num_iterations: 1
+epsilon: 0.2
+epsilon_high: null
+out_dir: /RELEASE/full
+resume: false
+seed: 1337
+precision: null
+device: cpu
+devices: null
+num_nodes: null
+strategy: ddp
+kernels: auto
+logger_name: csv
+train:
+  epochs: null
+  max_steps: 4
+  global_batch_size: 2
+  micro_batch_size: null
+  max_seq_length: null
+  lr: 0.01
+  lr_warmup_steps: null
+  weight_decay: 0.0
+  max_norm: 1.0
+  save_interval: 2
+  keep_checkpoints: null
+  activation_checkpointing: false
+eval:
+  interval: null
+  max_new_tokens: 0
