@@ -712,4 +712,6 @@ def test_a_subclass_with_its_own_loop_keeps_its_kernels_under_pytorchs_checkpoin
         gpt(idx).sin().sum().backward()
         gradients.append(factor.grad)
     assert_close(*gradients)
-    assert list((model.attention.calls - before).values()) == [2]  # one back end, in both passes
+    calls = model.attention.calls - before
+    assert calls.total() == 2 and "torch" not in calls
+    assert len(calls) == 1 or reentrant  # whose first pass has no gradients, so a kernel for inference may take it

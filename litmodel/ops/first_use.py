@@ -45,11 +45,11 @@ def check(
     with _apart_from_the_model(device):
         try:
             small = (shrink or _cut_rows)(*arguments)
-            verdict = _check(reference, kernel, small, overwritten) if shrink or when(*small) else None
+            if shrink or not any(map(is_not, small, arguments)):
+                return _check(reference, kernel, small, overwritten)
             # To cut the rows was a guess. The first axis may hold something else, or the kernel may need whole tiles.
-            if not shrink and any(map(is_not, small, arguments)) and not (verdict and verdict.runs):
-                verdict = _check(reference, kernel, arguments, overwritten)
-            return verdict
+            verdict = _check(reference, kernel, small, overwritten) if when(*small) else None
+            return verdict if verdict and verdict.runs else _check(reference, kernel, arguments, overwritten)
         except torch.OutOfMemoryError:
             return Verdict(fault="there is too little memory to check it", may_pass=True)
         except Exception as error:

@@ -97,11 +97,12 @@ def test_an_access_out_of_bounds_raises_and_leaves_triton_as_it_was(n_read, n_wr
 def test_a_static_assert_still_stops_the_compiler_after_an_interpreted_launch(tmp_path):
     code = """
 import torch
-from litmodel.kernels.activation.triton import with_triton
+from litmodel.kernels.activation.triton import gated_activation_kernel, with_triton
 from litmodel.workbench.compile_only import compile_for
 with_triton(torch.ones(1, 2), "relu")
 with compile_for("sm_90"):
-    with_triton(torch.ones(1, 2, device="meta"), "swish")
+    x = torch.ones(1, 2, device="meta")
+    gated_activation_kernel[(1, 1)](x, 2, None, x, 1, "swish", 1, 1, 1)
 """
     env = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
     result = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)

@@ -105,7 +105,7 @@ def test_a_read_between_the_rows_of_a_slice_fails():
     [
         (torch.Tensor.double, "it gave torch.float64 (8,), not torch.float32 (8,)"),
         (lambda y: y[None], "it gave torch.float32 (1, 8), not torch.float32 (8,)"),
-        (lambda y: (y, y.clone()), "it gave torch.float32 (8,), torch.float32 (8,), not"),
+        (lambda y: (y, y.clone()), "it gave tuple[0] torch.float32 (8,), tuple[1] torch.float32 (8,), not"),
         (lambda y: 1 / 0, "ZeroDivisionError"),
     ],
     ids=["dtype", "shape", "number", "an exception"],

@@ -80,7 +80,7 @@ def test_its_labels_differ(suite):
 def test_a_shortcut_changes_no_result(shortcut):
     if shortcut.name == "recomputation":
         pytest.importorskip("triton")
-    verdicts, classes = check_shortcut(shortcut)
+    verdicts, tried = check_shortcut(shortcut)
     assert verdicts and {label: verdict for label, verdict in verdicts.items() if not verdict.passed} == {}
-    assert "litmodel.lora:Linear" in classes  # a trial in which it is not taken would pass too
-    assert sorted(classes) == shortcut.fingerprint.record["classes"]
+    assert "litmodel.lora:Linear" in tried["classes"]  # a trial in which it is not taken would pass too
+    assert tried["classes"] == shortcut.fingerprint.record["classes"]
