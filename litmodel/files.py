@@ -21,6 +21,23 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_DEPTH = 100  # far more than any real file has, and far less than what overflows Python's stack
 
 
+class CannotWrite(LitModelError):
+    """The disk is full, say. `cause` is the message without its way out, for a caller that knows a better one."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}. Free some space, or give another --out_dir.")
+        self.cause = cause
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The system's error for a failed write does not say what was being written."""
+    try:
+        yield
+    except OSError as error:
+        raise CannotWrite(f"Cannot write {path}: {error.strerror or error}") from error
+
+
 @contextmanager
 def open_text(path: Path, encoding: str | None = None, way_out: str = "Save the file as UTF-8") -> Iterator[TextIO]:
     """A text file, which may be gzipped, with any line ending. By default, UTF-8 or UTF-16 as any editor saves it."""
@@ -90,14 +107,13 @@ def new_folder(target: Path) -> Iterator[Path]:
     """
     partial = target.with_name(f".{target.name}.partial-{os.getpid()}")
     try:
-        partial.mkdir(parents=True)
-        yield partial
-        for file in partial.iterdir():
-            with file.open("rb+") as handle:
-                os.fsync(handle.fileno())
-        partial.replace(target)
-    except OSError as error:
-        raise LitModelError(f"Cannot write {target}: {error}. Free some space, or give another --out_dir.") from error
+        with writing(target):
+            partial.mkdir(parents=True)
+            yield partial
+            for file in partial.iterdir():
+                with file.open("rb+") as handle:
+                    os.fsync(handle.fileno())
+            partial.replace(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -112,6 +128,6 @@ def import_file(path: Path) -> ModuleType:
         sys.path.append(str(path.parent))  # as a script can, it may import the files beside it
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # its exit(0) would pass for our success
         raise LitModelError(f"Running {path} raised {type(error).__name__}: {error}.") from error
     return module

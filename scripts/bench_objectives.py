@@ -93,7 +93,7 @@ def measure(args: argparse.Namespace) -> dict[str, float]:
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         lengths.extend(map(len, completion_ids) if times else [])
-        return [len(set(ids)) / len(ids) for ids in completion_ids]
+        return [sum(ids) / len(ids) for ids in completion_ids]
 
     with TemporaryDirectory() as folder:
         SIDES[args.side](args, folder, reward, lambda: times.append(now()))

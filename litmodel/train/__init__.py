@@ -3,6 +3,7 @@
 finetune.py, pretrain.py    the commands: read the data, load the model, and hand both to the trainer
 trainer.py                  the loop and the optimiser step; start here
 objectives.py               the loss; dpo.py and grpo.py have the two other objectives
+health.py                   whether a run is learning, and whether it has diverged
 rewards.py, user_code.py    calling a reward function, and finding it in a file
 inputs.py                   a finetuning run's tokenizer and rows
 batches.py                  which examples and which learning rate each step gets

@@ -5,6 +5,7 @@
 π is the model, and π_ref the model as training found it. The smaller β is, the further π may move from π_ref.
 """
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -36,6 +37,11 @@ class DPO(SFT):
 
     def examples(self, items: list[Pair]) -> list[Example]:
         return [example for pair in items for example in pair]
+
+    def why_idle(self, batch: list[Pair]) -> str | None:
+        if all(np.array_equal(chosen, rejected) for (chosen, _), (rejected, _) in batch):
+            return "each chosen reply had the tokens of its rejected one (--dry_run true shows them)"
+        return None
 
 
 def _log_probability_of_replies(model: GPT, micro_batch: MicroBatch) -> Tensor:

@@ -22,8 +22,9 @@ from litmodel.engine.frontend import Frontend
 from litmodel.engine.request import RequestState
 from litmodel.logprobs import Example, MicroBatch
 from litmodel.model import GPT
-from litmodel.sampling import SamplingParams
+from litmodel.sampling import BAD_LOGITS, SamplingParams
 from litmodel.train import distributed
+from litmodel.train.health import Diverged
 from litmodel.train.objectives import SFT, Sums
 from litmodel.train.rewards import Rewards, Rollout
 from litmodel.train.settings import ObjectiveArgs
@@ -55,6 +56,8 @@ class GRPO(SFT):
         groups = distributed.share_out(self.fabric, rows, sample_and_score)
         for group in groups if step else ():
             rewards = np.array([rollout.rewards["reward"] for rollout in group])
+            if rewards.min() == rewards.max():  # no reply is better, though their mean may be off by a rounding
+                continue
             advantages = (rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4)
             for rollout, advantage in zip(group, advantages, strict=True):
                 rollout.advantage = float(advantage)
@@ -100,6 +103,8 @@ class GRPO(SFT):
 
         groups = [[request(row, sample) for sample in range(group_size)] for row in rows]
         for finished in self.frontend.run_batch([each for group in groups for each in group], _ROLLOUTS_AT_ONCE):
+            if str(finished.error) == BAD_LOGITS:
+                raise Diverged("The logits are not finite")
             if finished.error:
                 raise finished.error
         return [[Rollout(each.prompt, each.completion) for each in group] for group in groups]
@@ -107,6 +112,12 @@ class GRPO(SFT):
     def examples(self, items: list[Rollout]) -> list[Example]:
         rows = [np.array(rollout.prompt + rollout.completion.tokens) for rollout in items]
         return [(ids, np.arange(len(ids)) >= len(rollout.prompt)) for ids, rollout in zip(rows, items, strict=True)]
+
+    def why_idle(self, batch: list[Rollout]) -> str | None:
+        if any(rollout.advantage for rollout in batch):
+            return None
+        way_out = "check the reward on the samples shown, or raise --num_samples or --max_new_tokens"
+        return f"all the replies to a prompt got the same reward ({way_out})"
 
     def describe(self, batch: list[Rollout]) -> dict[str, Any]:
         names = dict.fromkeys(name for rollout in batch for name in rollout.rewards)

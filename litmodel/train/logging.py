@@ -3,9 +3,10 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from litmodel.engine.fast_generate import fast_generate as generate
 from litmodel.engine.request import RequestState
 from litmodel.errors import LitModelError
+from litmodel.files import CannotWrite, writing
 from litmodel.logprobs import Example
 from litmodel.model import GPT, Linear
 from litmodel.sampling import SamplingParams
@@ -29,6 +31,7 @@ from litmodel.train.out_dir import OutDir
 from litmodel.train.settings import RunArgs
 
 _peak_flops = cache(get_available_flops)
+_PATIENCE = 10  # the fewest steps by which to judge a run
 
 
 class Log:
@@ -39,8 +42,9 @@ class Log:
     ) -> None:
         self._fabric, self._model, self._objective = fabric, model, objective
         self._run, self._out, self._steps = run, out, schedule.steps
-        self._main_metric = objective.main_metric
-        self._loggers = _make_loggers(run.logger_name, out.logs) if fabric.is_global_zero else []
+        self._main_metric, self._history = objective.main_metric, out.history
+        with writing(out.logs):
+            self._loggers = _make_loggers(run.logger_name, out.logs) if fabric.is_global_zero else []
         self._console = Console(stderr=True, highlight=False, markup=False, emoji=False, quiet=not is_first_process())
         self._bar = Progress(
             *(TextColumn("step"), MofNCompleteColumn(), BarColumn()),
@@ -52,20 +56,20 @@ class Log:
         )
         n_trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         say(f"Training {n_trained:,} parameters: {schedule.steps} steps of {schedule.batch_size} rows")
-        if out.losses:
-            say(f"Resuming after step {len(out.losses)}")
 
     def __enter__(self) -> None:
-        self._task = self._bar.add_task("", total=self._steps, completed=len(self._out.losses))
+        self._task = self._bar.add_task("", total=self._steps, completed=len(self._history.losses))
         self._bar.start()
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if self._console.is_terminal:
             self._bar.stop()
-        for logger in self._loggers:
-            logger.finalize("finished")
-            if finish := getattr(logger.experiment, "finish", None):  # W&B's run outlives its logger
-                finish()
+        # If the run has failed, its own error is the one to report.
+        with suppress(CannotWrite if failure else ()), writing(self._out.logs):
+            for logger in self._loggers:
+                logger.finalize("failed" if failure else "finished")
+                if finish := getattr(logger.experiment, "finish", None):  # W&B's run outlives its logger
+                    finish(exit_code=1 if failure else 0)
 
     @contextmanager
     def timed(self) -> Iterator[None]:
@@ -85,6 +89,8 @@ class Log:
             shown += f"  MFU {mfu:.0%}"
         self._write(step, logged)
         self._bar.update(self._task, completed=step, description=shown)
+        if step == _PATIENCE < self._steps and not self._history.has_learned:
+            self._console.print(f"Nothing has been learned so far. {self._history.why_idle()}.", soft_wrap=True)
         if step % math.ceil(self._steps / 20):
             return
         if not self._console.is_terminal:
@@ -101,17 +107,31 @@ class Log:
 
     def flush(self) -> None:
         for logger in self._loggers:
-            logger.save()
+            with writing(_place_of(logger)):
+                logger.save()
 
     def summary(self) -> None:
-        say(_curve(f"Training {self._main_metric}", self._out.losses))
-        if len(self._out.val_losses) > 1:
-            before, *_, after = self._out.val_losses.values()
-            say(f"Validation {self._main_metric}: {before:.4f} before, {after:.4f} after")
+        history, name = self._history, self._main_metric
+        say(_curve(f"Training {name}", history.losses))
+        if history.idle_steps:
+            say(f"Some steps taught nothing. {history.why_idle()}.")
+        if len(history.val_losses) > 1 and 0 in history.val_losses:
+            before, *_, after = history.val_losses.values()
+            say(f"Validation {name}: {before:.4f} before, {after:.4f} after")
+            measured = f"validation {name}"
+        elif len(history.losses) >= _PATIENCE:
+            fifth = len(history.losses) // 5
+            before, after = fmean(history.losses[:fifth]), fmean(history.losses[-fifth:])
+            measured = f"training {name}"
+        else:
+            return
+        if not (after < before if name == "loss" else after > before):
+            say(f"The {measured} did not improve, so the result may be no better than the model that it started from.")
 
     def _write(self, step: int, metrics: dict[str, float]) -> None:
         for logger in self._loggers:
-            logger.log_metrics(metrics, step=step)
+            with writing(_place_of(logger)):
+                logger.log_metrics(metrics, step=step)
 
     def show_answer(self, prompt: list[int], when: str) -> None:
         """Show what the model makes of one row's prompt."""
@@ -141,6 +161,12 @@ def _make_loggers(name: str, folder: Path) -> list[Any]:
         except wandb.Error as error:
             raise LitModelError(f"W&B did not start: {error}. Run `wandb login`, or set WANDB_MODE=offline.") from error
     return loggers
+
+
+def _place_of(logger: Any) -> Path:
+    if isinstance(logger, CSVLogger):
+        return Path(logger.log_dir, "metrics.csv")
+    return Path(logger.log_dir or logger.save_dir)
 
 
 def _curve(title: str, losses: list[float], width: int = 64, height: int = 8) -> str:

@@ -34,6 +34,10 @@ class SFT:
         """Their tokens. Here, each item is one example."""
         return items
 
+    def why_idle(self, batch: list[Any]) -> str | None:
+        """Why no model could learn anything from this batch, if that is so."""
+        return None
+
     def describe(self, batch: list[Any]) -> dict[str, Any]:
         """Metrics to show that need no pass of the model."""
         return {}

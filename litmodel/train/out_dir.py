@@ -33,13 +33,15 @@ from litmodel.checkpoint import save
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.data.sources import IN_MEMORY
 from litmodel.errors import LitModelError
-from litmodel.files import new_folder, read_json
+from litmodel.files import CannotWrite, new_folder, read_json, writing
 from litmodel.model import GPT
 from litmodel.tokenizer import Tokenizer
 from litmodel.train.batches import Schedule
 from litmodel.train.distributed import is_first_process, say, total
+from litmodel.train.health import Diverged, History, LearnedNothing
+from litmodel.train.rewards import RewardFailed
 from litmodel.train.settings import RunArgs
-from litmodel.train.state import FORMAT_VERSION, STATE_FILE, SavedState, TrainerParts, gather, load_state, state_of
+from litmodel.train.state import STATE_FILE, SavedState, TrainerParts, gather, load_state, state_of, write_state
 
 # The names of what we write.
 _PARTIAL = re.compile(r"\.(final|step-\d{6,})\.partial-(\d+|old)")
@@ -89,8 +91,7 @@ class OutDir:
         self._options = settings | asdict(replace(run, resume=False))
         self._keep, self._steps = run.train.keep_checkpoints, schedule.steps
         self._lock = FileLock(self.path / ".litmodel.lock")  # the system releases it if the process is killed
-        self.losses: list[float] = resumed.losses if resumed else []  # one for each step taken
-        self.val_losses: dict[int, float] = resumed.val_losses if resumed else {}  # by step
+        self.history = resumed.history if resumed else History()
 
     def __enter__(self) -> Self:
         try:
@@ -127,34 +128,42 @@ class OutDir:
 
     @property
     def is_finished(self) -> bool:
-        return len(self.losses) == self._steps and _is_our_result(self.final)
+        """If the result is lost or damaged, it is not, and the run saves it again from the last checkpoint."""
+        if self._resumed is None or len(self.history.losses) < self._steps:
+            return False
+        return _is_our_result(self.final) and self._resumed.has_weights_of(self.final)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"step-{step:06d}"
 
     def start(self, trainer: TrainerParts) -> int:
         """Make way for the run, and restore the trainer if it resumes. Returns how many steps are done."""
-        fabric, n_done = trainer.fabric, len(self.losses)
+        fabric, n_done = trainer.fabric, len(self.history.losses)
         if total(fabric, n_done != fabric.broadcast(n_done)):  # this also makes everyone wait before anything moves
             raise LitModelError(f"The machines see different checkpoints in {self.path}. They must share that folder.")
         self._writes = fabric.is_global_zero
         if self._writes:
             text = yaml.safe_dump(self._options, sort_keys=False, allow_unicode=True).encode()
-            self._move_earlier_run_aside(text)
+            with writing(self.path):
+                self._move_earlier_run_aside(text)
             _replace_file(self.settings, text)
         if self._resumed:
             load_state(trainer, self._resumed.trainer)
+            changes = self._resumed.changes(self._options)
+            say("; ".join([f"Resuming after step {n_done}", *changes.values()]))
+            if "val_data" in changes:  # losses on other rows cannot be compared with those to come
+                self.history.val_losses.clear()
         return n_done
 
     def save_checkpoint(self, trainer: TrainerParts, step: int) -> None:
-        state = {"format_version": FORMAT_VERSION, **state_of(trainer)}
-        state |= {"losses": self.losses, "val_losses": self.val_losses}
+        history, state = self.history, state_of(trainer)
+        state |= {"losses": history.losses, "val_losses": history.val_losses, "idle_steps": dict(history.idle_steps)}
         state |= {"identity": self._identity, "settings": self._options}
         state["started"] = (self.tokenizer.now or datetime.now()).isoformat()
         if self._writes:
             with new_folder(self.checkpoint(step)) as folder:
                 self._write_result(trainer.model, state["weights"], folder)
-                _write_state(state, folder / STATE_FILE)
+                write_state(state, folder)
             for old in checkpoints_in(self.path)[: -self._keep] if self._keep else []:
                 if all(_IN_A_RESULT.fullmatch(file.name) for file in old.iterdir()):  # the user has added nothing
                     # Renamed first, so that half a checkpoint is never left under a checkpoint's name.
@@ -175,27 +184,48 @@ class OutDir:
             raise KeyboardInterrupt  # which also leaves a notebook's kernel running
         raise SystemExit(128 + number if self._writes else 0)
 
-    def save_after_failure(self, trainer: TrainerParts, cause: Exception) -> str:
-        """Keep the steps that were taken, and return what to tell the user."""
-        step = len(self.losses)
-        if step and not trainer.fabric.broadcast(self.checkpoint(step).exists()):
-            self.save_checkpoint(trainer, step)
-        if not self._writes:
-            raise SystemExit(0) from None  # the first process says why, and fails
-        kept = f" The run is saved in {self.checkpoint(step)}: mend that, and add --resume true." if step else ""
-        return f"{cause}.{kept}"
+    @contextmanager
+    def explaining_failure(self, trainer: TrainerParts) -> Iterator[None]:
+        """Keep what can be kept of a run that fails, and add to its error how to go on."""
+        try:
+            yield
+        except CannotWrite as error:
+            way_out = "Free some space, and add --resume true"
+            raise LitModelError(f"{error.cause}. {self._last_checkpoint()}. {way_out}.") from error
+        except Diverged as error:
+            self._leave_the_error_to_the_first_process()
+            raise Diverged(self._after_divergence(error, trainer)) from None
+        except LearnedNothing:
+            self._leave_the_error_to_the_first_process()
+            raise
+        except RewardFailed as error:
+            step = len(self.history.losses)
+            if step and not trainer.fabric.broadcast(self.checkpoint(step).exists()):
+                self.save_checkpoint(trainer, step)
+            self._leave_the_error_to_the_first_process()
+            kept = f" The run is saved in {self.checkpoint(step)}: mend that, and add --resume true." if step else ""
+            raise RewardFailed(f"{error}.{kept}") from error.__cause__
 
-    def set_aside_diverged(self, cause: Exception) -> str:
-        """Keep `--resume` away from weights that gave no finite loss, and return what to tell the user."""
+    def _leave_the_error_to_the_first_process(self) -> None:
+        """For one that all processes meet together. If another failed first, Fabric would end the first unheard."""
         if not self._writes:
-            raise SystemExit(0) from None  # the first process says why, and fails
-        step = len(self.losses)
+            raise SystemExit(0) from None
+
+    def _after_divergence(self, cause: Diverged, trainer: TrainerParts) -> str:
+        """Keep `--resume` away from the weights that failed, and return what to tell the user."""
+        if not trainer.optimizer.state:
+            way_out = "Check the model's weights and any loss_fn, or try --precision 32-true"
+            return f"{cause} before any weight has changed. {way_out}."
+        step = len(self.history.losses)
         if (path := self.checkpoint(step)).exists():
             names = (self.path / f"diverged-{path.name}{'-again' * n}" for n in itertools.count())
             path.rename(next(name for name in names if not name.exists()))
+        way_out = "Add --resume true, with a lower --train.lr or --precision 32-true"
+        return f"Training diverged. {cause} after step {step}. {self._last_checkpoint()}. {way_out}."
+
+    def _last_checkpoint(self) -> str:
         good = checkpoints_in(self.path)
-        kept = f"The last good checkpoint is {good[-1]}" if good else "None was saved"
-        return f"{cause} after step {step}. {kept}. Try a lower --train.lr, or --precision 32-true."
+        return f"The last good checkpoint is {good[-1]}" if good else "No checkpoint was saved"
 
     def _write_result(self, model: GPT, weights: dict[str, Tensor], folder: Path) -> None:
         """Save through a bare copy that holds only what was trained, as the real model may be wrapped or sharded."""
@@ -265,19 +295,11 @@ def _replace_file(path: Path, content: bytes) -> None:
     """Whole or not at all."""
     partial = path.with_name(".litmodel-settings.partial")
     try:
-        partial.write_bytes(content)
-        partial.replace(path)
-    except OSError as error:
+        with writing(path):
+            partial.write_bytes(content)
+            partial.replace(path)
+    finally:
         partial.unlink(missing_ok=True)
-        raise LitModelError(f"Cannot write {path}: {error.strerror}. Free some space, or change out_dir.") from error
-
-
-def _write_state(state: dict[str, Any], path: Path) -> None:
-    with path.open("wb") as file:
-        try:
-            torch.save(state, file)
-        except RuntimeError as error:  # torch raises its own error while it cleans up after the system's
-            raise OSError(str(error.__context__ or error).partition("\n")[0]) from error
 
 
 @contextmanager

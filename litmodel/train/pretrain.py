@@ -1,5 +1,6 @@
 """Pretraining, from the settings to a saved result: make or open the model, read the text, and hand both over."""
 
+import hashlib
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -148,6 +149,7 @@ def _rows(data: TextArgs, tokenizer: Tokenizer, length: int) -> tuple[Windows, l
 
     def read(key: str) -> tuple[Corpus, Windows]:
         corpus = Corpus.open(find_files(data.names()[key]), tokenizer, data.cache_dir, say, data.encoding)
+        _check_tokens(corpus)
         windows, count = Windows(corpus.tokens, length), len(corpus.tokens)
         if not windows:
             way_out = "Give more text, or a lower --train.max_seq_length"
@@ -169,3 +171,11 @@ def _rows(data: TextArgs, tokenizer: Tokenizer, length: int) -> tuple[Windows, l
     limited = f", the most that is used, of {wanted:,}" if held < wanted else ""
     say(f"Validating on {held:,} rows{limited}" if held else "No rows are held out, so there is no validation")
     return Windows(corpus.tokens, length, chosen if pool is windows else ()), [pool[i] for i in chosen], corpus.digest
+
+
+def _check_tokens(corpus: Corpus) -> None:
+    """Any bytes pass for tokens, so a damaged entry of the cache would be trained on without a sign."""
+    tokens: Any = corpus.tokens
+    if hashlib.sha256(tokens).hexdigest() != corpus.digest:
+        entry = Path(tokens.filename).parent
+        raise LitModelError(f"{entry} is damaged. Delete it, and the text will be tokenised again.")

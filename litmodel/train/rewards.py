@@ -102,7 +102,7 @@ def _call(name: str, function: Callable[..., Any], arguments: dict[str, Any], ro
         if inspect.iscoroutine(values):
             with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread already has an event loop
                 values = thread.submit(asyncio.run, values).result()
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # code that a model wrote, and a reward runs, may call exit()
         frames = traceback.extract_tb(error.__traceback__)
         file = getattr(getattr(function, "__code__", None), "co_filename", None)
         frame = next((frame for frame in reversed(frames) if frame.filename == file), frames[-1])

@@ -1,9 +1,11 @@
 """training_state.pt: what a checkpoint holds besides the result, and whether a run may resume from it."""
 
-import pickle
 import warnings
+import zipfile
+import zlib
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,12 +14,16 @@ import torch
 from lightning.fabric import Fabric
 from torch import Tensor, nn
 
+from litmodel import methods
 from litmodel.errors import LitModelError
 from litmodel.model import GPT
 from litmodel.train.distributed import shard_like, unshard
+from litmodel.train.health import History
 
 FORMAT_VERSION = 1
 STATE_FILE = "training_state.pt"
+# The files of a checkpoint whose checksums it records: the weights, and those that a resumed run reads.
+_CHECKED = ("*.safetensors", "tokenizer*", "chat_template.jinja", "generation_config.json")
 
 # The settings that decide which examples there are, and the parts of a run's identity that are only hashes.
 _DATA_SETTINGS = ("data", "val_data", "val_fraction", "columns", "encoding", "train.max_seq_length")
@@ -31,8 +37,8 @@ _HASHES = {
 class SavedState:
     folder: Path  # the checkpoint, whose tokenizer is the one that the run was started with
     trainer: dict[str, Any]  # as `state_of` gives it
-    losses: list[float]  # one for each step taken
-    val_losses: dict[int, float]  # by step
+    history: History
+    checksums: dict[str, int]  # of the files beside the state, by name
     identity: dict[str, Any]  # what must be the same for a run to go on from here
     settings: dict[str, Any]  # the command's options
     started: datetime  # when the run first began
@@ -42,28 +48,37 @@ class SavedState:
     def read(folder: Path) -> "SavedState":
         file = folder / STATE_FILE
         try:
+            with zipfile.ZipFile(file) as archive:  # each tensor in it has a CRC, which torch.load does not check
+                if name := archive.testzip():
+                    raise ValueError(f"{name} has the wrong CRC")
             content = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
             version = content["format_version"]
-        except (OSError, RuntimeError, ValueError, EOFError, KeyError, pickle.UnpicklingError) as error:
-            way_out = "Move that checkpoint away to resume from the one before it"
-            raise LitModelError(f"{file} is missing or damaged. {way_out}.") from error
+        except Exception as error:  # damage can make these two readers raise nearly anything
+            raise _damaged(file) from error
         if version != FORMAT_VERSION:
             raise LitModelError(f"{file} has format version {version}; this litmodel reads {FORMAT_VERSION}. Upgrade.")
         content = _migrate(content)
+        if differing := _first_that_differs(folder, content["checksums"]):
+            raise _damaged(differing)
         return SavedState(
             folder,
             trainer={name: content[name] for name in ("weights", "adam", "scaler")},
-            losses=content["losses"],
-            val_losses=content["val_losses"],
+            history=History(content["losses"], content["val_losses"], Counter(content["idle_steps"])),
+            checksums=content["checksums"],
             identity=content["identity"],
             settings=content["settings"],
             started=datetime.fromisoformat(content["started"]),
             note_on_other_data=content.get("note_on_other_data"),
         )
 
+    def has_weights_of(self, result: Path) -> bool:
+        """Whether that folder holds the weights of this checkpoint, undamaged."""
+        weights = {name: checksum for name, checksum in self.checksums.items() if name.endswith(".safetensors")}
+        return _first_that_differs(result, weights) is None
+
     def check(self, identity: dict[str, Any], settings: dict[str, Any], steps: int, way_out: str) -> None:
         """Refuse to go on with a run that is not the one that was saved, and name the setting that differs."""
-        before = self.identity  # from Python, it lacks the settings that were left at their defaults
+        before, identity = _with_defaults(self.identity), _with_defaults(identity)
         changed = [name for name, now in identity.items() if before.get(name, now) != now]
         if other := [name for name in changed if name not in ("data", "rows")]:
             cause = _HASHES.get(other[0]) or f"{other[0]} was {before[other[0]]}, and is now {identity[other[0]]}"
@@ -73,22 +88,63 @@ class SavedState:
             warnings.warn(f"{differ}. {self.note_on_other_data}", stacklevel=2)
         elif changed:
             raise LitModelError(f"Cannot resume: {self._why_data_differs(settings)}. {way_out}.")
-        if (n_done := len(self.losses)) > steps:
+        if (n_done := len(self.history.losses)) > steps:
             too_short = f"{n_done} steps are done, and the run now has only {steps}"
             raise LitModelError(f"Cannot resume: {too_short}. Raise train.epochs or train.max_steps.")
 
-    def _why_data_differs(self, settings: dict[str, Any]) -> str:
+    def changes(self, settings: dict[str, Any]) -> dict[str, str]:
+        """For each setting that is not what it was: a phrase that says so."""
         then, now = _flat(self.settings), _flat(settings)
-        names = [name for name in _DATA_SETTINGS if then.get(name) != now.get(name)]
-        changes = "".join(f"; {name} was {then.get(name)}, and is now {now.get(name)}" for name in names)
-        return f"the rows of data are not the same{changes}"
+        changed = [name for name in now if then.get(name, now[name]) != now[name]]
+        return {name: f"{name} was {then[name]}, and is now {now[name]}" for name in changed}
+
+    def _why_data_differs(self, settings: dict[str, Any]) -> str:
+        changes = [change for name, change in self.changes(settings).items() if name in _DATA_SETTINGS]
+        return "; ".join(["the rows of data are not the same", *changes])
+
+
+def write_state(state: dict[str, Any], folder: Path) -> None:
+    """Into a checkpoint that has all its other files."""
+    checksums = {file.name: _checksum(file) for pattern in _CHECKED for file in sorted(folder.glob(pattern))}
+    with (folder / STATE_FILE).open("wb") as file:
+        try:
+            torch.save({"format_version": FORMAT_VERSION, **state, "checksums": checksums}, file)
+        except RuntimeError as error:  # torch raises its own error while it cleans up after the system's
+            raise OSError(str(error.__context__ or error).partition("\n")[0]) from error
+
+
+def _checksum(file: Path) -> int:
+    crc = 0
+    with file.open("rb") as stream:
+        while chunk := stream.read(2**24):
+            crc = zlib.crc32(chunk, crc)
+    return crc
+
+
+def _first_that_differs(folder: Path, checksums: dict[str, int]) -> Path | None:
+    files = (folder / name for name in checksums)
+    return next((file for file in files if not file.is_file() or _checksum(file) != checksums[file.name]), None)
+
+
+def _damaged(file: Path) -> LitModelError:
+    return LitModelError(f"{file} is missing or damaged. Move that checkpoint away to resume from the one before it.")
+
+
+def _with_defaults(identity: dict[str, Any]) -> dict[str, Any]:
+    """A call from Python names only those of the method's settings that it gives."""
+    if identity["method"] not in methods.SUMMARIES:
+        return identity
+    config = methods.module_of(identity["method"]).Config
+    own = methods.own_fields(config)
+    return identity | {each.name: identity.get(each.name, each.default) for each in fields(config) if each.name in own}
 
 
 def _migrate(content: dict[str, Any]) -> dict[str, Any]:
     """What any release stored, in today's form. Nothing else knows that there were other forms.
 
-    Release b74bbfe wrote today's form. Release 5871a5b recorded neither its settings nor when it began.
+    Release b74bbfe recorded no checksums and no idle steps. Release 5871a5b also lacked its settings and its date.
     """
+    content = {"checksums": {}, "idle_steps": {}} | content
     if "settings" in content:
         return content
     note = (
@@ -97,14 +153,18 @@ def _migrate(content: dict[str, Any]) -> dict[str, Any]:
     )
     return content | {
         "identity": {"objective": "sft", "loss_fn": None} | content["identity"],  # it had no others
-        "settings": {"train": {}},
+        "settings": {},
         "started": datetime.now().isoformat(),
         "note_on_other_data": note,
     }
 
 
 def _flat(settings: dict[str, Any]) -> dict[str, Any]:
-    return settings | {f"train.{name}": value for name, value in settings["train"].items()}
+    """By the names of their flags."""
+    flat = dict(settings)
+    for group in ("train", "eval"):
+        flat |= {f"{group}.{name}": value for name, value in flat.pop(group, {}).items()}
+    return flat
 
 
 class TrainerParts(Protocol):

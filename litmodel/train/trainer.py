@@ -19,21 +19,16 @@ from lightning.fabric import Fabric
 from torch import nn
 
 from litmodel.devices import Placement
-from litmodel.errors import LitModelError
 from litmodel.logprobs import pack
 from litmodel.methods import reset_adapters, train_only_the_adapter
 from litmodel.model import GPT
-from litmodel.train import distributed
+from litmodel.train import distributed, health
 from litmodel.train.batches import Dataset, Schedule
+from litmodel.train.health import Diverged
 from litmodel.train.logging import Log
 from litmodel.train.objectives import SFT, Sums
 from litmodel.train.out_dir import OutDir, deferred_signals
-from litmodel.train.rewards import RewardFailed
 from litmodel.train.settings import RunArgs
-
-
-class Diverged(LitModelError):
-    """The loss or its gradient is no longer finite."""
 
 
 class Trainer:
@@ -51,55 +46,52 @@ class Trainer:
         groups = [{"params": matrices, "weight_decay": run.train.weight_decay}, {"params": vectors, "weight_decay": 0}]
         self.optimizer: Any = fabric.setup_optimizers(torch.optim.AdamW(groups, fused=True))
         self.scaler = getattr(fabric.strategy.precision, "scaler", None)  # only fp16 needs its loss scaled
+        self.first_norm = health.weight_norm(self.trained.values())
 
     def fit(self, train: Dataset, val: list[Any], schedule: Schedule, out: OutDir) -> None:
         """Train from the first step, or from the checkpoint that `out` resumes, and save the result there."""
-        objective, n_done = self.objective, out.start(self)
+        objective, history, n_done = self.objective, out.history, out.start(self)
         log = Log(self.fabric, self.model, objective, self.run, schedule, out)
         prompt = objective.prompt_of((val or train)[0])  # its answer is shown before and after
         if n_done == 0:
             log.show_answer(prompt, "before")
-        try:
-            with log, deferred_signals() as signals:
-                if val and n_done == 0:
-                    out.val_losses[0] = self.validate(val)
-                    log.validation(0, out.val_losses[0])
+        with out.explaining_failure(self), log, deferred_signals() as signals:
+            if val and n_done == 0:
+                history.val_losses[0] = self.validate(val)
+                log.validation(0, history.val_losses[0])
 
-                for step in range(n_done + 1, schedule.steps + 1):
-                    rows = [train[index] for index in schedule.batch(step)]
-                    lr = schedule.lr(step)
-                    torch.manual_seed(hash((schedule.seed, step, self.fabric.global_rank)))  # for dropout
-                    with log.timed():
-                        batch = objective.make_batch(rows, step)  # the rows themselves, unless the objective samples
-                        for _ in range(objective.n_updates):
-                            metrics = self.step(batch, lr)
-                    metrics = objective.describe(batch) | metrics
-                    out.losses.append(metrics[objective.main_metric])
-                    log.step(step, metrics, lr, objective.examples(batch))
+            for step in range(n_done + 1, schedule.steps + 1):
+                rows = [train[index] for index in schedule.batch(step)]
+                lr = schedule.lr(step)
+                torch.manual_seed(hash((schedule.seed, step, self.fabric.global_rank)))  # for dropout
+                with log.timed():
+                    batch = objective.make_batch(rows, step)  # the rows themselves, unless the objective samples
+                    updates = [self.step(batch, lr) for _ in range(objective.n_updates)]
+                metrics = objective.describe(batch) | updates[-1]
+                gradient_norms = [update["grad_norm"] for update in updates]
+                history.add(metrics[objective.main_metric], gradient_norms, objective.why_idle(batch))
+                log.step(step, metrics, lr, objective.examples(batch))
 
-                    is_last = step == schedule.steps
-                    if val and (is_last or step % schedule.eval_interval == 0):
-                        out.val_losses[step] = self.validate(val)
-                        log.validation(step, out.val_losses[step])
-                    elif is_last:
-                        self.mean_loss(batch)  # only to raise Diverged, if the last step broke the weights
+                is_last = step == schedule.steps
+                if val and (is_last or step % schedule.eval_interval == 0):
+                    history.val_losses[step] = self.validate(val)
+                    log.validation(step, history.val_losses[step])
 
-                    is_stopping = distributed.total(self.fabric, len(signals)) > 0  # Ctrl-C, in any process
-                    if is_last or is_stopping or step % schedule.save_interval == 0:
-                        out.save_checkpoint(self, step)
-                        log.flush()
-                    if is_stopping and not is_last:
-                        out.stop(step, signals)
-        except Diverged as error:
-            raise Diverged(out.set_aside_diverged(error)) from None
-        except RewardFailed as error:
-            raise RewardFailed(out.save_after_failure(self, error)) from error.__cause__
-        out.save_result(self)
+                is_stopping = distributed.total(self.fabric, len(signals)) > 0  # Ctrl-C, in any process
+                if is_last or is_stopping or step % schedule.save_interval == 0:
+                    self.check_for_divergence(batch, history)
+                    out.save_checkpoint(self, step)
+                    log.flush()
+                if is_stopping and not is_last:
+                    out.stop(step, signals)
+
+            history.require_learning()
+            out.save_result(self)
         log.summary()
         log.show_answer(prompt, "after")
 
     def step(self, batch: list[Any], lr: float) -> dict[str, float]:
-        """One optimiser step. Returns the batch's mean "loss", and the objective's other metrics."""
+        """One optimiser step. Returns the batch's mean "loss", its "grad_norm", and the objective's metrics."""
         self.model_with_loss.train()
         count = self.objective.count(batch)  # usually, of its target tokens
 
@@ -120,15 +112,20 @@ class Trainer:
         if self.scaler:  # Fabric's own clipping refuses to unscale for a fused optimiser
             self.scaler.unscale_(self.optimizer.optimizer)
         norm = nn.utils.clip_grad_norm_(self.trained.values(), self.run.train.max_norm)
+        metrics["grad_norm"] = float(distributed.unshard(norm))
         if not math.isfinite(metrics["loss"]):
             raise Diverged("The loss is not finite")
-        # In fp16 a gradient overflows now and then by design, and the scaler skips that step.
-        if not self.scaler and not math.isfinite(distributed.unshard(norm)):
-            raise Diverged("The gradient is not finite")
 
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        self.optimizer.step()
+        if math.isfinite(metrics["grad_norm"]):
+            self.optimizer.step()
+        elif self.scaler and self.scaler.get_scale() > 1:
+            # In fp16 a gradient overflows now and then by design: skip the step, and lower the scale.
+            # AdamW is not left to skip it, as its fused form on mps does so only in the newest torch.
+            self.scaler.update()
+        else:
+            raise Diverged("The gradient is not finite")
         self.optimizer.zero_grad()
         return metrics
 
@@ -142,6 +139,13 @@ class Trainer:
         batch = self.objective.make_batch(rows, step=0)
         main_metric = self.objective.main_metric
         return self.mean_loss(batch) if main_metric == "loss" else self.objective.describe(batch)[main_metric]
+
+    def check_for_divergence(self, batch: list[Any], history: health.History) -> None:
+        """A step sees only the weights from before its update, so those that are about to be saved are tried here."""
+        health.check_weights(self.first_norm, health.weight_norm(self.trained.values()))
+        loss = self.mean_loss(batch)
+        if self.objective.main_metric == "loss":
+            health.check_loss(history.losses[0], loss)
 
     @torch.no_grad()
     def mean_loss(self, batch: list[Any]) -> float:

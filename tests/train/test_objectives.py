@@ -282,7 +282,7 @@ def test_rewards_get_the_arguments_of_trl_and_are_summed(as_text, run, updates):
 
     def one(**arguments):
         given.update(arguments)
-        return torch.ones(8)
+        return torch.arange(8)
 
     async def only_for_e(letter):
         return [2 if each == "e" else None for each in letter]
@@ -293,7 +293,8 @@ def test_rewards_get_the_arguments_of_trl_and_are_summed(as_text, run, updates):
     assert (given["prompts"], given["letter"]) == ([row["prompt"] for row in own], [row["letter"] for row in own])
     texts = [rollout.completion.text for rollout in batch]
     assert given["completions"] == (texts if as_text else [message("assistant", text) for text in texts])
-    assert [rollout.rewards["reward"] for rollout in batch] == [3 if row["letter"] == "e" else 1 for row in own]
+    sums = [index + 2 * (row["letter"] == "e") for index, row in enumerate(own)]
+    assert [rollout.rewards["reward"] for rollout in batch] == sums
 
 
 DEMONSTRATIONS = [{"prompt": "Colour?", "completion": "Green."}, {"prompt": "Hi", "completion": "Hello there, you!"}]

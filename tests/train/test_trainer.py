@@ -10,7 +10,7 @@ from lightning.fabric import Fabric
 from lightning.fabric.plugins import MixedPrecision
 from tiny import DEVICE, VOCAB, assert_close, oracle
 
-from litmodel import GPT
+from litmodel import GPT, LitModelError
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.save import save_result
 from litmodel.logprobs import cross_entropy, pack
@@ -18,7 +18,8 @@ from litmodel.methods import builder
 from litmodel.tokenizer import Tokenizer
 from litmodel.train.batches import Schedule
 from litmodel.train.distributed import make_fabric
-from litmodel.train.objectives import SFT
+from litmodel.train.health import History
+from litmodel.train.objectives import SFT, UserLoss
 from litmodel.train.settings import RunArgs, TrainArgs
 from litmodel.train.state import load_state, state_of
 from litmodel.train.trainer import Trainer, load_for_training
@@ -112,12 +113,38 @@ def test_after_validation_two_steps_change_every_trainable_tensor_and_no_other(m
     assert {tensor.dtype for tensor in (*state["weights"].values(), *moments)} == {torch.float32}
 
 
-def test_fp16_with_a_gradient_scaler_follows_fp32(llama):
+def fp16_trainer(folder, scale, objective=None):
     """The command refuses fp16 on a CPU, but the loop is the same there."""
-    fabric = Fabric(accelerator="cpu", plugins=MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2.0**10)))
-    run, rows = RunArgs(seed=0), [row(12, 5), row(9, 3)]
-    load = partial(Checkpoint.open(llama).load, dtype=torch.float16, build=builder("lora", {}))
-    half, full = Trainer(fabric, load_for_training(load, fabric, run), SFT(), run), trainer_for(llama)
+    fabric = Fabric(accelerator="cpu", plugins=MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", scale)))
+    load = partial(Checkpoint.open(folder).load, dtype=torch.float16, build=builder("lora", {}))
+    run = RunArgs(seed=0)
+    return Trainer(fabric, load_for_training(load, fabric, run), objective or SFT(), run)
+
+
+def test_an_fp16_step_that_overflows_is_skipped_and_idle_even_if_adamw_would_take_it(llama):
+    trainer, history = fp16_trainer(llama, 2.0**40), History()
+    # On mps, the fused AdamW of torch before 2.13 ignores the scaler's word that a gradient has overflowed.
+    trainer.optimizer.optimizer.register_step_pre_hook(lambda adamw, *_: setattr(adamw, "found_inf", None))
+    before = copy.deepcopy(trainer.trained)
+    for _ in range(2):
+        metrics = trainer.step([row(12, 5)], 1e-3)
+        history.add(metrics["loss"], [metrics["grad_norm"]], None)
+    torch.testing.assert_close(trainer.trained, before, atol=0, rtol=0)
+    assert trainer.scaler.get_scale() == 2.0**38
+    with pytest.raises(LitModelError, match="Nothing was learned.* 2 of 2 steps, the gradient overflowed fp16"):
+        history.require_learning()
+
+
+def test_an_fp16_gradient_that_no_scale_can_save_is_divergence(llama):
+    steep = UserLoss(lambda model, batch: (0 * batch.logprobs(model)).abs().sqrt())
+    trainer = fp16_trainer(llama, 2.0, steep)
+    trainer.step([row(12, 5)], 1e-3)
+    with pytest.raises(LitModelError, match="gradient is not finite"):
+        trainer.step([row(12, 5)], 1e-3)
+
+
+def test_fp16_with_a_gradient_scaler_follows_fp32(llama):
+    half, full, rows = fp16_trainer(llama, 2.0**10), trainer_for(llama), [row(12, 5), row(9, 3)]
     load_state(full, state_of(half))
     losses = [[trainer.step(rows, 3e-3)["loss"] for _ in range(4)] for trainer in (half, full)]
     assert losses[0] == pytest.approx(losses[1], abs=0.02) and losses[0][-1] < losses[0][0] - 0.5
