@@ -23,10 +23,11 @@ from litmodel.engine.request import RequestState
 from litmodel.logprobs import Example, MicroBatch
 from litmodel.model import GPT
 from litmodel.sampling import BAD_LOGITS, SamplingParams
+from litmodel.tokenizer.reply import ReplyFormat
 from litmodel.train import distributed
 from litmodel.train.health import Diverged
 from litmodel.train.objectives import SFT, Sums
-from litmodel.train.rewards import Rewards, Rollout
+from litmodel.train.rewards import Rewards, Rollout, reply_format
 from litmodel.train.settings import ObjectiveArgs
 
 _ROLLOUTS_AT_ONCE = 256
@@ -92,16 +93,21 @@ class GRPO(SFT):
         """A group's requests start alike, so prefix caching gives them the same pages of the KV cache."""
         tokenizer = self.frontend.processor().require_tokenizer()
 
-        def request(row: PromptRow, sample: int) -> RequestState:
+        def request(row: PromptRow, reply: ReplyFormat, sample: int) -> RequestState:
             params = SamplingParams(
                 max_new_tokens=min(self.args.max_new_tokens, self.frontend.max_seq_length - len(row.ids)),
                 temperature=self.args.temperature,
                 seed=hash((self.seed, step, row.number, sample)),  # so a resumed run, on any devices, samples the same
             )
             context = [] if tokenizer.chat_format.closing_text else row.ids[-4:]  # with no format, it continues a text
-            return RequestState(row.ids, params, tokenizer, tokenizer.stop_ids, text_context=context)
+            return RequestState(
+                row.ids, params, tokenizer, tokenizer.stop_ids, text_context=context, reply_format=reply
+            )
 
-        groups = [[request(row, sample) for sample in range(group_size)] for row in rows]
+        groups = []
+        for row in rows:
+            reply = reply_format(tokenizer, row.ids)
+            groups.append([request(row, reply, sample) for sample in range(group_size)])
         for finished in self.frontend.run_batch([each for group in groups for each in group], _ROLLOUTS_AT_ONCE):
             if str(finished.error) == BAD_LOGITS:
                 raise Diverged("The logits are not finite")

@@ -17,6 +17,8 @@ from torch import Tensor
 from litmodel.data.examples import PromptRow
 from litmodel.engine.request import Completion
 from litmodel.errors import LitModelError
+from litmodel.tokenizer import Tokenizer
+from litmodel.tokenizer.reply import ReplyFormat
 from litmodel.train.user_code import name_of
 
 _OURS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -58,9 +60,7 @@ class Rewards:
         logged: dict[str, float] = {}
         arguments = {name: [row.columns.get(name) for row in row_of] for name in self._columns} | {
             "prompts": [row.prompt for row in row_of],
-            "completions": [
-                _like(row.prompt, each.completion.text) for row, each in zip(row_of, rollouts, strict=True)
-            ],
+            "completions": [_like(row.prompt, each.completion) for row, each in zip(row_of, rollouts, strict=True)],
             "completion_ids": [rollout.completion.tokens for rollout in rollouts],
             "trainer_state": SimpleNamespace(global_step=max(0, step - 1), max_steps=self._n_steps),
             "log_metric": lambda name, value: logged.update({f"metric/{name}": float(value)}),
@@ -75,9 +75,25 @@ class Rewards:
             rollout.rewards = {"reward": sum(own.values())} | (own if len(scores) > 1 else {}) | logged
 
 
-def _like(prompt: Any, text: str) -> Any:
+def reply_format(tokenizer: Tokenizer, prompt: list[int]) -> ReplyFormat:
+    """What to look for in a reply: its reasoning and its tool calls, where special tokens mark them.
+
+    A special token has no text, so a reward would see such parts run together. Other markers stay in the content.
+    """
+    special = {token: name for name, token in tokenizer.added_tokens.items() if not tokenizer.token_bytes(token)}
+    names, chat = tuple(special.values()), tokenizer.chat_format
+    calls = chat.call_format if chat.call_format and chat.call_format.start.startswith(names) else None
+    if chat.think_markers is None or not chat.think_markers[0].startswith(names):
+        return ReplyFormat(calls=calls)
+    last = next((special[token] for token in reversed(prompt) if token in special), None)
+    is_open = last is not None and chat.think_markers[0].startswith(last)
+    is_answering = last == "<|message|>"  # in harmony, the prompt has begun the final message
+    return ReplyFormat(think=chat.think_markers, starts_thinking=is_open, may_think=not is_answering, calls=calls)
+
+
+def _like(prompt: Any, completion: Completion) -> Any:
     """A prompt that is a list of messages gets its reply as one too."""
-    return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+    return completion.text if isinstance(prompt, str) else [completion.message]
 
 
 def _check_arguments(function: Callable[..., Any], offered: list[str]) -> None:

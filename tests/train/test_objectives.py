@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 import trl
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny import TEMPLATE, assert_close, load, oracle, save_model
 from tiny_adapters import finetune as random_adapter
 
@@ -415,3 +415,49 @@ def test_the_letter_case_of_a_rewards_column_makes_no_difference(run):
     given = []
     run(**GRPO | {"data": [{"Question": "a", "Answer": "b"}]}, reward=lambda answer: given.extend(answer) or range(4))
     assert given == ["b"] * 12
+
+
+def save_reciter(folder, pieces, special, opening):
+    """A model that says these pieces in turn, from wherever the `opening` of its prompt leaves off. Each is a token."""
+    template = ENDS_ON_ITS_STOP.replace("assistant\n{% endif %}", "assistant\n" + opening + "{% endif %}")
+    save_model("llama", folder, template, vocab_size=270)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens([transformers.AddedToken(each, special=each in special, normalized=False) for each in pieces])
+    tokenizer.save_pretrained(folder)
+    weights = load_file(folder / "model.safetensors")
+    weights = {name: torch.full_like(tensor, "norm" in name) for name, tensor in weights.items()}
+    embedding, head = weights["model.embed_tokens.weight"], weights["lm_head.weight"]
+    embedding[:, 0] = 1
+    for place, token in enumerate(tokenizer.convert_tokens_to_ids([*pieces, "<|end|>"])):
+        head[token, place] = 100
+        if place < len(pieces):
+            embedding[token] = F.one_hot(torch.tensor(place + 1), embedding.size(1))
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+GEMMA_4 = ["<|channel>", "thought\n", "Maybe 5", "<channel|>", "Four"]
+THOUGHT = {"content": "Four", "reasoning_content": "Maybe 5"}
+
+
+@pytest.mark.parametrize(
+    ("pieces", "special", "opening", "parts"),
+    [
+        (GEMMA_4, GEMMA_4[::3], "", THOUGHT),
+        (GEMMA_4, GEMMA_4[::3], "<|channel>thought\n", THOUGHT),
+        (["[THINK]", "Maybe 5", "[/THINK]", "Four"], ["[THINK]", "[/THINK]"], "", THOUGHT),
+        # These markers have text, and a reward that checks the format of a reply looks for it in the content.
+        (["<think>", "Maybe 5", "</think>", "Four"], [], "", {"content": "<think>Maybe 5</think>Four"}),
+    ],
+)
+def test_a_reward_can_tell_reasoning_from_the_answer(pieces, special, opening, parts, run, tmp_path):
+    rows, given = [{"prompt": "2+2?"}, {"prompt": message("user", "2+2?")}], []
+
+    def look(completions):
+        given.extend(completions)
+        return [0] * len(completions)
+
+    with pytest.raises(LitModelError, match="Nothing was learned"):
+        reciter = save_reciter(tmp_path / "base", pieces, special, opening)
+        run(reciter, objective="grpo", data=rows, num_samples=2, reward=look, train={"max_steps": 1})
+    assert given.count("".join(pieces).removeprefix(opening)) == given.count([{"role": "assistant"} | parts]) == 2
