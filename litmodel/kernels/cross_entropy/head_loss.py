@@ -90,10 +90,14 @@ class _Loss(torch.autograd.Function):
 
         x, weight, bias = saved
         d_weight, d_bias = _zeros_for_head(weight, ctx.needs_input_grad[1:3])
+        # g stays in half precision, for fast matmuls. A factor may be too small for that, so g is multiplied by
+        # its share of the largest one, and the sums by the rest.
+        largest = F.pad(factor.abs().flatten(), (0, 1), value=torch.finfo(factor.dtype).tiny).max()  # it is never 0
+        shares = factor / largest
         for rows, g in ctx.chunks(x, *_cast(weight, bias, x.dtype), torch.empty_like(d_loss), True):
-            _add_to_head(d_weight, d_bias, g * factor[rows], x[rows].float())
+            _add_to_head(d_weight, d_bias, g.mul_(shares[rows]), x[rows])
             del g
-        return dx, d_weight, d_bias, None, None, None
+        return dx, *(None if grad is None else grad.mul_(largest) for grad in (d_weight, d_bias)), None, None, None
 
 
 def _cast(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
