@@ -59,6 +59,11 @@ def make_fabric(run: RunArgs) -> tuple[Fabric, torch.dtype]:
         raise LitModelError(f"Cannot train on these devices: {error}") from error
 
 
+def arithmetic_dtype(fabric: Fabric) -> torch.dtype:
+    """That of the matmuls. Under autocast, it is narrower than the trained weights."""
+    return next(dtype for dtype, name in _MIXED.items() if name == fabric.strategy.precision.precision)
+
+
 def _layout(run: RunArgs, device: torch.device) -> tuple[int | list[int], int]:
     """The devices of each machine, and how many machines. What is not given is what torchrun or SLURM started."""
     local = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE", "1")

@@ -6,9 +6,11 @@
     loss = -min( ρ A, clip(ρ, 1 - ε, 1 + ε) A ) + β ρ KL(π ‖ π_ref)
 
 As in DAPO (Yu et al., 2025), the loss is a mean over all the tokens of a step, and the clip's top may be set apart.
-The engine samples from the very weights that are being trained, so there is no second model to keep in step.
+The engine samples from the very weights that are being trained. Only when all of them are trained in mixed precision
+does it get a copy, rounded once a step: the engine would otherwise run in fp32, or round them again for each token.
 """
 
+import copy
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -16,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.fabric import Fabric
+from torch import nn
 
 from litmodel.data.examples import PromptRow
 from litmodel.engine.frontend import Frontend
@@ -44,10 +47,16 @@ class GRPO(SFT):
 
     def __post_init__(self) -> None:
         self.main_metric, self.n_updates = "reward", self.args.num_iterations
+        self.model = self.frontend.model
+        if (dtype := distributed.arithmetic_dtype(self.fabric)) != self.model.dtype:
+            self.frontend.replace_model(_rounded_copy(self.model, dtype))
 
     def make_batch(self, rows: list[PromptRow], step: int) -> list[Rollout]:
         """Each process samples and scores its share of the prompts. Step 0 is validation, which needs no groups."""
         group_size = self.args.num_samples if step else 1
+        if self.frontend.model is not self.model:
+            for rounded, trained in zip(self.frontend.model.parameters(), self.model.parameters(), strict=True):
+                rounded.copy_(trained.detach())
 
         def sample_and_score(share: list[PromptRow]) -> list[list[Rollout]]:
             groups = self._sample(share, group_size, step)
@@ -133,3 +142,11 @@ class GRPO(SFT):
 
     def prompt_of(self, row: PromptRow) -> list[int]:
         return row.ids
+
+
+def _rounded_copy(model: GPT, dtype: torch.dtype) -> GPT:
+    """The model as it would load in that precision. Buffers, such as RoPE's frequencies, keep their own."""
+    rounded = {id(each): nn.Parameter(each.detach().to(dtype), requires_grad=False) for each in model.parameters()}
+    twin = copy.deepcopy(model, memo=rounded).eval()
+    twin.dtype_holder = twin.dtype_holder.to(dtype)
+    return twin

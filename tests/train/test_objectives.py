@@ -18,8 +18,11 @@ import trl
 from safetensors.torch import load_file, save_file
 from tiny import TEMPLATE, assert_close, load, oracle, save_model
 from tiny_adapters import finetune as random_adapter
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from litmodel import LitModelError, finetune
+from litmodel.kernels.cross_entropy.fallback import chunk_loss
+from litmodel.kernels.cross_entropy.head_loss import head_loss
 from litmodel.logprobs import pack
 from litmodel.train.trainer import Trainer
 
@@ -163,6 +166,42 @@ def test_after_every_update_the_rollouts_have_the_trainers_logprobs(method, run,
     monkeypatch.setattr(Trainer, "step", watched)
     run(**GRPO, **method, reward=low_tokens, beta=0.1, train={"activation_checkpointing": True})
     assert gaps[0]["kl"] == pytest.approx(0, abs=1e-6) and gaps[-1]["kl"] > 1e-6  # the model did move
+
+
+def test_full_grpo_in_bf16_samples_as_its_last_checkpoint_does_in_bf16(run, updates, tmp_path):
+    run(**GRPO, reward=low_tokens, method="full", precision="bf16-true", train={"max_steps": 2, "save_interval": 1})
+    rollouts = updates[1][0]
+
+    def gap(precision):
+        """In each reply's first log-probability, which has no cache before it."""
+        llm = load(tmp_path / "out" / "step-000001", precision=precision, device="cpu", kernels="auto")
+        logprobs = [llm.logits([each.prompt])[0, -1].float().log_softmax(-1) for each in rollouts]
+        return sum(
+            abs(row[each.completion.tokens[0]] - each.completion.logprobs[0])
+            for row, each in zip(logprobs, rollouts, strict=True)
+        )
+
+    assert gap("bf16-true") < gap("32-true") / 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_with_a_factor_for_each_token_the_heads_gradient_is_multiplied_in_half_precision(dtype):
+    x, weight = torch.randn(7, 12).to(dtype), torch.randn(61, 12).to(dtype).float().mul(0.25).requires_grad_()
+    targets, factors, operands = torch.randint(61, (7,)), 1e-9 * torch.randn(7), []
+
+    class Matmuls(TorchDispatchMode):
+        def __torch_dispatch__(self, function, _, arguments=(), options=None):
+            if function is torch.ops.aten.addmm_.default:
+                operands.extend(arguments[1:])
+            return function(*arguments, **options or {})
+
+    losses = head_loss(chunk_loss, x, weight, None, targets, None, chunk_size=3, reduction="none")
+    with Matmuls():
+        (ours,) = torch.autograd.grad(losses, weight, factors)
+    # A CPU widens the operands at the last moment, so it is their values that show their precision.
+    assert operands and all(torch.equal(each, each.to(dtype).float()) for each in operands)
+    (exact,) = torch.autograd.grad(F.cross_entropy(x.float() @ weight.T, targets, reduction="none"), weight, factors)
+    assert (ours - exact).norm() < 2 * torch.finfo(dtype).eps * exact.norm()
 
 
 def test_grpo_raises_the_reward_and_shows_it(run, capsys):
