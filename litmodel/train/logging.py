@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -64,9 +64,9 @@ class Log:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if self._console.is_terminal:
             self._bar.stop()
-        # If the run has failed, its own error is the one to report.
-        with suppress(CannotWrite if failure else ()), writing(self._out.logs):
-            for logger in self._loggers:
+        for logger in self._loggers:
+            # If the run has failed, its own error is the one to report.
+            with suppress(CannotWrite) if failure else nullcontext(), _writing_to(logger):
                 logger.finalize("failed" if failure else "finished")
                 if finish := getattr(logger.experiment, "finish", None):  # W&B's run outlives its logger
                     finish(exit_code=1 if failure else 0)
@@ -107,7 +107,7 @@ class Log:
 
     def flush(self) -> None:
         for logger in self._loggers:
-            with writing(_place_of(logger)):
+            with _writing_to(logger):
                 logger.save()
 
     def summary(self) -> None:
@@ -130,7 +130,7 @@ class Log:
 
     def _write(self, step: int, metrics: dict[str, float]) -> None:
         for logger in self._loggers:
-            with writing(_place_of(logger)):
+            with _writing_to(logger):
                 logger.log_metrics(metrics, step=step)
 
     def show_answer(self, prompt: list[int], when: str) -> None:
@@ -163,10 +163,14 @@ def _make_loggers(name: str, folder: Path) -> list[Any]:
     return loggers
 
 
-def _place_of(logger: Any) -> Path:
-    if isinstance(logger, CSVLogger):
-        return Path(logger.log_dir, "metrics.csv")
-    return Path(logger.log_dir or logger.save_dir)
+@contextmanager
+def _writing_to(logger: Any) -> Iterator[None]:
+    folder = Path(logger.log_dir or logger.save_dir)
+    with writing(folder / "metrics.csv" if isinstance(logger, CSVLogger) else folder):
+        try:
+            yield
+        except ValueError as error:  # Lightning takes any error of TensorBoard's for a bad value
+            raise error.__cause__ if isinstance(error.__cause__, OSError) else error from None
 
 
 def _curve(title: str, losses: list[float], width: int = 64, height: int = 8) -> str:

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from lightning.fabric import Fabric
 from torch import Tensor, nn
+from torch.utils import serialization
 
 from litmodel import methods
 from litmodel.errors import LitModelError
@@ -106,7 +107,8 @@ class SavedState:
 def write_state(state: dict[str, Any], folder: Path) -> None:
     """Into a checkpoint that has all its other files."""
     checksums = {file.name: _checksum(file) for pattern in _CHECKED for file in sorted(folder.glob(pattern))}
-    with (folder / STATE_FILE).open("wb") as file:
+    with_crcs = serialization.config.patch("save.compute_crc32", True)  # type: ignore[attr-defined]
+    with (folder / STATE_FILE).open("wb") as file, with_crcs:
         try:
             torch.save({"format_version": FORMAT_VERSION, **state, "checksums": checksums}, file)
         except RuntimeError as error:  # torch raises its own error while it cleans up after the system's
