@@ -23,8 +23,6 @@ from litmodel.train.health import History
 
 FORMAT_VERSION = 1
 STATE_FILE = "training_state.pt"
-# The files of a checkpoint whose checksums it records: the weights, and those that a resumed run reads.
-_CHECKED = ("*.safetensors", "tokenizer*", "chat_template.jinja", "generation_config.json")
 
 # The settings that decide which examples there are, and the parts of a run's identity that are only hashes.
 _DATA_SETTINGS = ("data", "val_data", "val_fraction", "columns", "encoding", "train.max_seq_length")
@@ -106,7 +104,7 @@ class SavedState:
 
 def write_state(state: dict[str, Any], folder: Path) -> None:
     """Into a checkpoint that has all its other files."""
-    checksums = {file.name: _checksum(file) for pattern in _CHECKED for file in sorted(folder.glob(pattern))}
+    checksums = {file.name: _checksum(file) for file in sorted(folder.iterdir())}
     with_crcs = serialization.config.patch("save.compute_crc32", True)  # type: ignore[attr-defined]
     with (folder / STATE_FILE).open("wb") as file, with_crcs:
         try:

@@ -157,13 +157,14 @@ def test_a_damaged_checkpoint_is_refused_by_name_and_the_one_before_it_resumes(r
     for name, damage in [
         ("training_state.pt", lambda data: zero_one_tensor(data, last)),
         ("training_state.pt", lambda data: data[:-100]),
-        ("adapter_model.safetensors", zero_the_middle),
         ("adapter_model.safetensors", lambda data: data[:-100]),
-        ("tokenizer.json", zero_the_middle),
-        ("chat_template.jinja", lambda data: b""),
+        *((file.name, zero_the_middle) for file in sorted(last.iterdir())),
     ]:
         (last / name).write_bytes(damage(whole := (last / name).read_bytes()))
         with pytest.raises(LitModelError, match=re.escape(f"{last / name} is missing or damaged. Move")):
+            run(**options, resume=True)
+        (last / name).unlink()
+        with pytest.raises(LitModelError, match=re.escape(str(last))):
             run(**options, resume=True)
         (last / name).write_bytes(whole)
     last.rename(tmp_path / "away")
