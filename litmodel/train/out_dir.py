@@ -124,7 +124,7 @@ class OutDir:
                 raise LitModelError(f"The model {start} is a result in {self.path}. Choose another out_dir.")
         if self._resumed:
             way_out = f"Use --config {self.settings} --resume true"
-            self._resumed.check(self._identity, self._options, self._steps, way_out)
+            self._resumed.check(self._identity, self._options, self.base.config, self._steps, way_out)
 
     @property
     def is_finished(self) -> bool:

@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils import serialization
 
 from litmodel import methods
+from litmodel.config import Config
 from litmodel.errors import LitModelError
 from litmodel.model import GPT
 from litmodel.train.distributed import shard_like, unshard
@@ -75,9 +76,14 @@ class SavedState:
         weights = {name: checksum for name, checksum in self.checksums.items() if name.endswith(".safetensors")}
         return _first_that_differs(result, weights) is None
 
-    def check(self, identity: dict[str, Any], settings: dict[str, Any], steps: int, way_out: str) -> None:
+    def check(self, identity: dict[str, Any], settings: dict[str, Any], base: Config, steps: int, way_out: str) -> None:
         """Refuse to go on with a run that is not the one that was saved, and name the setting that differs."""
-        before, identity = _with_defaults(self.identity), _with_defaults(identity)
+        # A call from Python names only those of the method's settings that it gives.
+        defaults = _defaults_of(identity["method"], base)
+        before, identity = (
+            each | {name: default for name, default in defaults.items() if each.get(name) is None}
+            for each in (self.identity, identity)
+        )
         changed = [name for name, now in identity.items() if before.get(name, now) != now]
         if other := [name for name in changed if name not in ("data", "rows")]:
             cause = _HASHES.get(other[0]) or f"{other[0]} was {before[other[0]]}, and is now {identity[other[0]]}"
@@ -130,13 +136,11 @@ def _damaged(file: Path) -> LitModelError:
     return LitModelError(f"{file} is missing or damaged. Move that checkpoint away to resume from the one before it.")
 
 
-def _with_defaults(identity: dict[str, Any]) -> dict[str, Any]:
-    """A call from Python names only those of the method's settings that it gives."""
-    if identity["method"] not in methods.SUMMARIES:
-        return identity
-    config = methods.module_of(identity["method"]).Config
-    own = methods.own_fields(config)
-    return identity | {each.name: identity.get(each.name, each.default) for each in fields(config) if each.name in own}
+def _defaults_of(method: str, base: Config) -> dict[str, Any]:
+    """The method's own settings, as they come out for this base when none is given."""
+    if method not in methods.SUMMARIES:
+        return {}
+    return methods.settings_of(methods.module_of(method).Config(**asdict(base)))
 
 
 def _migrate(content: dict[str, Any]) -> dict[str, Any]:

@@ -243,6 +243,16 @@ def test_a_setting_that_python_left_at_its_default_may_not_change_either(first, 
         run(**SFT, **second, resume=True)
 
 
+@pytest.mark.parametrize(("method", "default"), [("lora", {"lora_r": 8}), ("adapter", {"adapter_start_layer": 0})])
+def test_a_default_is_the_same_setting_whether_it_is_given_or_not(method, default, run, cli, out, tmp_path):
+    (rows := tmp_path / "rows.json").write_text(json.dumps(ROWS))
+    run(data=rows, method=method, train={"max_steps": 1})
+    run(data=rows, method=method, train={"max_steps": 2}, resume=True, **default)
+    run(data=rows, method=method, train={"max_steps": 3}, resume=True)
+    status, _, shown = cli(f"finetune_{method}", "--config", out / "settings.yaml", "--resume", "--train.max_steps", 4)
+    assert status == 0 and "Resuming after step 3" in shown
+
+
 def test_resuming_names_what_has_changed_and_compares_no_losses_of_different_rows(run, tmp_path, capsys):
     for name, row in zip("ab", ROWS, strict=True):
         (tmp_path / f"{name}.json").write_text(json.dumps([row]))
