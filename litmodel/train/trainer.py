@@ -53,6 +53,7 @@ class Trainer:
         objective, history, n_done = self.objective, out.history, out.start(self)
         log = Log(self.fabric, self.model, objective, self.run, schedule, out)
         prompt = objective.prompt_of((val or train)[0])  # its answer is shown before and after
+        first_rows = [train[index] for index in schedule.batch(1)]
         if n_done == 0:
             log.show_answer(prompt, "before")
         with out.explaining_failure(self), log, deferred_signals() as signals:
@@ -79,7 +80,7 @@ class Trainer:
 
                 is_stopping = distributed.total(self.fabric, len(signals)) > 0  # Ctrl-C, in any process
                 if is_last or is_stopping or step % schedule.save_interval == 0:
-                    self.check_for_divergence(batch, history)
+                    self.check_for_divergence(first_rows, batch, history)
                     out.save_checkpoint(self, step)
                     log.flush()
                 if is_stopping and not is_last:
@@ -140,12 +141,13 @@ class Trainer:
         main_metric = self.objective.main_metric
         return self.mean_loss(batch) if main_metric == "loss" else self.objective.describe(batch)[main_metric]
 
-    def check_for_divergence(self, batch: list[Any], history: health.History) -> None:
+    def check_for_divergence(self, first_rows: list[Any], last_batch: list[Any], history: health.History) -> None:
         """A step sees only the weights from before its update, so those that are about to be saved are tried here."""
         health.check_weights(self.first_norm, health.weight_norm(self.trained.values()))
-        loss = self.mean_loss(batch)
-        if self.objective.main_metric == "loss":
-            health.check_loss(history.losses[0], loss)
+        if self.objective.main_metric == "loss":  # on the same rows, as others may just be harder
+            health.check_loss(history.losses[0], self.mean_loss(first_rows))
+        else:
+            self.mean_loss(last_batch)  # it need only be finite
 
     @torch.no_grad()
     def mean_loss(self, batch: list[Any]) -> float:

@@ -132,6 +132,17 @@ def test_a_run_that_diverges_before_any_checkpoint_leaves_none(options, lr, caus
     assert saved(out) == []
 
 
+def test_a_row_that_is_far_harder_than_the_first_is_not_divergence(run):
+    lengths = []
+
+    def loss(model, batch):
+        lengths.append(len(batch.targets))
+        return -batch.logprobs(model) * (1 if lengths[-1] == lengths[0] else 100)
+
+    assert run(**SFT, loss_fn=loss, train={"global_batch_size": 1}).exists()
+    assert len(set(lengths)) == 2
+
+
 def test_pretraining_that_diverges_fails(pretrain, out):
     status, result, shown = pretrain("--train.lr", 1e30, "--train.save_interval", 1)
     assert (status, result, saved(out)) == (1, "", []) and "error: Training diverged" in shown
