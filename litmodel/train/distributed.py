@@ -7,6 +7,7 @@ it runs. Either way, each process takes its own share of every batch.
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -52,6 +53,8 @@ def make_fabric(run: RunArgs) -> tuple[Fabric, torch.dtype]:
     strategy: Any = "auto"
     if world_size > 1:
         strategy = _FSDP(world_size, dtype) if run.strategy == "fsdp" else DDPStrategy(broadcast_buffers=False)
+    elif run.strategy == "fsdp":
+        warnings.warn("strategy fsdp has no effect with one process. Give --devices.", stacklevel=2)
     try:
         options = {"devices": devices, "num_nodes": num_nodes, "strategy": strategy, "precision": _MIXED[dtype]}
         return Fabric(accelerator=device.type, **options), dtype
@@ -82,6 +85,8 @@ def _layout(run: RunArgs, device: torch.device) -> tuple[int | list[int], int]:
         numbers = list(range(devices))
     else:
         numbers = [device.index or 0]
+    if ":" in (run.device or "") and numbers[0] != device.index:
+        raise LitModelError(f"device is {run.device}, but devices means the GPUs {numbers}. Give only --devices.")
     if not os.environ.get("SLURM_NTASKS"):  # which may show each task only its own GPU
         for number in numbers:
             pick_device(f"cuda:{number}")

@@ -11,6 +11,7 @@ does it get a copy, rounded once a step: the engine would otherwise run in fp32,
 """
 
 import copy
+import warnings
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -47,6 +48,8 @@ class GRPO(SFT):
 
     def __post_init__(self) -> None:
         self.main_metric, self.n_updates = "reward", self.args.num_iterations
+        if self.n_updates == 1 and (self.args.epsilon_high or self.args.epsilon != ObjectiveArgs.epsilon):
+            warnings.warn("epsilon and epsilon_high have no effect unless --num_iterations is 2 or more.", stacklevel=2)
         self.model = self.frontend.model
         if (dtype := distributed.arithmetic_dtype(self.fabric)) != self.model.dtype:
             self.frontend.replace_model(_rounded_copy(self.model, dtype))
@@ -100,11 +103,14 @@ class GRPO(SFT):
 
     def _sample(self, rows: list[PromptRow], group_size: int, step: int) -> list[list[Rollout]]:
         """A group's requests start alike, so prefix caching gives them the same pages of the KV cache."""
-        tokenizer = self.frontend.processor().require_tokenizer()
+        tokenizer, limit = self.frontend.processor().require_tokenizer(), self.frontend.max_seq_length
+        if any(len(row.ids) + self.args.max_new_tokens > limit for row in rows):
+            cut = f"A prompt and its reply may have {limit:,} tokens together (train.max_seq_length)"
+            warnings.warn(f"{cut}, so some replies cannot reach max_new_tokens.", stacklevel=1)
 
         def request(row: PromptRow, reply: ReplyFormat, sample: int) -> RequestState:
             params = SamplingParams(
-                max_new_tokens=min(self.args.max_new_tokens, self.frontend.max_seq_length - len(row.ids)),
+                max_new_tokens=min(self.args.max_new_tokens, limit - len(row.ids)),
                 temperature=self.args.temperature,
                 seed=hash((self.seed, step, row.number, sample)),  # so a resumed run, on any devices, samples the same
             )

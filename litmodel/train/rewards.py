@@ -2,13 +2,15 @@
 
 import asyncio
 import inspect
+import itertools
 import math
 import traceback
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass, field
+from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
@@ -45,10 +47,9 @@ class Rewards:
     def __init__(self, functions: list[Callable[..., Any]], columns: list[str], n_steps: int) -> None:
         self._columns, self._n_steps = columns, n_steps
         self._functions: dict[str, Callable[..., Any]] = {}
-        seen = Counter[str]()
         for function in functions:
-            seen[name := name_of(function)] += 1
-            self._functions[name if seen[name] == 1 else f"{name}_{seen[name]}"] = function
+            names = (name_of(function) + (f"_{n}" if n > 1 else "") for n in itertools.count(1))
+            self._functions[next(name for name in names if name not in self._functions)] = function
             _check_arguments(function, [*_OURS, *columns])
         if taken := [name for name in columns if name in _OURS]:
             raise LitModelError(f"The column {taken[0]!r} has the name of a reward's own argument. Rename it.")
@@ -57,22 +58,23 @@ class Rewards:
         """Set the `rewards` of each rollout. Each row has a group of them."""
         row_of = [row for row, group in zip(rows, groups, strict=True) for _ in group]
         rollouts = [rollout for group in groups for rollout in group]
-        logged: dict[str, float] = {}
+        logged: dict[str, list[float]] = defaultdict(list)
         arguments = {name: [row.columns.get(name) for row in row_of] for name in self._columns} | {
             "prompts": [row.prompt for row in row_of],
             "completions": [_like(row.prompt, each.completion) for row, each in zip(row_of, rollouts, strict=True)],
             "completion_ids": [rollout.completion.tokens for rollout in rollouts],
             "trainer_state": SimpleNamespace(global_step=max(0, step - 1), max_steps=self._n_steps),
-            "log_metric": lambda name, value: logged.update({f"metric/{name}": float(value)}),
+            "log_metric": lambda name, value: logged[f"metric/{name}"].append(float(value)),
             "log_extra": lambda column, values: None,  # TRL adds these to a table of completions, and we keep none
         }
         scores = {name: _call(name, function, arguments, rollouts) for name, function in self._functions.items()}
+        metrics = {name: fmean(values) for name, values in logged.items()}
 
         for index, rollout in enumerate(rollouts):
             own = {f"reward/{name}": values[index] for name, values in scores.items() if values[index] is not None}
             if not own:
                 raise RewardFailed(f"The reward {', '.join(scores)} gave None for {_quoted(rollout)}")
-            rollout.rewards = {"reward": sum(own.values())} | (own if len(scores) > 1 else {}) | logged
+            rollout.rewards = {"reward": sum(own.values())} | (own if len(scores) > 1 else {}) | metrics
 
 
 def reply_format(tokenizer: Tokenizer, prompt: list[int]) -> ReplyFormat:

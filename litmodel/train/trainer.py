@@ -9,6 +9,7 @@ what it is given.
 
 import copy
 import math
+import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -52,6 +53,8 @@ class Trainer:
         """Train from the first step, or from the checkpoint that `out` resumes, and save the result there."""
         objective, history, n_done = self.objective, out.history, out.start(self)
         log = Log(self.fabric, self.model, objective, self.run, schedule, out)
+        if self.run.eval.interval and not val:
+            warnings.warn("eval.interval has no effect, as there are no rows to validate on.", stacklevel=2)
         prompt = objective.prompt_of((val or train)[0])  # its answer is shown before and after
         first_rows = [train[index] for index in schedule.batch(1)]
         if n_done == 0:

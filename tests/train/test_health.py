@@ -1,5 +1,6 @@
 """A run that learned nothing or diverged says so, a damaged checkpoint is refused, and a full disk loses nothing."""
 
+import csv
 import json
 import math
 import random
@@ -94,6 +95,43 @@ def test_a_run_that_got_no_better_says_so(validation, steps, run, capsys):
     for lr in (1e-30, 0.01):
         run(data=ROWS[:1], **validation, train={"lr": lr, "max_steps": steps})
         assert ("loss did not improve" in capsys.readouterr().err) == (lr == 1e-30)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (SFT | {"strategy": "fsdp"}, "fsdp has no effect with one process"),
+        (SFT | {"eval": {"interval": 1, "max_new_tokens": 0}}, "eval.interval has no effect"),
+        (GRPO | {"epsilon": 0.1}, "no effect unless --num_iterations"),
+        (GRPO | {"epsilon_high": 0.28}, "no effect unless --num_iterations"),
+        (GRPO | {"train": {"max_seq_length": 23}}, "23 tokens together .* cannot reach max_new_tokens"),
+    ],
+)
+def test_a_setting_that_can_have_no_effect_is_named(options, words, run):
+    with pytest.warns(UserWarning, match=words):
+        run(**options)
+
+
+@pytest.mark.parametrize("devices", [2, [0], [2, 3]])
+def test_a_gpu_that_devices_would_override_is_refused(devices, run, monkeypatch):
+    monkeypatch.setattr("litmodel.train.distributed.pick_device", torch.device)
+    with pytest.raises(LitModelError, match="device is cuda:1, but devices means the GPUs"):
+        run(**SFT, device="cuda:1", devices=devices, precision="32-true")
+
+
+def test_no_reward_and_no_logged_value_replaces_another_of_its_name(run, out):
+    def f(completion_ids, log_metric):
+        log_metric("seen", 1)
+        log_metric("seen", 3)
+        return low_tokens(completion_ids)
+
+    def f_2(completions):
+        return [100] * len(completions)
+
+    run(**GRPO | {"reward": [f_2, f, f]}, train={"max_steps": 1})
+    (row,) = csv.DictReader((out / "logs/csv/version_0/metrics.csv").read_text().splitlines())
+    assert float(row["reward"]) == pytest.approx(100 + 2 * float(row["reward/f"]))
+    assert float(row["metric/seen"]) == 2
 
 
 def test_a_reward_that_calls_exit_is_a_failure(run, tmp_path):
