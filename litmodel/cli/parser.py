@@ -4,13 +4,14 @@ import inspect
 import re
 from argparse import SUPPRESS, Action
 from collections.abc import Callable
-from contextlib import chdir
+from contextlib import chdir, suppress
 from difflib import get_close_matches
 from functools import wraps
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, NoReturn, Union, get_args, get_origin
 
+import yaml
 from jsonargparse import ArgumentParser, DefaultHelpFormatter, Namespace
 
 from litmodel.config import DEFAULT_MODEL
@@ -37,6 +38,14 @@ class _Help(DefaultHelpFormatter):
         return (action.help or "") + (" (default: %(default)s)" if shown else "")
 
 
+class Repeatable(Action):
+    """Like argparse's "append", but --config may have given one value that is not in a list."""
+
+    def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
+        earlier = [] if args.get(self.dest) is None else args[self.dest]
+        args[self.dest] = [*earlier, value] if isinstance(earlier, list) else [earlier, value]
+
+
 class Parser(ArgumentParser):
     def __init__(self, name: str, summary: str) -> None:
         super().__init__(prog=f"litmodel {name}", description=summary, allow_abbrev=False, usage="%(prog)s [options]")
@@ -58,6 +67,9 @@ class Parser(ArgumentParser):
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Namespace:
         """A --config file is Unicode whatever the locale (PowerShell's `>` writes UTF-16), and may be empty."""
         text = read_text(Path(path).expanduser())
+        with suppress(yaml.YAMLError, RecursionError):  # jsonargparse says what is wrong with such a file
+            if key := _repeated_key(yaml.compose(text, yaml.SafeLoader)):
+                self.error(f"{path}, line {key.start_mark.line + 1}: {key.value} is given twice. Keep one")
         is_empty = not re.search(r"^\s*[^#\s]", text, re.MULTILINE)
         with chdir(Path(path).expanduser().parent):  # a file that it names, such as a shape, is found from there
             return self.parse_string("{}" if is_empty else text, str(path), *args, **kwargs)
@@ -66,7 +78,7 @@ class Parser(ArgumentParser):
         defaults = self.get_defaults()
         for action in self._actions:
             _explain_wrong_types(action, self.error)
-        args = self.parse_args(self._spell_out(arguments, defaults))
+        args = self.parse_args(self._keep_repeats(self._spell_out(arguments, defaults)))
         for action in self._actions:  # jsonargparse lets a file's null through, whatever the type
             may_be_null = NoneType in get_args(getattr(action, "_typehint", None))
             if defaults.get(action.dest) is not None and args.get(action.dest) is None and not may_be_null:
@@ -82,7 +94,7 @@ class Parser(ArgumentParser):
             argument = rest.pop(0)
             following = rest[0] if rest else ""
             flag = argument.split("=")[0]
-            if _FLAG.fullmatch(flag) and flag != "-h" and not _is_known(flag, flags):
+            if _FLAG.fullmatch(flag) and flag != "-h" and _whole_of(flag) not in flags:
                 guess = [known for known in flags if flag[2:] in known] or get_close_matches(flag, flags, n=1)
                 self.error(f"{flag} is not an option." + (f" Did you mean {min(guess, key=len)}?" if guess else ""))
             if argument in flags and isinstance(defaults.get(argument[2:]), bool):
@@ -91,6 +103,26 @@ class Parser(ArgumentParser):
                 argument += f"={rest.pop(0)}"
             spelled.append(argument)
         return spelled
+
+    def _keep_repeats(self, arguments: list[str]) -> list[str]:
+        """argparse would keep only the last value of a flag. Texts join a list if it takes one; others are refused."""
+        action_of = {flag: action for action in self._actions for flag in action.option_strings}
+        first_value: dict[str, str] = {}
+        kept = list(arguments)
+        for index, argument in enumerate(arguments):
+            flag, equals, value = argument.partition("=")
+            if not _FLAG.fullmatch(flag) or flag == "--config" or isinstance(action_of.get(flag), Repeatable):
+                continue
+            value = value if equals else "".join(arguments[index + 1 : index + 2])
+            # `--columns.prompt Q` and `--reward+ f` each set a part of what the bare flag would replace.
+            earlier = [name for name in first_value if flag in (name, _whole_of(name))]
+            if earlier and not flag.endswith("+"):
+                if _takes_texts(action_of.get(flag)):
+                    kept[index] = argument.replace(flag, f"{flag}+", 1)  # jsonargparse's way to append
+                elif earlier != [flag] or first_value[flag] != value:
+                    self.error(_given_twice(flag, earlier[-1]))
+            first_value.setdefault(flag, value)
+        return kept
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         cause = " ".join(message.split()).rstrip(".")
@@ -116,9 +148,32 @@ def _explain_wrong_types(action: Any, fail: Callable[[str], NoReturn]) -> None:
     action._check_type = checked
 
 
-def _is_known(flag: str, flags: list[str]) -> bool:
-    """A flag may also set one key of a mapping."""
-    return flag.rstrip("+") in flags or flag.startswith(("--columns.", "--adapters.", "--chat_template_kwargs."))
+def _takes_texts(action: Action | None) -> bool:
+    hint = getattr(action, "_typehint", None)
+    return list[str] in (hint, *get_args(hint))
+
+
+def _given_twice(flag: str, earlier: str) -> str:
+    if earlier != flag:
+        return f"{flag} would undo the {earlier} before it. Put {flag} first"
+    of_files = ", with a folder or a pattern such as 'rows/*.jsonl'" * (flag in ("--data", "--val_data", "--prompts"))
+    return f"{flag} is given twice, and one value would be lost. Give it once{of_files}"
+
+
+def _repeated_key(node: yaml.Node | None) -> yaml.Node | None:
+    """YAML's readers keep the last value of a key that comes twice, and say nothing."""
+    seen = []
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        if repeated := key if key.value in seen else _repeated_key(value):
+            return repeated
+        seen.append(key.value)
+    return None
+
+
+def _whole_of(flag: str) -> str:
+    """A flag may also set one key of a mapping, or add to a list. This is the flag for all of it."""
+    start = flag.partition(".")[0]
+    return start if start in ("--columns", "--adapters", "--chat_template_kwargs") else flag.rstrip("+")
 
 
 def arguments_for(function: Callable[..., Any], args: Namespace) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import forked
 import pytest
 import torch
+from flags import replaced
 from safetensors.torch import load_file
 from tiny import load, save_model
 
@@ -79,7 +80,8 @@ def test_a_signal_in_the_second_epoch_saves_and_resuming_is_exact(
     command, number, cli, llama, flags, tmp_path, monkeypatch
 ):
     command = [*command, llama, *flags, "--train.epochs", 3]
-    cli(*command, "--out_dir", tmp_path / "unbroken")
+    cli(*command)
+    (tmp_path / "out").rename(tmp_path / "unbroken")
     steps, step = iter(range(1, 99)), Trainer.step
 
     def signalled(*args):
@@ -106,8 +108,9 @@ def test_resuming_after_kill_9(cli, llama, flags, tmp_path):
     assert not (tmp_path / "out" / "final").exists()
     assert "Resuming after step" in cli(*command, *saving, "--resume")[2]
     assert names(tmp_path / "out") == ["final", "logs", "settings.yaml", "step-000039", "step-000040"]
-    cli(*command, "--out_dir", tmp_path / "unbroken")
-    assert_same_weights(tmp_path / "out" / "final", tmp_path / "unbroken" / "final")
+    resumed = (tmp_path / "out").rename(tmp_path / "resumed")
+    cli(*command)
+    assert_same_weights(resumed / "final", tmp_path / "out" / "final")
 
 
 def test_a_run_that_had_no_validation_resumes_with_some(cli, llama, flags, tmp_path):
@@ -169,7 +172,7 @@ def test_a_failed_save_leaves_no_half_checkpoint(cli, llama, flags, tmp_path, mo
 )
 def test_a_mistake_comes_out_before_the_weights_load(extra, message, cli, llama, flags, tmp_path):
     weightless = shutil.copytree(llama, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    status, _, error = cli("finetune_lora", weightless, *flags, *extra)
+    status, _, error = cli("finetune_lora", weightless, *replaced(flags, *extra))
     assert status == 1 and re.search(f"error: .*{message}", error)
     assert not (tmp_path / "out").exists()
 

@@ -29,6 +29,7 @@ def test_a_config_of_comments_changes_nothing(tmp_path):
         (b"seed: null", "seed has no value"),
         (b"train: {max_norm: null}", "train.max_norm has no"),
         (b"data: \xe9", "UTF-8"),
+        (b"train:\n  lr: 1\ntrain:\n  epochs: 2", "line 3: train is given twice"),
     ],
 )
 def test_a_bad_config_names_the_cause(text, message, tmp_path):
@@ -41,3 +42,28 @@ def test_a_bad_config_names_the_cause(text, message, tmp_path):
 def test_a_mistyped_flag_gets_a_guess(typed, meant):
     with pytest.raises(LitModelError, match=rf"Did you mean {meant}\?"):
         read("finetune_lora", typed, 1)
+
+
+def test_a_flag_that_takes_a_list_of_texts_may_be_repeated():
+    args = read("finetune_lora", "--reward", "a.py:f", "--reward=[b.py:g, c.py:h]", "--reward", "d.py:i")
+    assert args.reward == ["a.py:f", "b.py:g", "c.py:h", "d.py:i"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "a.jsonl", "--data", "b.jsonl"], "--data is given twice.*a folder or a pattern"),
+        (["--train.lr=1", "--train.lr", 2], "--train.lr is given twice"),
+        (["--resume", "--resume", "false"], "--resume is given twice"),
+        (["--devices", 2, "--devices", 4], "--devices is given twice"),
+        (["--columns.prompt", "Q", "--columns", '{"output": "A"}'], "would undo the --columns.prompt"),
+    ],
+)
+def test_no_value_of_a_flag_is_lost(arguments, message):
+    with pytest.raises(LitModelError, match=message):
+        read("finetune_lora", *arguments)
+
+
+def test_repeats_that_lose_nothing():
+    args = read("finetune_lora", "--seed", 1, "--seed=1", "--columns", '{"output": "A"}', "--columns.prompt", "Q")
+    assert (args.seed, args.columns) == (1, {"output": "A", "prompt": "Q"})
