@@ -7,7 +7,7 @@ import warnings
 
 from jsonargparse import Namespace
 
-from litmodel.cli import options, prompts
+from litmodel.cli import options
 from litmodel.cli.parser import Parser
 from litmodel.devices import peak_memory
 from litmodel.engine.frontend import Frontend
@@ -26,6 +26,8 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--json", type=bool, default=False, help="Print each completion as a line of JSON.")
     parser.add_argument("--prompts", type=str, help="A text file of prompts, or rows of them. Prints JSON Lines.")
     parser.add_argument("--encoding", type=str, help="That file's encoding, such as cp1252, if it is not Unicode.")
+    about = """Your names for that file's columns, such as '{"prompt": "Q"}'."""
+    parser.add_argument("--columns", type=dict[str, str], help=about)
     parser.add_argument("--max_batch_size", type=int, default=64, help="How many of those run at once.")
     parser.add_argument("--adapter_name", type=str, help="Which of --adapters to use.")
     parser.add_argument("--reply_start", type=str, help="Text that the reply starts with. The model goes on from it.")
@@ -46,8 +48,13 @@ def run(args: Namespace) -> None:
     if args.prompts is not None:
         if args.prompt is not None:
             raise LitModelError("Give --prompt or --prompts, not both.")
+        from litmodel.cli import prompts  # here, as a single prompt should not wait for the reader of rows
+
         prompts.run(args, sampling)
         return
+    for name in ("columns", "encoding"):
+        if args[name] is not None:
+            raise LitModelError(f"--{name} is for the file that --prompts names. Give that too, or leave it out.")
 
     prompt = options.framed(_read_stdin() if args.prompt is None else args.prompt, args.sys_prompt, args.reply_start)
     llm = options.load(args)

@@ -1,7 +1,6 @@
 """The options that several commands share: loading a model, its chat template, and sampling."""
 
 import json
-from argparse import Action
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,20 +8,12 @@ from typing import Any
 from jsonargparse import Namespace
 
 from litmodel.api import LLM
-from litmodel.cli.parser import Parser, arguments_for
+from litmodel.cli.parser import Parser, Repeatable, arguments_for
 from litmodel.engine.request import Completion
 from litmodel.errors import LitModelError
 from litmodel.files import read_json, read_text
 from litmodel.sampling import SamplingParams
 from litmodel.tokenizer.conversation import read_tools, read_variables
-
-
-class _Repeatable(Action):
-    """Like argparse's "append", but --config may have given one value that is not in a list."""
-
-    def __call__(self, parser: Any, args: Any, value: Any, flag: str | None = None) -> None:
-        earlier = [] if args.get(self.dest) is None else args[self.dest]
-        args[self.dest] = [*earlier, value] if isinstance(earlier, list) else [earlier, value]
 
 
 def add_loading(parser: Parser, *, many_adapters: bool = True) -> None:
@@ -54,7 +45,7 @@ def add_sampling(parser: Parser, *, beams: bool = True) -> None:
         SamplingParams, skip=by_hand | (set() if beams else {"num_beams", "length_penalty"})
     )
     parser.set_defaults({name: None for name in names if name != "ignore_eos"})  # None: as the model asks
-    parser.add_argument("--stop", action=_Repeatable, help="Text that ends the output. Repeat the flag for several.")
+    parser.add_argument("--stop", action=Repeatable, help="Text that ends the output. Repeat the flag for several.")
     about = """Numbers to add to the logits of token ids, such as '{"13": -100}'."""
     parser.add_argument("--logit_bias", type=dict[str, float], help=about)
     parser.add_argument("--json_schema", type=dict[str, Any] | str, help="A schema, or its file: the output fits it.")

@@ -1,54 +1,55 @@
 """litmodel generate --prompts FILE: many prompts in, and one line of JSON out for each, in order."""
 
-import io
 import json
 import sys
 import time
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import fields
 from difflib import get_close_matches
-from functools import partial
 from typing import Any
 
 from jsonargparse import Namespace
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
 from litmodel.cli import options
-from litmodel.data.json_files import read_json_records
-from litmodel.data.reader import read_records
-from litmodel.data.records import Record, fixed_place, is_blank, open_data, plain_name
-from litmodel.data.sources import ROW_SUFFIXES, TEXT_SUFFIXES, DataSet, Source, find_sources, suffix_of
+from litmodel.data.examples import chat_options, note_unused_fields, template_that_shows_system
+from litmodel.data.meaning import Question
+from litmodel.data.records import Record, is_blank, plain_name
+from litmodel.data.replies import check_prompt
+from litmodel.data.rows import Rows
 from litmodel.engine.frontend import Frontend
 from litmodel.engine.inputs import CHAT_OPTIONS
 from litmodel.engine.request import RequestState
 from litmodel.errors import LitModelError
 from litmodel.sampling import SamplingParams
+from litmodel.tokenizer.conversation import Conversation
 
-_OPTIONS = [*(field.name for field in fields(SamplingParams)), *CHAT_OPTIONS]
-_OPTIONS = [name for name in _OPTIONS if name not in ("sys_prompt", "logits_processor")]
-_TEXTS = ("prompt", "sys_prompt", "reply_start", "adapter_name", "regex")
-_KNOWN = (*_TEXTS, "messages", "raw", *_OPTIONS)
-_ALIASES = dict.fromkeys(("system", "system_prompt"), "sys_prompt")
-_ALIASES |= dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens")
+# `Rows` reads a row's prompt, as it does in training. These other fields say how to generate from it.
+_FOR_THE_REQUEST = [field.name for field in fields(SamplingParams) if field.name != "logits_processor"]
+_FOR_THE_REQUEST += ["tool_choice", "parallel_tool_calls"]
+_OPTIONS = [*_FOR_THE_REQUEST, "adapter_name", "raw"]
+_OF_THE_PROMPT = ["prompt", "messages", "sys_prompt", "reply_start", "tools", "chat_template_kwargs"]
+_ALIASES = dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens")
 # These may be meant for us, or may be the user's own notes.
 _NEAR_MISSES = dict.fromkeys(("adapter", "lora", "model"), "adapter_name") | {"max_length": "max_new_tokens"}
 
 
 def run(args: Namespace, common: dict[str, Any]) -> None:
     """`common` has the options from the command line. A row's own take their place."""
-    sources = find_sources(args.prompts, (*ROW_SUFFIXES, *TEXT_SUFFIXES))
-    rows = [(record, _settings_of(record, source)) for source in sources for record in _read(source, args.encoding)]
-    if not rows:
-        raise LitModelError(f"{args.prompts} holds no prompts.")
-    _note_near_misses({name for record, _ in rows for name in record.names})
+    rows = Rows(args.prompts, args.columns, args.encoding, "generate", is_option=_is_option)
+    questions = [row._replace(record=_with_typed_cells(row.record)) for row in rows if isinstance(row, Question)]
+    settings = [_settings_of(question.record) for question in questions]
     frontend = options.load(args).frontend
     row_of: dict[RequestState, Record] = {}  # every prompt is checked before any is run
-    for record, row in rows:
+    for question, own in zip(questions, settings, strict=True):
         try:
-            row_of |= dict.fromkeys(_requests(frontend, row, args, common), record)
+            row_of |= dict.fromkeys(_requests(frontend, question, own, args, common), question.record)
         except LitModelError as error:
-            raise LitModelError(f"{record.place()}: {error}") from error
+            raise LitModelError(f"{question.record.place()}: {error}") from error
+    note_unused_fields(rows, "".join({each.tokenizer.chat_template or "" for each in row_of if each.tokenizer}))
 
     started = time.perf_counter()
     for request in _in_order(frontend, list(row_of), args.max_batch_size):
@@ -61,94 +62,110 @@ def run(args: Namespace, common: dict[str, Any]) -> None:
         raise LitModelError(f'{n_failed} of {len(row_of)} failed. Their lines of output hold an "error".')
 
 
-def _read(source: Source, encoding: str | None) -> Iterable[Record]:
-    def is_header(names: Iterable[str]) -> bool:
-        return not {"prompt", "messages"}.isdisjoint(map(plain_name, names))
-
-    if isinstance(source, DataSet) or suffix_of(source) == ".parquet":
-        return read_records(source, is_header)
-    if suffix_of(source) in (".csv", ".tsv", ".xlsx"):
-        return map(_with_typed_cells, read_records(source, is_header, encoding))
-    with open_data(source, encoding) as file:  # read once, as it may be a pipe
-        text = file.read()
-    if suffix_of(source) in ROW_SUFFIXES or text.lstrip().startswith('{"'):
-        return read_json_records(nullcontext(io.StringIO(text)), source, is_header, string_as="prompt")
-    lines = [(f"{source}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    return [Record(["prompt"], [line], partial(fixed_place, place)) for place, line in lines]
-
-
 def _key_of(name: str) -> str:
     return _ALIASES.get(plain_name(name), plain_name(name))
 
 
+def _is_option(name: str) -> bool:
+    """A name that only looks like an option gets a note of its own."""
+    if (key := _key_of(name)) in _OPTIONS:
+        return True
+    known = [each for each in (*_OPTIONS, *_OF_THE_PROMPT) if each != key]
+    guesses = [_NEAR_MISSES[key]] if key in _NEAR_MISSES else get_close_matches(key, known, 1, 0.8)
+    if guesses and key not in _OF_THE_PROMPT:
+        warnings.warn(f"The field {name!r} is only copied to the output. Did you mean {guesses[0]}?", stacklevel=1)
+        return True
+    return False
+
+
 def _with_typed_cells(record: Record) -> Record:
-    """Every cell of a table is text. Those of our options hold JSON, or nothing."""
+    """Where every cell is text, those of our options hold JSON, or nothing."""
     values = list(record.values)
     for index, key in enumerate(map(_key_of, record.names)):
-        cell = values[index]
-        if key in _KNOWN and key != "prompt" and is_blank(cell):
+        if record.kind != "text cells" or key == "prompt" or key not in (*_OPTIONS, *_OF_THE_PROMPT):
+            continue
+        if is_blank(cell := values[index]):
             values[index] = None
-        elif key in _KNOWN and key not in _TEXTS and (key != "stop" or cell.startswith("[")):
+        elif key not in ("sys_prompt", "reply_start", "adapter_name", "regex") and (key != "stop" or cell[0] == "["):
             with suppress(ValueError, RecursionError):  # then the option says what it takes
                 values[index] = json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
     return record._replace(values=values)
 
 
-def _settings_of(record: Record, source: Source) -> dict[str, Any]:
-    """The fields that are ours, which may be in any letter case.
+def _settings_of(record: Record) -> dict[str, Any]:
+    """The fields that take the place of a flag, which may be in any letter case.
 
     In JSON, a null `adapter_name` asks for the base. A table cannot leave a cell out, so there it asks for nothing.
     """
-    is_table = isinstance(source, DataSet) or suffix_of(source) in (".csv", ".tsv", ".xlsx", ".parquet")
-    row: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
     for name, value in zip(record.names, record.values, strict=True):
         key = _key_of(name)
-        if key not in _KNOWN or (value is None and (is_table or key in ("prompt", "messages"))):
+        if key not in (*_OPTIONS, "tools", "reply_start") or (value is None and record.kind != "object"):
             continue
-        if row.setdefault(key, value) != value:
+        if settings.setdefault(key, value) != value:
             raise LitModelError(f"{record.place()}: two fields give the {key}. Keep one.")
-    if ("prompt" in row) == ("messages" in row):
-        raise LitModelError(f'{record.place()} must be an object with either "prompt" or "messages".')
-    return row
+    return settings
 
 
-def _note_near_misses(names: set[str]) -> None:
-    for name in sorted(names):
-        if (key := _key_of(name)) not in _KNOWN:
-            for meant in [_NEAR_MISSES[key]] if key in _NEAR_MISSES else get_close_matches(key, _KNOWN, 1, 0.8):
-                warnings.warn(f"The field {name!r} is only copied to the output. Did you mean {meant}?", stacklevel=1)
-
-
-def _requests(frontend: Frontend, row: dict[str, Any], args: Namespace, common: dict[str, Any]) -> list[RequestState]:
-    prompt = row["prompt" if "prompt" in row else "messages"]
-    raw = row.get("raw", args.raw)
+def _requests(
+    frontend: Frontend, question: Question, own: dict[str, Any], args: Namespace, common: dict[str, Any]
+) -> list[RequestState]:
+    raw, adapter_name = own.get("raw", args.raw), own.get("adapter_name", args.adapter_name)
     if not isinstance(raw, bool):
         raise LitModelError(f"raw must be true or false, not {raw!r}.")
-    own = common | {name: row[name] for name in _OPTIONS if name in row}
-    if raw and (framing := [name for name in ("sys_prompt", "reply_start") if row.get(name)]):
-        raise LitModelError(f"{framing[0]} needs the chat template, which raw turns off.")
-    if raw and isinstance(prompt, str):  # the command's options for the template are for the other rows
-        own = {name: value for name, value in own.items() if name in row or name not in CHAT_OPTIONS}
-    if not raw:
-        reply_start = row.get("reply_start", args.reply_start)
-        prompt = options.framed(prompt, row.get("sys_prompt") or args.sys_prompt, reply_start)
-        own |= {} if reply_start is None else {"continue_final_message": True}
-    adapter_name = row.get("adapter_name", args.adapter_name)
-    return frontend.make_requests(prompt, own, args.num_samples, raw=raw, adapter_name=adapter_name)
+    of_the_row = {name: own[name] for name in _FOR_THE_REQUEST if name in own}
+
+    if question.conversation is None or (raw and isinstance(question.prompt, str)):
+        if question.conversation and not _is_lone_text(question.conversation):
+            raise LitModelError("raw turns the chat template off, so the row can have nothing around its prompt.")
+        # The flags for the template are for the other rows.
+        prompt, chosen = question.prompt, {name: value for name, value in common.items() if name not in CHAT_OPTIONS}
+    else:
+        conversation, continues = _with_flags(question, own, args, common)
+        tokenizer = frontend.processor(adapter_name).require_tokenizer()
+        prompt, chosen = conversation.messages, common | chat_options(conversation, continues)
+        if not tokenizer.chat_template and _is_lone_text(conversation):  # a base model goes on with the text
+            prompt = prompt[0]["content"]
+        else:
+            tokenizer.chat_template = template_that_shows_system([conversation], tokenizer)
+            check_prompt(tokenizer.chat_format, conversation, continues)
+    return frontend.make_requests(prompt, chosen | of_the_row, args.num_samples, raw=raw, adapter_name=adapter_name)
+
+
+def _with_flags(
+    question: Question, own: dict[str, Any], args: Namespace, common: dict[str, Any]
+) -> tuple[Conversation, bool]:
+    """The prompt, with what the flags give and the row does not; and whether its last message is to be continued."""
+    row = question.conversation
+    assert row
+    sys_prompt = None if row.messages[0]["role"] == "system" else args.sys_prompt
+    reply_start = None if question.continues or "reply_start" in own else args.reply_start
+    tools = row.tools or (None if "tools" in own else common.get("tools"))
+    variables = common.get("chat_template_kwargs", {}) | row.variables
+    messages = options.framed(row.messages, sys_prompt, reply_start)
+    return Conversation(messages, tools, variables), question.continues or reply_start is not None
+
+
+def _is_lone_text(conversation: Conversation) -> bool:
+    roles = [message["role"] for message in conversation.messages]
+    return roles == ["user"] and not conversation.tools and not conversation.variables
 
 
 def _echo(record: Record, result: dict[str, Any]) -> dict[str, Any]:
-    """The row's own fields come back with its result. One that a result would overwrite gets a prefix."""
+    """The row's own fields come back with its result. One that would be overwritten gets a prefix."""
     taken = ("text", "tokens", "logprobs", "finish_reason", "error", *result)
-    names = [plain_name(name) if plain_name(name) in _KNOWN else name for name in record.names]
-    return dict(zip([f"input_{name}" if name in taken else name for name in names], record.values, strict=True))
+    names = [plain_name(name) if plain_name(name) in (*_OPTIONS, *_OF_THE_PROMPT) else name for name in record.names]
+    echoed: dict[str, Any] = {}
+    for name, value in zip(names, record.values, strict=True):
+        key = name
+        while key in taken or key in echoed or (key != name and key in names):
+            key = f"input_{key}"
+        echoed[key] = value
+    return echoed
 
 
 def _in_order(frontend: Frontend, requests: list[RequestState], max_batch_size: int) -> Iterator[RequestState]:
     """Each request, as soon as it and all before it are done."""
-    from rich.console import Console  # here, as a single prompt should not wait for these
-    from rich.progress import MofNCompleteColumn, Progress
-
     columns, n_given = (*Progress.get_default_columns(), MofNCompleteColumn()), 0
     console = Console(stderr=True, soft_wrap=True)  # or it would break a line of JSON to fit the terminal
     with Progress(*columns, console=console, redirect_stdout=sys.stdout.isatty()) as progress:

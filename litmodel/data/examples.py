@@ -13,12 +13,13 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from litmodel.data.replies import ConversationEncoder, Encoded
-from litmodel.data.rows import Preference, Question, Rows
+from litmodel.data.meaning import REPLY_START, Preference, Question
+from litmodel.data.replies import ConversationEncoder, Encoded, check_prompt
+from litmodel.data.rows import Rows
 from litmodel.errors import LitModelError
 from litmodel.logprobs import Example
 from litmodel.tokenizer import Tokenizer
-from litmodel.tokenizer.conversation import REASONING_KEYS
+from litmodel.tokenizer.conversation import REASONING_KEYS, Conversation
 
 _BATCH = 100_000  # characters of plain text that are tokenised at once, on every core
 _ROWS_WORTH_A_BAR = 5_000
@@ -85,6 +86,7 @@ class PromptRow(NamedTuple):
     ids: list[int]
     prompt: Any  # this and the columns are for the reward function
     columns: dict[str, Any]
+    continues: bool = False  # the ids end with the start of the reply
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class Prompts:
     def __getitem__(self, index: int) -> PromptRow:
         row_index = int(self.examples.row_indices[index])
         row: Any = self.rows[row_index]
-        return PromptRow(row_index, self.examples[index][0].tolist(), row.prompt, row.columns)
+        return PromptRow(row_index, self.examples[index][0].tolist(), row.prompt, row.columns, row.continues)
 
 
 def encode_rows(rows: Rows, tokenizer: Tokenizer, max_seq_length: int) -> Examples:
@@ -154,8 +156,9 @@ def _encode(rows: Rows, tokenizer: Tokenizer, max_length: int) -> Iterator[list[
 
     def encode(row: Any) -> list[Encoded]:
         if isinstance(row, Question):
-            chat = tokenizer.chat_format
-            ids = chat.encode([chat.render(chat.prepare(row.conversation), add_generation_prompt=True)])[0]
+            assert row.conversation
+            check_prompt(tokenizer.chat_format, row.conversation, row.continues)
+            ids = tokenizer.encode_chat(row.conversation.messages, **chat_options(row.conversation, row.continues))
             return [learned_from(len(ids), ids)]
         if isinstance(row, Preference) and isinstance(row.chosen, str):  # the prompt is what the two texts share
             both = [ended(ids) for ids in tokenizer.encode_batch([str(text) for text in row])]
@@ -181,6 +184,12 @@ def _encode(rows: Rows, tokenizer: Tokenizer, max_length: int) -> Iterator[list[
         lost = f"The chat template leaves out {what} in {count:,} of the replies of {rows.name}, so that is not learned"
         way_out = "It may need a row's chat_template_kwargs to show it. Or name another, as in --chat_template chatml"
         warnings.warn(f"{lost}. {way_out}.", stacklevel=2)
+
+
+def chat_options(conversation: Conversation, continues: bool) -> dict[str, Any]:
+    """What `encode_chat` and a request take beside a prompt's messages."""
+    options = {"tools": conversation.tools, "chat_template_kwargs": conversation.variables}
+    return options | {"continue_final_message": continues}
 
 
 def in_batches(items: Iterable[Any], n_characters: Callable[[Any], int], limit: int) -> Iterator[list[Any]]:
@@ -230,15 +239,24 @@ def choose_template(rows: Rows, tokenizer: Tokenizer) -> str:
         # Lone prompts for GRPO stay as they are written, since the model must already know what to make of them.
         has_turns = any(len(conversation.messages) > 1 for conversation in conversations)
         return bos + (_INSTRUCTIONS if has_turns else _PLAIN_TEXT)
+    return template_that_shows_system(conversations, tokenizer)
+
+
+def template_that_shows_system(conversations: list[Conversation], tokenizer: Tokenizer) -> str:
+    """The tokenizer's template. If that takes no system message and these have one, it joins the first question."""
+    template = tokenizer.chat_format.template
     if any(row.messages[0]["role"] == "system" for row in conversations) and not _takes_system_message(tokenizer):
-        return _SYSTEM_INTO_USER + tokenizer.chat_template
-    return tokenizer.chat_template
+        return _SYSTEM_INTO_USER + template
+    return template
 
 
 def note_unused_fields(rows: Rows, template: str) -> None:
     """A message's other fields go to the template. Name those that it has no use for."""
-    fields = {name for row in rows.conversations for message in row.messages for name in message}
-    fields -= {"role", "content", "weight", "tool_calls", "tool_call_id", *REASONING_KEYS}
+    messages = [message for row in rows.conversations for message in row.messages]
+    if any(message.get("weight") for message in messages):
+        warnings.warn(f"{rows.name} marks other messages to be learned, but only replies are.", stacklevel=2)
+    fields = {name for message in messages for name in message}
+    fields -= {"role", "content", "weight", REPLY_START, "tool_calls", "tool_call_id", *REASONING_KEYS}
     if unused := sorted(name for name in fields if not re.search(rf"""[.'"]{re.escape(name)}\b""", template)):
         listed = ", ".join(repr(name[:40]) for name in unused[:20])
         warnings.warn(f"Fields of the messages in {rows.name} that are not used: {listed}.", stacklevel=2)

@@ -27,6 +27,10 @@ class _Number(float):
         return self._text
 
 
+class _RepeatedKey(Exception):
+    """Its argument is the key."""
+
+
 class _JsonValue(NamedTuple):
     value: Any
     line: int  # where it starts
@@ -71,7 +75,7 @@ def _way_into_wrapper(value: Any, is_header: IsHeader) -> list[Any]:
 
 def _json_values(file: TextIO, path: Path) -> Iterator[_JsonValue]:
     """One after another, with little more than one of them in memory."""
-    decoder = json.JSONDecoder(parse_float=_Number, parse_constant=lambda _: None)
+    decoder = json.JSONDecoder(parse_float=_Number, parse_constant=lambda _: None, object_pairs_hook=_as_object)
     text, start, line = "", 0, 1
     while True:
         if start == len(text):
@@ -89,6 +93,8 @@ def _json_values(file: TextIO, path: Path) -> Iterator[_JsonValue]:
             if not (goes_on and (more := file.read(8 * (len(text) - start)) + file.readline())):
                 raise _invalid_json(error, start, path, line) from error
             text, start = text[start:] + more, 0
+        except _RepeatedKey as error:
+            raise LitModelError(f"{path}, from line {line}: an object has two values for {error}. Keep one.") from None
         except (RecursionError, ValueError) as error:
             cause = "is nested too deeply" if isinstance(error, RecursionError) else "has a number that is too long"
             raise LitModelError(f"{path}, line {line}: the JSON {cause}.") from error
@@ -96,6 +102,14 @@ def _json_values(file: TextIO, path: Path) -> Iterator[_JsonValue]:
             yield _JsonValue(value, line, text[start:end])
             line += text.count("\n", start, end)
             start = end
+
+
+def _as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Left alone, `json` keeps the last value of a key that comes twice, and says nothing."""
+    found = dict(pairs)
+    if len(found) < len(pairs) and (lost := [key for key, value in pairs if found[key] != value]):
+        raise _RepeatedKey(repr(lost[0][:40]))
+    return found
 
 
 def _invalid_json(error: json.JSONDecodeError, start: int, path: Path, line: int) -> LitModelError:

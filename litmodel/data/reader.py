@@ -1,6 +1,9 @@
-"""The one reader of the rows that users bring, for finetuning, pretraining and `generate --prompts`."""
+"""What a file says, as records, whichever format it is in."""
 
+import io
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,12 +15,15 @@ from litmodel.data.tables import read_csv, read_workbook
 from litmodel.errors import LitModelError
 from litmodel.files import json_fault
 
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?{\s*"')
+
 
 def read_records(source: Source, is_header: IsHeader, encoding: str | None = None) -> Iterator[Record]:
     """All but blank records. `is_header` tells the names of a row from a title or a wrapper around the rows."""
     if isinstance(source, DataSet):
         records = _data_set(source)
-    elif (suffix := suffix_of(source)) in (".json", ".jsonl", ".ndjson"):
+    elif (suffix := suffix_of(source)) in _JSON_SUFFIXES:
         records = read_json_records(open_data(source, encoding), source, is_header)
     elif suffix in (".csv", ".tsv"):
         records = read_csv(source, is_header, encoding)
@@ -28,6 +34,21 @@ def read_records(source: Source, is_header: IsHeader, encoding: str | None = Non
     else:
         raise LitModelError(f"{source} is not a data file. Give one that ends in one of {', '.join(ROW_SUFFIXES)}.")
     return (record for record in records if not all(map(is_blank, record.values)))
+
+
+def read_prompts(source: Source, is_header: IsHeader, encoding: str | None = None) -> Iterator[Record]:
+    """The same, but a row may be just a text: a string in JSON, or a line of any other file or of a pipe."""
+    if isinstance(source, DataSet) or suffix_of(source) in set(ROW_SUFFIXES) - set(_JSON_SUFFIXES):
+        yield from read_records(source, is_header, encoding)
+        return
+    with open_data(source, encoding) as file:  # a pipe can be read only once
+        text = file.read()
+    if suffix_of(source) in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
+        yield from read_json_records(nullcontext(io.StringIO(text)), source, is_header, string_as="prompt")
+        return
+    for number, line in enumerate(text.split("\n"), start=1):
+        if line.strip():
+            yield Record(["prompt"], [line], partial(fixed_place, f"{source}, line {number}"))
 
 
 def _parquet(path: Path) -> Iterator[Record]:
@@ -73,7 +94,7 @@ def _as_plain_python(value: Any, depth: int = 0) -> Any:
 def _arrow_rows(source: Source, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
     for number, row in enumerate(rows, start=1):
         values = [_without_filler(value) for value in row.values()]
-        yield Record(list(row), values, partial(fixed_place, f"{source}, row {number}"))
+        yield Record(list(row), values, partial(fixed_place, f"{source}, row {number}"), "typed cells")
 
 
 def _without_filler(value: Any) -> Any:

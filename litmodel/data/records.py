@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, Literal, NamedTuple, TextIO
 
 from litmodel.errors import LitModelError
 from litmodel.files import open_text
@@ -18,6 +18,8 @@ class Record(NamedTuple):
     names: list[str]
     values: list[Any]
     place: Callable[..., str]  # for an error: () gives the file and line, and (index) those of a value. It may be slow
+    # A table cannot leave a value out of a row, and in some tables every value is text.
+    kind: Literal["object", "typed cells", "text cells"] = "object"
 
 
 def open_data(path: Path, encoding: str | None) -> AbstractContextManager[TextIO]:

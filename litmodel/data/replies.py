@@ -8,10 +8,12 @@ from it. It ends where generation would stop: on the first stop token. Few templ
 """
 
 import re
+import warnings
 from collections import Counter
 from dataclasses import dataclass
 from os.path import commonprefix
 
+from litmodel.data.meaning import REPLY_START
 from litmodel.errors import LitModelError
 from litmodel.tokenizer.chat_format import MARK, ChatFormat
 from litmodel.tokenizer.conversation import REASONING_KEYS, Conversation, Message, reasoning_of
@@ -34,8 +36,9 @@ class _Reply:
 class ConversationEncoder:
     """Usually a conversation gives one example: all of its rendering, with the loss on every reply.
 
-    Many templates show an earlier reply without its reasoning, and a few without its stop token. Such a reply gets an
-    example of its own: the rendering of the conversation up to there.
+    Many templates show an earlier reply without its reasoning, and a few without its stop token. Some move the system
+    message or the tools to the last question, so that an earlier reply would not follow the prompt that generation
+    gives it. Such a reply gets an example of its own: the rendering of the conversation up to there.
     """
 
     def __init__(self, chat: ChatFormat, eos_id: int, max_length: int) -> None:
@@ -72,15 +75,22 @@ class ConversationEncoder:
         known = 0, 0  # an offset in the text at which a token starts, and the index of that token
         for index in wanted:
             reply = self._find(rendering, index)
-            first = self._count(rendering.text, known, reply.start, ids)
+            start = max(reply.start, rendering.start_of(index, after_given_start=True))
+            first = self._count(rendering.text, known, start, ids)
             if first >= self._max_length:
                 return (ids, bytes(is_target)), left_over
             is_last = index == wanted[-1]
             text = rendering.text[reply.start : reply.end]
-            if not is_last and (reply.stop_token is None or self._hides_reasoning(conversation, index, text)):
+            if not is_last and (
+                reply.stop_token is None
+                or not rendering.has_prompt_of(index)
+                or self._hides_reasoning(conversation, index, text)
+            ):
                 left_over.append(index)
                 continue
 
+            if rendering.lacks_system:
+                self.left_out["the system message"] += 1
             self._check_shown(conversation.messages[index], text)
             if reply.stop_token is None:
                 closing = self._chat.closing_ids["tool_calls" in conversation.messages[index]]
@@ -144,19 +154,41 @@ class _Rendering:
                 break
         else:
             raise LitModelError("The chat template rewrites these messages, so the replies cannot be found in it.")
-        for index, message in enumerate(marked):
-            if f"{MARK}{index}_" in (message["content"] or "") and index not in self._marks:
-                raise LitModelError(f"The chat template leaves out message {index + 1}, the {message['role']}'s.")
+        self._prompts: dict[tuple[int, bool], tuple[str, dict[int, int]]] = {}  # only the latest is kept
+        self._begin_with_the_prompt(len(marked) - 1)
+        self.lacks_system = _lacks_system(self._marked, self._marks)
+
+    def _begin_with_the_prompt(self, index: int) -> None:
+        """Mistral v0.3's template shows the system message only until the reply is there. Generation's text counts."""
+        prompt, marks = self._prompt_of(index, after_given_start=True)
+        latest = _latest(marks)
+        if latest in self._marks:
+            self.text, self._marks = prompt[: marks[latest]] + self.text[self._marks[latest] :], marks
 
     def _render(self, conversation: Conversation) -> str:
         return self._chat.render(conversation, add_generation_prompt=False).replace(_HIDDEN_END, "</think>")
 
-    def start_of(self, index: int) -> int:
+    def _prompt_of(self, index: int, after_given_start: bool = False) -> tuple[str, dict[int, int]]:
+        """What generation would give the model to write this reply, and the marks in that."""
+        *before, reply = self._marked.messages[: index + 1]
+        continues = after_given_start and REPLY_START in reply
+        if continues:
+            start = {key: value for key, value in reply.items() if key != "tool_calls"}
+            before.append(start | {"content": reply[REPLY_START]})
+        if (index, continues) not in self._prompts:
+            self._prompts = {(index, continues): _as_prompt(self._chat, self._marked.with_messages(before), continues)}
+        return self._prompts[index, continues]
+
+    def has_prompt_of(self, index: int) -> bool:
+        """Whether the text up to the message before a reply is what generation would give the model."""
+        prompt, marks = self._prompt_of(index)
+        return self.text.startswith(prompt[: max(marks.values(), default=0)])
+
+    def start_of(self, index: int, after_given_start: bool = False) -> int:
         """Where a reply starts. Only the text since the message before it counts, as a template may change the rest."""
-        before = self._marked.with_messages(self._marked.messages[:index])
-        prompt, marks = _take_marks(self._chat.render(before, add_generation_prompt=True))
-        latest = max(marks, key=marks.__getitem__, default=None)
-        in_prompt, in_text = (0, 0) if latest is None else (marks[latest], self._marks[latest])
+        prompt, marks = self._prompt_of(index, after_given_start)
+        latest = _latest(marks)
+        in_prompt, in_text = (marks[latest], self._marks[latest]) if latest in self._marks else (0, 0)
         rest = prompt[in_prompt:]
         n_same = len(commonprefix([rest, self.text[in_text : in_text + len(rest)]]))
         if n_same < len(rest):  # a marker is one token, so a text that only starts like it shares none of it
@@ -172,6 +204,35 @@ class _Rendering:
         if messages[index + 1]["role"] == "assistant":
             return self.start_of(index + 1)
         return self._marks[index + 1] if index + 1 in self._marks else self.limit_of(index + 1)
+
+
+def check_prompt(chat: ChatFormat, conversation: Conversation, continues: bool) -> None:
+    """For a prompt with no reply to learn: the template must show its messages, as it must in training."""
+    prepared = chat.prepare(conversation)
+    # A template may cut a message at some word, so both its ends get a mark.
+    messages = [_marked(_marked(message, index, 0), index, 1) for index, message in enumerate(prepared.messages)]
+    marked = prepared.with_messages(messages)
+    if _lacks_system(marked, _as_prompt(chat, marked, continues)[1]):
+        warnings.warn("The chat template leaves the system message out of some prompts.", stacklevel=2)
+
+
+def _lacks_system(marked: Conversation, marks: dict[int, int]) -> bool:
+    """Some templates drop it once a tool has answered, as their models expect. To drop another message is an error."""
+    messages = marked.messages
+    lost = [i for i, m in enumerate(messages) if f"{MARK}{i}_" in (m["content"] or "") and i not in marks]
+    for index in lost:
+        if index or messages[0]["role"] != "system":
+            raise LitModelError(f"The chat template leaves out message {index + 1}, the {messages[index]['role']}'s.")
+    return bool(lost)
+
+
+def _as_prompt(chat: ChatFormat, marked: Conversation, continues: bool) -> tuple[str, dict[int, int]]:
+    return _take_marks(chat.render_unfinished(marked) if continues else chat.render(marked, add_generation_prompt=True))
+
+
+def _latest(marks: dict[int, int]) -> int:
+    """The message whose mark comes last in the text, or -1 if there is none."""
+    return max(marks, key=marks.__getitem__, default=-1)
 
 
 def _reasoning_to_field(message: Message) -> Message:

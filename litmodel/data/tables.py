@@ -74,7 +74,7 @@ def _under_header(rows: Iterator[Record]) -> Iterator[Record]:
     """The first row names the cells of the others."""
     names = next(rows, Record([], [], str)).values
     known = sorted(map(plain_name, names))
-    for _, cells, place in rows:
+    for _, cells, place, _ in rows:
         if not all(map(is_blank, cells[len(names) :])):
             raise LitModelError(
                 f"{place()}: the row has {len(cells)} cells, but the header has {len(names)}. "
@@ -84,7 +84,7 @@ def _under_header(rows: Iterator[Record]) -> Iterator[Record]:
         if max(map(len, cells), default=0) < 100 and sorted("_".join(c.casefold().split()) for c in cells) == known:
             names = cells  # files that were joined repeat their header, perhaps in another order
         else:
-            yield Record(names, cells, place)
+            yield Record(names, cells, place, "text cells")
 
 
 def _find_header(lines: list[str], is_header: IsHeader, suffix: str) -> tuple[int, dict[str, Any]]:

@@ -11,7 +11,7 @@ import numpy as np
 from litmodel.train.settings import RunArgs
 
 _FEWEST_STEPS = 60  # by default a small file is repeated until the run has about this many
-_PACK_TOKENS = 2048  # the size of a micro-batch where none is given in rows
+PACK_TOKENS = 2048  # the size of a micro-batch where none is given in rows
 
 
 class Dataset(Protocol):
@@ -67,7 +67,7 @@ def micro_batches(items: Iterable[Any], size: int | None, n_tokens_in: Callable[
     group: list[Any] = []
     n_tokens = 0
     for item in items:
-        is_full = len(group) == size if size else n_tokens + n_tokens_in(item) > _PACK_TOKENS
+        is_full = len(group) == size if size else n_tokens + n_tokens_in(item) > PACK_TOKENS
         if group and is_full:
             yield group
             group, n_tokens = [], 0

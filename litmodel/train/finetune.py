@@ -67,7 +67,8 @@ def finetune(
     # Read the data, and plan the steps.
     template = None if data.chat_template is None else open_chat_template(data.chat_template)
     tokenizer = inputs.choose_tokenizer(adapter or base, resumed, template, data.add_tokens)
-    max_length = inputs.max_length(run.train.max_seq_length, base.config.block_size)
+    max_length = inputs.max_length(run.train.max_seq_length, base.config.block_size, resumed)
+    run = replace(run, train=replace(run.train, max_seq_length=max_length))  # so that it is saved with the run
     train, val = inputs.read_splits(data, objective.objective, tokenizer, max_length, run.seed)
     lr = _LEARNING_RATES.get(method, 1e-3) / (1 if objective.objective == "sft" else 10)
     schedule = Schedule(run, len(train.dataset), lr)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,11 +13,13 @@ from litmodel.data.examples import Examples, Pairs, Prompts, choose_template, en
 from litmodel.data.rows import EXAMPLE_FILE, EXAMPLE_PAIRS, Rows
 from litmodel.errors import LitModelError
 from litmodel.tokenizer import Tokenizer
-from litmodel.train.batches import Dataset, shuffled
+from litmodel.train.batches import PACK_TOKENS, Dataset, shuffled
 from litmodel.train.distributed import say
 from litmodel.train.settings import DataArgs, n_held_out
 from litmodel.train.state import SavedState
 from litmodel.train.stopping import stop_on_end_of_turn
+
+_UNRECORDED_LIMIT = 2048  # releases that saved no max_seq_length with a run cut its rows here
 
 
 @dataclass(frozen=True)
@@ -55,23 +56,19 @@ def choose_tokenizer(
     return tokenizer
 
 
-def max_length(asked: int | None, context: int) -> int:
+def max_length(asked: int | None, context: int, resumed: SavedState | None) -> int:
+    """By default, only the model's context cuts a row. A run that resumes keeps the limit that it began with."""
     if asked is not None and asked > context:
         raise LitModelError(f"train.max_seq_length is {asked}, but the model's context holds {context} tokens.")
-    return asked or min(2048, context)
+    if asked is None and resumed:
+        return min(resumed.settings["train"].get("max_seq_length") or _UNRECORDED_LIMIT, context)
+    return asked or context
 
 
 def read_splits(data: DataArgs, objective: str, tokenizer: Tokenizer, limit: int, seed: int) -> tuple[Split, Split]:
     """Training and validation. Sets the tokenizer's template and stop token to those of the rows."""
 
-    def read(source: Any, sets_template: bool) -> Split:
-        rows = Rows(source, data.columns, data.encoding, objective)
-        if sets_template:
-            if tokenizer.chat_template and not rows.conversations:
-                say("The rows are plain text. Give `generate` --raw true, to have the result continue a text")
-            tokenizer.chat_template = choose_template(rows, tokenizer)
-            if rows.conversations:
-                stop_on_end_of_turn(tokenizer)
+    def encode(rows: Rows) -> Split:
         note_unused_fields(rows, tokenizer.chat_format.template)
         examples = encode_rows(rows, tokenizer, limit)
         losses = f"{examples.n_cut:,} cut to {limit:,} tokens, {examples.n_dropped:,} dropped with nothing to learn"
@@ -80,9 +77,20 @@ def read_splits(data: DataArgs, objective: str, tokenizer: Tokenizer, limit: int
         return Split(rows, examples)
 
     default = EXAMPLE_PAIRS if objective == "dpo" else EXAMPLE_FILE
-    whole = read(default if data.data is None else data.data, sets_template=True)
+    given = Rows(default if data.data is None else data.data, data.columns, data.encoding, objective)
+    if tokenizer.chat_template and not given.conversations:
+        say("The rows are plain text. Give `generate` --raw true, to have the result continue a text")
+    tokenizer.chat_template = choose_template(given, tokenizer)
+    if given.conversations:
+        stop_on_end_of_turn(tokenizer)
+    whole = encode(given)
+    if (longest := int(whole.examples.lengths.max())) > 2 * PACK_TOKENS:
+        say(
+            f"The longest row has {longest:,} tokens, and its pass takes about {longest / PACK_TOKENS:.0f} times the "
+            "usual memory. --train.activation_checkpointing needs less; --train.max_seq_length cuts rows"
+        )
     if data.val_data is not None:
-        return whole, read(data.val_data, sets_template=False)
+        return whole, encode(Rows(data.val_data, data.columns, data.encoding, objective))
 
     row_indices = whole.examples.row_indices
     rows = np.unique(row_indices)  # by rows, as the turns of one conversation may be several examples

@@ -17,7 +17,7 @@ class TrainArgs:
         max_steps: Stop after this many optimiser steps. Given alone, it repeats the data as often as that takes.
         global_batch_size: Rows in one optimiser step. By default 16, or 8 for under a thousand rows.
         micro_batch_size: Rows in one forward pass; lower it to save memory. By default, about 2,048 tokens' worth.
-        max_seq_length: Rows are cut to this many tokens. By default 2,048, or the model's context if that is less.
+        max_seq_length: Rows are cut to this many tokens. By default the model's context; in pretraining, 2,048.
         lr: The peak learning rate. It falls along a cosine to a tenth of that. By default, what suits the method.
         lr_warmup_steps: Steps over which the rate rises to its peak. By default a tenth of the run, up to 100.
         weight_decay: AdamW's decay, on matrices only.

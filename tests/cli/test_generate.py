@@ -8,6 +8,7 @@ from importlib.metadata import version
 from unittest.mock import Mock
 
 import pytest
+from flags import replaced
 from prompt_toolkit.application import create_app_session
 from prompt_toolkit.input import create_pipe_input
 from prompt_toolkit.output import DummyOutput
@@ -105,11 +106,12 @@ def test_a_printed_config_repeats_the_run(cli, llama, capsys, tmp_path):
         (["--num_samples", 0], "num_samples"),
         (["--raw", "--sys_prompt", "x"], "--sys_prompt"),
         (["--prompt", "x" * 200, "--raw"], "200 tokens, but the context holds 128"),
+        (["--encoding", "gbk"], "--encoding is for the file that --prompts names"),
         (["--config", "missing.yaml"], "missing.yaml"),
     ],
 )
 def test_a_mistake_gets_one_line(flags, message, cli, llama):
-    status, out, error = cli("generate", llama, "--prompt", "Hi", *flags)
+    status, out, error = cli("generate", llama, *replaced(["--prompt", "Hi"], *flags))
     assert (status, out, error.count("\n")) == (1, "", 1)
     assert message in error
 

@@ -43,7 +43,7 @@ def test_json_lines_have_their_own_settings_and_keep_their_order(cli, llama, tmp
     "line",
     [
         '{"prompt": ',
-        '{"question": "x"}',
+        '{"query": "x"}',
         '{"prompt": null}',
         '{"prompt": "x", "top_p": 7}',
         '{"prompt": "x", "id": "\\ud800"}',
@@ -69,4 +69,14 @@ def test_other_tools_names_for_a_field_are_applied_or_named(name, content, cli, 
     assert status == 0 and json.loads(out)["tokens"] == load(llama).generate(messages, max_new_tokens=3).tokens
     assert (
         "'adapter' is only copied to the output. Did you mean adapter_name?" in shown and "mean temperature?" in shown
+    )
+
+
+def test_a_list_of_rows_in_a_file_of_any_name_is_read_as_rows_and_every_field_comes_back(cli, llama, tmp_path):
+    (tmp_path / "rows").write_text(json.dumps([{"prompt": "Hi", "text": "a", "input_text": "b"}], indent=1))
+    line = json.loads(cli("generate", llama, "--prompts", tmp_path / "rows", *FLAGS)[1])
+    assert (line["text"], line["input_input_text"], line["input_text"]) == (
+        load(llama).generate("Hi", max_new_tokens=6).text,
+        "a",
+        "b",
     )

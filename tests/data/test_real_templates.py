@@ -88,6 +88,8 @@ NOT_FOR_TEXT = r"(idefics[23]|smolvlm|llava_next)(_training)?"
 MISHANDLES_INLINE_REASONING = (
     r"deepseek_r1_distill(_v2)?|deepseekv3(_v2)?|(deepseekv3_v[56]|deepseekv4\w*?|laguna_v[34]|qwen3_8\w*?)(_training)?"
 )
+# These show the latest reply's reasoning, so a prompt has that of the reply before, and the whole rendering does not.
+PROMPT_KEEPS_REASONING = r"lfm2_2_5_(v4|vl_v2)(_training)?"
 # What we learn and the mask does not mark. The model has to write it all the same, as its generation prompt does not.
 UNMARKED = {
     "mistral_v2": " ",
@@ -136,6 +138,11 @@ def test_ids_and_learned_tokens(name, tmp_path):
             continue
         examples = encoder.encode(conversation)
 
+        # The last reply follows generation's prompt, as far as it fits that. Some prompts open or close a thought.
+        ids, is_target = examples[-1]
+        before = ours.decode(ids[: is_target.rindex(b"\0\1") + 1], skip_special_tokens=False)
+        assert ours.render_chat(conversation.messages[:-1], tools=conversation.tools).startswith(before)
+
         # Every reply is learned once, up to a stop token, and nothing else that was said is.
         replies = [text for example in examples for text in runs(ours, *example)]
         assert len(replies) == sum(message["role"] == "assistant" for message in conversation.messages)
@@ -149,7 +156,7 @@ def test_ids_and_learned_tokens(name, tmp_path):
             wanted = {text for text in wanted if "MUSE" not in text}
         assert sorted(re.findall(r"(?:ASK|SAY|MUSE) \w+|Oslo", "".join(replies))) == sorted(wanted)
 
-        if is_exception:
+        if is_exception or (kind == "reasoning in turns" and re.fullmatch(PROMPT_KEEPS_REASONING, name)):
             continue
         # Ours ends on the last stop token. Where the template writes none, as GLM's do not, we add it.
         ids, their_ids = examples[-1][0], expected["input_ids"]

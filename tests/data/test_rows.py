@@ -127,6 +127,7 @@ SHARE_GPT = [{"from": "system", "value": "S"}, {"from": "human", "value": "Q"}, 
         ({"instruction": "R", "output": "B", "history": '[["Q", 1]]'}, None, chat("Q", "1") + chat("R", "B")),
         ({"instruction": "", "input": "Q", "output": "A", "history": [], "tools": ""}, None, chat("Q", "A")),
         ({"instruction": "Q", "text": "T", "output": "A"}, {"input": "text"}, chat("Q\n\nT", "A")),
+        ({"prompt": "Q", "context": "C", "output": "A"}, {"input": ""}, chat("Q", "A")),
         ({"text": " T\n"}, None, " T\n"),
         ({"q": "Q", "a": "A", "answer": "no"}, {"prompt": "Q", "completion": "A"}, chat("Q", "A")),
         ({"input": "Q", "output": "A"}, {"prompt": "input"}, chat("Q", "A")),
@@ -139,6 +140,27 @@ def test_shapes(read, record, columns, expected):
 
 def test_a_later_row_may_have_an_input_that_the_first_lacks(read):
     assert read("jsonl", lines([{"instruction": "Price?", "output": "1.50"}, RECORDS[0]])) == [CLEAN[2], CLEAN[0]]
+
+
+def test_a_row_means_the_same_wherever_it_stands(read):
+    records = [{"text": "T"}, {"question": "Q", "answer": "A"}, {"messages": chat("R", "B")}, RECORDS[0]]
+    expected = ["T", chat("Q", "A"), chat("R", "B"), CLEAN[0]]
+    for first in range(4):
+        assert read("jsonl", lines(records[first:] + records[:first])) == expected[first:] + expected[:first]
+    cells = [["prompt", "output", "messages"], ["Q", "A", ""], ["", "", json.dumps(chat("R", "B"))]]
+    assert read("csv", table(cells)) == expected[1:3]
+
+
+def test_a_part_of_a_content_may_be_reasoning_or_a_call(read):
+    parts = [{"type": "reasoning", "text": "Hm."}, {"type": "text", "value": "A"}]
+    parts.append({"type": "tool_call", "value": '{"name": "add", "arguments": {"a": 1}}'})
+    ((_, reply),) = read("jsonl", lines([{"messages": chat("Q", parts)}]))
+    assert (reply["content"], reply["reasoning_content"], reply["tool_calls"][0]["function"]) == ("A", "Hm.", CALL)
+
+
+def test_whole_conversations_that_lack_the_rows_history_are_refused():
+    with pytest.raises(LitModelError, match="lacks a message of the row's prompt"):
+        Rows([{"history": [["H", "I"]], "chosen": chat("Q", "A"), "rejected": chat("Q", "B")}], objective="dpo")
 
 
 NULL = {"instruction": "a", "input": "b\nc", "output": None}
@@ -175,7 +197,7 @@ def test_a_null_output_on_line_41_says_line_41(read, suffix, text):
         ("json", "[]", None, "has no rows"),
         ("json", '[\n{"text": "a"},\n"b"]', None, "line 3: a row must be an object"),
         ("jsonl", '{"text": "a"}\n{"text": "b"\n{"text": "c"}\n', None, "line 2: invalid JSON"),
-        ("jsonl", '{"text": "a"}\n{"txet": "b"}\n', None, "line 2: the row has no 'text'"),
+        ("jsonl", '{"text": "a"}\n{"txet": "b"}\n', None, "line 2: the columns are 'txet'"),
         ("jsonl", '{"text": "a", "Text": "b"}\n', None, "line 1: the text could be in"),
         ("jsonl", '{"text": "\\ud83d"}', None, "line 1: 'text' holds"),
         ("jsonl", '{"prompt": "a", "output": ["b"]}', None, "'output' is not text"),
@@ -206,6 +228,13 @@ def test_a_null_output_on_line_41_says_line_41(read, suffix, text):
         ("jsonl", lines([{"messages": [IGNORED_Q | {"weight": 0.5}]}]), None, "the weight 0.5 in message 1"),
         ("jsonl", lines([{"messages": [IGNORED_Q | {"train_detail": [1]}]}]), None, "'train_detail' in message 1"),
         ("jsonl", lines([{"messages": chat([{"type": "image"}], "A")}]), None, r"content\[0\] .* of type 'image'"),
+        ("jsonl", lines([{"messages": chat([{"type": "image", "text": ""}], "A")}]), None, "of type 'image'"),
+        ("jsonl", lines([{"messages": chat("Q", [{"text": "A", "train": False}])}]), None, "a weight of its own"),
+        ("jsonl", lines([RECORDS[0] | {"loss_weight": 0}]), None, "'loss_weight' cannot be used"),
+        ("jsonl", lines([RECORDS[0] | {"reply_start": "No"}]), None, "does not start with the row's reply_start"),
+        ("jsonl", lines(), {"input": "passage"}, "asks for 'passage', but no row"),
+        ("jsonl", '{"text": "a"}\n{"text": "b", "text": "c"}', None, "line 2: an object has two values for 'text'"),
+        ("jsonl", lines([{"messages": [IGNORED_Q | {"Content": "R"}]}]), None, "'content' twice in message 1"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -263,7 +292,7 @@ def test_parquet_does_not_give_one_call_the_arguments_of_another(tmp_path):
     assert [row.messages[1]["tool_calls"][0]["function"] for row in Rows(file)] == calls
 
 
-@pytest.mark.parametrize("key", ["weight", "train", "training", "loss"])
+@pytest.mark.parametrize("key", ["weight", "loss_weight", "train", "training", "loss"])
 @pytest.mark.parametrize("no", [0, False, 0.0])
 def test_each_trainers_way_to_skip_a_reply(read, key, no):
     messages = [*chat("Q", "A"), *chat("R", "B")]
