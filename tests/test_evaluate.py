@@ -10,6 +10,7 @@ import lm_eval.evaluator
 import pytest
 import torch
 import transformers
+from flags import replaced
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
@@ -239,7 +240,7 @@ def test_mistakes_are_named_before_the_model_loads(tasks, tmp_path, cli, monkeyp
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a_file").touch()
     (no_model := tmp_path / "empty").mkdir()  # loading it would give another error
-    status, out, err = cli("evaluate", no_model, "--tasks=score", "--include_path", tasks, *flags)
+    status, out, err = cli("evaluate", no_model, *replaced(["--tasks=score", "--include_path", tasks], *flags))
     assert (status, out) == (1, "")
     assert message in err
 

@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 import forked
 import pytest
 import torch
+from flags import replaced
 from safetensors.torch import load_file, save_file
 from tiny import TEMPLATE, edit_json, load, save_model
 
@@ -174,7 +175,7 @@ def test_resuming_with_any_one_setting_changed_runs_to_the_end_or_names_it(cli, 
     for name, value in (MAY_CHANGE | MAY_NOT).items():
         shutil.copytree(saved, tmp_path / "out")
         change = [f"--{name}", str(value).format(tmp=tmp_path)]
-        status, _, shown = cli(*command, "--train.max_steps", 3, "--resume", *change)
+        status, _, shown = cli(*replaced([*command, "--train.max_steps", 3, "--resume"], *change))
         if name in MAY_CHANGE:
             assert status == 0 and "Resuming after step 2" in shown, name
         else:

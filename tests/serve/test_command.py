@@ -9,6 +9,7 @@ import sys
 
 import httpx
 import pytest
+from flags import replaced
 
 from litmodel.model import add_and_norm, attention, gated_activation, rms_norm, rotate_and_cache
 
@@ -60,7 +61,7 @@ def test_a_port_in_use_is_found_before_the_model_is_looked_for(cli, tmp_path):
     ],
 )
 def test_mistakes(cli, tmp_path, flags, words):
-    status, _, error = cli("serve", tmp_path, "--port=0", *flags)
+    status, _, error = cli("serve", tmp_path, *replaced(["--port=0"], *flags))
     assert status == 1 and words in error
 
 

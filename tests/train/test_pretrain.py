@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from flags import replaced
 from safetensors.torch import load_file
 from tiny import assert_same_logits, load, oracle
 
@@ -42,7 +43,7 @@ def weights(folder):
 
 
 def test_a_new_model_learns_and_runs_here_and_in_transformers(cli, options):
-    final = succeed(cli, "pretrain", *SHAPE, "--shape.tie_embeddings", *options, "--train.max_steps", 120)
+    final = succeed(cli, "pretrain", *SHAPE, "--shape.tie_embeddings", *replaced(options, "--train.max_steps", 120))
     assert "brown fox" in succeed(cli, "generate", final, "--prompt", "the quick", "--max_new_tokens", 10)
     llm = load(final)
     assert (llm.model.config.n_layer, llm.model.config.vocab_size, llm.model.config.tie_embeddings) == (1, 512, True)
@@ -71,7 +72,7 @@ def test_a_checkpoint_is_continued(cli, options, llama, tmp_path):
 
 
 def test_a_tokenizer_that_qwen2_would_change_is_not_saved_as_qwen2(cli, options, llama):
-    final = succeed(cli, "pretrain", *SHAPE, "--shape.qkv_bias", "--tokenizer", llama, *options)
+    final = succeed(cli, "pretrain", *replaced(SHAPE, "--shape.qkv_bias", "--tokenizer", llama), *options)
     assert to_hf_config(load(final).model.config)["model_type"] == "qwen2"
     assert load(final).tokenizer.vocab_size == load(llama).tokenizer.vocab_size
 
@@ -124,7 +125,7 @@ def test_an_edited_architecture_trains_reloads_and_finetunes(cli, options, tmp_p
     ],
 )
 def test_mistakes_are_explained(cli, options, flags, message):
-    status, _, err = cli("pretrain", *SHAPE, *options, *flags)
+    status, _, err = cli("pretrain", *replaced([*SHAPE, *options], *flags))
     assert status == 1
     assert message in err
 
