@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from litmodel.data.records import Record, is_blank, plain_name
+from litmodel.data.records import Record, is_blank, listed, plain_name
 from litmodel.errors import LitModelError
 from litmodel.tokenizer.conversation import REASONING_KEYS
 
@@ -95,9 +95,7 @@ class Columns:
             matters = "text" not in found if self._wants_reply else plain_name(name) in _MEDIA
             if matters and (why := _why_refused(plain_name(name), value)):
                 raise LitModelError(f"{record.place(index)}: {name!r} cannot be used, as {why}. Remove it, or the row.")
-            parts = self._parts_of(name)
-            # Any column may be meant for GRPO's reward, but one with the name of a prompt's part is worth a note.
-            if self._wants_reply or (_REPLIES.isdisjoint(parts) and (parts or self._objective == "generate")):
+            if self._wants_reply or _REPLIES.isdisjoint(self._parts_of(name)):
                 yield name
 
     def check_all_were_seen(self, source: str) -> None:
@@ -128,10 +126,10 @@ class Columns:
         return {part: filled.get(part, columns[part])[0] for part in parts if part in columns}
 
     def _no_shape(self, names: tuple[str, ...], columns: dict[str, list[int]]) -> LitModelError:
-        listed = "the columns are " + ", ".join(repr(name[:40]) for name in names[:20])
+        found = f"the columns are {listed(list(names))}"
         if missing := sorted(self._asked - _OPTIONAL - columns.keys()):
-            return LitModelError(f"columns asks for {self._mapped[missing[0]]!r}, but {listed}.")
-        needs = f"{listed}, but a row needs {_NEEDS[self._objective]}"
+            return LitModelError(f"columns asks for {self._mapped[missing[0]]!r}, but {found}.")
+        needs = f"{found}, but a row needs {_NEEDS[self._objective]}"
         if self._objective == "sft" and columns.keys() >= _PAIR:
             return LitModelError(f"{needs}. To learn from chosen and rejected replies, add --objective dpo.")
         return LitModelError(f"{needs}. If yours have other names, map them, as in {_EXAMPLE}.")

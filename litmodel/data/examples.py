@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import track
 
 from litmodel.data.meaning import REPLY_START, Preference, Question
+from litmodel.data.records import listed
 from litmodel.data.replies import ConversationEncoder, Encoded, check_prompt
 from litmodel.data.rows import Rows
 from litmodel.errors import LitModelError
@@ -258,8 +259,7 @@ def note_unused_fields(rows: Rows, template: str) -> None:
     fields = {name for message in messages for name in message}
     fields -= {"role", "content", "weight", REPLY_START, "tool_calls", "tool_call_id", *REASONING_KEYS}
     if unused := sorted(name for name in fields if not re.search(rf"""[.'"]{re.escape(name)}\b""", template)):
-        listed = ", ".join(repr(name[:40]) for name in unused[:20])
-        warnings.warn(f"Fields of the messages in {rows.name} that are not used: {listed}.", stacklevel=2)
+        warnings.warn(f"Fields of the messages in {rows.name} that are not used: {listed(unused)}.", stacklevel=2)
 
 
 def _takes_system_message(tokenizer: Tokenizer) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
@@ -10,7 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
-from litmodel.data.records import IsHeader, Record, is_sure_header, place_on_lines
+from litmodel.data.records import IsHeader, Record, is_sure_header, listed, place_on_lines
 from litmodel.errors import LitModelError
 from litmodel.files import json_fault
 
@@ -50,6 +51,8 @@ def read_json_records(
         for found in chain(first_two, values):
             keys = _way_into_wrapper(found.value, is_header) if len(first_two) == 1 else []
             value = found.value[keys[0]] if keys else found.value
+            if keys and (others := [name for name in found.value if name != keys[0]]):
+                warnings.warn(f"Skipped beside the rows of {path}: {listed(others)}.", stacklevel=2)
             rows = [([*keys, i], row) for i, row in enumerate(value)] if isinstance(value, list) else [(keys, value)]
             for to_row, row in rows:
                 place = partial(_place_in_json, path, found, to_row, row)

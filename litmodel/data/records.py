@@ -44,6 +44,11 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, float) and value != value)  # pandas writes NaN for a missing value
 
 
+def listed(names: list[str]) -> str:
+    """For a message, which must stay short whatever the file has."""
+    return ", ".join(repr(name[:40]) for name in names[:20]) + ", ..." * (len(names) > 20)
+
+
 def fixed_place(place: str, index: int | None = None) -> str:
     return place
 

@@ -10,6 +10,7 @@ from it. It ends where generation would stop: on the first stop token. Few templ
 import re
 import warnings
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from os.path import commonprefix
 
@@ -145,18 +146,16 @@ class _Rendering:
                 last = last | {"content": last["content"].replace("</think>", _HIDDEN_END)}
                 conversation = conversation.with_messages([*earlier, last])
         self.text = self._render(conversation)
-        # A template may look at how a message starts and ends, or for a word in it. Some place will change nothing.
-        for share in (0.5, 1, 0):
-            marked = [_marked(message, index, share) for index, message in enumerate(conversation.messages)]
-            self._marked = conversation.with_messages(marked)
+        for marked in _ways_to_mark(conversation):
+            self._marked = marked
             text, self._marks = _take_marks(self._render(self._marked))
             if text == self.text:
                 break
         else:
             raise LitModelError("The chat template rewrites these messages, so the replies cannot be found in it.")
         self._prompts: dict[tuple[int, bool], tuple[str, dict[int, int]]] = {}  # only the latest is kept
-        self._begin_with_the_prompt(len(marked) - 1)
-        self.lacks_system = _lacks_system(self._marked, self._marks)
+        self._begin_with_the_prompt(len(conversation.messages) - 1)
+        self.lacks_system = _lacks_system(conversation, _lost(self._marked, self._marks))
 
     def _begin_with_the_prompt(self, index: int) -> None:
         """Mistral v0.3's template shows the system message only until the reply is there. Generation's text counts."""
@@ -209,21 +208,31 @@ class _Rendering:
 def check_prompt(chat: ChatFormat, conversation: Conversation, continues: bool) -> None:
     """For a prompt with no reply to learn: the template must show its messages, as it must in training."""
     prepared = chat.prepare(conversation)
-    # A template may cut a message at some word, so both its ends get a mark.
-    messages = [_marked(_marked(message, index, 0), index, 1) for index, message in enumerate(prepared.messages)]
-    marked = prepared.with_messages(messages)
-    if _lacks_system(marked, _as_prompt(chat, marked, continues)[1]):
+    text, _ = _as_prompt(chat, prepared, continues)
+    lost = None
+    for marked in _ways_to_mark(prepared):  # one lost mark proves nothing, as a template may cut an end off a message
+        without_marks, marks = _as_prompt(chat, marked, continues)
+        if without_marks == text:
+            lost = _lost(marked, marks) if lost is None else lost & _lost(marked, marks)
+            if not lost:
+                return
+    if lost and _lacks_system(prepared, lost):
         warnings.warn("The chat template leaves the system message out of some prompts.", stacklevel=2)
 
 
-def _lacks_system(marked: Conversation, marks: dict[int, int]) -> bool:
+def _lacks_system(conversation: Conversation, lost: set[int]) -> bool:
     """Some templates drop it once a tool has answered, as their models expect. To drop another message is an error."""
-    messages = marked.messages
-    lost = [i for i, m in enumerate(messages) if f"{MARK}{i}_" in (m["content"] or "") and i not in marks]
-    for index in lost:
+    messages = conversation.messages
+    for index in sorted(lost):
         if index or messages[0]["role"] != "system":
             raise LitModelError(f"The chat template leaves out message {index + 1}, the {messages[index]['role']}'s.")
     return bool(lost)
+
+
+def _lost(marked: Conversation, marks: dict[int, int]) -> set[int]:
+    """The messages that were given a mark which the rendering does not have."""
+    contents = [message["content"] or "" for message in marked.messages]
+    return {index for index, text in enumerate(contents) if f"{MARK}{index}_" in text} - marks.keys()
 
 
 def _as_prompt(chat: ChatFormat, marked: Conversation, continues: bool) -> tuple[str, dict[int, int]]:
@@ -240,6 +249,13 @@ def _reasoning_to_field(message: Message) -> Message:
         return message
     answer = message["content"].partition("</think>")[2].lstrip()
     return message | dict.fromkeys(REASONING_KEYS, reasoning_of(message)) | {"content": answer}
+
+
+def _ways_to_mark(conversation: Conversation) -> Iterator[Conversation]:
+    """A template may look at how a message starts and ends, or for a word in it. Some place will change nothing."""
+    for share in (0.5, 1, 0):
+        marked = [_marked(message, index, share) for index, message in enumerate(conversation.messages)]
+        yield conversation.with_messages(marked)
 
 
 def _marked(message: Message, index: int, share: float) -> Message:

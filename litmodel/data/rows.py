@@ -13,7 +13,7 @@ from typing import Any
 from litmodel.data.columns import Columns, unnested
 from litmodel.data.meaning import Question, Row, read_row
 from litmodel.data.reader import read_prompts, read_records
-from litmodel.data.records import Record
+from litmodel.data.records import Record, listed
 from litmodel.data.sources import ROW_SUFFIXES, TEXT_SUFFIXES, Source, find_sources, in_memory
 from litmodel.errors import LitModelError
 from litmodel.tokenizer.conversation import Conversation
@@ -90,10 +90,9 @@ class Rows(list[Row]):
 
     def _note_unused(self, names: list[str]) -> None:
         if names:
-            listed = ", ".join(repr(name[:40]) for name in names[:20]) + ", ..." * (len(names) > 20)
-            state = "not used" if self.objective in ("sft", "dpo") else "not in the prompt"
-            way_out = f"""If one belongs in the prompt, name it: --columns '{{"input": "{names[0]}"}}'"""
-            warnings.warn(f"Columns of {self.name} that are {state}: {listed}. {way_out}.", stacklevel=3)
+            state = {"grpo": "only for the reward", "generate": "not in the prompt"}.get(self.objective, "not used")
+            way_out = """If one belongs in the prompt, name it: --columns '{"input": "NAME"}'"""
+            warnings.warn(f"Columns of {self.name} that are {state}: {listed(names)}. {way_out}.", stacklevel=3)
 
 
 def _refuse_mixed_splits(sources: list[Source], name: str | Path) -> None:

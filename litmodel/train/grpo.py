@@ -95,7 +95,8 @@ class GRPO(SFT):
                 temperature=self.args.temperature,
                 seed=hash((self.seed, step, row.number, sample)),  # so a resumed run, on any devices, samples the same
             )
-            context = [] if tokenizer.chat_format.closing_text else row.ids[-4:]  # with no format, it continues a text
+            # Text that continues other text is decoded after its end, or some tokenizers would drop the leading space.
+            context = row.ids[-4:] if row.continues or not tokenizer.chat_format.closing_text else []
             return RequestState(row.ids, params, tokenizer, tokenizer.stop_ids, text_context=context)
 
         groups = [[request(row, sample) for sample in range(group_size)] for row in rows]

@@ -6,6 +6,7 @@ import re
 import shutil
 
 import pytest
+import tokenizers
 import torch
 import yaml
 from tiny import TEMPLATE, edit_json, load, save_model
@@ -257,6 +258,34 @@ def test_the_start_of_a_reply_is_continued_and_not_learned(preview):
     prompt, text = [say("user", "Q"), say("assistant", "It is 2")], turn("user", "Q") + "<|start|>assistant\nIt is 2"
     assert preview({"prompt": prompt}, objective="grpo", reward=lambda completions: []) == [text]
     assert preview({"prompt": prompt, "completion": "4"}) == [f"{text}«4<|end|>»"]
+
+
+def test_a_reward_gets_the_space_between_the_start_of_a_reply_and_its_rest(with_template, tmp_path):
+    model = with_template("{% for m in messages %}{{ m.content }}<|end|>{% endfor %}")
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"▁w{i}": i for i in range(256)}, "▁w0"))
+    backend.pre_tokenizer, backend.decoder = tokenizers.pre_tokenizers.Metaspace(), tokenizers.decoders.Metaspace()
+    backend.add_special_tokens(list(Tokenizer(model).added_tokens))
+    backend.save(str(model / "tokenizer.json"))
+
+    def reward(completions, completion_ids):
+        rests.extend(zip(completions, completion_ids, strict=True))
+        return map(sum, completion_ids)
+
+    rests, rows = [], [{"prompt": [say("user", "w1"), say("assistant", "w2")]}]
+    options = {"num_samples": 4, "max_new_tokens": 2, "train": {"max_steps": 1}, "eval": {"max_new_tokens": 0}}
+    finetune(model, data=rows, objective="grpo", reward=reward, out_dir=tmp_path / "out", **QUICK, **options)
+    assert [f"w2{rest[0]['content']}" for rest, _ in rests] == [backend.decode([2, *ids]) for _, ids in rests] != []
+
+
+def test_grpo_names_the_columns_that_the_model_does_not_see():
+    with pytest.warns(UserWarning, match="only for the reward: 'passage'. If"):
+        Rows([{"question": "Which?", "passage": "It is 48.", "answer": "48"}], objective="grpo")
+
+
+def test_a_template_may_cut_the_start_off_a_message(with_template, assert_generates_from, tmp_path):
+    model = with_template(TEMPLATE.replace("m.content", "m.content.split('//')[-1]"))
+    prompt = Tokenizer(model).encode(turn("user", "Q") + "<|start|>assistant\n")
+    assert_generates_from([prompt], model, write(tmp_path / "a.jsonl", [{"prompt": "A long aside //Q"}]))
 
 
 @pytest.mark.parametrize("objective", ["sft", "grpo", "generate"])

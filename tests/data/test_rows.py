@@ -142,6 +142,11 @@ def test_a_later_row_may_have_an_input_that_the_first_lacks(read):
     assert read("jsonl", lines([{"instruction": "Price?", "output": "1.50"}, RECORDS[0]])) == [CLEAN[2], CLEAN[0]]
 
 
+def test_what_a_wrapper_has_beside_its_rows_is_named(read):
+    with pytest.warns(UserWarning, match="Skipped beside the rows of .*: 'system'"):
+        assert read("json", json.dumps({"system": "S", "data": RECORDS})) == CLEAN
+
+
 def test_a_row_means_the_same_wherever_it_stands(read):
     records = [{"text": "T"}, {"question": "Q", "answer": "A"}, {"messages": chat("R", "B")}, RECORDS[0]]
     expected = ["T", chat("Q", "A"), chat("R", "B"), CLEAN[0]]
@@ -305,7 +310,7 @@ def test_columns_that_are_not_used_are_listed_once(read):
     with pytest.warns(UserWarning) as notes:
         read("jsonl", lines([*rows, rows[0] | {"late": 1}]))
     assert len(notes) == 1 and """not used: 'text', 'late'. If""" in str(notes[0].message)
-    assert """--columns '{"input": "text"}'""" in str(notes[0].message)
+    assert """--columns '{"input": "NAME"}'""" in str(notes[0].message)
 
 
 def test_a_row_that_holds_a_list_of_texts_is_no_wrapper(read):
