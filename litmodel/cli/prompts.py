@@ -95,13 +95,17 @@ def _with_typed_cells(record: Record) -> Record:
 def _settings_of(record: Record) -> dict[str, Any]:
     """The fields that take the place of a flag, which may be in any letter case.
 
-    In JSON, a null `adapter_name` asks for the base. A table cannot leave a cell out, so there it asks for nothing.
+    A null counts as left out, as pandas writes one for each gap. Only in JSON, a null `adapter_name` asks for the base.
     """
     settings: dict[str, Any] = {}
     for name, value in zip(record.names, record.values, strict=True):
         key = _key_of(name)
-        if key not in (*_OPTIONS, "tools", "reply_start") or (value is None and record.kind != "object"):
+        is_missing = is_blank(value) and not isinstance(value, str)
+        asks_for_base = key == "adapter_name" and record.kind == "object"
+        if key not in (*_OPTIONS, "tools", "reply_start") or (is_missing and not asks_for_base):
             continue
+        if isinstance(value, float) and value.is_integer():  # pandas writes 2.0 for 2 in a column that has gaps
+            value = int(value)
         if settings.setdefault(key, value) != value:
             raise LitModelError(f"{record.place()}: two fields give the {key}. Keep one.")
     return settings
@@ -127,7 +131,8 @@ def _requests(
         if not tokenizer.chat_template and _is_lone_text(conversation):  # a base model goes on with the text
             prompt = prompt[0]["content"]
         else:
-            tokenizer.chat_template = template_that_shows_system([conversation], tokenizer)
+            if prompt[0]["role"] == "system":
+                tokenizer.chat_template = template_that_shows_system(tokenizer)
             check_prompt(tokenizer.chat_format, conversation, continues)
     return frontend.make_requests(prompt, chosen | of_the_row, args.num_samples, raw=raw, adapter_name=adapter_name)
 

@@ -240,15 +240,14 @@ def choose_template(rows: Rows, tokenizer: Tokenizer) -> str:
         # Lone prompts for GRPO stay as they are written, since the model must already know what to make of them.
         has_turns = any(len(conversation.messages) > 1 for conversation in conversations)
         return bos + (_INSTRUCTIONS if has_turns else _PLAIN_TEXT)
-    return template_that_shows_system(conversations, tokenizer)
+    has_system = any(conversation.messages[0]["role"] == "system" for conversation in conversations)
+    return template_that_shows_system(tokenizer) if has_system else tokenizer.chat_template
 
 
-def template_that_shows_system(conversations: list[Conversation], tokenizer: Tokenizer) -> str:
-    """The tokenizer's template. If that takes no system message and these have one, it joins the first question."""
+def template_that_shows_system(tokenizer: Tokenizer) -> str:
+    """The tokenizer's template or, if that takes no system message, one that joins it to the first question."""
     template = tokenizer.chat_format.template
-    if any(row.messages[0]["role"] == "system" for row in conversations) and not _takes_system_message(tokenizer):
-        return _SYSTEM_INTO_USER + template
-    return template
+    return template if _takes_system_message(tokenizer) else _SYSTEM_INTO_USER + template
 
 
 def note_unused_fields(rows: Rows, template: str) -> None:

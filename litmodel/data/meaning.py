@@ -245,7 +245,8 @@ def _answered(row: _Parts, prompt: list[Message], reply: list[Message], part: st
 def _conversation(row: _Parts, messages: list[Message]) -> Conversation:
     """The messages, with the row's system message, tools and template variables."""
     for number, message in enumerate(messages, start=1):
-        if message["role"] not in ROLES and row.objective != "generate":  # we could not tell whether to learn it
+        # We could not tell whether to learn it. In a prompt, it is for the template to know the role.
+        if message["role"] not in ROLES and row.objective in ("sft", "dpo"):
             cause = f"has the role {message['role']!r} in message {number}. Use system, user, assistant or tool"
             raise BadValue(row.main, cause)
     if "system" in row.given:

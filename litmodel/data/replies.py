@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from os.path import commonprefix
 
 from litmodel.data.meaning import REPLY_START
+from litmodel.data.messages import ROLES
 from litmodel.errors import LitModelError
 from litmodel.tokenizer.chat_format import MARK, ChatFormat
 from litmodel.tokenizer.conversation import REASONING_KEYS, Conversation, Message, reasoning_of
@@ -207,6 +208,11 @@ class _Rendering:
 
 def check_prompt(chat: ChatFormat, conversation: Conversation, continues: bool) -> None:
     """For a prompt with no reply to learn: the template must show its messages, as it must in training."""
+    for number, message in enumerate(conversation.messages, start=1):
+        role = message["role"]  # many templates write out whatever role they are given, a mistyped one too
+        if role not in ROLES and not (role and re.search(rf"""['"]{re.escape(role)}['"]""", chat.template)):
+            cause = f"Message {number} has the role {role[:40]!r}, which the chat template does not name"
+            raise LitModelError(f"{cause}. Use system, user, assistant or tool.")
     prepared = chat.prepare(conversation)
     text, _ = _as_prompt(chat, prepared, continues)
     lost = None

@@ -301,6 +301,21 @@ def test_a_message_that_the_template_drops_is_refused_by_every_command(objective
             training_prompts(model, file, objective)
 
 
+def test_a_role_of_another_name_must_be_one_that_the_template_names(with_template, cli, tmp_path):
+    model = with_template("{% if messages[0].role == 'document' %}Read:{% endif %}" + TEMPLATE)
+    rows = [{"messages": [say(role, "It is 48."), say("user", "Which?")]} for role in ("document", "usr")]
+    file, words = write(tmp_path / "a.jsonl", rows), "line 2: Message 1 has the role 'usr'"
+    assert words in cli("generate", model, "--prompts", file)[2]
+    with pytest.raises(LitModelError, match=words):
+        training_prompts(model, file, "grpo")
+
+
+def test_a_single_prompt_keeps_its_system_message_as_a_row_does(with_template, cli):
+    model, flags = with_template(IGNORES_SYSTEM), ["--max_new_tokens", 2, "--precision", "32-true", "--json"]
+    line = json.loads(cli("generate", model, "--prompt", "Q", "--sys_prompt", "S", *flags)[1])
+    assert line["logprobs"] == pytest.approx(load(model).generate("S\n\nQ", max_new_tokens=2).logprobs, abs=2e-5)
+
+
 def test_a_long_row_is_not_cut_by_default(preview):
     (shown,) = preview({"prompt": "a" * 3000, "completion": "The end."})
     assert shown.endswith("«The end.<|end|>»")

@@ -80,3 +80,16 @@ def test_a_list_of_rows_in_a_file_of_any_name_is_read_as_rows_and_every_field_co
         "a",
         "b",
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.csv", "prompt,max_new_tokens,raw\nHi,2.0,False\nHi,NaN,"),
+        ("p.json", '[{"prompt":"Hi","max_new_tokens":2.0}, {"prompt":"Hi","max_new_tokens":null,"raw":null}]'),
+    ],
+)
+def test_a_gap_as_pandas_writes_it_leaves_the_flag_in_force(name, content, cli, llama, tmp_path):
+    (tmp_path / name).write_text(content)
+    out = cli("generate", llama, "--prompts", tmp_path / name, "--ignore_eos", *FLAGS)[1]
+    assert [len(json.loads(line)["tokens"]) for line in out.split("\n")[:-1]] == [2, 6]
