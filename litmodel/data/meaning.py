@@ -138,7 +138,8 @@ def _prompt(row: _Parts) -> tuple[list[Message], list[Message]]:
 
     A last message that has the field REPLY_START is one for the model to go on with.
     """
-    messages, reply = _own_messages(row), []
+    messages = _own_messages(row)
+    reply: list[Message] = []
     continues = _is_true(row, "continue_final_message")
     if row.main == "prompt":  # as in TRL, the assistant's last words in a prompt are the start of the reply
         continues |= _ends_with_the_assistant(messages) and not messages[-1].get("tool_calls")
