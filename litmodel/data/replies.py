@@ -8,10 +8,14 @@ from it. It ends where generation would stop: on the first stop token. Few templ
 """
 
 import re
+import warnings
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from os.path import commonprefix
 
+from litmodel.data.meaning import REPLY_START
+from litmodel.data.messages import ROLES
 from litmodel.errors import LitModelError
 from litmodel.tokenizer.chat_format import MARK, ChatFormat
 from litmodel.tokenizer.conversation import REASONING_KEYS, Conversation, Message, reasoning_of
@@ -34,8 +38,9 @@ class _Reply:
 class ConversationEncoder:
     """Usually a conversation gives one example: all of its rendering, with the loss on every reply.
 
-    Many templates show an earlier reply without its reasoning, and a few without its stop token. Such a reply gets an
-    example of its own: the rendering of the conversation up to there.
+    Many templates show an earlier reply without its reasoning, and a few without its stop token. Some move the system
+    message or the tools to the last question, so that an earlier reply would not follow the prompt that generation
+    gives it. Such a reply gets an example of its own: the rendering of the conversation up to there.
     """
 
     def __init__(self, chat: ChatFormat, eos_id: int, max_length: int) -> None:
@@ -72,15 +77,22 @@ class ConversationEncoder:
         known = 0, 0  # an offset in the text at which a token starts, and the index of that token
         for index in wanted:
             reply = self._find(rendering, index)
-            first = self._count(rendering.text, known, reply.start, ids)
+            start = max(reply.start, rendering.start_of(index, after_given_start=True))
+            first = self._count(rendering.text, known, start, ids)
             if first >= self._max_length:
                 return (ids, bytes(is_target)), left_over
             is_last = index == wanted[-1]
             text = rendering.text[reply.start : reply.end]
-            if not is_last and (reply.stop_token is None or self._hides_reasoning(conversation, index, text)):
+            if not is_last and (
+                reply.stop_token is None
+                or not rendering.has_prompt_of(index)
+                or self._hides_reasoning(conversation, index, text)
+            ):
                 left_over.append(index)
                 continue
 
+            if rendering.lacks_system:
+                self.left_out["the system message"] += 1
             self._check_shown(conversation.messages[index], text)
             if reply.stop_token is None:
                 closing = self._chat.closing_ids["tool_calls" in conversation.messages[index]]
@@ -135,28 +147,48 @@ class _Rendering:
                 last = last | {"content": last["content"].replace("</think>", _HIDDEN_END)}
                 conversation = conversation.with_messages([*earlier, last])
         self.text = self._render(conversation)
-        # A template may look at how a message starts and ends, or for a word in it. Some place will change nothing.
-        for share in (0.5, 1, 0):
-            marked = [_marked(message, index, share) for index, message in enumerate(conversation.messages)]
-            self._marked = conversation.with_messages(marked)
+        for marked in _ways_to_mark(conversation):
+            self._marked = marked
             text, self._marks = _take_marks(self._render(self._marked))
             if text == self.text:
                 break
         else:
             raise LitModelError("The chat template rewrites these messages, so the replies cannot be found in it.")
-        for index, message in enumerate(marked):
-            if f"{MARK}{index}_" in (message["content"] or "") and index not in self._marks:
-                raise LitModelError(f"The chat template leaves out message {index + 1}, the {message['role']}'s.")
+        self._prompts: dict[tuple[int, bool], tuple[str, dict[int, int]]] = {}  # only the latest is kept
+        self._begin_with_the_prompt(len(conversation.messages) - 1)
+        self.lacks_system = _lacks_system(conversation, _lost(self._marked, self._marks))
+
+    def _begin_with_the_prompt(self, index: int) -> None:
+        """Mistral v0.3's template shows the system message only until the reply is there. Generation's text counts."""
+        prompt, marks = self._prompt_of(index, after_given_start=True)
+        latest = _latest(marks)
+        if latest in self._marks:
+            self.text, self._marks = prompt[: marks[latest]] + self.text[self._marks[latest] :], marks
 
     def _render(self, conversation: Conversation) -> str:
         return self._chat.render(conversation, add_generation_prompt=False).replace(_HIDDEN_END, "</think>")
 
-    def start_of(self, index: int) -> int:
+    def _prompt_of(self, index: int, after_given_start: bool = False) -> tuple[str, dict[int, int]]:
+        """What generation would give the model to write this reply, and the marks in that."""
+        *before, reply = self._marked.messages[: index + 1]
+        continues = after_given_start and REPLY_START in reply
+        if continues:
+            start = {key: value for key, value in reply.items() if key != "tool_calls"}
+            before.append(start | {"content": reply[REPLY_START]})
+        if (index, continues) not in self._prompts:
+            self._prompts = {(index, continues): _as_prompt(self._chat, self._marked.with_messages(before), continues)}
+        return self._prompts[index, continues]
+
+    def has_prompt_of(self, index: int) -> bool:
+        """Whether the text up to the message before a reply is what generation would give the model."""
+        prompt, marks = self._prompt_of(index)
+        return self.text.startswith(prompt[: max(marks.values(), default=0)])
+
+    def start_of(self, index: int, after_given_start: bool = False) -> int:
         """Where a reply starts. Only the text since the message before it counts, as a template may change the rest."""
-        before = self._marked.with_messages(self._marked.messages[:index])
-        prompt, marks = _take_marks(self._chat.render(before, add_generation_prompt=True))
-        latest = max(marks, key=marks.__getitem__, default=None)
-        in_prompt, in_text = (0, 0) if latest is None else (marks[latest], self._marks[latest])
+        prompt, marks = self._prompt_of(index, after_given_start)
+        latest = _latest(marks)
+        in_prompt, in_text = (marks[latest], self._marks[latest]) if latest in self._marks else (0, 0)
         rest = prompt[in_prompt:]
         n_same = len(commonprefix([rest, self.text[in_text : in_text + len(rest)]]))
         if n_same < len(rest):  # a marker is one token, so a text that only starts like it shares none of it
@@ -174,11 +206,62 @@ class _Rendering:
         return self._marks[index + 1] if index + 1 in self._marks else self.limit_of(index + 1)
 
 
+def check_prompt(chat: ChatFormat, conversation: Conversation, continues: bool) -> None:
+    """For a prompt with no reply to learn: the template must show its messages, as it must in training."""
+    for number, message in enumerate(conversation.messages, start=1):
+        role = message["role"]  # many templates write out whatever role they are given, a mistyped one too
+        if role not in ROLES and not (role and re.search(rf"""['"]{re.escape(role)}['"]""", chat.template)):
+            cause = f"Message {number} has the role {role[:40]!r}, which the chat template does not name"
+            raise LitModelError(f"{cause}. Use system, user, assistant or tool.")
+    prepared = chat.prepare(conversation)
+    text, _ = _as_prompt(chat, prepared, continues)
+    lost = None
+    for marked in _ways_to_mark(prepared):  # one lost mark proves nothing, as a template may cut an end off a message
+        without_marks, marks = _as_prompt(chat, marked, continues)
+        if without_marks == text:
+            lost = _lost(marked, marks) if lost is None else lost & _lost(marked, marks)
+            if not lost:
+                return
+    if lost and _lacks_system(prepared, lost):
+        warnings.warn("The chat template leaves the system message out of some prompts.", stacklevel=2)
+
+
+def _lacks_system(conversation: Conversation, lost: set[int]) -> bool:
+    """Some templates drop it once a tool has answered, as their models expect. To drop another message is an error."""
+    messages = conversation.messages
+    for index in sorted(lost):
+        if index or messages[0]["role"] != "system":
+            raise LitModelError(f"The chat template leaves out message {index + 1}, the {messages[index]['role']}'s.")
+    return bool(lost)
+
+
+def _lost(marked: Conversation, marks: dict[int, int]) -> set[int]:
+    """The messages that were given a mark which the rendering does not have."""
+    contents = [message["content"] or "" for message in marked.messages]
+    return {index for index, text in enumerate(contents) if f"{MARK}{index}_" in text} - marks.keys()
+
+
+def _as_prompt(chat: ChatFormat, marked: Conversation, continues: bool) -> tuple[str, dict[int, int]]:
+    return _take_marks(chat.render_unfinished(marked) if continues else chat.render(marked, add_generation_prompt=True))
+
+
+def _latest(marks: dict[int, int]) -> int:
+    """The message whose mark comes last in the text, or -1 if there is none."""
+    return max(marks, key=marks.__getitem__, default=-1)
+
+
 def _reasoning_to_field(message: Message) -> Message:
     if message["role"] != "assistant" or "reasoning_content" in message or "</think>" not in message["content"]:
         return message
     answer = message["content"].partition("</think>")[2].lstrip()
     return message | dict.fromkeys(REASONING_KEYS, reasoning_of(message)) | {"content": answer}
+
+
+def _ways_to_mark(conversation: Conversation) -> Iterator[Conversation]:
+    """A template may look at how a message starts and ends, or for a word in it. Some place will change nothing."""
+    for share in (0.5, 1, 0):
+        marked = [_marked(message, index, share) for index, message in enumerate(conversation.messages)]
+        yield conversation.with_messages(marked)
 
 
 def _marked(message: Message, index: int, share: float) -> Message:

@@ -43,7 +43,7 @@ def test_json_lines_have_their_own_settings_and_keep_their_order(cli, llama, tmp
     "line",
     [
         '{"prompt": ',
-        '{"question": "x"}',
+        '{"query": "x"}',
         '{"prompt": null}',
         '{"prompt": "x", "top_p": 7}',
         '{"prompt": "x", "id": "\\ud800"}',
@@ -70,3 +70,26 @@ def test_other_tools_names_for_a_field_are_applied_or_named(name, content, cli, 
     assert (
         "'adapter' is only copied to the output. Did you mean adapter_name?" in shown and "mean temperature?" in shown
     )
+
+
+def test_a_list_of_rows_in_a_file_of_any_name_is_read_as_rows_and_every_field_comes_back(cli, llama, tmp_path):
+    (tmp_path / "rows").write_text(json.dumps([{"prompt": "Hi", "text": "a", "input_text": "b"}], indent=1))
+    line = json.loads(cli("generate", llama, "--prompts", tmp_path / "rows", *FLAGS)[1])
+    assert (line["text"], line["input_input_text"], line["input_text"]) == (
+        load(llama).generate("Hi", max_new_tokens=6).text,
+        "a",
+        "b",
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.csv", "prompt,max_new_tokens,raw\nHi,2.0,False\nHi,NaN,"),
+        ("p.json", '[{"prompt":"Hi","max_new_tokens":2.0}, {"prompt":"Hi","max_new_tokens":null,"raw":null}]'),
+    ],
+)
+def test_a_gap_as_pandas_writes_it_leaves_the_flag_in_force(name, content, cli, llama, tmp_path):
+    (tmp_path / name).write_text(content)
+    out = cli("generate", llama, "--prompts", tmp_path / name, "--ignore_eos", *FLAGS)[1]
+    assert [len(json.loads(line)["tokens"]) for line in out.split("\n")[:-1]] == [2, 6]
