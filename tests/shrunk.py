@@ -32,6 +32,7 @@ MODELS = {
     "Mistral-Small-3.1-24B": {},
     "Ministral-3-3B": {},
     "granite-3.3-8b": {},
+    "granite-4.0-350m": {"mamba_n_heads": 6},  # unused, but `transformers` checks it against the width
     "Olmo-3-7B": {},
     "GLM-4.5-Air": {},
     "gpt-oss-20b": {"swiglu_limit": 1.0},

@@ -33,3 +33,13 @@ def test_the_triton_kernels_print_the_same_text(cli):
     assert (status, text) == cli(*command, "--precision", "32-true", "--kernels", "torch")[:2]
     assert "Paris" in text
     assert ("for study, not speed" in notes) == (DEVICE == "cpu")
+
+
+@torch.no_grad()
+def test_granite_4_has_the_prompt_and_the_logits_of_transformers():
+    name, messages = "ibm-granite/granite-4.0-350m", [{"role": "user", "content": "Isn't 12345 a ZIP code?\n\nSay so."}]
+    llm, tokenizer = load(name), transformers.AutoTokenizer.from_pretrained(name)
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert llm.tokenizer.encode(tokenizer.decode(ids)) == ids
+    idx = torch.tensor([ids], device=DEVICE)
+    torch.testing.assert_close(llm.model(idx), oracle(name)(idx).logits, atol=1e-3, rtol=0)

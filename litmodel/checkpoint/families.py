@@ -113,6 +113,19 @@ def _granite(hf: Settings) -> Values:
     }
 
 
+def _granite4(hf: Settings) -> Values:
+    """The type also covers models with Mamba layers, which are its default, and with experts."""
+    kinds = hf.get("layer_types") or hf.get("layers_block_type") or ["mamba"]
+    if set(kinds) - {"attention", "full_attention"}:
+        raise LitModelError(
+            "This Granite has Mamba layers, which litmodel does not implement. "
+            "Use one whose layer_types are all attention, such as ibm-granite/granite-4.0-350m."
+        )
+    refuse(hf, "num_local_experts")
+    values = _granite(hf | {"intermediate_size": hf["shared_intermediate_size"], "mlp_bias": False})
+    return values if hf.get("position_embedding_type") == "rope" else values | {"rope_layers": ()}
+
+
 def _qwen_windows(hf: Settings) -> Values:
     return windows(hf, lambda layer: layer >= hf["max_window_layers"]) if hf.get("use_sliding_window") else {}
 
@@ -762,6 +775,11 @@ FAMILIES = {
         keys=f"{_GROUPED_KEYS} norm_epsilon use_bias sliding_window",
     ),
     "granite": Family(read=_granite, defaults=_defaults(32000, 2048, 32, 4096, 32, 11008), names=_LLAMA),
+    "granitemoehybrid": Family(
+        read=_granite4,
+        defaults=_defaults(32000, 2048, 32, 4096, 32, 11008, shared_intermediate_size=1024, num_local_experts=8),
+        names=_LLAMA | {".mlp.gate_up": "shared_mlp.input_linear", ".mlp.down": "shared_mlp.output_linear"},
+    ),
     "olmo3": Family(
         read=_olmo3,
         defaults=_defaults(50304, 2048, 32, 4096, 32, 11008, rms_norm_eps=1e-5, rope_theta=5e5, sliding_window=4096),

@@ -40,7 +40,7 @@ _IMPOSED_CLASS = {
 # The models that get no class:
 _IGNORE_CLASS = (
     *("glm", "glm4", "glm4_moe", "gpt_bigcode", "granite", "olmo2", "olmo3", "phi3"),
-    *("ministral", "ministral3", "mistral", "mistral3", "mixtral"),
+    *("granitemoehybrid", "ministral", "ministral3", "mistral", "mistral3", "mixtral"),
 )
 _QWEN_WORD = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

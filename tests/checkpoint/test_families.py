@@ -122,6 +122,7 @@ def test_every_family_is_tested():
 @pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"chatglm"}))
 def test_a_key_that_is_absent_takes_the_default_of_transformers(model_type):
     no_usable_default = {"deepseek_v2": {"num_experts_per_tok": 2}, "glm4_moe": {"head_dim": 128}}
+    no_usable_default["granitemoehybrid"] = {"layer_types": ["attention"] * 32, "num_local_experts": 0}
     given = no_usable_default.get(model_type, {})
     spelled_out = transformers.AutoConfig.for_model(model_type, **given).to_dict()
     assert read_config({"model_type": model_type} | given)[1] == read_config(spelled_out)[1]

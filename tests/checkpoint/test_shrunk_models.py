@@ -36,6 +36,7 @@ every_model = pytest.mark.parametrize("name", MODELS)
 NOTHING_NEW_FOR_TRITON = {
     "gemma-3-multimodal",
     "gemma-4-12B",
+    "granite-4.0-350m",
     "Mistral-Small-3.1-24B",
     "Qwen3-Next-80B-A3B",
     "Qwen3.5-27B",
@@ -175,6 +176,7 @@ def test_packed_rows_have_the_gradients_of_separate_ones(name, checkpointing, sa
         ("DeepSeek-V2-Lite", {"topk_method": "group_limited_greedy", "n_group": 3, "topk_group": 2}),
         ("DeepSeek-V2-Lite", {"q_lora_rank": 16, "attention_bias": True, "routed_scaling_factor": 16.0}),
         ("DeepSeek-V3", {"rope_interleave": False, "rope_scaling": None, "v_head_dim": 30}),
+        ("granite-4.0-350m", {"position_embedding_type": "nope", "attention_bias": True}),
         ("LFM2.5-350M", {"conv_bias": True, "block_auto_adjust_ff_dim": False, "tie_embedding": False}),
         ("LFM2.5-350M", {"layer_types": None, "full_attn_idxs": [0]}),
         ("Qwen3-Next-80B-A3B", {"mlp_only_layers": [0], "attention_bias": True}),
@@ -269,7 +271,9 @@ def test_a_trace_has_the_attention_of_transformers(name, saved):
     ("changes", "message"),
     [
         ({"model_type": "llama4"}, "'llama4' is not supported"),
-        ({"model_type": "granitemoehybrid"}, "'granitemoehybrid' is not supported"),
+        ({"model_type": "granitemoehybrid"}, "Mamba layers"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention", "mamba"]}, "Mamba layers"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention"]}, "num_local_experts"),
         ({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}}, "'mistral4' is not supported"),
         ({"model_type": "gemma3"}, "needs a text_config"),
         ({"scoring_func": "softmax"}, "scoring_func"),
