@@ -83,9 +83,10 @@ def save_shrunk(name, folder, **changes):
     settings = json.dumps(shrunk_settings(name, **changes))
     (folder / "config.json").write_text(settings)
     config = transformers.AutoConfig.from_pretrained(folder)
+    model = _auto_class(config).from_config(config)
     if name == "Mistral-Small-3.1-24B":  # it has a head of its own, though its config.json does not say so
-        config.tie_word_embeddings = False
-    model = randomise(_auto_class(config).from_config(config))
+        model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
+    randomise(model)
     for buffer_name, buffer in model.named_buffers():
         if buffer_name.endswith(("layer_scalar", "e_score_correction_bias")):
             buffer.add_(torch.randn_like(buffer), alpha=0.15)

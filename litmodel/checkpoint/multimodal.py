@@ -32,7 +32,10 @@ def text_settings(hf: Settings) -> Settings:
         return hf
     if not isinstance(text := hf.get("text_config"), dict):
         raise LitModelError(f"config.json of the type {hf['model_type']} needs a text_config.")
-    outer = {key: hf[key] for key in ("eos_token_id", "tie_word_embeddings", "quantization_config") if hf.get(key)}
+    outer = {key: hf[key] for key in ("eos_token_id", "quantization_config") if hf.get(key)}
+    # The head belongs to the outer model, so its setting decides. Only Qwen's is off by default.
+    default = text.get("tie_word_embeddings") if hf["model_type"].startswith("qwen") else True
+    outer["tie_word_embeddings"] = bool(hf.get("tie_word_embeddings", default))
     return {"model_type": TEXT_TYPES[hf["model_type"]]} | text | outer
 
 

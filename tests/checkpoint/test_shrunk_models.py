@@ -229,6 +229,17 @@ def test_a_multimodal_model_is_saved_with_a_larger_vocabulary(saved, tmp_path):
     assert_same_logits(model, whole_oracle(tmp_path / "out"))
 
 
+def test_mistral3_ties_its_head_unless_its_outer_config_says_otherwise(saved, tmp_path):
+    base = shutil.copytree(saved("Ministral-3-3B"), tmp_path / "base")
+    text = json.loads((base / "config.json").read_text())["text_config"]
+    assert text.pop("tie_word_embeddings")
+    edit_json(base / "config.json", text_config=text)
+    assert_same_logits(load(base).model, whole_oracle(base))
+    edit_json(base / "config.json", text_config=text | {"tie_word_embeddings": True}, tie_word_embeddings=False)
+    with pytest.raises(LitModelError, match="lack lm_head.weight"):
+        load(base)
+
+
 def test_the_routers_correction_is_never_rounded(saved, tmp_path):
     key, llm = "model.layers.1.mlp.gate.e_score_correction_bias", load(saved("DeepSeek-V3"), precision="bf16-true")
     llm.save(tmp_path / "out")
