@@ -35,22 +35,22 @@ from litmodel.model import GPT, Embedding, Linear
 _STACKED = (GATE_UP, DOWN, "gate.weight", "router.weight")  # the tensors of a mixture of experts
 _READ = """peft_type task_type base_model_name_or_path revision r lora_alpha rank_pattern alpha_pattern use_rslora
     use_dora init_lora_weights target_modules exclude_modules layers_to_transform modules_to_save ensure_weight_tying
-    trainable_token_indices"""
+    trainable_token_indices peft_version auto_mapping lora_B_layout unsloth_fused_expert_lora"""
 # These matter only in training, or show in the tensors.
-_IGNORED = """auto_mapping peft_version inference_mode lora_dropout fan_in_fan_out bias lora_bias layers_pattern
+_IGNORED = """inference_mode lora_dropout fan_in_fan_out bias lora_bias layers_pattern
     megatron_core qalora_group_size eva_config loftq_config runtime_config merge_weights modules_to_tie
     target_modules_to_tie"""
 # PEFT's variants of LoRA that change the maths. Its newer ones are all named like these: use_... or ..._config
 _LACKING = re.compile(r"use_\w+|\w+_config|alora_invocation_tokens|layer_replication|target_parameters")
 _KNOWN = frozenset(f"{_READ} {_IGNORED}".split())
-_HARMLESS_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights
+_HARMLESS_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # others change the base
 _TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")  # the last is often set by mistake, and changes no tensor
 
 
 class PeftSettings:
     def __init__(self, settings: Settings, file: Path) -> None:
         _refuse_what_we_lack(settings, file)
-        self._settings = settings
+        self.given = settings  # adapter_config.json
         self.base = settings.get("base_model_name_or_path")
         self.rslora = settings.get("use_rslora")
         self.dora = settings.get("use_dora")
@@ -65,16 +65,16 @@ class PeftSettings:
 
     def targets(self, path: str) -> bool:
         """Whether a module must have factors. Only a plain list says so for sure; otherwise the keys alone decide."""
-        narrowed = self._settings.get("exclude_modules") or self._settings.get("layers_to_transform") is not None
-        targets = self._settings.get("target_modules")
+        narrowed = self.given.get("exclude_modules") or self.given.get("layers_to_transform") is not None
+        targets = self.given.get("target_modules")
         return not narrowed and isinstance(targets, list) and any(_ends_with(path, name) for name in targets)
 
     def stores_apart(self, path: str) -> bool:
         """Whether PEFT trained a copy of the module, which is tied to nothing."""
-        return any(path.endswith(name) for name in self._settings.get("modules_to_save") or ())
+        return any(path.endswith(name) for name in self.given.get("modules_to_save") or ())
 
     def trainable_tokens(self, path: str, vocab_size: int) -> list[int]:
-        tokens = self._settings.get("trainable_token_indices")
+        tokens = self.given.get("trainable_token_indices")
         if isinstance(tokens, dict):
             tokens = next((ids for name, ids in tokens.items() if _ends_with(path, name)), None)
         if not isinstance(tokens, list) or not all(isinstance(t, int) and 0 <= t < vocab_size for t in tokens):
@@ -144,20 +144,20 @@ def read_updates(settings: PeftSettings, files: WeightFiles, base: Checkpoint) -
     """The updates, by the checkpoint's names of modules, and the size of the vocabulary that they are for."""
     wte, head = (str(base.family.names[name]) for name in ("wte", "lm_head"))
     found, paths = {}, {}  # by the checkpoint's name of a module: its tensors, and the name that the settings use
-    for stored_as, stored in _group(files).items():
-        if is_of_other_senses(stored_as):  # it changes nothing that text passes through
-            continue
-        for name, path, tensors in unstack_lora(stored_as, stored, base.family, base.config):
-            name = text_name(name)
-            name = head if name == "lm_head" else name  # transformers may rename the file's head
-            found[name], paths[name] = tensors, path
+    of_text = {path: tensors for path, tensors in _group(files).items() if not is_of_other_senses(path)}
+    for name, path, tensors in unstack_lora(of_text, settings.given, base.family, base.config):
+        name = text_name(name)
+        name = head if name == "lm_head" else name  # transformers may rename the file's head
+        found[name], paths[name] = tensors, path
     if not found:
         raise LitModelError("The adapter changes only the layers for images or sound, and litmodel runs only text.")
     whole = [found[name].get(role) for name in (wte, head) if name in paths for role in ("weight", "base_weight")]
     # Only these shapes say that the vocabulary was resized.
     vocab_size = next((len(w) for w in whole if w is not None and w.ndim == 2), base.config.vocab_size)
 
-    if base.config.tie_embeddings and head in paths and "token_rows" in found.get(wte, {}):
+    # The files may hold a head of its own, whatever config.json says.
+    tied = base.config.tie_embeddings and (wte in paths or head in paths) and base.stored_weights().tie_head()
+    if tied and head in paths and "token_rows" in found.get(wte, {}):
         found[head].pop("token_rows", None)  # the embedding's again, which `_share` gives to the head
 
     with torch.device("meta"):
@@ -180,7 +180,7 @@ def read_updates(settings: PeftSettings, files: WeightFiles, base: Checkpoint) -
             f"The adapter does not fit {base.source}: {error}. Give the base that it was trained on{trained_on}."
         ) from error
 
-    if base.config.tie_embeddings:
+    if tied:
         _share(updates, wte, head, settings, {name for name, path in paths.items() if settings.stores_apart(path)})
     return updates, vocab_size
 

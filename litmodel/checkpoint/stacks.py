@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from litmodel.checkpoint.families import Family
+from litmodel.checkpoint.hf_config import Settings
 from litmodel.checkpoint.weights import WeightFiles
 from litmodel.config import Config
 from litmodel.errors import LitModelError
@@ -93,29 +94,86 @@ def stack_weights(tensors: dict[str, Tensor], family: Family, config: Config) ->
 
 
 # PEFT gives a stack one A and one B. A holds expert after expert. B's columns go rank after rank, by expert.
+# Two other layouts are about, and the tensors alone do not always show which one a file has:
+#   - Older releases of Unsloth put B's columns expert after expert, which they call "grouped_by_expert".
+#   - PEFT up to 0.19.0 swapped a stack's inputs and outputs, so that B A is the transpose of the change.
 
 
 def unstack_lora(
-    path: str, tensors: dict[str, Tensor], family: Family, config: Config
+    by_path: dict[str, dict[str, Tensor]], settings: Settings, family: Family, config: Config
 ) -> Iterator[tuple[str, str, dict[str, Tensor]]]:
-    """For each module that an adapter's `path` stands for: its name, the name that PEFT's settings use, its tensors."""
-    router = re.fullmatch(rf"{_LAYER}\.mlp\.gate", path)
-    found = re.fullmatch(rf"{_LAYER}\.{re.escape(family.stacks.module)}(\.base_layer)?", path)
-    if config.n_expert and router:
-        yield f"{router['layer']}.{family.names['.mlp.router']}", path, tensors
-    elif config.n_expert and found:  # PEFT wraps one stack around the other, so only the shapes tell them apart
-        by_shape = {(2 * config.expert_size, config.n_embd): GATE_UP, (config.n_embd, config.expert_size): DOWN}
-        A, B = tensors.get("A"), tensors.get("B")
-        if A is None or B is None or (stack := by_shape.get((len(B), A.size(-1)))) is None or len(A) % config.n_expert:
-            raise LitModelError(
-                f"The adapter's tensors for {path} (target_parameters) do not fit this model's experts."
-            )
-        for expert, own_A in enumerate(A.chunk(config.n_expert)):
-            for part, rows in _parts(family, stack, len(B)).items():
-                own = tensors | {"A": own_A, "B": B[rows, expert :: config.n_expert]}
-                yield f"{found['layer']}.{part.format(expert)}", f"{found['layer']}.{family.stacks.module}.{stack}", own
-    else:
-        yield path, path, tensors
+    """For each module that an adapter changes: its name, the name that PEFT's `settings` use, and its tensors."""
+    stack_pattern = rf"{_LAYER}\.{re.escape(family.stacks.module)}(\.base_layer)?"
+    stacks = {path: found for path in by_path if config.n_expert and (found := re.fullmatch(stack_pattern, path))}
+    shapes = {path: _shape_of_change(by_path[path]) for path in stacks}
+    swapped = bool(stacks) and _is_swapped(set(shapes.values()), settings, family, config)
+    for path, tensors in by_path.items():
+        if config.n_expert and (router := re.fullmatch(rf"{_LAYER}\.mlp\.gate", path)):
+            yield f"{router['layer']}.{family.names['.mlp.router']}", path, tensors
+        elif path in stacks:  # PEFT wraps one stack around the other, so only the shapes tell them apart
+            layer, stack = stacks[path]["layer"], _stacks_by_shape(config)[shapes[path][:: -1 if swapped else 1]]
+            for expert, (A, B) in enumerate(_by_expert(tensors, _b_layout(settings, stack), config.n_expert)):
+                A, B = (B.T, A.T) if swapped else (A, B)
+                for part, rows in _parts(family, stack, len(B)).items():
+                    own = tensors | {"A": A, "B": B[rows]}
+                    yield f"{layer}.{part.format(expert)}", f"{layer}.{family.stacks.module}.{stack}", own
+        else:
+            yield path, path, tensors
+
+
+def _stacks_by_shape(config: Config) -> dict[tuple[int, ...], str]:
+    return {(2 * config.expert_size, config.n_embd): GATE_UP, (config.n_embd, config.expert_size): DOWN}
+
+
+def _shape_of_change(tensors: dict[str, Tensor]) -> tuple[int, ...]:
+    """That of B A."""
+    return tuple(tensors["B"].shape[:1] + tensors["A"].shape[1:]) if tensors.keys() >= {"A", "B"} else ()
+
+
+def _is_swapped(shapes: set[tuple[int, ...]], settings: Settings, family: Family, config: Config) -> bool:
+    """Whether inputs and outputs have changed places. Any stack that is not square shows it."""
+    fits = shapes <= _stacks_by_shape(config).keys()
+    fits_swapped = {shape[::-1] for shape in shapes} <= _stacks_by_shape(config).keys()
+    if not (fits or fits_swapped):
+        raise LitModelError("The adapter's tensors for target_parameters do not fit this model's experts.")
+    if fits != fits_swapped:
+        return fits_swapped
+    version = str(settings.get("peft_version"))
+    if re.match(r"0\.(18\.\d+|19\.[01])\.dev", version):
+        raise LitModelError(
+            f"The adapter's peft_version, {version}, does not say which way round its experts' LoRA is stored. "
+            "Merge it with that PEFT."
+        )
+    return version == "0.19.0" or (version.startswith("0.18.") and not family.stacks.transposed)
+
+
+def _b_layout(settings: Settings, stack: str) -> str:
+    """Unsloth records the order of B's columns for each stack, or for all, or in its older releases not at all."""
+    try:
+        own = settings["unsloth_fused_expert_lora"]["parameters"][stack]["lora_B_layout"]
+    except (KeyError, TypeError):
+        own = None
+    layout = own or settings.get("lora_B_layout")
+    if layout is None and "unsloth" in str([*settings, settings.get("auto_mapping")]):
+        raise LitModelError(
+            "Unsloth wrote this adapter, and did not record the lora_B_layout of its experts. Add "
+            '"lora_B_layout": "grouped_by_expert" to adapter_config.json if its own forward pass trained them, '
+            'or "rank_major" if PEFT\'s did.'
+        )
+    if layout not in (None, "rank_major", "grouped_by_expert"):
+        raise LitModelError(f"The adapter has the lora_B_layout {layout!r}, which litmodel does not implement.")
+    return layout or "rank_major"
+
+
+def _by_expert(tensors: dict[str, Tensor], layout: str, n_expert: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each expert's A and B."""
+    A, B = tensors["A"], tensors["B"]
+    grouped = layout == "grouped_by_expert"
+    B = B.flatten(1) if grouped and B.ndim == 3 else B  # it may be stored as (out, n_expert, r)
+    if B.shape[1:] != A.shape[:1] or len(A) % n_expert:
+        raise LitModelError(f"The adapter's tensors for target_parameters are not for {n_expert} experts.")
+    Bs = B.unflatten(1, (n_expert, -1)).unbind(1) if grouped else B.unflatten(1, (-1, n_expert)).unbind(2)
+    return zip(A.chunk(n_expert), Bs, strict=True)
 
 
 def stack_lora(

@@ -62,6 +62,19 @@ def test_features(base, settings, request, tmp_path):
     assert_same_logits(load(tmp_path).model, theirs)
 
 
+@pytest.mark.parametrize("start", ["mica", "nora"])
+def test_starts_that_leave_the_base_unchanged(start, llama, tmp_path):
+    theirs = save_adapter(llama, tmp_path, init_lora_weights=start)
+    assert_same_logits(load(tmp_path).model, theirs)
+
+
+def test_a_base_with_a_head_of_its_own_is_not_tied_whatever_its_config_says(tmp_path):
+    base = save_model("llama", tmp_path / "base")
+    edit_json(base / "config.json", tie_word_embeddings=True)
+    theirs = save_adapter(base, tmp_path / "out", target_modules=["embed_tokens"])
+    assert_same_logits(load(tmp_path / "out").model, theirs)
+
+
 def test_new_rows_that_peft_did_not_save_are_reported(llama, tmp_path):
     save_adapter(llama, tmp_path, VOCAB + 2, target_modules=["lm_head"])
     with pytest.warns(UserWarning, match="adds tokens but has no model.embed_tokens"):
