@@ -17,6 +17,7 @@ from litmodel.checkpoint.adapters import Adapter, open_model
 from litmodel.checkpoint.hub import check_not_swapped
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.save import save_model
+from litmodel.checkpoint.trained_beside import shared_base, weights_of
 from litmodel.checkpoint.unmerged import load_unmerged
 from litmodel.devices import Devices, Placement, explain_out_of_memory, for_inference, pick_dtype
 from litmodel.engine.frontend import Frontend
@@ -28,7 +29,6 @@ from litmodel.errors import LitModelError
 from litmodel.logprobs import pack
 from litmodel.model import GPT, linear
 from litmodel.ops.backends import backends_for, use_kernels
-from litmodel.quantize import quantize_linear
 from litmodel.tokenizer import Tokenizer, open_chat_template
 
 AdapterNames = str | Sequence[str | None] | None
@@ -77,7 +77,8 @@ class LLM:
             source: A folder or a Hub id: a model, or an adapter, which names its base.
             adapter: A folder or a Hub id: an adapter of any kind, used for every request.
             adapters: LoRA adapters by name, for each request to choose from.
-            quantize: int8 or int4, for the weights of the blocks' linear layers.
+            quantize: int8, int4 or none, for the weights of the blocks' linear layers. By default, as they were when
+                the adapter was trained, and otherwise none.
             precision: 32-true, bf16-true or 16-true. By default, what is fast on the device.
             device: cpu, cuda, cuda:N or mps. By default, a GPU if there is one.
             devices: Spread the blocks over this many GPUs, or over a list such as [0, 2].
@@ -95,18 +96,24 @@ class LLM:
         check_not_swapped(source, quantize)
         placement = Placement.choose(device, devices)
         device = placement.devices[0]
-        dtype = pick_dtype(precision, device)
+        pick_dtype(precision, device)  # a wrong name is refused before anything is fetched
         as_stored = _keeps_stored_dtype(weight_dtype, kernels, device)
         if "triton" in backends_for(kernels, device) and device.type == "cpu":
             warnings.warn("On a CPU, Triton kernels run in an interpreter: for study, not speed.", stacklevel=2)
 
-        checkpoint, adapter_files = open_model(source, adapter, revision)  # no weights are read yet
+        checkpoint, adapter_files = open_model(source, adapter, revision, quantize, quantize_head and not trainable)
         context = checkpoint.config.block_size
         if max_seq_length is not None and not (isinstance(max_seq_length, int) and 2 <= max_seq_length <= context):
             raise LitModelError(f"max_seq_length must be from 2 to the model's {context}, not {max_seq_length!r}.")
         if adapters is not None and not isinstance(adapters, Mapping):
             raise LitModelError(f"adapters must map names to folders or Hub ids, and {adapters!r} does not.")
-        opened = adapter_files or checkpoint  # an adapter loads its base, and merges itself into it
+        as_asked = checkpoint
+        if adapters and not adapter_files:
+            checkpoint = shared_base(checkpoint, adapters.values())
+        if checkpoint.quantize != as_asked.quantize:
+            warnings.warn(f"The base gets {weights_of(checkpoint)}, as its adapters were trained so.", stacklevel=2)
+        dtype = pick_dtype(precision or checkpoint.precision, device)
+        opened = adapter_files or checkpoint  # an adapter loads its base, and puts itself on it
         tokenizer, defaults = opened.tokenizer(), opened.generation_defaults()
         template = None if chat_template is None else open_chat_template(chat_template)
         if tokenizer and template:
@@ -114,22 +121,21 @@ class LLM:
         if draft is not None:
             check_can_rewind(checkpoint.config, "model")
         small = None if draft is None or draft == "ngram" else _open_draft(draft, tokenizer)
-        if trainable and not adapter_files and quantize:
+        if trainable and not adapter_files and checkpoint.quantize_mode:
             raise LitModelError("Quantised weights cannot be trained. Leave out trainable, and call add_lora.")
         with explain_out_of_memory():
             if trainable and adapter_files:
-                model = load_unmerged(adapter_files, placement, dtype, quantize=quantize, as_stored=as_stored)
+                model = load_unmerged(adapter_files, placement, dtype, as_stored=as_stored)
             elif trainable:
                 model = checkpoint.load(placement, dtype, dequantize=True).requires_grad_(True)
             else:
-                model = opened.load(placement, dtype, quantize=quantize, as_stored=as_stored).requires_grad_(False)
-            if quantize and quantize_head and not trainable:
-                quantize_linear(model.lm_head, "int8")  # always int8, as its errors go straight into the logits
+                model = opened.load(placement, dtype, as_stored=as_stored).requires_grad_(False)
         llm = cls(model)
-        llm._checkpoint, llm._has_adapter = checkpoint, adapter_files is not None
+        llm._checkpoint = checkpoint.as_merged() if adapter_files else checkpoint
+        llm._has_adapter = adapter_files is not None
         llm.model.kernels = kernels
         llm.max_seq_length = max_seq_length or context
-        llm.frontend.base = None if adapter_files else checkpoint
+        llm.frontend.base = None if adapter_files else as_asked
         llm.frontend.chat_template = template
         llm.frontend.draft = "ngram" if draft == "ngram" else None
         if small:
@@ -302,7 +308,7 @@ class LLM:
         return lora.disabled(self.model)
 
     def save(self, folder: str | Path) -> None:
-        """Write to a new or empty folder, as finetuning does: the adapter if there is one, or else the whole model."""
+        """Write to a new or empty folder: the adapter if there is one to train, and otherwise the whole model."""
         if self._checkpoint is None:
             raise LitModelError("Only a model from LLM.load can be saved, as the files take their form from its.")
         processor = self.frontend.processor()

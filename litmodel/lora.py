@@ -85,13 +85,14 @@ class Linear(model.Linear):
             nn.init.zeros_(self.lora_B[part])
 
     @torch.no_grad()
-    def merge(self) -> None:
+    def merge(self, dtype: torch.dtype | None = None) -> None:
+        """`dtype` is for a weight that is stored in fewer bits than it is used in."""
         if self.quantized is not None:
             raise LitModelError("LoRA cannot be merged into quantised weights. Save it, and use `litmodel merge_lora`.")
         if not self.merged:
             weight = merged_weight(self.weight, *self.factors(), self.scale)
             # A new parameter, as a tied head must leave the embedding as it was.
-            self.weight = nn.Parameter(weight.to(self.weight.dtype), self.weight.requires_grad)
+            self.weight = nn.Parameter(weight.to(dtype or self.weight.dtype), self.weight.requires_grad)
             self.lora_A.clear()
             self.lora_B.clear()
             self.merged = True
@@ -116,9 +117,11 @@ class GPT(model.GPT):
 
     def merge(self) -> None:
         """Fold every change into its weight. The model computes the same, and runs as fast as its base."""
+        if self.dtype.itemsize < 4:  # in bf16, 1.0 + 0.001 is 1.0
+            raise LitModelError("Merging in half precision would lose much of the change. Call model.float() first.")
         for module in self.modules():
             if isinstance(module, Linear):
-                module.merge()
+                module.merge(self.dtype)
             elif isinstance(module, Embedding | Head):
                 module.weight.data[module.tokens] = module.lora_rows.data.to(module.weight.dtype)
         self.config.tie_embeddings = self.lm_head.weight is self.wte.weight
@@ -329,7 +332,10 @@ def add_lora(gpt: model.GPT, **settings: Any) -> None:
     if config.lora_tokens:
         _adapt_rows(gpt.wte, Embedding, config.lora_tokens)
     install(gpt, GPT)
-    gpt.config = config
+    before = gpt.config
+    for module in gpt.modules():  # they go on sharing one Config, so that a change to it reaches them all
+        if vars(module).get("config") is before:
+            vars(module)["config"] = config
     cast(GPT, gpt).reset_adapter()
 
 
@@ -357,7 +363,7 @@ WeightAndBias = tuple[Tensor, Tensor | None]  # an embedding or a head that an a
 
 
 class FrozenLinear(Linear):
-    """LoRA that stays beside quantised weights. Merged and then rounded, its small change would be lost."""
+    """LoRA that stays beside weights of 16 bits or fewer. Merged and then rounded, its small change would be lost."""
 
     A: Tensor  # for the whole layer, as `factors` gives them
     B: Tensor

@@ -54,7 +54,8 @@ def method_of(model: "GPT") -> str:
     for method in SUMMARIES:
         if type(model) is module_of(method).GPT:
             return method
-    name = f"{type(model).__module__}.{type(model).__name__}"
+    kind = next(each for each in type(model).__mro__ if each.__module__ != "litmodel.lora")  # `add_lora` wraps it
+    name = f"{kind.__module__}.{kind.__name__}"
     raise LitModelError(f"Cannot save a {name}. List its module in litmodel/methods.py.")
 
 

@@ -3,6 +3,7 @@
 import argparse
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def load_ours(args: argparse.Namespace, build: Callable[[Config], GPT] = GPT, qu
     device = pick_device(args.device)
     dtype = pick_dtype(args.precision, device)
     if not args.shape:
-        return Checkpoint.open(args.model).load(device, dtype, build, quantize=quantize).requires_grad_(False)
+        return replace(Checkpoint.open(args.model), quantize=quantize).load(device, dtype, build).requires_grad_(False)
 
     config = read_shape(args.shape)
     with torch.device("meta"):  # so that no weight ever exists in fp32 unless that is what is wanted

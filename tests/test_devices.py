@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from tiny import assert_close, load, save_model
@@ -40,7 +42,7 @@ def test_no_tensor_is_left_on_the_wrong_device_and_nothing_syncs(quantize, tmp_p
     base, seen = save_model("gemma3_text", tmp_path / "base"), []
     save_adapter(base, tmp_path / "lora", target_modules="all-linear")
     adapter = Adapter.open(tmp_path / "lora")
-    model = adapter.base.load(Placement((CPU, META)), torch.float32, quantize=quantize)
+    model = replace(adapter.base, quantize=quantize).load(Placement((CPU, META)), torch.float32)
     resident = LoRAManager(model).add(*adapter.for_a_shared_batch(model))
     cache, model.kernels = model.make_kv_cache(4, 16), "triton"
     for layer, device in enumerate((CPU, META)):

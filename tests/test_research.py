@@ -195,7 +195,7 @@ def test_lora_refuses_what_it_would_hide_or_lose(llama, tmp_path):
     llm = load(llama)
     llm.model.extra = model.Linear(4, {"down": 4}, False)
     llm.add_lora()
-    with pytest.raises(LitModelError, match="extra has LoRA"):
+    with pytest.raises(LitModelError, match="it has extra.weight"):
         llm.save(tmp_path / "out")
 
 

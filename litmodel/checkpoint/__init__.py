@@ -1,17 +1,20 @@
 """Hugging Face folders and Hub ids <-> our models. Nothing in this package is public.
 
-hub.py         from a name to a folder
-hf_config.py   the keys of config.json that families share, and generation_config.json
-families.py    one record for each family
-weights.py     the tensor files, and which tensor is which of ours
-stored.py      those tensors under the names that the family expects. It draws on the next three
-multimodal.py  the text model inside a multimodal checkpoint
-stacks.py      experts that are stored stacked
-quantized.py   FP8, MXFP4, AWQ and GPTQ
-updates.py     an adapter's change to one module
-load.py        from a folder to a model
-peft.py        PEFT's format for LoRA
-unmerged.py    an adapter as a model to go on training
-adapters.py    an adapter with its base
-save.py        from a model to a folder
+hub.py             from a name to a folder
+hf_config.py       the keys of config.json that families share, and generation_config.json
+families.py        one record for each family
+weights.py         the tensor files, and which tensor is which of ours
+stored.py          those tensors under the names that the family expects. It draws on the next three
+multimodal.py      the text model inside a multimodal checkpoint
+stacks.py          experts that are stored stacked
+quantized.py       FP8, MXFP4, AWQ and GPTQ
+updates.py         an adapter's change to one module
+load.py            from a folder to a model
+peft.py            PEFT's format for LoRA
+trained_beside.py  the quantised base that an adapter was trained beside
+unmerged.py        an adapter as a model to go on training
+adapters.py        an adapter with its base
+describe.py        from a model to the settings that describe it
+save.py            from a model to a folder
+elsewhere.py       the lines that open a result in `transformers` and PEFT
 """

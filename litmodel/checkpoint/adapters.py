@@ -4,7 +4,7 @@ import math
 import re
 import shlex
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
@@ -19,6 +19,7 @@ from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.load import Checkpoint, resize_vocabulary
 from litmodel.checkpoint.multimodal import text_settings
 from litmodel.checkpoint.peft import PeftSettings, read_updates
+from litmodel.checkpoint.trained_beside import as_trained, describe_base, weights_of
 from litmodel.checkpoint.updates import ModuleUpdate
 from litmodel.checkpoint.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WeightFiles, map_weights, write_tensors
 from litmodel.devices import Placement
@@ -34,16 +35,25 @@ _BITSANDBYTES_COPY = re.compile(r"(?P<original>.+?)(-unsloth)?-bnb-[48]bit", re.
 
 
 def open_model(
-    source: str | Path, adapter: str | Path | None = None, revision: str | None = None
+    source: str | Path,
+    adapter: str | Path | None = None,
+    revision: str | None = None,
+    quantize: str | None = None,
+    quantize_head: bool = False,
 ) -> tuple[Checkpoint, "Adapter | None"]:
-    """The base and the adapter, if any, that a user's names stand for. `revision` is that of `source`."""
+    """The base and the adapter, if any, that a user's names stand for. `revision` is that of `source`.
+
+    Without `quantize`, the base is quantised as it was when the adapter was trained.
+    """
+    opened = None
     if adapter is not None:
         opened = Adapter.open(adapter, base=Checkpoint.open(source, revision))
     elif (locate(source, revision=revision, weights=False) / ADAPTER_CONFIG).exists():
         opened = Adapter.open(source, revision)
-    else:
-        return Checkpoint.open(source, revision), None
-    return opened.base, opened
+    base = opened.base if opened else Checkpoint.open(source, revision)
+    if quantize:
+        base = replace(base, quantize=quantize, quantize_head=quantize_head)
+    return base, opened and replace(opened, base=base)
 
 
 @dataclass
@@ -92,26 +102,26 @@ class Adapter:
             _check_own_format(settings, file)
         else:
             peft = PeftSettings(settings, file)
-        return Adapter(source, revision, folder, settings, peft, base or _named_base(source, settings))
+        base = as_trained(base or _named_base(source, settings), folder)
+        return Adapter(source, revision, folder, settings, peft, base)
 
     def load(
         self,
         device: torch.device | Placement,
         dtype: torch.dtype,
         *,
-        quantize: str | None = None,
         as_stored: bool = False,
         drift: Drift | None = None,
     ) -> GPT:
-        """The adapted model. LoRA is merged on the way in, so that gives a plain GPT.
+        """The adapted model. With LoRA that is a plain GPT, into which it is merged wherever that is exact.
 
-        With `drift`, the model is for saving: it is all merged, even if its base comes quantised, and what rounding
-        loses is added to `drift` for the caller to report. Without one, a large loss is a warning.
+        With `drift`, the model is for saving: it is all merged, into plain weights, and what rounding loses is added
+        to `drift` for the caller to report.
         """
         if self.peft is None:
             build = methods.builder(self.settings["method"], self.settings["settings"])
             vocab_size = self.settings["vocab_size"]
-            model = self.base.load(device, dtype, build, quantize=quantize, as_stored=as_stored, vocab_size=vocab_size)
+            model = self.base.load(device, dtype, build, as_stored=as_stored, vocab_size=vocab_size)
             for name, tensor in self.own_tensors(model).items():
                 _set_trained(model, name, tensor)
             return model
@@ -121,30 +131,25 @@ class Adapter:
             for name in (str(self.base.family.names[ours]) for ours in ("wte", "lm_head")):
                 if updates.get(name, ModuleUpdate()).weight is None:
                     warnings.warn(f"{self.source} adds tokens but has no {name}; they get its mean row.", stacklevel=2)
-        # Rounding to a few bits would wipe out a small change, so beside a quantised layer LoRA stays unmerged.
-        quantizable = self.base.family.blocks, str(self.base.family.names["lm_head"])
-        is_quantized = quantize or (self.base.quantization and drift is None)
-        always_merged = str(self.base.family.names.get(".attn.kv_up"))  # latent attention needs it as one matrix
-        unmerged = {
-            name: updates.pop(name)
-            for name, update in list(updates.items())
-            if is_quantized and update.is_plain and name.startswith(quantizable) and not name.endswith(always_merged)
-        }
+        # Rounding the sum to half precision loses much of a small change, and rounding it to a few bits loses it all.
+        is_exact = dtype == torch.float32 and not (self.base.quantize_mode or self.base.quantization)
+        unmerged = {} if is_exact or drift else _take_factors(updates, self.base)
+        has_dora = any(update.magnitude is not None for update in updates.values())
         measured = drift or Drift(dtype)
-        on_merge = measured.add if drift or dtype != torch.float32 else None
         model = self.base.load(
             device,
             dtype,
-            quantize=quantize,
             dequantize=drift is not None,
             as_stored=as_stored,
             vocab_size=vocab_size,
             updates=updates,
-            on_merge=on_merge,
+            on_merge=measured.add if drift or (has_dora and dtype != torch.float32) else None,
         )
         if drift is None and measured.share > 0.1:
-            way_out = "Use --precision 32-true, or keep it unmerged: give its base as MODEL, with --adapters"
-            warnings.warn(f"{measured} {way_out}.", stacklevel=2)
+            warnings.warn(f"DoRA runs only merged. {measured} --precision 32-true avoids it.", stacklevel=2)
+        if any(".experts." in name for name in unmerged):
+            way_out = "Merged by `litmodel merge_lora`, they are faster"
+            warnings.warn(f"Experts with LoRA that is not merged run one by one. {way_out}.", stacklevel=2)
         for name, (A, B) in _fused_factors(model, self.base.family, unmerged).items():
             layer = model.get_submodule(name)  # the adapter's own scale is already in B
             install(layer, FrozenLinear, A=nn.Buffer(A), B=nn.Buffer(B.T), scale=1.0, dropout=0.0)
@@ -169,6 +174,11 @@ class Adapter:
         if self.peft is None:
             raise LitModelError(
                 f"{self.source} cannot share a batch: it is {self.settings['method']}, not LoRA. {alone}."
+            )
+        if self.base.quantized_otherwise(model):
+            raise LitModelError(
+                f"{self.source} was trained beside {weights_of(self.base)}, and the model has others. {alone}. "
+                "Or load the base with --quantize int8, int4 or none, which then holds for every adapter."
             )
         updates, vocab_size = self.updates()
         try:
@@ -228,7 +238,26 @@ def _named_base(source: str | Path, settings: Settings) -> Checkpoint:
         raise LitModelError(f"Cannot open the base that the adapter {source} names. {error} {way_out}") from error
 
 
-# LoRA that is not merged: beside quantised weights, or beside other adapters
+# LoRA that is not merged: beside weights of few bits, or beside other adapters
+
+
+def _take_factors(updates: dict[str, ModuleUpdate], base: Checkpoint) -> dict[str, ModuleUpdate]:
+    """Take the A and B of each linear layer out of `updates`, and return them. What is left loses nothing by merging.
+
+    An embedding's rows are activations, and are rounded in any case. So is latent attention's `kv_up`, which decoding
+    needs as one matrix. DoRA is the exception: it does lose, but it scales the sum, and so cannot be taken apart.
+    """
+    with torch.device("meta"):
+        model = GPT(base.config)
+    taken = {}
+    for mapping in map_weights(base.family, model):
+        update = updates.get(mapping.theirs, ModuleUpdate())
+        is_linear = isinstance(model.get_submodule(mapping.ours), Linear) and not mapping.ours.endswith(".kv_up")
+        if is_linear and update.A is not None and update.magnitude is None:
+            taken[mapping.theirs] = updates.pop(mapping.theirs)
+            if not update.is_plain:
+                updates[mapping.theirs] = replace(update, A=None, B=None)
+    return taken
 
 
 def _fused_factors(model: GPT, family: Family, updates: dict[str, ModuleUpdate]) -> dict[str, Factors]:
@@ -299,8 +328,7 @@ def write_own_format(model: GPT, base: Checkpoint, whole: list[str], folder: Pat
         "format_version": _OWN_VERSION,
         "method": methods.method_of(model),
         "settings": methods.settings_of(model.config),
-        "base_model_name_or_path": base.name,
-        "revision": base.revision,
+        **describe_base(base),
         "vocab_size": model.config.vocab_size,
     }
     write_json(folder / ADAPTER_CONFIG, settings)

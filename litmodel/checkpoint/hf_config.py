@@ -149,7 +149,7 @@ def to_hf_keys(config: Config) -> Settings:
         "intermediate_size n_inner": config.intermediate_size,
         "hidden_act hidden_activation activation_function": activation,
         "num_local_experts num_experts": config.n_expert,
-        "num_experts_per_tok": config.n_expert_per_token,
+        "num_experts_per_tok top_k_experts": config.n_expert_per_token,
         "moe_intermediate_size": config.expert_size,
         "mlp_only_layers": [layer for layer in layers if not config.has_experts(layer)],
         "norm_topk_prob": config.renormalize_experts,

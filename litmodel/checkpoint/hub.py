@@ -76,7 +76,7 @@ def check_not_swapped(source: str | Path, quantize: str | None) -> None:
     usage = f"Give the model first, then --quantize {' or '.join(MODES)}"
     if _QUANTISATION.fullmatch(str(source)) and not Path(source).exists():
         raise LitModelError(f"{source} names a quantisation, but a model belongs here. {usage}.")
-    if quantize is None or quantize in MODES:
+    if quantize in (None, "none", *MODES):
         return
     if "/" in str(quantize) or Path(str(quantize)).exists():
         raise LitModelError(f"{quantize} looks like a model, but a quantisation belongs here. {usage}.")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -24,9 +24,11 @@ from litmodel.devices import Placement
 from litmodel.errors import LitModelError
 from litmodel.files import read_json
 from litmodel.model import GPT, Embedding, Linear
-from litmodel.quantize import concatenate, quantize_linear, quantized_bytes
+from litmodel.quantize import Int4, Int8, concatenate, quantize_linear, quantized_bytes
 from litmodel.tokenizer import Tokenizer, chatglm_version
 
+PRECISION_KEY = "litmodel_precision"  # in config.json
+_QUANTIZERS: dict[str, Any] = {"int8": Int8, "int4": Int4}
 _BY_TOKEN = ("wte", "lm_head")  # the modules with a row for each token
 
 
@@ -41,6 +43,9 @@ class Checkpoint:
     family: Family
     config: Config
     quantization: Format | None = None  # if it comes quantised
+    # How `load` quantises the blocks' linear layers: int8, int4 or "none". With None, an adapter may still choose.
+    quantize: str | None = None
+    quantize_head: bool = False  # with them, the head: always to int8, as its errors go straight into the logits
 
     @staticmethod
     def open(source: str | Path, revision: str | None = None) -> "Checkpoint":
@@ -64,6 +69,34 @@ class Checkpoint:
         """What finds this model again from any working directory: its Hub id, or its folder's absolute path."""
         return str(self.folder.resolve()) if self.folder == Path(self.source).expanduser() else self.source
 
+    @property
+    def quantize_mode(self) -> str | None:
+        return None if self.quantize == "none" else self.quantize
+
+    def quantize_mode_of(self, name: str, module: nn.Module) -> str | None:
+        """How `load` quantises one of our modules, if it does."""
+        if name == "lm_head":
+            return "int8" if self.quantize_mode and self.quantize_head else None
+        return self.quantize_mode if _is_quantizable(module, name) else None
+
+    def quantized_otherwise(self, model: GPT) -> list[str]:
+        """Those of a model's layers that are not quantised as `load` would have them."""
+        modes = {kind: mode for mode, kind in _QUANTIZERS.items()}
+        return [
+            name
+            for name, module in model.named_modules()
+            if isinstance(module, Linear) and modes.get(type(module.quantized)) != self.quantize_mode_of(name, module)
+        ]
+
+    @property
+    def precision(self) -> str | None:
+        """The precision that the weights need, if a device's usual one would not do."""
+        return None if self.quantize_mode else self.settings.get(PRECISION_KEY)
+
+    def as_merged(self) -> "Checkpoint":
+        """For saving it with an adapter merged in. Loading that in half precision would round the change away."""
+        return replace(self, settings=self.settings | {PRECISION_KEY: "32-true"})
+
     def tokenizer(self) -> Tokenizer | None:
         return Tokenizer(self.folder, self.generation_defaults().eos_ids) if Tokenizer.exists(self.folder) else None
 
@@ -76,27 +109,25 @@ class Checkpoint:
         dtype: torch.dtype,
         build: Callable[[Config], GPT] = GPT,
         *,
-        quantize: str | None = None,
         dequantize: bool = False,
         as_stored: bool = False,
         vocab_size: int | None = None,
         updates: Mapping[str, ModuleUpdate] | None = None,
         on_merge: Callable[[Tensor, Tensor], None] | None = None,
     ) -> GPT:
-        """Make the model.
+        """Make the model. A layer that is to be quantised is so as soon as it has been read.
 
         Args:
             device: Where it goes.
             dtype: The type of its parameters.
             build: May make a subclass. The parameters that it adds get memory but no values: the caller sets them.
-            quantize: "int8" or "int4" for the blocks' linear layers. Each is quantised as soon as it has been read.
-            dequantize: Give plain weights in `dtype`, even if the checkpoint comes quantised.
+            dequantize: Give plain weights in `dtype`, with the values that the quantised ones would have.
             as_stored: Keep each matrix in the type that it is stored in, where that is narrower than `dtype`.
             vocab_size: Resizes the embedding and the head. New rows start as the mean of the old.
             updates: A LoRA adapter's, by the checkpoint's names of modules. Each is merged as its tensor streams in.
             on_merge: Is shown each such tensor before and after, not yet rounded to `dtype`.
         """
-        if quantize and self.quantization:
+        if self.quantize_mode and self.quantization:
             raise LitModelError(
                 f"{self.source} comes quantised, and would lose more by a second rounding. Leave out quantize."
             )
@@ -109,16 +140,16 @@ class Checkpoint:
         stored.check(plain, mappings)
 
         placement = device if isinstance(device, Placement) else Placement((device,))
-        kept = None if dequantize else self.quantization
-        loader = _Loader(model, stored, placement, dtype, quantize, kept, as_stored, updates or {}, on_merge)
+        loader = _Loader(self, model, stored, placement, dtype, dequantize, as_stored, updates or {}, on_merge)
         wte, head = (self.family.names[name] for name in _BY_TOKEN)
         placement.require_fit(loader.n_bytes(mappings), model.config.n_layer)
+        tied = tied and not self.quantize_mode_of("lm_head", model.lm_head)
         # An adapter may move a tied pair apart. Then both are read, and they stay tied only if they come out equal.
         shared = tied and wte not in loader.updates and head not in loader.updates
         loader.fill(mappings, skip_head=shared)
         if shared or (tied and torch.equal(model.lm_head.weight, model.wte.weight)):
             model.lm_head.weight = model.wte.weight
-        model.config.tie_embeddings = model.lm_head.weight is model.wte.weight
+        model.config.tie_embeddings = is_tied(model)
         loader.finish()
         return model.eval()
 
@@ -162,12 +193,12 @@ class Checkpoint:
 class _Loader:
     """Gives a model on the meta device its memory and its values. `Checkpoint.load` explains the fields."""
 
+    checkpoint: Checkpoint
     model: GPT
     stored: StoredWeights
     placement: Placement
     dtype: torch.dtype
-    quantize: str | None
-    kept_format: Format | None  # that of the checkpoint's quantised layers, if they are to stay so
+    dequantize: bool
     as_stored: bool
     updates: Mapping[str, ModuleUpdate]
     on_merge: Callable[[Tensor, Tensor], None] | None
@@ -176,13 +207,14 @@ class _Loader:
         """What each parameter will take once it is loaded."""
         sizes = {name: parameter.numel() * self.dtype.itemsize for name, parameter in self.model.named_parameters()}
         for pieces in _by_module(mappings):
-            if (name := f"{pieces[0].ours}.weight") in sizes:
-                sizes[name] = self.model.get_parameter(name).numel() * self._dtype_of(pieces, "weight").itemsize
-            module = self.model.get_submodule(pieces[0].ours)
-            if self.quantize and _is_quantizable(module, name.removesuffix(".weight")):
-                sizes[name] = quantized_bytes(module.out_features, module.in_features, self.quantize)
-            elif self.kept_format and self._stays_quantized(module, pieces):
-                sizes[name] = self.kept_format.n_bytes(module.out_features, module.in_features)
+            name = f"{pieces[0].ours}.weight"
+            module: Any = self.model.get_submodule(pieces[0].ours)
+            if (mode := self._mode_of(pieces)) and not self.dequantize:
+                sizes[name] = quantized_bytes(module.out_features, module.in_features, mode)
+            elif (stored_as := self.checkpoint.quantization) and self._stays_quantized(module, pieces):
+                sizes[name] = stored_as.n_bytes(module.out_features, module.in_features)
+            elif name in sizes:
+                sizes[name] = module.weight.numel() * self._dtype_of(pieces, "weight").itemsize
         return sizes
 
     def fill(self, mappings: list[WeightMapping], skip_head: bool) -> None:
@@ -207,7 +239,8 @@ class _Loader:
     def _fill_module(self, pieces: list[WeightMapping], skip_weight: bool) -> None:
         """One module of ours, from the one or more of theirs that it fuses."""
         name = pieces[0].ours
-        module = self.model.get_submodule(name)
+        module: Any = self.model.get_submodule(name)
+        mode = self._mode_of(pieces)
         if any(self.updates[mapping.theirs].B_bias is not None for mapping in pieces if mapping.theirs in self.updates):
             module.bias = nn.Parameter(torch.empty(len(tensors_of(module)["weight"]), device="meta"))
         if self._stays_quantized(module, pieces):
@@ -216,11 +249,25 @@ class _Loader:
             if skip_weight and kind == "weight":
                 continue
             tensor = self._empty(name, placeholder, self._dtype_of(pieces, kind))
+            rounded = (
+                self._rounded(pieces, placeholder, mode) if mode and self.dequantize and kind == "weight" else None
+            )
             for mapping in pieces:
-                _copy(torch.atleast_1d(tensor), mapping.rows, self._read(mapping, kind))
+                part = self._read(mapping, kind) if rounded is None else rounded[mapping.rows]
+                _copy(torch.atleast_1d(tensor), mapping.rows, self._merged(mapping, kind, part))
             setattr(module, kind, nn.Parameter(tensor) if isinstance(placeholder, nn.Parameter) else tensor)
-        if self.quantize and _is_quantizable(module, name):
-            quantize_linear(module, self.quantize)
+        if mode and not self.dequantize:
+            quantize_linear(module, mode)
+
+    def _mode_of(self, pieces: list[WeightMapping]) -> str | None:
+        return self.checkpoint.quantize_mode_of(pieces[0].ours, self.model.get_submodule(pieces[0].ours))
+
+    def _rounded(self, pieces: list[WeightMapping], like: Tensor, mode: str) -> Tensor:
+        """A weight's values once it is quantised. Its parts are rounded together, as they are for training."""
+        weight = self._empty(pieces[0].ours, like, torch.float32)
+        for mapping in pieces:
+            _copy(weight, mapping.rows, self._read(mapping, "weight"))
+        return _QUANTIZERS[mode](weight).dequantize()
 
     def _file_of(self, mapping: WeightMapping) -> Path:
         first_kind = next(iter(tensors_of(self.model.get_submodule(mapping.ours), mapping.kinds)))
@@ -228,7 +275,7 @@ class _Loader:
 
     def _stays_quantized(self, module: nn.Module, pieces: list[WeightMapping]) -> TypeGuard[Linear]:
         """Not if only some of its parts are, nor if an adapter is merged into it."""
-        if self.kept_format is None or not _is_quantizable(module, pieces[0].ours):
+        if self.dequantize or not _is_quantizable(module, pieces[0].ours):
             return False
         return all(
             self.stored.is_quantized(f"{each.theirs}.weight") and each.theirs not in self.updates for each in pieces
@@ -246,18 +293,21 @@ class _Loader:
         if kind == "e_score_correction_bias":  # its values are large, and experts are chosen by their small differences
             return torch.promote_types(self.dtype, torch.float32)
         is_matrix = kind == "weight" and isinstance(self.model.get_submodule(pieces[0].ours), Linear | Embedding)
-        if not (self.as_stored and is_matrix) or any(mapping.theirs in self.updates for mapping in pieces):
-            return self.dtype
-        first, *others = {self.stored.dtype(f"{mapping.theirs}.weight") for mapping in pieces}
-        return first if not others and first.itemsize < self.dtype.itemsize else self.dtype
+        is_merged = any(mapping.theirs in self.updates for mapping in pieces)
+        stored = {self.stored.dtype(f"{mapping.theirs}.weight") for mapping in pieces} if is_matrix else set()
+        exact = stored.pop() if len(stored) == 1 and not is_merged else torch.float32
+        if is_matrix and self._mode_of(pieces) and not self.dequantize:
+            return exact  # a rounding before this one would change some codes, so precisions would have unlike bases
+        return exact if self.as_stored and is_matrix and exact.itemsize < self.dtype.itemsize else self.dtype
 
     def _read(self, mapping: WeightMapping, kind: str) -> Tensor:
         if f"{mapping.theirs}.{kind}" in self.stored.names:
             tensor = _oriented(self.stored, mapping, kind)
         else:  # a bias that only the adapter has
             tensor = torch.zeros(mapping.shape(tensors_of(self.model.get_submodule(mapping.ours))[kind]))
-        if mapping.ours in _BY_TOKEN:
-            tensor = resize_vocabulary(tensor, self.model.config.vocab_size)
+        return resize_vocabulary(tensor, self.model.config.vocab_size) if mapping.ours in _BY_TOKEN else tensor
+
+    def _merged(self, mapping: WeightMapping, kind: str, tensor: Tensor) -> Tensor:
         if mapping.theirs not in self.updates or kind not in ("weight", "bias"):
             return tensor
         before = tensor.to(self._device_of(mapping.ours))
@@ -278,6 +328,11 @@ class _Loader:
 
     def _device_of(self, name: str) -> torch.device:
         return self.placement.device_of(name, self.model.config.n_layer)
+
+
+def is_tied(model: GPT) -> bool:
+    """Whether the head shares the embedding's weight. A quantised head has none."""
+    return getattr(model.lm_head, "weight", None) is model.wte.weight
 
 
 def resize_vocabulary(tensor: Tensor, rows: int) -> Tensor:

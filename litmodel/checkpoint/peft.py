@@ -13,9 +13,10 @@ from torch import Tensor
 
 from litmodel import lora
 from litmodel.checkpoint.hf_config import Settings
-from litmodel.checkpoint.load import Checkpoint
+from litmodel.checkpoint.load import Checkpoint, is_tied
 from litmodel.checkpoint.multimodal import OTHER_SENSES, is_multimodal, is_of_other_senses, outer_name, text_name
 from litmodel.checkpoint.stacks import DOWN, GATE_UP, stack_lora, unstack_lora
+from litmodel.checkpoint.trained_beside import QUANTIZE, QUANTIZE_HEAD, describe_base
 from litmodel.checkpoint.updates import ModuleUpdate
 from litmodel.checkpoint.weights import (
     ADAPTER_CONFIG,
@@ -42,7 +43,7 @@ _IGNORED = """inference_mode lora_dropout fan_in_fan_out bias lora_bias layers_p
     target_modules_to_tie"""
 # PEFT's variants of LoRA that change the maths. Its newer ones are all named like these: use_... or ..._config
 _LACKING = re.compile(r"use_\w+|\w+_config|alora_invocation_tokens|layer_replication|target_parameters")
-_KNOWN = frozenset(f"{_READ} {_IGNORED}".split())
+_KNOWN = frozenset(f"{_READ} {_IGNORED} {QUANTIZE} {QUANTIZE_HEAD}".split())
 _HARMLESS_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # others change the base
 _TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")  # the last is often set by mistake, and changes no tensor
 
@@ -270,18 +271,10 @@ def write_peft(model: lora.GPT, base: Checkpoint, whole: list[str], folder: Path
     ranks: dict[str, int] = {}  # for each of their modules; 0 if it has no factors
     factors: dict[str, tuple[Tensor, Tensor]] = {}
     saved, with_rows = [], []
-    mappings = map_weights(base.family, model)
-    known = {mapping.ours for mapping in mappings}
-    for name, module in model.named_modules():
-        if isinstance(module, lora.Linear) and name not in known:
-            lost = f"{name} has LoRA, but the base has no such layer, so an adapter has no place for it"
-            raise LitModelError(f"{lost}. Call llm.model.merge() and keep its state_dict().")
-    for mapping in mappings:
+    for mapping in map_weights(base.family, model):
         module = model.get_submodule(mapping.ours)
         # `transformers` calls the head lm_head, whatever the files say.
         name = "lm_head" if mapping.ours == "lm_head" else mapping.theirs
-        if isinstance(module, lora.Linear) and module.merged:
-            raise LitModelError("This model's LoRA is merged, so it has no adapter left to save. Save before merging.")
         ranks[name] = 0
         if mapping.ours in whole:
             saved.append(name)
@@ -316,8 +309,7 @@ def write_peft(model: lora.GPT, base: Checkpoint, whole: list[str], folder: Path
     settings: Settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name,
-        "revision": base.revision,
+        **describe_base(base),
         "inference_mode": True,
         "r": config.lora_r,
         "lora_alpha": alpha,
@@ -340,7 +332,7 @@ def write_peft(model: lora.GPT, base: Checkpoint, whole: list[str], folder: Path
         by_module = dict.fromkeys(with_rows, config.lora_tokens)
         settings["trainable_token_indices"] = config.lora_tokens if config.tie_embeddings else by_module
     # PEFT ties by rebuilding the head from the embedding, which would lose a bias or a LoRA of the head's own.
-    if saved and model.lm_head.weight is model.wte.weight and not (config.lora_head or config.lm_head_bias):
+    if saved and is_tied(model) and not (config.lora_head or config.lm_head_bias):
         settings["ensure_weight_tying"] = True
     write_json(folder / ADAPTER_CONFIG, settings)
     # Copies, as a file cannot hold one tensor under two names.

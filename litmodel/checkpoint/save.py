@@ -2,7 +2,9 @@
 
 import warnings
 from collections.abc import Collection, Iterator
-from dataclasses import asdict
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from litmodel import lora
+from litmodel import lora, methods
 from litmodel.checkpoint.adapters import Adapter, Drift, write_own_format
-from litmodel.checkpoint.families import FAMILIES, OWN, Family, own_settings, read_config
+from litmodel.checkpoint.describe import base_for, changed_fields, config_of, differences, meaning, try_read
+from litmodel.checkpoint.families import FAMILIES, OWN, Family, own_settings
 from litmodel.checkpoint.hf_config import GenerationDefaults, Settings, to_hf_keys
-from litmodel.checkpoint.load import Checkpoint
+from litmodel.checkpoint.load import PRECISION_KEY, Checkpoint, is_tied
 from litmodel.checkpoint.multimodal import PROCESSOR_FILES, is_multimodal, outer_name, with_text_settings
 from litmodel.checkpoint.peft import write_peft
 from litmodel.checkpoint.stacks import stack_weights
@@ -49,7 +52,7 @@ def save_result(
     if type(model) is GPT:
         _save_weights(model, base, folder)
         _save_settings(model, base, folder)
-    elif isinstance(model, lora.GPT) and type(model).__module__ == lora.__name__:
+    elif type(model) is lora.GPT:
         write_peft(model, base, _changed_vocabulary(model, base, changed), folder)
     else:
         write_own_format(model, base, _changed_vocabulary(model, base, changed), folder)
@@ -61,16 +64,43 @@ def save_result(
 def save_model(
     model: GPT, base: Checkpoint, tokenizer: Tokenizer | None, defaults: GenerationDefaults, folder: Path
 ) -> None:
-    """`save_result` for a model that the user has had in hand, and so may have changed in ways that cannot be saved."""
-    if type(model) is GPT and any(getattr(module, "quantized", None) for module in model.modules()):
-        raise LitModelError("Quantised weights cannot be saved. An adapter that is trained beside them can.")
-    changed = [] if type(model) is GPT else base.changed_parameters(model)
-    for name in changed:
-        if not (model.is_trainable(name) or name.startswith(("wte.", "lm_head."))):
-            way_out = "Call llm.model.merge() and keep its state_dict(), or train all of a model, with no adapter"
-            raise LitModelError(f"{name} is no longer the base's, and an adapter has no place for it. {way_out}.")
-    with new_folder(_absent_or_empty(folder)) as partial:
+    """`save_result` for a model that the user has had in hand, and so may have changed in any way."""
+    folder, config, changed = _absent_or_empty(folder), config_of(model), []
+    if type(model) is GPT:
+        if any(getattr(module, "quantized", None) for module in model.modules()) and not _has_unmerged_lora(model):
+            raise LitModelError("Quantised weights cannot be saved. An adapter that is trained beside them can.")
+        _require_described(model, config)
+        base, model = base_for(config, base), copy(model)  # the copy shares every module, and the user's stays as it is
+        model.config = config
+    else:
+        changed = _changes_beside_the_adapter(model, config, base)
+    if tokenizer and tokenizer.chat_template:  # a reply stops on these here, and other programs must be told of them
+        with suppress(LitModelError):  # from a template that cannot be rendered, which then ends no reply
+            stop_ids = defaults.eos_ids | tokenizer.chat_format.stop_ids
+            defaults = GenerationDefaults(defaults.settings | {"eos_token_id": sorted(stop_ids)})
+    with new_folder(folder) as partial:
         save_result(model, base, tokenizer, partial, changed, defaults)
+
+
+def _require_described(model: GPT, config: Config) -> None:
+    if difference := next(differences(model, config), None):
+        way_out = "Undo that, or keep llm.model.state_dict() and make the change again after loading"
+        raise LitModelError(f"The saved model would not be this one: {difference}. {way_out}.")
+
+
+def _changes_beside_the_adapter(model: GPT, config: Config, base: Checkpoint) -> list[str]:
+    """The parameters that are no longer the base's. A change that an adapter has no place for is refused."""
+    methods.method_of(model)  # this refuses a class that could not be loaded again
+    if any(isinstance(module, lora.Linear) and module.merged for module in model.modules()):
+        raise LitModelError("This model's LoRA is merged, so it has no adapter left to save. Save before merging.")
+    _require_described(model, config)
+    lost = [f"config.{name}" for name in changed_fields(config, base.config)] + base.quantized_otherwise(model)
+    changed = [] if lost else base.changed_parameters(model)
+    lost += [name for name in changed if not (model.is_trainable(name) or name.startswith(("wte.", "lm_head.")))]
+    if lost:
+        way_out = "Keep llm.model.state_dict(). To save both, change the base, save it, and train an adapter on that"
+        raise LitModelError(f"{lost[0]} is no longer the base's, and an adapter has no place for it. {way_out}.")
+    return changed
 
 
 def _absent_or_empty(folder: Path) -> Path:
@@ -89,14 +119,6 @@ def _changed_vocabulary(model: GPT, base: Checkpoint, changed: Collection[str]) 
 
 
 def _save_weights(model: GPT, base: Checkpoint, folder: Path) -> None:
-    with torch.device("meta"):
-        described = GPT(model.config).state_dict()
-    if extra := [name for name in model.state_dict() if name not in described]:
-        raise LitModelError(
-            f"The model has {extra[0]}, which its config.json has no place for. "
-            "An adapter that adds biases (lora_bias) cannot be merged into such a base; run it as an adapter."
-        )
-
     shards: list[list[str]] = []
     size = 0
     for shard in _shards(_their_tensors(model, base)):
@@ -117,47 +139,73 @@ def _save_weights(model: GPT, base: Checkpoint, folder: Path) -> None:
 
 def _their_tensors(model: GPT, base: Checkpoint) -> Iterator[tuple[str, Tensor]]:
     """The model's tensors under their names and in their layout, and then those of the base that we have no use for."""
-    dtype = _widest_dtype(model)
+    dtype = _saved_dtype(model)
     for _, of_one_block in groupby(map_weights(base.family, model), key=lambda mapping: mapping.ours.split(".")[:2]):
         tensors = {}
         for mapping in of_one_block:
-            for kind, ours in tensors_of(model.get_submodule(mapping.ours), mapping.kinds).items():
-                if not (mapping.ours == "lm_head" and ours is model.wte.weight):
+            for kind, ours in _plain_tensors(model.get_submodule(mapping.ours), mapping.kinds).items():
+                if not (mapping.ours == "lm_head" and kind == "weight" and _saves_tied(model)):
                     tensor = mapping.orient(ours[mapping.rows] if ours.ndim else ours)
-                    tensors[f"{mapping.theirs}.{kind}"] = tensor.to(dtype) if isinstance(ours, nn.Parameter) else tensor
+                    is_weight = kind == "weight" or isinstance(ours, nn.Parameter)
+                    tensors[f"{mapping.theirs}.{kind}"] = tensor.to(dtype) if is_weight else tensor
         for name, tensor in stack_weights(tensors, base.family, model.config):
             yield outer_name(name, base.settings), tensor
     if is_multimodal(base.settings) or base.family.unused(base.config):
         yield from base.stored_weights().unused()
 
 
+def _plain_tensors(module: Any, kinds: tuple[str, ...]) -> dict[str, Tensor]:
+    """A module's tensors, with any LoRA that runs beside its weight merged in."""
+    tensors = tensors_of(module, kinds)
+    if getattr(module, "quantized", None):
+        tensors["weight"] = module.quantized.dequantize()
+    if isinstance(module, lora.FrozenLinear):
+        tensors["weight"] = lora.merged_weight(tensors["weight"], *module.factors(), module.scale)
+    return tensors
+
+
+def _has_unmerged_lora(model: GPT) -> bool:
+    return any(isinstance(module, lora.FrozenLinear) for module in model.modules())
+
+
+def _saves_tied(model: GPT) -> bool:
+    return is_tied(model) and not isinstance(model.lm_head, lora.FrozenLinear)
+
+
 def _shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     """A file's worth at a time."""
     shard: dict[str, Tensor] = {}
-    size = 0
+    size, addresses = 0, set()
     for name, tensor in tensors:
         if shard and size + tensor.nbytes > _SHARD_BYTES:
             yield shard
-            shard, size = {}, 0
-        shard[name] = tensor
+            shard, size, addresses = {}, 0, set()
+        # A file cannot hold one tensor under two names, as a block that is used twice has them.
+        shard[name] = tensor.clone() if tensor.data_ptr() in addresses else tensor
+        addresses.add(tensor.data_ptr())
         size += tensor.nbytes
     yield shard
 
 
-def _widest_dtype(model: GPT) -> torch.dtype:
-    """Weights that were kept as stored are narrower than those that an adapter was merged into."""
+def _saved_dtype(model: GPT) -> torch.dtype:
+    """The widest. Weights that were kept as stored are narrower than those that an adapter was merged into."""
+    if _has_unmerged_lora(model):
+        return torch.float32
     return max((parameter.dtype for parameter in model.parameters() if parameter.ndim == 2), key=lambda d: d.itemsize)
 
 
 def _save_settings(model: GPT, base: Checkpoint, folder: Path) -> None:
-    dtype = str(_widest_dtype(model)).removeprefix("torch.")
+    dtype = str(_saved_dtype(model)).removeprefix("torch.")
     changes = {
         "vocab_size": model.config.vocab_size,
-        "tie_word_embeddings": model.lm_head.weight is model.wte.weight,
+        "tie_word_embeddings": _saves_tied(model),
         "dtype": dtype,
         "torch_dtype": dtype,  # the older spelling
     }
-    settings = with_text_settings(base.settings, own_settings(model.config) if base.family is OWN else changes)
+    own = own_settings(replace(model.config, tie_embeddings=_saves_tied(model)))
+    settings = with_text_settings(base.settings, own if base.family is OWN else changes)
+    if dtype != "float32":  # the user chose to round it
+        settings.pop(PRECISION_KEY, None)
     write_json(folder / "config.json", _unquantized(settings))
     for name in PROCESSOR_FILES if is_multimodal(settings) else ():
         if (base.folder / name).exists():
@@ -194,7 +242,10 @@ def save_merged(adapter: Adapter, out_dir: Path, dtype: torch.dtype | None = Non
                 warnings.warn(f"{drift} {kept}.", stacklevel=2)
                 del model
                 model = adapter.load(torch.device("cpu"), torch.float32, drift=(drift := Drift(torch.float32)))
-        save_result(model, adapter.base, tokenizer, folder, defaults=adapter.generation_defaults())
+        if difference := next(differences(model, model.config), None):
+            way_out = "An adapter that adds biases (lora_bias) cannot be merged into such a base; run it as an adapter"
+            raise LitModelError(f"The merged model cannot be saved: {difference}. {way_out}.")
+        save_result(model, adapter.base.as_merged(), tokenizer, folder, defaults=adapter.generation_defaults())
     return drift
 
 
@@ -215,27 +266,9 @@ def to_hf_configs(config: Config) -> Iterator[Settings]:
         proposal: Settings = {"model_type": model_type, "architectures": [family.architecture]}
         proposal |= {key: values[key] for key in family.keys.split()}
         proposal |= dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))  # or the family's would apply
-        try:
-            _, read = read_config(proposal)
-        except LitModelError:  # this family cannot even express the shape
-            continue
-        if _meaning(read) == _meaning(config) and _names_all(family, read):
+        if (read := try_read(proposal)) and meaning(read) == meaning(config) and _names_all(family, read):
             yield proposal
     yield own_settings(config)
-
-
-def _meaning(config: Config) -> dict[str, Any]:
-    """Every field, with one spelling for those that have several: "all layers" is None, or a list of them all."""
-    layers = range(config.n_layer)
-    return asdict(config) | {
-        "attention_scale": round(config.attention_scale or config.head_size**-0.5, 9),
-        "embedding_scale": round(config.embedding_scale, 9),
-        "sliding_layers": [config.window(layer) for layer in layers],
-        "rope_layers": [config.rotates(layer) for layer in layers],
-        "expert_layers": [config.has_experts(layer) for layer in layers],
-        "rope_short_factors": list(config.rope_short_factors),
-        "rope_long_factors": list(config.rope_long_factors),
-    }
 
 
 def _names_all(family: Family, config: Config) -> bool:

@@ -220,7 +220,7 @@ def map_weights(family: Family, model: GPT) -> list[WeightMapping]:
     if family is OWN:
         return _map_own_weights(model.config)
     found = []
-    for ours, module in model.named_modules():
+    for ours, module in model.named_modules(remove_duplicate=False):
         numbers = re.findall(r"\.(\d+)", ours)
         pattern = re.sub(r"\.\d+", ".{}", ours)
         if in_block := pattern.startswith("blocks.{}"):

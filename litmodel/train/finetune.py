@@ -11,6 +11,7 @@ import torch
 
 from litmodel.checkpoint import unmerged
 from litmodel.checkpoint.adapters import open_model
+from litmodel.checkpoint.elsewhere import lines_for_transformers
 from litmodel.checkpoint.hub import check_not_swapped
 from litmodel.devices import Placement
 from litmodel.engine.frontend import Frontend
@@ -53,10 +54,13 @@ def finetune(
     # Whatever is wrong with the request or the data comes out before the weights are fetched or a file is moved.
     check_not_swapped(source, quantize)
     run = replace(run, out_dir=run.out_dir or f"out/finetune_{method}")
-    if run.strategy == "fsdp":
-        _check_can_shard(objective, quantize)
+    if method == "full" and quantize not in (None, "none"):
+        raise LitModelError("Quantised weights cannot be trained. Leave out quantize, or train an adapter.")
     fabric, dtype = make_fabric(run)
-    base, adapter = open_model(source, revision=revision)
+    base, adapter = open_model(source, revision=revision, quantize=quantize)
+    base = replace(base, quantize_head=False)  # its rows may have to be trained
+    if run.strategy == "fsdp":
+        _check_can_shard(objective, base.quantize_mode)
     if adapter:
         unmerged.check_method(adapter, method)
     elif method != "full":
@@ -92,7 +96,7 @@ def finetune(
         say(f"Going on from {source}")
 
     # Two records are saved with the run. `options` are the flags that repeat it; `identity` is what --resume checks.
-    chosen = {"model": absolute(source), **start.settings} | ({} if method == "full" else {"quantize": quantize})
+    chosen = {"model": absolute(source), **start.settings} | ({} if method == "full" else {"quantize": base.quantize})
     options = chosen | {"revision": revision} | _data_options(data) | _objective_options(objective)
     if method != "full" and not start.trains_vocabulary:  # a base model may need to learn its chat markers
         may_choose = method == "lora" and settings.get("lora_tokens") is None
@@ -109,7 +113,7 @@ def finetune(
         weight_dtype = torch.float32 if method == "full" else dtype  # whatever is trained is in fp32
         needs_plain = method == "full" or run.strategy == "fsdp"  # quantised weights are neither trained nor sharded
         from_start: dict[str, Any] = {"vocab_size": start.vocab_size, "updates": start.updates}
-        return base.load(placement, weight_dtype, build, quantize=quantize, dequantize=needs_plain, **from_start)
+        return base.load(placement, weight_dtype, build, dequantize=needs_plain, **from_start)
 
     def make_objective(model: GPT) -> SFT:
         if objective.objective == "dpo":
@@ -130,6 +134,8 @@ def finetune(
             start.fill(model, shard_like)
             held_out = [val.dataset[index] for index in range(len(val.dataset))]
             Trainer(fabric, model, make_objective(model), run).fit(train.dataset, held_out, schedule, out)
+    if lines := lines_for_transformers(out.final, dtype, start.vocab_size):
+        say(lines)
     return out.final
 
 

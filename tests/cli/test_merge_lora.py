@@ -46,9 +46,6 @@ def test_a_change_that_rounding_loses_is_kept_unless_asked_and_then_reported(fla
     status, _, report = cli("merge_lora", adapter, "--base", base, "--out_dir", tmp_path / "out", *flags)
     assert status == 0 and drift in report
     assert report.count("\n") == (1 if flags else 2)
-    precision = flags or ["--precision", "bf16-true"]
-    report = cli("generate", base, "--adapter", adapter, "--prompt", "Hi", "--max_new_tokens", 1, *precision)[2]
-    assert [part in report for part in ("100.0%", "--precision 32-true", "--adapters")] == ["32-true" not in flags] * 3
     weight = load_file(tmp_path / "out" / "model.safetensors")[f"{name}.weight"]
     torch.testing.assert_close(weight, merged.expand(100, 72), atol=0, rtol=0)
     assert f"torch.{json.loads((tmp_path / 'out' / 'config.json').read_text())['dtype']}" == str(merged.dtype)

@@ -19,7 +19,8 @@ RUNS = [
 def test_results_and_checkpoints_give_the_recorded_logits(release, name, about, tmp_path):
     files, recorded = stored.copy(release, tmp_path), load_file(release / "recorded.safetensors")
     for folder in (files / name / "final", *(files / name).glob("step-*")):
-        assert_close(stored.logits(stored.load(folder, about["quantize"])), recorded[f"logits/{name}/{folder.name}"])
+        for quantize in {None, about["quantize"]}:  # the run's settings are beside it, so it needs no flag
+            assert_close(stored.logits(stored.load(folder, quantize)), recorded[f"logits/{name}/{folder.name}"])
 
 
 @pytest.mark.parametrize(("release", "name", "about"), [run for run in RUNS if "losses" in run.values[2]])
@@ -35,7 +36,7 @@ def test_a_run_resumes_and_ends_as_the_unbroken_one_did(release, name, about, cl
     history = stored.history(run)
     assert history["losses"] == pytest.approx([99.0, *about["losses"][1:]], abs=2e-5)
     assert history["val_losses"] == pytest.approx(about["val_losses"], abs=2e-5)
-    assert_close(*(stored.load(folder).model.state_dict() for folder in (run / "final", unbroken)))
+    assert_close(*(stored.load(folder, about["quantize"]).model.state_dict() for folder in (run / "final", unbroken)))
 
 
 @pytest.mark.parametrize("release", stored.RELEASES, ids=lambda release: release.name)

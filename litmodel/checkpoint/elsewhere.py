@@ -1,0 +1,77 @@
+"""The lines that open a result in `transformers` and PEFT, as the model that was trained."""
+
+import shlex
+from pathlib import Path
+
+import torch
+
+from litmodel.checkpoint.adapters import Adapter, open_model
+from litmodel.checkpoint.families import FAMILIES, OWN
+from litmodel.checkpoint.load import Checkpoint
+from litmodel.checkpoint.multimodal import is_multimodal
+
+
+def lines_for_transformers(result: Path, dtype: torch.dtype, vocab_size: int) -> str | None:
+    """A sentence, and then indented code that makes `model` and `tokenizer`. None if only litmodel can run it.
+
+    `dtype` and `vocab_size` are those that it was trained with.
+    """
+    result = result.resolve()
+    base, adapter = open_model(result)
+    if base.family in (OWN, FAMILIES["chatglm"]) or (adapter and not adapter.peft):
+        return None
+    if adapter is None:
+        return _indented("In transformers:", _whole_model(result, base, dtype))
+    if base.quantize_mode or base.quantization:
+        merged = result.parent.with_name(f"{result.parent.name}-merged")
+        command = shlex.join(
+            ["litmodel", "merge_lora", str(result), "--out_dir", str(merged), "--precision", "32-true"]
+        )
+        about = f"It was trained beside quantised weights. For transformers, merge it into them with `{command}`, then:"
+        return _indented(about, _whole_model(merged, base, torch.float32))
+    return _indented("In PEFT:", _with_peft(adapter, dtype, vocab_size))
+
+
+def _whole_model(folder: Path, base: Checkpoint, dtype: torch.dtype) -> list[str]:
+    return [
+        "import transformers",
+        f"result = {str(folder)!r}",
+        "tokenizer = transformers.AutoTokenizer.from_pretrained(result)",
+        f"model = {_auto_class(base)}.from_pretrained(result, dtype={_name(dtype)!r})",
+    ]
+
+
+def _with_peft(adapter: Adapter, dtype: torch.dtype, vocab_size: int) -> list[str]:
+    base, targets = adapter.base, adapter.settings["target_modules"]
+    has_mlp = any(target.endswith(("down_proj", "w2")) for target in targets)
+    if base.config.n_expert and (has_mlp or adapter.settings.get("target_parameters")):
+        dtype = torch.float32  # PEFT adds the experts' change to their weights, where half precision would lose it
+    is_in_subfolder = base.name == base.source and base.name.rstrip("/").count("/") > 1
+    where = [repr(str(base.folder) if is_in_subfolder else base.name)]
+    where += [f"revision={base.revision!r}"] if base.revision and not is_in_subfolder else []
+    # The files may hold a head of its own, whatever config.json says, and PEFT would tie it to the embedding.
+    where += (
+        ["tie_word_embeddings=False"] if base.config.tie_embeddings and not base.stored_weights().tie_head() else []
+    )
+    return [
+        "import peft, transformers",
+        f"result = {str(adapter.folder)!r}",
+        "tokenizer = transformers.AutoTokenizer.from_pretrained(result)",
+        f"base = {_auto_class(base)}.from_pretrained({', '.join(where)}, dtype={_name(dtype)!r})",
+        *([f"base.resize_token_embeddings({vocab_size})"] if vocab_size != base.config.vocab_size else []),
+        "base.generation_config = transformers.GenerationConfig.from_pretrained(result)",
+        "model = peft.PeftModel.from_pretrained(base, result)",
+    ]
+
+
+def _auto_class(base: Checkpoint) -> str:
+    """For a multimodal model, the other class may make only the text model, whose modules have other paths."""
+    return "transformers." + ("AutoModelForImageTextToText" if is_multimodal(base.settings) else "AutoModelForCausalLM")
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _indented(about: str, lines: list[str]) -> str:
+    return "\n    ".join([about, *lines])
