@@ -133,7 +133,7 @@ class Adapter:
                     warnings.warn(f"{self.source} adds tokens but has no {name}; they get its mean row.", stacklevel=2)
         # Rounding the sum to half precision loses much of a small change, and rounding it to a few bits loses it all.
         is_exact = dtype == torch.float32 and not (self.base.quantize_mode or self.base.quantization)
-        unmerged = {} if is_exact or drift else _take_factors(updates, self.base)
+        unmerged = {} if is_exact or drift else _take_factors(updates, self.base, dtype)
         has_dora = any(update.magnitude is not None for update in updates.values())
         measured = drift or Drift(dtype)
         model = self.base.load(
@@ -241,18 +241,20 @@ def _named_base(source: str | Path, settings: Settings) -> Checkpoint:
 # LoRA that is not merged: beside weights of few bits, or beside other adapters
 
 
-def _take_factors(updates: dict[str, ModuleUpdate], base: Checkpoint) -> dict[str, ModuleUpdate]:
+def _take_factors(updates: dict[str, ModuleUpdate], base: Checkpoint, dtype: torch.dtype) -> dict[str, ModuleUpdate]:
     """Take the A and B of each linear layer out of `updates`, and return them. What is left loses nothing by merging.
 
-    An embedding's rows are activations, and are rounded in any case. So is latent attention's `kv_up`, which decoding
-    needs as one matrix. DoRA is the exception: it does lose, but it scales the sum, and so cannot be taken apart.
+    An embedding's rows are activations, and are rounded in any case. DoRA is the exception: it does lose, but it
+    scales the sum, and so cannot be taken apart.
     """
     with torch.device("meta"):
         model = GPT(base.config)
     taken = {}
     for mapping in map_weights(base.family, model):
         update = updates.get(mapping.theirs, ModuleUpdate())
-        is_linear = isinstance(model.get_submodule(mapping.ours), Linear) and not mapping.ours.endswith(".kv_up")
+        if mapping.ours.endswith(".kv_up") and dtype == torch.float32:
+            continue  # it is never quantised, and latent attention decodes faster with it as one matrix
+        is_linear = isinstance(model.get_submodule(mapping.ours), Linear)
         if is_linear and update.A is not None and update.magnitude is None:
             taken[mapping.theirs] = updates.pop(mapping.theirs)
             if not update.is_plain:

@@ -23,11 +23,10 @@ def lines_for_transformers(result: Path, dtype: torch.dtype, vocab_size: int) ->
     if adapter is None:
         return _indented("In transformers:", _whole_model(result, base, dtype))
     if base.quantize_mode or base.quantization:
-        merged = result.parent.with_name(f"{result.parent.name}-merged")
-        command = shlex.join(
-            ["litmodel", "merge_lora", str(result), "--out_dir", str(merged), "--precision", "32-true"]
-        )
-        about = f"It was trained beside quantised weights. For transformers, merge it into them with `{command}`, then:"
+        merged = result.with_name("merged")
+        paths = shlex.join([str(result), "--out_dir", str(merged)])
+        command = f"litmodel merge_lora {paths} --precision 32-true"
+        about = f"PEFT lacks its quantised base. For transformers, run `{command}`, and then:"
         return _indented(about, _whole_model(merged, base, torch.float32))
     return _indented("In PEFT:", _with_peft(adapter, dtype, vocab_size))
 
@@ -42,26 +41,30 @@ def _whole_model(folder: Path, base: Checkpoint, dtype: torch.dtype) -> list[str
 
 
 def _with_peft(adapter: Adapter, dtype: torch.dtype, vocab_size: int) -> list[str]:
-    base, targets = adapter.base, adapter.settings["target_modules"]
-    has_mlp = any(target.endswith(("down_proj", "w2")) for target in targets)
+    base = adapter.base
+    has_mlp = any(target.endswith(("down_proj", "w2")) for target in adapter.settings["target_modules"])
     if base.config.n_expert and (has_mlp or adapter.settings.get("target_parameters")):
         dtype = torch.float32  # PEFT adds the experts' change to their weights, where half precision would lose it
-    is_in_subfolder = base.name == base.source and base.name.rstrip("/").count("/") > 1
-    where = [repr(str(base.folder) if is_in_subfolder else base.name)]
-    where += [f"revision={base.revision!r}"] if base.revision and not is_in_subfolder else []
+    where = _where(base)
     # The files may hold a head of its own, whatever config.json says, and PEFT would tie it to the embedding.
-    where += (
-        ["tie_word_embeddings=False"] if base.config.tie_embeddings and not base.stored_weights().tie_head() else []
-    )
+    if base.config.tie_embeddings and not base.stored_weights().tie_head():
+        where += ", tie_word_embeddings=False"
     return [
         "import peft, transformers",
         f"result = {str(adapter.folder)!r}",
         "tokenizer = transformers.AutoTokenizer.from_pretrained(result)",
-        f"base = {_auto_class(base)}.from_pretrained({', '.join(where)}, dtype={_name(dtype)!r})",
+        f"base = {_auto_class(base)}.from_pretrained({where}, dtype={_name(dtype)!r})",
         *([f"base.resize_token_embeddings({vocab_size})"] if vocab_size != base.config.vocab_size else []),
         "base.generation_config = transformers.GenerationConfig.from_pretrained(result)",
         "model = peft.PeftModel.from_pretrained(base, result)",
     ]
+
+
+def _where(base: Checkpoint) -> str:
+    """The arguments by which `from_pretrained` finds a model."""
+    if base.name.rstrip("/").count("/") > 1:  # a folder, or a Hub id with a subfolder, which it would not understand
+        return repr(str(base.folder.resolve()))
+    return repr(base.name) + (f", revision={base.revision!r}" if base.revision else "")
 
 
 def _auto_class(base: Checkpoint) -> str:

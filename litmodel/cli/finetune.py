@@ -48,17 +48,16 @@ def run(args: Namespace) -> None:
 
     from litmodel.train.finetune import finetune  # Lightning takes seconds to import, which --help need not wait for
 
-    quantize = args.get("quantize")
-    options = {"quantize": quantize, "revision": args.revision, "dry_run": args.dry_run}
+    options = {"quantize": args.get("quantize"), "revision": args.revision, "dry_run": args.dry_run}
     if final := finetune(
         args.model, method=method, settings=settings, data=data, objective=objective, run=run, **options
     ):
-        announce(final, f" --quantize {quantize}" if quantize else "")
+        announce(final)
 
 
-def announce(final: Path, flags: str = "") -> None:
+def announce(final: Path) -> None:
     from litmodel.train.distributed import is_first_process
 
     if is_first_process():
-        print(f"Try it: litmodel generate {shlex.quote(str(final))}{flags} --prompt ...", file=sys.stderr)
+        print(f"Try it: litmodel generate {shlex.quote(str(final))} --prompt ...", file=sys.stderr)
         print(final)

@@ -106,6 +106,7 @@ def finetune(
             start.settings |= settings_for_untrained(train.examples, tokenizer, base, start.settings, may_choose)
     identity = {"method": method, **chosen, **start.settings, "add_tokens": data.add_tokens, "weights": base.digest()}
     identity |= {"chat_template": template and hashlib.sha256(template.encode()).hexdigest()}
+    identity |= {} if method == "full" else {"quantize": base.quantize_mode}  # "none" and no flag may mean the same
     identity |= _objective_identity(objective, functions) | {"data": train.fingerprint()}
 
     def load(placement: Placement) -> GPT:
