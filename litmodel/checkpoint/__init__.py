@@ -11,7 +11,7 @@ quantized.py       FP8, MXFP4, AWQ and GPTQ
 updates.py         an adapter's change to one module
 load.py            from a folder to a model
 peft.py            PEFT's format for LoRA
-trained_beside.py  the quantised base that an adapter was trained beside
+trained_beside.py  what an adapter records of its base: which weights, and how quantised
 unmerged.py        an adapter as a model to go on training
 adapters.py        an adapter with its base
 describe.py        from a model to the settings that describe it

@@ -19,7 +19,7 @@ from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.load import Checkpoint, resize_vocabulary
 from litmodel.checkpoint.multimodal import text_settings
 from litmodel.checkpoint.peft import PeftSettings, read_updates
-from litmodel.checkpoint.trained_beside import as_trained, describe_base, weights_of
+from litmodel.checkpoint.trained_beside import as_trained, describe_base, recorded_fingerprint, weights_of
 from litmodel.checkpoint.updates import ModuleUpdate
 from litmodel.checkpoint.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WeightFiles, map_weights, write_tensors
 from litmodel.devices import Placement
@@ -233,7 +233,7 @@ def _named_base(source: str | Path, settings: Settings) -> Checkpoint:
             f"Run it on the original: `{command}`. To merge it, give merge_lora --base {found['original']}."
         )
     try:
-        return Checkpoint.open(name, revision)
+        return replace(Checkpoint.open(name, revision), fingerprint=recorded_fingerprint(settings))
     except LitModelError as error:
         raise LitModelError(f"Cannot open the base that the adapter {source} names. {error} {way_out}") from error
 

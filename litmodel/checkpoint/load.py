@@ -46,6 +46,7 @@ class Checkpoint:
     # How `load` quantises the blocks' linear layers: int8, int4 or "none". With None, an adapter may still choose.
     quantize: str | None = None
     quantize_head: bool = False  # with them, the head: always to int8, as its errors go straight into the logits
+    fingerprint: str | None = None  # that which its weights must have, as an adapter was trained on them
 
     @staticmethod
     def open(source: str | Path, revision: str | None = None) -> "Checkpoint":
@@ -97,6 +98,10 @@ class Checkpoint:
         """For saving it with an adapter merged in. Loading that in half precision would round the change away."""
         return replace(self, settings=self.settings | {PRECISION_KEY: "32-true"})
 
+    def pinned(self) -> "Checkpoint":
+        """With the fingerprint of its weights as they are now, unless it has one."""
+        return replace(self, fingerprint=self.fingerprint or self.stored_weights().fingerprint())
+
     def tokenizer(self) -> Tokenizer | None:
         return Tokenizer(self.folder, self.generation_defaults().eos_ids) if Tokenizer.exists(self.folder) else None
 
@@ -132,6 +137,12 @@ class Checkpoint:
                 f"{self.source} comes quantised, and would lose more by a second rounding. Leave out quantize."
             )
         stored = self.stored_weights()
+        if self.fingerprint and self.fingerprint != stored.fingerprint():
+            raise LitModelError(
+                f"{self.source} no longer has the weights that the adapter was trained on. Name the base yourself: "
+                "`litmodel generate BASE --adapter ADAPTER`, or merge_lora's --base. A result that a later run "
+                "replaced is in a folder such as previous-1, and a Hub model's earlier commit needs --revision."
+            )
         tied = self.config.tie_embeddings and stored.tie_head()
         with torch.device("meta"):  # shapes without values: no memory, and no random initialisation
             plain = GPT(replace(self.config, tie_embeddings=tied))

@@ -1,5 +1,6 @@
 """A checkpoint's tensors under the names that its family expects, however its files name, stack or quantise them."""
 
+import hashlib
 import math
 import re
 from collections import Counter
@@ -92,6 +93,14 @@ class StoredWeights:
 
     def paths(self) -> list[Path]:
         return sorted({self._files.file(name) for name in self._files.shapes})
+
+    def fingerprint(self) -> str:
+        """A hash of the first values of every tensor. It is quick, and any training changes it."""
+        starts = {}
+        for name in self.names:
+            tensor = torch.atleast_2d(self._files.read(self._first_tensor(name)))
+            starts[name] = tensor[0].flatten()[:64].float().tolist()
+        return hashlib.sha256(str(sorted(starts.items())).encode()).hexdigest()[:16]
 
     def _read(self, in_file: str) -> Tensor:
         return self._read_quantized(in_file).dequantize() if in_file in self._quantized else self._files.read(in_file)

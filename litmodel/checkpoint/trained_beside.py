@@ -1,6 +1,6 @@
-"""The quantised base that an adapter was trained beside. Its adapter_config.json records that.
+"""The base that an adapter was trained beside: which weights, and how quantised. Its adapter_config.json records that.
 
-Training makes up for the base's rounding errors, so on any other weights the adapter is another model.
+On any other weights the adapter is another model. It has even learned to make up for the rounding errors of these.
 """
 
 import re
@@ -20,14 +20,25 @@ from litmodel.files import read_json
 from litmodel.quantize import MODES
 
 QUANTIZE, QUANTIZE_HEAD = "litmodel_quantize", "litmodel_quantize_head"
+_FINGERPRINT = "litmodel_base_fingerprint"
 
 
 def describe_base(base: Checkpoint) -> Settings:
-    """What an adapter_config.json says of its base. PEFT warns of our own keys, so a plain base gets none."""
+    """What an adapter_config.json says of its base.
+
+    PEFT warns of keys that it does not know, except within `auto_mapping`. Only a quantised base deserves that warning.
+    """
     settings: Settings = {"base_model_name_or_path": base.name, "revision": base.revision}
+    settings["auto_mapping"] = {_FINGERPRINT: base.pinned().fingerprint}
     if base.quantize_mode:
         settings |= {QUANTIZE: base.quantize_mode, QUANTIZE_HEAD: base.quantize_head}
     return settings
+
+
+def recorded_fingerprint(settings: Settings) -> str | None:
+    """That of the base's weights. A name alone may come to mean others: a folder is reused, or a Hub model updated."""
+    notes = settings.get("auto_mapping")
+    return notes.get(_FINGERPRINT) if isinstance(notes, dict) else None
 
 
 def as_trained(base: Checkpoint, adapter: Path) -> Checkpoint:

@@ -104,6 +104,7 @@ def finetune(
             start.settings["lora_tokens"] = resumed.identity.get("lora_tokens")
         elif not resumed:
             start.settings |= settings_for_untrained(train.examples, tokenizer, base, start.settings, may_choose)
+    base = base.pinned()  # now, as its folder may be reused before the result is saved
     identity = {"method": method, **chosen, **start.settings, "add_tokens": data.add_tokens, "weights": base.digest()}
     identity |= {"chat_template": template and hashlib.sha256(template.encode()).hexdigest()}
     identity |= {} if method == "full" else {"quantize": base.quantize_mode}  # "none" and no flag may mean the same

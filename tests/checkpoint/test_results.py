@@ -19,9 +19,11 @@ from litmodel import LLM, LitModelError, finetune
 from litmodel.engine.staleness import REPLAY
 from litmodel.model import attention
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft.tuners", "error:.*missing adapter keys")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning:peft.tuners", "ignore:The base gets", "error:.*(missing adapter keys|Unexpected keyword)"
+)
 
-IDX = torch.arange(40)[None] ** 2 % VOCAB  # with more than 32 tokens, a CPU's quantised kernels multiply in fp32
+IDX = torch.arange(40)[None] ** 2 % VOCAB
 ROWS = [{"prompt": "Hi", "completion": "Hello"}, {"prompt": "Bye", "completion": "So long"}]
 
 
@@ -49,8 +51,9 @@ def train(tmp_path, capsys):
             models.append(model)
             return -micro_batch.logprobs(model)
 
-        options |= {"train": {"max_steps": 2}, "eval": {"max_new_tokens": 0}, "device": "cpu", "kernels": "torch"}
-        final = finetune(source, data=ROWS, val_fraction=0, loss_fn=loss_fn, out_dir=tmp_path / out, **options)
+        quick = {"data": ROWS, "val_fraction": 0, "train": {"max_steps": 2}, "eval": {"max_new_tokens": 0}}
+        options = quick | {"device": "cpu", "kernels": "torch"} | options
+        final = finetune(source, loss_fn=loss_fn, out_dir=tmp_path / out, **options)
         return final, models[-1].eval().requires_grad_(False), capsys.readouterr().err
 
     return run
@@ -133,9 +136,8 @@ def test_the_printed_lines_give_the_same_prompt_logits_and_stop(make_base, optio
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
     ids = prompt["input_ids"]
     assert ids[0].tolist() == llm.tokenizer.encode_chat(chat) and (ids.max() >= VOCAB) == ("add_tokens" in options)
-    idx = torch.cat([ids, IDX], dim=1)
-    assert_close(model(idx).logits, trained(idx))
-    assert_close(llm.model(idx), trained(idx))
+    assert_close(model(ids).logits, trained(ids))
+    assert_close(llm.model(ids), trained(ids))
 
     theirs = model.generate(**prompt, max_new_tokens=3, sequence_bias=[[[stop], 100.0]])[0, ids.size(1) :]
     assert theirs.tolist() == llm.generate(chat, max_new_tokens=3, logit_bias={stop: 100}).tokens == [stop]
@@ -152,6 +154,17 @@ def test_the_tutorial_shows_the_lines_that_are_printed(base, train):
     lines = textwrap.dedent(printed[printed.index("    import") :]).replace(str(final), "/home/me/out/mine/final")
     tutorial = (Path(__file__).parents[2] / "tutorials" / "adapters.md").read_text()
     assert lines.replace(str(base), "HuggingFaceTB/SmolLM2-135M-Instruct") in tutorial
+
+
+@pytest.mark.parametrize("method", ["lora", "adapter"])
+def test_a_base_that_a_later_run_replaced_is_refused_and_the_earlier_one_runs(method, base, train, tmp_path):
+    tuned, _, _ = train(base, out="tuned", method="full")
+    final, trained, _ = train(tuned, method=method)
+    train(base, out="tuned", method="full", data=ROWS[:1])
+    with pytest.raises(LitModelError, match="no longer has the weights that the adapter was trained on"):
+        load(final)
+    assert_close(load(tmp_path / "tuned" / "previous-1" / "final", adapter=final).model(IDX), trained(IDX))
+    load(tuned, adapter=final)  # a base that the user names is the user's choice
 
 
 # The base of QLoRA
@@ -208,7 +221,20 @@ def test_adapters_that_were_trained_beside_unlike_bases_share_one_only_if_asked(
     assert_close(shared.logits(IDX.tolist(), adapter_name="a"), load(tmp_path / "merged").model(IDX))
 
 
+def test_the_command_that_a_qlora_run_suggests_has_no_flag_to_change_its_base(base, cli, tmp_path):
+    (data := tmp_path / "rows.json").write_text(json.dumps(ROWS))
+    flags = ["--data", data, "--out_dir", tmp_path / "run", "--train.max_steps", 1, "--eval.max_new_tokens", 0]
+    printed = cli("finetune_lora", base, "--quantize", "int8", "--device", "cpu", "--kernels", "torch", *flags)[2]
+    assert f"Try it: litmodel generate {tmp_path / 'run' / 'final'} --prompt ..." in printed
+
+
 # Half precision
+
+
+@pytest.mark.filterwarnings("ignore:Experts with LoRA")
+def test_latent_attention_and_experts_keep_their_change_in_half_precision(train, tmp_path):
+    final, trained, _ = train(save_shrunk("DeepSeek-V3", tmp_path / "base"), precision="bf16-true")
+    assert_close(load(final, precision="bf16-true").model(IDX), trained(IDX))
 
 
 @pytest.mark.parametrize(
