@@ -236,10 +236,17 @@ def test_what_cannot_go_on_is_refused_by_name(train, llama, tmp_path):
 @pytest.mark.real
 def test_a_real_base_with_chatml_answers_and_stops(cli, tmp_path):
     locate(base := "HuggingFaceTB/SmolLM2-135M")
-    flags = ["--chat_template", "chatml", "--out_dir", tmp_path, *QUICK]
-    flags += ["--train.max_steps", 40, "--train.global_batch_size", 3]
+    capitals = {"Spain": "Madrid", "Italy": "Rome", "Japan": "Tokyo", "Peru": "Lima", "Egypt": "Cairo"}
+    rows = [
+        {"prompt": f"What is the capital of {land}?", "completion": f"It is {city}."} for land, city in capitals.items()
+    ]
+    flags = ["--chat_template", "chatml", "--data", write(tmp_path / "rows.jsonl", rows), "--out_dir", tmp_path, *QUICK]
+    flags += ["--train.max_steps", 20, "--train.global_batch_size", 2, "--train.lr", 2e-3]
     status, _, shown = cli("finetune_lora", base, *flags)
     assert status == 0 and "never learned <|im_end|>" in shown
     llm = load(tmp_path / "final", kernels="auto")
-    out = llm.generate("What is the capital of France?", max_new_tokens=60)
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    out = llm.generate(chat, max_new_tokens=10)
     assert "Paris" in out.text and llm.tokenizer.decode(out.tokens[-1:], skip_special_tokens=False) == "<|im_end|>"
+    # With its row untrained, the token shares its chance with its twins, and has under 0.1.
+    assert llm.logprobs([llm.tokenizer.encode_chat(chat) + out.tokens])[0][-1].exp() > 0.9
