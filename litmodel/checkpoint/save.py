@@ -175,7 +175,8 @@ def _saves_tied(model: GPT) -> bool:
 def _shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
     """A file's worth at a time."""
     shard: dict[str, Tensor] = {}
-    size, addresses = 0, set()
+    addresses: set[int] = set()
+    size = 0
     for name, tensor in tensors:
         if shard and size + tensor.nbytes > _SHARD_BYTES:
             yield shard
