@@ -42,7 +42,8 @@ def test_no_tensor_is_left_on_the_wrong_device_and_nothing_syncs(quantize, tmp_p
     base, seen = save_model("gemma3_text", tmp_path / "base"), []
     save_adapter(base, tmp_path / "lora", target_modules="all-linear")
     adapter = Adapter.open(tmp_path / "lora")
-    model = replace(adapter.base, quantize=quantize).load(Placement((CPU, META)), torch.float32)
+    adapter = replace(adapter, base=replace(adapter.base, quantize=quantize))
+    model = adapter.base.load(Placement((CPU, META)), torch.float32)
     resident = LoRAManager(model).add(*adapter.for_a_shared_batch(model))
     cache, model.kernels = model.make_kv_cache(4, 16), "triton"
     for layer, device in enumerate((CPU, META)):
