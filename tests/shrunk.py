@@ -32,6 +32,7 @@ MODELS = {
     "Mistral-Small-3.1-24B": {},
     "Ministral-3-3B": {},
     "granite-3.3-8b": {},
+    "granite-4.0-350m": {"mamba_n_heads": 6},  # unused, but `transformers` checks it against the width
     "Olmo-3-7B": {},
     "GLM-4.5-Air": {},
     "gpt-oss-20b": {"swiglu_limit": 1.0},
@@ -82,9 +83,10 @@ def save_shrunk(name, folder, **changes):
     settings = json.dumps(shrunk_settings(name, **changes))
     (folder / "config.json").write_text(settings)
     config = transformers.AutoConfig.from_pretrained(folder)
+    model = _auto_class(config).from_config(config)
     if name == "Mistral-Small-3.1-24B":  # it has a head of its own, though its config.json does not say so
-        config.tie_word_embeddings = False
-    model = randomise(_auto_class(config).from_config(config))
+        model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.lm_head.weight))
+    randomise(model)
     for buffer_name, buffer in model.named_buffers():
         if buffer_name.endswith(("layer_scalar", "e_score_correction_bias")):
             buffer.add_(torch.randn_like(buffer), alpha=0.15)

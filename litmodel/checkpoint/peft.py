@@ -13,9 +13,10 @@ from torch import Tensor
 
 from litmodel import lora
 from litmodel.checkpoint.hf_config import Settings
-from litmodel.checkpoint.load import Checkpoint
+from litmodel.checkpoint.load import Checkpoint, is_tied
 from litmodel.checkpoint.multimodal import OTHER_SENSES, is_multimodal, is_of_other_senses, outer_name, text_name
 from litmodel.checkpoint.stacks import DOWN, GATE_UP, stack_lora, unstack_lora
+from litmodel.checkpoint.trained_beside import QUANTIZE, QUANTIZE_HEAD, describe_base
 from litmodel.checkpoint.updates import ModuleUpdate
 from litmodel.checkpoint.weights import (
     ADAPTER_CONFIG,
@@ -35,22 +36,22 @@ from litmodel.model import GPT, Embedding, Linear
 _STACKED = (GATE_UP, DOWN, "gate.weight", "router.weight")  # the tensors of a mixture of experts
 _READ = """peft_type task_type base_model_name_or_path revision r lora_alpha rank_pattern alpha_pattern use_rslora
     use_dora init_lora_weights target_modules exclude_modules layers_to_transform modules_to_save ensure_weight_tying
-    trainable_token_indices"""
+    trainable_token_indices peft_version auto_mapping lora_B_layout unsloth_fused_expert_lora"""
 # These matter only in training, or show in the tensors.
-_IGNORED = """auto_mapping peft_version inference_mode lora_dropout fan_in_fan_out bias lora_bias layers_pattern
+_IGNORED = """inference_mode lora_dropout fan_in_fan_out bias lora_bias layers_pattern
     megatron_core qalora_group_size eva_config loftq_config runtime_config merge_weights modules_to_tie
     target_modules_to_tie"""
 # PEFT's variants of LoRA that change the maths. Its newer ones are all named like these: use_... or ..._config
 _LACKING = re.compile(r"use_\w+|\w+_config|alora_invocation_tokens|layer_replication|target_parameters")
-_KNOWN = frozenset(f"{_READ} {_IGNORED}".split())
-_HARMLESS_STARTS = (None, True, False, "gaussian", "eva", "orthogonal")  # the others change the base's weights
+_KNOWN = frozenset(f"{_READ} {_IGNORED} {QUANTIZE} {QUANTIZE_HEAD}".split())
+_HARMLESS_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")  # others change the base
 _TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")  # the last is often set by mistake, and changes no tensor
 
 
 class PeftSettings:
     def __init__(self, settings: Settings, file: Path) -> None:
         _refuse_what_we_lack(settings, file)
-        self._settings = settings
+        self.given = settings  # adapter_config.json
         self.base = settings.get("base_model_name_or_path")
         self.rslora = settings.get("use_rslora")
         self.dora = settings.get("use_dora")
@@ -65,16 +66,16 @@ class PeftSettings:
 
     def targets(self, path: str) -> bool:
         """Whether a module must have factors. Only a plain list says so for sure; otherwise the keys alone decide."""
-        narrowed = self._settings.get("exclude_modules") or self._settings.get("layers_to_transform") is not None
-        targets = self._settings.get("target_modules")
+        narrowed = self.given.get("exclude_modules") or self.given.get("layers_to_transform") is not None
+        targets = self.given.get("target_modules")
         return not narrowed and isinstance(targets, list) and any(_ends_with(path, name) for name in targets)
 
     def stores_apart(self, path: str) -> bool:
         """Whether PEFT trained a copy of the module, which is tied to nothing."""
-        return any(path.endswith(name) for name in self._settings.get("modules_to_save") or ())
+        return any(path.endswith(name) for name in self.given.get("modules_to_save") or ())
 
     def trainable_tokens(self, path: str, vocab_size: int) -> list[int]:
-        tokens = self._settings.get("trainable_token_indices")
+        tokens = self.given.get("trainable_token_indices")
         if isinstance(tokens, dict):
             tokens = next((ids for name, ids in tokens.items() if _ends_with(path, name)), None)
         if not isinstance(tokens, list) or not all(isinstance(t, int) and 0 <= t < vocab_size for t in tokens):
@@ -144,20 +145,20 @@ def read_updates(settings: PeftSettings, files: WeightFiles, base: Checkpoint) -
     """The updates, by the checkpoint's names of modules, and the size of the vocabulary that they are for."""
     wte, head = (str(base.family.names[name]) for name in ("wte", "lm_head"))
     found, paths = {}, {}  # by the checkpoint's name of a module: its tensors, and the name that the settings use
-    for stored_as, stored in _group(files).items():
-        if is_of_other_senses(stored_as):  # it changes nothing that text passes through
-            continue
-        for name, path, tensors in unstack_lora(stored_as, stored, base.family, base.config):
-            name = text_name(name)
-            name = head if name == "lm_head" else name  # transformers may rename the file's head
-            found[name], paths[name] = tensors, path
+    of_text = {path: tensors for path, tensors in _group(files).items() if not is_of_other_senses(path)}
+    for name, path, tensors in unstack_lora(of_text, settings.given, base.family, base.config):
+        name = text_name(name)
+        name = head if name == "lm_head" else name  # transformers may rename the file's head
+        found[name], paths[name] = tensors, path
     if not found:
         raise LitModelError("The adapter changes only the layers for images or sound, and litmodel runs only text.")
     whole = [found[name].get(role) for name in (wte, head) if name in paths for role in ("weight", "base_weight")]
     # Only these shapes say that the vocabulary was resized.
     vocab_size = next((len(w) for w in whole if w is not None and w.ndim == 2), base.config.vocab_size)
 
-    if base.config.tie_embeddings and head in paths and "token_rows" in found.get(wte, {}):
+    # The files may hold a head of its own, whatever config.json says.
+    tied = base.config.tie_embeddings and (wte in paths or head in paths) and base.stored_weights().tie_head()
+    if tied and head in paths and "token_rows" in found.get(wte, {}):
         found[head].pop("token_rows", None)  # the embedding's again, which `_share` gives to the head
 
     with torch.device("meta"):
@@ -180,7 +181,7 @@ def read_updates(settings: PeftSettings, files: WeightFiles, base: Checkpoint) -
             f"The adapter does not fit {base.source}: {error}. Give the base that it was trained on{trained_on}."
         ) from error
 
-    if base.config.tie_embeddings:
+    if tied:
         _share(updates, wte, head, settings, {name for name, path in paths.items() if settings.stores_apart(path)})
     return updates, vocab_size
 
@@ -270,18 +271,10 @@ def write_peft(model: lora.GPT, base: Checkpoint, whole: list[str], folder: Path
     ranks: dict[str, int] = {}  # for each of their modules; 0 if it has no factors
     factors: dict[str, tuple[Tensor, Tensor]] = {}
     saved, with_rows = [], []
-    mappings = map_weights(base.family, model)
-    known = {mapping.ours for mapping in mappings}
-    for name, module in model.named_modules():
-        if isinstance(module, lora.Linear) and name not in known:
-            lost = f"{name} has LoRA, but the base has no such layer, so an adapter has no place for it"
-            raise LitModelError(f"{lost}. Call llm.model.merge() and keep its state_dict().")
-    for mapping in mappings:
+    for mapping in map_weights(base.family, model):
         module = model.get_submodule(mapping.ours)
         # `transformers` calls the head lm_head, whatever the files say.
         name = "lm_head" if mapping.ours == "lm_head" else mapping.theirs
-        if isinstance(module, lora.Linear) and module.merged:
-            raise LitModelError("This model's LoRA is merged, so it has no adapter left to save. Save before merging.")
         ranks[name] = 0
         if mapping.ours in whole:
             saved.append(name)
@@ -316,8 +309,7 @@ def write_peft(model: lora.GPT, base: Checkpoint, whole: list[str], folder: Path
     settings: Settings = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name,
-        "revision": base.revision,
+        **describe_base(base),
         "inference_mode": True,
         "r": config.lora_r,
         "lora_alpha": alpha,
@@ -340,7 +332,7 @@ def write_peft(model: lora.GPT, base: Checkpoint, whole: list[str], folder: Path
         by_module = dict.fromkeys(with_rows, config.lora_tokens)
         settings["trainable_token_indices"] = config.lora_tokens if config.tie_embeddings else by_module
     # PEFT ties by rebuilding the head from the embedding, which would lose a bias or a LoRA of the head's own.
-    if saved and model.lm_head.weight is model.wte.weight and not (config.lora_head or config.lm_head_bias):
+    if saved and is_tied(model) and not (config.lora_head or config.lm_head_bias):
         settings["ensure_weight_tying"] = True
     write_json(folder / ADAPTER_CONFIG, settings)
     # Copies, as a file cannot hold one tensor under two names.
