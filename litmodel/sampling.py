@@ -14,11 +14,11 @@ alone in generate.py or in a batch of the engine, and a CUDA graph needs no rand
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
+from sys import float_info
 from typing import Any, Self
 
 import torch
@@ -179,12 +179,12 @@ class SamplingParams:
     logits_processor: Callable[[list[int], Tensor], Tensor] | None = None
 
     def __post_init__(self) -> None:
-        # NaN fails every comparison, so these ranges refuse it too.
+        # NaN fails every comparison, so these ranges refuse it too. An int can be finite and yet too large for a float.
         self._require("max_new_tokens", Integral, "an integer, 1 or more", lambda n: n >= 1)
-        self._require("temperature", Real, "a finite number, 0 or more", lambda t: 0 <= t < math.inf)
+        self._require("temperature", Real, "a finite number, 0 or more", lambda t: 0 <= t <= float_info.max)
         self._require("top_p", Real, "a number above 0 and at most 1", lambda p: 0 < p <= 1)
         self._require("min_p", Real, "a number from 0 to 1", lambda p: 0 <= p <= 1)
-        self._require("repetition_penalty", Real, "a finite number above 0", lambda r: 0 < r < math.inf)
+        self._require("repetition_penalty", Real, "a finite number above 0", lambda r: 0 < r <= float_info.max)
         self._require("ignore_eos", bool, "true or false")
         self._require("num_beams", Integral, "an integer from 1 to 1024", lambda n: 1 <= n <= 1024)
         self._require("length_penalty", Real, "a number from -20 to 20", lambda p: -20 <= p <= 20)
@@ -206,7 +206,7 @@ class SamplingParams:
             return isinstance(token, Integral | str) and re.fullmatch("[0-9]{1,9}", str(token)) is not None
 
         def is_bias(value: Any) -> bool:
-            return isinstance(value, Real) and -100 <= float(value) <= 100
+            return isinstance(value, Real) and abs(value) <= 100
 
         for name in ("presence_penalty", "frequency_penalty"):
             self._require(name, Real, "a number from -2 to 2", lambda penalty: -2 <= penalty <= 2)
