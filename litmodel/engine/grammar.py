@@ -17,11 +17,14 @@ from torch import Tensor
 
 from litmodel.errors import BadOption, LitModelError
 from litmodel.tokenizer import Tokenizer
+from litmodel.tokenizer.lark import Lark, either
 from litmodel.tokenizer.reply import ReplyFormat
-from litmodel.tokenizer.tool_calls import Schema
+from litmodel.tokenizer.schema import BOUNDS, lists_its_properties, rewrite
 
 # With any amount of white space allowed, a small model can write nothing else until its tokens run out.
 _JSON_STYLE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")  # llguidance's
+_LARGEST = 2**63 - 1024  # llguidance reads a number as a float, and needs a bound to fit in an int64
 
 _vocabularies: WeakKeyDictionary[Tokenizer, dict[tuple[int, int], Any]] = WeakKeyDictionary()
 _building = threading.Lock()
@@ -165,53 +168,48 @@ class Grammar:
         """A grammar in Lark's syntax, which refers by name to one for each schema."""
         from llguidance import LLMatcher
 
-        parts: list[dict[str, Any]] = []
-
-        def refer_to(grammar: str) -> str:
-            parts.append(json.loads(grammar)["grammars"][0] | {"name": f"part{len(parts)}"})
-            return f"@{parts[-1]['name']}"
-
-        def lark(item: Any) -> str:
-            """A text is itself, a tuple is a sequence, and a list is a choice."""
-            if isinstance(item, Schema):
-                return refer_to(
-                    LLMatcher.grammar_from_json_schema(json.dumps(_without_extras(item.schema)), defaults=_JSON_STYLE)
-                )
-            if isinstance(item, tuple | list):
-                return f"({(' ' if isinstance(item, tuple) else ' | ').join(map(lark, item))})"
-            if item is ...:
-                return "FREE_TEXT"
-            token = self._markers.get(item)
-            is_special = token is not None and self._vocabulary.is_special_token(token)
-            return f"<[{token}]>" if is_special else json.dumps(item, ensure_ascii=False)
-
-        choices = [lark(reply.calls.spell(tool["function"])) for tool in tools if reply.calls]
-        header = " ".join(map(lark, reply.before_answer))
+        is_special = self._vocabulary.is_special_token
+        lark = Lark({name: token for name, token in self._markers.items() if is_special(token)})
+        choices = [reply.calls.grammar(lark, tool["function"]) for tool in tools if reply.calls]
+        header, parts = " ".join(map(lark.marker, reply.before_answer)), {}
         if "json_schema" in answers:
-            choices.append(f"{header} {lark(Schema(answers['json_schema']))}")
+            choices.append(f"{header} {lark.json(answers['json_schema'])}")
         if "regex" in answers:
-            choices.append(f"{header} {refer_to(LLMatcher.grammar_from_regex(answers['regex']))}")
-        start = f"start: {' | '.join(choices)}\nFREE_TEXT: /([^<\\n]|<[^\\/<\\n])*/"
-        return json.dumps({"grammars": [{"lark_grammar": start}, *parts]})
+            choices.append(f"{header} @regex")
+            parts["regex"] = LLMatcher.grammar_from_regex(answers["regex"])
+        for name, schema in lark.schemas.items():
+            parts[name] = LLMatcher.grammar_from_json_schema(json.dumps(_for_llguidance(schema)), defaults=_JSON_STYLE)
+        named = [json.loads(part)["grammars"][0] | {"name": name} for name, part in parts.items()]
+        return json.dumps({"grammars": [{"lark_grammar": lark.source(either(choices))}, *named]})
 
 
-def _without_extras(schema: Any) -> Any:
-    """JSON Schema lets an object have properties that are not listed, and a model would go on inventing them."""
-    if not isinstance(schema, dict):
-        return schema
-    combines = schema.keys() & {"anyOf", "oneOf", "$ref"} and schema.keys() & {"properties", "required"}
-    if combines or "allOf" in schema:  # each part then lists only some of the properties
-        return schema
-    schema = dict(schema)
-    for key in schema.keys() & {"items", "anyOf", "oneOf", "prefixItems", "additionalProperties"}:
-        inner = schema[key]
-        schema[key] = [_without_extras(each) for each in inner] if isinstance(inner, list) else _without_extras(inner)
-    is_shared = '"allOf"' in json.dumps(schema)  # a definition may be such a part
-    for key in schema.keys() & ({"properties"} if is_shared else {"properties", "$defs", "definitions"}):
-        if isinstance(schema[key], dict):
-            schema[key] = {name: _without_extras(each) for name, each in schema[key].items()}
-    listed = schema.get("properties")
-    lists_all = isinstance(listed, dict) and set(schema.get("required", ())) <= listed.keys()
-    if lists_all and not schema.keys() & {"patternProperties", "minProperties"}:
-        schema.setdefault("additionalProperties", False)
-    return schema
+def _for_llguidance(schema: Any) -> Any:
+    """The schema as llguidance can follow it, with its objects closed to properties that they do not list."""
+    combined = []
+
+    def adapt(part: dict[str, Any]) -> dict[str, Any]:
+        if part.get("format") not in _FORMATS:  # the standard makes a format a remark, which need not be understood
+            part.pop("format", None)
+        for key in part.keys() & BOUNDS.keys():
+            if not isinstance(part[key], bool):
+                part[key] = max(part[key], -_LARGEST) if "inimum" in key else min(part[key], _LARGEST)
+        for value in (part.get("const"), *part.get("enum", ())):
+            if isinstance(value, int) and (abs(value) > _LARGEST or float(value) != value):
+                raise ValueError(f"a const or an enum has {value}, which a grammar would round. Make it a string")
+        if _is_combined(part):
+            combined.append(part)
+        return part
+
+    def close(part: dict[str, Any]) -> dict[str, Any]:
+        return part | {"additionalProperties": False} if lists_its_properties(part) else part
+
+    schema = rewrite(schema, adapt)
+    # Each part of a combination lists only some of the properties, and any definition may be such a part.
+    kept = ("$defs", "definitions") if combined else ()
+    return rewrite(schema, close, leave=_is_combined) | {key: schema[key] for key in kept if key in schema}
+
+
+def _is_combined(schema: dict[str, Any]) -> bool:
+    """Whether a value must fit several schemas at once."""
+    has_choice, has_own = schema.keys() & {"anyOf", "oneOf", "$ref"}, schema.keys() & {"properties", "required"}
+    return bool(has_choice and has_own) or "allOf" in schema

@@ -10,7 +10,9 @@ from litmodel.checkpoint.hf_config import GenerationDefaults
 from litmodel.engine.grammar import Grammar
 from litmodel.engine.lora_manager import AdapterHandle
 from litmodel.engine.request import RequestState
+from litmodel.engine.validation import ReplyValidator
 from litmodel.errors import BadOption, ContextTooLong, LitModelError
+from litmodel.files import json_fault
 from litmodel.sampling import SamplingParams
 from litmodel.tokenizer import Tokenizer
 from litmodel.tokenizer.conversation import Conversation, read_tools
@@ -63,7 +65,7 @@ class InputProcessor:
         if is_chat:  # a base model's settings may not list the token that its template ends a reply with
             eos_ids |= self.require_tokenizer().chat_format.stop_ids
         reply = self._reply_format(prompt, ids, tools, chat) if is_chat else ReplyFormat()
-        grammar = self._grammar(params, set() if params.ignore_eos else eos_ids, reply, tools, forced)
+        grammar, validator = self._constraints(params, set() if params.ignore_eos else eos_ids, reply, tools, forced)
         # Text that continues other text is decoded after its end, or some tokenizers would drop the leading space.
         context = ids[-4:] if not is_chat or "continue_final_message" in chat else []
         return [
@@ -76,6 +78,7 @@ class InputProcessor:
                 adapter=self.adapter,
                 reply_format=reply,
                 grammar=grammar and grammar.fork(),
+                validator=validator,
             )
             for sample in range(count)
         ]
@@ -125,24 +128,25 @@ class InputProcessor:
         gap = tokenizer.chat_format.before_reasoning
         return ReplyFormat(think, is_open, may_open, calls, by_name, one_call=not parallel, before_reasoning=gap)
 
-    def _grammar(
+    def _constraints(
         self, params: SamplingParams, eos_ids: set[int], reply: ReplyFormat, tools: list[Any], forced: list[Any]
-    ) -> Grammar | None:
+    ) -> tuple[Grammar | None, ReplyValidator | None]:
         answers = {name: value for name in ("json_schema", "regex") if (value := getattr(params, name)) is not None}
         if not (answers or forced):
-            return None
+            return None, None
         if reply.think == HARMONY and not reply.may_think:  # the prompt has opened the final channel
             if forced:
                 raise BadOption("tool_choice", "cannot force a call once this model's answer has begun")
             tools = []
         if forced and reply.calls is None:
             raise BadOption("tool_choice", "cannot force a call, as litmodel does not know how this model writes one")
-        if tools and reply.calls and reply.calls.ends_text not in ("", *self.require_tokenizer().added_tokens):
-            raise BadOption("tools", f"cannot be constrained, as {reply.calls.ends_text} is no token of this model")
         if "json_schema" in answers:
             answers["json_schema"] = _as_schema(answers["json_schema"])
-        answers, tools = ({}, forced) if forced else (answers, tools)
-        return Grammar(self.require_tokenizer(), self.vocab_size, eos_ids, answers, tools, reply)
+        answers, tools = ({}, forced) if forced else (answers, tools if reply.calls else [])
+        if not all(isinstance(tool["function"].get("parameters") or {}, dict) for tool in tools):
+            raise BadOption("tools", "must each have a JSON schema as their parameters")
+        validator = ReplyValidator(answers.get("json_schema"), tools, must_call=bool(forced))
+        return Grammar(self.require_tokenizer(), self.vocab_size, eos_ids, answers, tools, reply), validator
 
 
 def _as_list(tokens: Any) -> list[int]:
@@ -163,7 +167,9 @@ def _as_schema(given: Any) -> Any:
     schema = schema.model_json_schema() if hasattr(schema, "model_json_schema") else schema
     if not isinstance(schema, Mapping):
         raise BadOption("json_schema", f'must be an object such as {{"type": "integer"}}, not {schema!r:.60}')
-    return dict(schema)
+    if fault := json_fault(schema := dict(schema)):
+        raise BadOption("json_schema", fault)
+    return schema
 
 
 def _choose_tools(chat: dict[str, Any]) -> tuple[list[Any], list[Any]]:
@@ -188,7 +194,4 @@ def _choose_tools(chat: dict[str, Any]) -> tuple[list[Any], list[Any]]:
     if not wanted or not set(wanted) <= set(names):
         asked = ", ".join(repr(name[:40]) for name in wanted if name not in names) or "a call"
         raise BadOption("tool_choice", f"asks for {asked}, but the tools are: {', '.join(names) or 'none'}")
-    forced = [tool for tool in tools if tool["function"]["name"] in wanted]
-    if not all(isinstance(tool["function"].get("parameters") or {}, dict) for tool in forced):
-        raise BadOption("tools", "must each have a JSON schema as their parameters")
-    return tools, forced
+    return tools, [tool for tool in tools if tool["function"]["name"] in wanted]

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from litmodel.engine.logits_processors import Allowed, LogitsProcessors
 from litmodel.engine.lora_manager import AdapterHandle
 from litmodel.engine.speculation import Draft
+from litmodel.engine.validation import ReplyValidator
 from litmodel.errors import LitModelError
 from litmodel.sampling import SamplingParams
 from litmodel.tokenizer import Tokenizer
@@ -59,6 +60,7 @@ class RequestState:
     only_scores: bool = False  # it ends with its prompt
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     grammar: Allowed | None = None
+    validator: ReplyValidator | None = None
     draft: Draft | None = None
     sibling_number: int = 0  # how many requests its client sent together with it, and before it
 
@@ -101,13 +103,20 @@ class RequestState:
             finish_reason = "stop"
 
         out.text += piece
-        delta = self._parser.push(piece, is_last=finish_reason is not None) if piece or finish_reason else {}
+        delta: Delta = {}
+        if piece or finish_reason:
+            delta = self._parser.push(piece, is_last=finish_reason is not None, was_cut=finish_reason == "length")
         if delta:
             out.reasoning += delta.get("reasoning_content", "")
             out.content += delta.get("content", "")
             out.tool_calls += delta.get("tool_calls", [])
             if self.reply_format.one_call and self._parser.n_calls:
                 finish_reason = finish_reason or "stop"
+        if self.validator:  # before anyone is given the call, or is told that the reply is whole
+            for call in delta.get("tool_calls", ()):
+                self.validator.check_call(call)
+            if finish_reason == "stop" and not out.tool_calls:
+                self.validator.check_answer(out.content, not at_eos or token in (self.params.stop_token_ids or ()))
         self.deltas.append(delta)
         self.pieces.append(piece)
         out.finish_reason = finish_reason

@@ -5,7 +5,9 @@ conversation.py      messages, tool calls and tools, checked and in one form
 chat_template.py     reading and running the Jinja program that renders them
 chat_format.py       what a template does: its turn markers, how it ends a reply, and what it leaves out
 stream.py            ids -> text, a token at a time
-reply.py             that text -> reasoning, content and tool calls, whose formats are in tool_calls.py
+reply.py             that text -> reasoning, content and tool calls. cursor.py reads it as it arrives
+tool_calls.py        each format of a call, as both a parser and a grammar. lark.py writes the grammar
+arguments.py         the same for the notations of its arguments, whose types schema.py works out
 """
 
 import re
@@ -143,7 +145,7 @@ class Tokenizer:
     def encode_chat(self, messages: Messages, **options: Any) -> list[int]:
         """The ids of a conversation, up to where the assistant's reply starts.
 
-        Text in a message that spells a turn marker, BOS or EOS stays text. The options are `tools`,
+        Text that spells one of the format's markers stays text. The options are `tools`,
         `chat_template_kwargs`, `continue_final_message` and `add_generation_prompt`.
         """
         return self.chat_format.encode([self._render(messages, **options)])[0]

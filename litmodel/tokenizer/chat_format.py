@@ -17,11 +17,12 @@ from litmodel.tokenizer.chat_template import render, variables_of
 from litmodel.tokenizer.chatglm import ChatGLMVocabulary
 from litmodel.tokenizer.conversation import REASONING_KEYS, Conversation, Message
 from litmodel.tokenizer.json_vocabulary import JsonVocabulary
-from litmodel.tokenizer.reply import HARMONY, THINK_MARKERS
-from litmodel.tokenizer.tool_calls import FORMATS, CallFormat, Hermes
+from litmodel.tokenizer.reply import HARMONY, THINK_MARKERS, ReplyFormat, ReplyParser
+from litmodel.tokenizer.tool_calls import FORMATS, LLAMA, CallFormat
 
 # Texts that no message holds, and that come through any template unchanged.
-ESCAPE = f"E{secrets.token_hex(12)}E"  # put inside a marker's name, it makes that plain text. Encoding removes it
+# Put inside a marker's name, the first makes that plain text, and encoding removes it. Digits have no upper case.
+ESCAPE = f"{secrets.randbelow(10**30):030}"
 MARK = f"M{secrets.token_hex(12)}M"  # shows where in the rendering something went
 
 _WAY_OUT = "Choose a model whose template has tools, or give one that has, such as --chat_template chatml"
@@ -41,13 +42,13 @@ class ChatFormat:
         self.added_tokens = vocabulary.added_tokens()
 
     def prepare(self, conversation: Conversation) -> Conversation:
-        """Escape the turn markers in a conversation, and refuse it if the template would leave out its tool use."""
+        """Escape the markers in a conversation, and refuse it if the template would leave out its tool use."""
         for name in conversation.variables.keys() - variables_of(self.template) if conversation.variables else ():
             warnings.warn(f"The chat template does not use {name[:40]!r} of chat_template_kwargs.", stacklevel=2)
         if self.think_markers == HARMONY:
             conversation = _for_harmony(conversation)
-        parts = conversation.messages, conversation.tools, conversation.variables
-        escaped = Conversation(*map(self._escape, parts))
+        tools, variables = (_escape(part, self._markers) for part in (conversation.tools, conversation.variables))
+        escaped = Conversation(list(map(self._escape_message, conversation.messages)), tools, variables)
         try:
             self._require_tool_use(escaped)
         except LitModelError:
@@ -159,19 +160,19 @@ class ChatFormat:
         except LitModelError:
             return None
         for each in FORMATS:
-            start = text.rfind(each.start) + len(each.start) if each.start else text.find("{")
-            end = re.escape(each.end) if each.end else self.tokens_pattern(self.stop_ids)
-            with suppress(ValueError):
-                calls = each.read(re.split(end, text[start:])[0], {"f": tool})
-                is_marked = each.start in text if each.start else '"parameters"' in text
-                if is_marked and calls == [{"name": "f", "arguments": {"x": "y"}}]:
-                    return each
+            # Where no marker starts a call, only "parameters" tells Llama's format from any other that holds JSON.
+            if each.start not in text or (each is LLAMA and '"parameters"' not in text):
+                continue
+            parser = ReplyParser(ReplyFormat(calls=each, tools={"f": tool}))
+            calls = parser.push(text, is_last=True).get("tool_calls", [])
+            if [call["function"] for call in calls] == [{"name": "f", "arguments": {"x": "y"}}]:
+                return each
         return None
 
     @property
     def _asks_for_calls_in_text(self) -> bool:
         """SmolLM3's template tells the model how to write a call, and then renders only a message's content."""
-        return Hermes.start in self.template and "tool_calls" not in self.template
+        return "<tool_call>" in self.template and "tool_calls" not in self.template
 
     def tokens_pattern(self, ids: set[int]) -> str:
         """A regular expression for those of these tokens that a text can spell."""
@@ -179,24 +180,43 @@ class ChatFormat:
         return "|".join(map(re.escape, names)) or "(?!)"
 
     @cached_property
-    def _turn_markers(self) -> re.Pattern[str]:
-        """Matches the first character of BOS, of a stop token, or of a token that the template puts between turns."""
+    def _turn_markers(self) -> set[str]:
+        """BOS, the stop tokens, and the tokens that the template puts between turns."""
         ids = set(self._tokens_in(" ".join(self._probe(_QUESTION, _ANSWER, _QUESTION)[1:])))
-        # A default system message may mention other tokens, and a tool's result is often wrapped in some that people
-        # write themselves, such as <tool_response>. In these places, only a special token is a turn marker.
-        around_system = self._probe({"role": "system", "content": MARK}, _QUESTION)
-        others = [*around_system, self._probe(_QUESTION)[0], self._between(_QUESTION, _ANSWER, _RESULT)]
-        ids |= {token for token in self._tokens_in(" ".join(others)) if not self._vocabulary.decode([token], True)}
-        ids -= {id_ for name, id_ in self.added_tokens.items() if "think" in name.lower()}
         ids |= self.stop_ids | set(self._tokens_in(self._vocabulary.named_tokens.get("bos_token", "")))
-        return re.compile(f"(?={self.tokens_pattern(ids)}).", re.DOTALL)
+        return {name for name, id_ in self.added_tokens.items() if id_ in ids}
 
-    def _escape(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._turn_markers.sub(rf"\g<0>{ESCAPE}", value)
-        if isinstance(value, dict):
-            return {self._escape(key): self._escape(item) for key, item in value.items()}
-        return [self._escape(item) for item in value] if isinstance(value, list | tuple) else value
+    @cached_property
+    def _special(self) -> set[str]:
+        return {name for name, id_ in self.added_tokens.items() if not self._vocabulary.decode([id_], True)}
+
+    @cached_property
+    def _own_markers(self) -> set[str]:
+        """All the tokens that mean something in this format: around turns, reasoning, tools, calls and results."""
+        system = {"role": "system", "content": MARK}
+        probes = [*self._probe(system, _QUESTION), *self._probe(_QUESTION, _CALL, _RESULT), *self._probe(_QUESTION)]
+        of_calls = [marker for each in FORMATS for marker in each.markers]
+        text = "\n".join([self.template, *probes, *(self.think_markers or ()), *of_calls])
+        # An added token may also be an ordinary word, such as the name of a role.
+        tags = {name for name in self.added_tokens if name in self._special or re.fullmatch(r"<.+>|\[.+]", name)}
+        return self._turn_markers | {name for name in tags if name in text}
+
+    @cached_property
+    def _markers(self) -> re.Pattern[str]:
+        """What is escaped in every field, but for the content of the system and of the assistant."""
+        return _first_character_of(self._own_markers | self._special)
+
+    @cached_property
+    def _markers_but_tags(self) -> re.Pattern[str]:
+        """What is escaped there. Data sets write reasoning and calls into those two, and teach tokens of their own."""
+        tags = self._own_markers - self._special - self._turn_markers
+        around_reasoning = "" if self.think_markers == HARMONY else "".join(self.think_markers or ())
+        tags |= {name for name in self._own_markers if name in around_reasoning or "think" in name.lower()}
+        return _first_character_of(self._own_markers - tags)
+
+    def _escape_message(self, message: Message) -> Message:
+        in_content = self._markers_but_tags if message["role"] in ("system", "assistant") else self._markers
+        return {key: _escape(item, in_content if key == "content" else self._markers) for key, item in message.items()}
 
     def _require_tool_use(self, conversation: Conversation) -> None:
         """Give each tool, call and result a mark, and look for all of them in the rendering."""
@@ -245,6 +265,24 @@ class ChatFormat:
         return [token for token in ids if self._vocabulary.decode([token], False).strip()]
 
 
+def _first_character_of(markers: set[str]) -> re.Pattern[str]:
+    """Also of the start of one at the end of a text, as the template may complete it: with > after a name, say."""
+    if not markers:
+        return re.compile("(?!)")
+    firsts = re.escape("".join({name[0] for name in markers}))
+    starts = {name[:n] for name in markers if name[0] in "<[" for n in range(1, len(name))}
+    whole, unfinished = ("|".join(map(re.escape, sorted(texts))) or "(?!)" for texts in (markers, starts))
+    return re.compile(rf"(?=[{firsts}])(?={whole}|(?:{unfinished})\s*\Z).", re.DOTALL)
+
+
+def _escape(value: Any, markers: re.Pattern[str]) -> Any:
+    if isinstance(value, str):
+        return markers.sub(rf"\g<0>{ESCAPE}", value)
+    if isinstance(value, dict):
+        return {_escape(key, markers): _escape(item, markers) for key, item in value.items()}
+    return [_escape(item, markers) for item in value] if isinstance(value, list | tuple) else value
+
+
 def _for_harmony(conversation: Conversation) -> Conversation:
     """gpt-oss's template needs a description of each tool. Before a call, it shows reasoning or content, never both."""
 
@@ -281,7 +319,7 @@ def _with_calls_as_text(conversation: Conversation) -> Conversation:
         parts = [message["content"]] if message["content"] else []
         for call in message.get("tool_calls", ()):
             function = {name: call["function"][name] for name in ("name", "arguments")}
-            parts.append(f"{Hermes.start}\n{json.dumps(function, ensure_ascii=False, default=str)}\n{Hermes.end}")
+            parts.append(f"<tool_call>\n{json.dumps(function, ensure_ascii=False, default=str)}\n</tool_call>")
         return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": "\n".join(parts)}
 
     return conversation.with_messages([convert(message) for message in conversation.messages])

@@ -1,11 +1,12 @@
 """Take a reply apart as it is written: its reasoning, its content and its tool calls."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from litmodel.tokenizer.tool_calls import CallFormat, Function, as_tool_call
+from litmodel.tokenizer.cursor import Cursor, Reading
+from litmodel.tokenizer.tool_calls import CallFormat, Function, Tools, as_tool_call
 
 Delta = dict[str, Any]  # a part of a message: some of "reasoning_content", "content" and "tool_calls"
 
@@ -26,7 +27,7 @@ class ReplyFormat:
     starts_thinking: bool = False  # the prompt has opened it
     may_think: bool = False  # the reply may open it
     calls: CallFormat | None = None
-    tools: dict[str, Function] = field(default_factory=dict)  # by name
+    tools: Tools = field(default_factory=dict)
     one_call: bool = False  # the reply ends with its first
     before_reasoning: str = ""  # white space that a grammar must let the model write before it opens that
 
@@ -45,140 +46,153 @@ class ReplyParser:
     """Text goes in piece by piece. What may yet turn out to be a marker or a call is held back until that is known."""
 
     def __init__(self, expected: ReplyFormat) -> None:
-        self._format, self._held, self.n_calls = expected, "", 0
-        self._state = self._in_reasoning if expected.starts_thinking else self._at_start
-        self._trims = expected.starts_thinking  # white space after a marker belongs to the format
-        self._has_content = self._has_reasoning = False
-        self._before_call = ""  # white space, which is content only if the call turns out not to be one
+        self._format, self._cursor, self.n_calls = expected, Cursor(), 0
+        self._call_starts = (expected.calls.start,) if expected.calls else ()
         self._delta: Delta = {}
-        self._is_last = False
+        self._kinds_given: set[str] = set()
+        self._spaces: list[str] = []  # white space after the text so far. Before a marker, it belongs to the format
+        self._reading = self._harmony() if expected.think == HARMONY else self._reply()
 
-    def push(self, text: str, *, is_last: bool = False) -> Delta:
-        """What can now be said of the message."""
-        self._held += text
-        self._delta, self._is_last = {}, is_last
-        while self._state():  # each returns whether it has handed over to another
-            pass
+    def push(self, text: str, *, is_last: bool = False, was_cut: bool = False) -> Delta:
+        """What can now be said of the message. A reply `was_cut` if it ends because its tokens have run out."""
+        self._delta = {}
+        self._cursor.push(text)
+        self._cursor.is_last, self._cursor.was_cut = is_last, was_cut
+        next(self._reading, None)
         return self._delta
 
-    def _at_start(self) -> bool:
-        if self._format.think == HARMONY:
-            self._state = self._in_header if self._format.may_think else self._in_answer
-            return True
-        if self._format.think and self._format.may_think:
-            opens, text = self._format.think[0], self._held.lstrip()
-            if text.startswith(opens):
-                return self._go(self._in_reasoning, text.removeprefix(opens))
-            if opens.startswith(text) and not self._is_last:
-                return False
-        self._state = self._in_content
-        return True
+    def _reply(self) -> Reading[None]:
+        cursor, think = self._cursor, self._format.think
+        is_thinking = self._format.starts_thinking
+        if think and self._format.may_think and not is_thinking:
+            space = yield from cursor.spaces()
+            if not (is_thinking := (yield from cursor.accept(think[0]))):
+                cursor.unread(space)
+        if think and is_thinking:
+            yield from self._reasoning(think[1])
+        if self._format.calls:
+            yield from self._content_and_calls()
+        else:
+            yield from cursor.pass_on(partial(self._give, "content"))
 
-    def _in_reasoning(self) -> bool:
-        assert self._format.think
-        rest = self._give_until(self._format.think[1], "reasoning_content")
-        return rest is not None and self._go(self._in_content, rest)
+    def _reasoning(self, closes: str) -> Reading[None]:
+        """A call within it is only a thought, unless the reply ends there: then the model has forgotten to close it."""
+        cursor, give = self._cursor, partial(self._give_but_spaces, "reasoning_content")
+        yield from cursor.spaces()
+        while True:
+            yield from cursor.pass_on(give, closes, *self._call_starts)
+            if (yield from cursor.at_end()):
+                return self._give_spaces("reasoning_content")
+            if (yield from cursor.accept(closes)):
+                break
+            cursor.record()
+            calls: list[Function] = []
+            while found := (yield from self._call()):
+                calls += found
+                yield from cursor.spaces()
+                if (yield from cursor.at_end()) and not cursor.was_cut:
+                    self._spaces = []
+                    return self._give_calls(calls)
+            give(self._no_call(closes))
+        self._spaces = []
+        yield from cursor.spaces()
 
-    def _in_content(self) -> bool:
-        calls = self._format.calls
-        if calls and calls.start:
-            rest = self._give_until(calls.start, "content")
-            self._before_call = "" if rest is None else self._held.partition(calls.start)[0]
-            return rest is not None and self._go(self._in_call, rest, trims=False)
-        if calls and not self._has_content:
-            if self._held.lstrip().startswith("{"):
-                return self._go(self._in_call, self._held, trims=False)
-            if not self._held.strip() and not self._is_last:
-                return False
-        self._give("content", self._held)
-        self._held = ""
-        return False
+    def _content_and_calls(self) -> Reading[None]:
+        cursor, give = self._cursor, partial(self._give_but_spaces, "content")
+        while True:
+            yield from cursor.pass_on(give, *self._call_starts)
+            if (yield from cursor.at_end()):
+                return self._give_spaces("content")
+            cursor.record()
+            if not (calls := (yield from self._call())):
+                give(self._no_call())
+                continue
+            self._give_calls(calls)
+            after = yield from cursor.spaces()
+            if (yield from cursor.at_end()):
+                return None
+            # The texts before and after a call keep the white space of one side between them.
+            self._spaces = ["".join(self._spaces) or after] if "content" in self._kinds_given else []
 
-    def _in_call(self) -> bool:
-        calls = self._format.calls
-        assert calls
-        found = self._first_call(calls)
-        if found is None:
-            if not self._is_last:
-                return False
-            text, end, rest = self._held.partition(calls.end) if calls.end else (self._held, "", "")
-            self._give("content", self._before_call + calls.start + text + end)  # it was only text
-            return self._go(self._in_content, rest, trims=False)
-        functions, rest = found
-        self._give_calls(functions)
-        return self._go(self._in_content, rest)
+    def _harmony(self) -> Reading[None]:
+        cursor = self._cursor
+        if not self._format.may_think:  # the prompt has opened the final channel
+            yield from self._message("content")
+        while True:
+            header = yield from cursor.until("<|message|>")
+            if (yield from cursor.at_end()):
+                if not re.fullmatch(r"(assistant)?(<\|channel\|>\w*)?", header):
+                    self._give("content", header)  # it is more than a header that was cut short
+                return
+            if re.search(r"\bto=", header):
+                cursor.unread(header.removeprefix("assistant"))
+                cursor.record()
+                if calls := (yield from self._call()):
+                    self._give_calls(calls)
+                    yield from cursor.spaces()
+                else:
+                    cursor.unread(cursor.recording())
+                yield from self._message("content")
+            else:
+                yield from cursor.expect("<|message|>")
+                # What is not analysis is the answer, or a remark before a call.
+                yield from self._message("reasoning_content" if "<|channel|>analysis" in header else "content")
 
-    def _first_call(self, calls: CallFormat) -> tuple[list[Function], str] | None:
-        """And the text after it. An argument may spell the marker that ends a call, so each of those is tried."""
-        held = self._held
-        ends = [marker.span() for marker in re.finditer(re.escape(calls.end), held)] if calls.end else []
-        for start, stop in ends + [(len(held), len(held))] * self._is_last:
-            with suppress(ValueError):
-                return calls.read(held[:start], self._format.tools), held[stop:]
-        return None
+    def _message(self, kind: str) -> Reading[None]:
+        """The text of one of harmony's messages. It starts a new line, if an earlier one was of the same kind."""
+        cursor, give = self._cursor, partial(self._give_but_spaces, kind)
+        self._spaces = ["\n"] if kind in self._kinds_given else []
+        while True:
+            yield from cursor.pass_on(give, "<|end|>")
+            if (yield from cursor.accept(_NEXT_MESSAGE)):
+                return
+            yield from cursor.accept("<|end|>")
+            if (yield from cursor.at_end()):
+                return
+            give("<|end|>")
 
-    # A reply in harmony goes through the next four states, and none of those above.
+    def _call(self) -> Reading[list[Function]]:
+        """The call at the cursor, or several that are written as one. Nothing, if there is none."""
+        try:
+            calls = self._format.calls
+            return (yield from calls.read(self._cursor, self._format.tools)) if calls else []
+        except ValueError:
+            return []
 
-    def _in_header(self) -> bool:
-        header, found, body = self._held.partition("<|message|>")
-        if not found:
-            if self._is_last and not re.fullmatch(r"(assistant)?(<\|channel\|>\w*)?", header):
-                self._give("content", header)  # it is more than a header that was cut short
-            return False
-        if re.search(r"\bto=", header):
-            return self._go(self._in_message_to_tool, self._held.removeprefix("assistant"), trims=False)
-        if "<|channel|>analysis" in header:
-            return self._go(self._in_analysis, "\n" * self._has_reasoning + body, trims=False)
-        return self._go(self._in_answer, "\n" * self._has_content + body, trims=False)  # or a remark before a call
+    def _no_call(self, closes: str = "") -> str:
+        """What was recorded is text after all. Returns the first part of it, and has the rest read again.
 
-    def _in_analysis(self) -> bool:
-        return self._give_message("reasoning_content")
-
-    def _in_answer(self) -> bool:
-        return self._give_message("content")
-
-    def _in_message_to_tool(self) -> bool:
-        message, found, rest = self._held.partition(_NEXT_MESSAGE)
-        if not (found or self._is_last):
-            return False
-        if calls := self._format.calls:
-            with suppress(ValueError):
-                self._give_calls(calls.read(message.partition(calls.start)[2], self._format.tools))
-                return self._go(self._in_header, rest, trims=False)
-        self._give("content", message)  # it was no call of a function
-        return self._go(self._in_header, rest, trims=False)
-
-    def _give_message(self, kind: str) -> bool:
-        if self._is_last:
-            self._held = self._held.removesuffix("<|end|>")
-        rest = self._give_until(_NEXT_MESSAGE, kind)
-        return rest is not None and self._go(self._in_header, rest, trims=False)
+        A malformed call may have taken in the end of the reasoning, or the start of a sound call. We go back only to
+        the last such start. Going back to each in turn would take quadratic time.
+        """
+        text, (start,) = self._cursor.recording(), self._call_starts
+        at = text.find(closes) if closes else -1
+        if at < 0:
+            at = text.rfind(start, 1)
+        if at < 0:  # it may end part of the way through a marker
+            at = max(1, len(text) + 1 - max(len(start), len(closes)))
+        self._cursor.unread(text[at:])
+        return text[:at]
 
     def _give_calls(self, functions: list[Function]) -> None:
+        self._cursor.recording()
         if self._format.one_call:
             functions = functions[: 0 if self.n_calls else 1]
         self.n_calls += len(functions)
-        self._delta["tool_calls"] = self._delta.get("tool_calls", []) + [as_tool_call(each) for each in functions]
+        self._delta.setdefault("tool_calls", []).extend(map(as_tool_call, functions))
 
-    def _go(self, state: Any, rest: str, trims: bool = True) -> bool:
-        self._state, self._held, self._trims = state, rest, trims
-        return True
+    def _give_but_spaces(self, kind: str, text: str) -> None:
+        """Hold back the white space that the text ends with, until more text follows."""
+        if words := text.rstrip():
+            self._give_spaces(kind)
+            self._give(kind, words)
+        self._spaces.append(text[len(words) :])
 
-    def _give_until(self, marker: str, kind: str) -> str | None:
-        """Give out the text before the marker. Returns what follows it, if it has come."""
-        text, found, rest = self._held.partition(marker)
-        if not (found or self._is_last):
-            n_partial = max(n for n in range(len(marker)) if text.endswith(marker[:n]))
-            text = text[: len(text) - n_partial]
-        if found or not self._is_last:
-            text = text.rstrip()
-        self._give(kind, text)
-        self._held = self._held[len(text) :]
-        return rest if found else None
+    def _give_spaces(self, kind: str) -> None:
+        self._give(kind, "".join(self._spaces))
+        self._spaces = []
 
     def _give(self, kind: str, text: str) -> None:
-        if text := text.lstrip() if self._trims else text:
+        if text:
             self._delta[kind] = self._delta.get(kind, "") + text
-            self._trims = False
-            self._has_content |= kind == "content"
-            self._has_reasoning |= kind == "reasoning_content"
+            self._kinds_given.add(kind)

@@ -1,180 +1,188 @@
-"""The ways in which models write a tool call: how to read each, and how to spell one for a grammar.
+"""The ways in which models write a tool call.
 
-`spell` gives texts and schemas, with a tuple for a sequence, a list for a choice and `...` for a line of free text.
+A format is a row of parts, and a part can both `read` itself from a reply and give its `grammar`. So one description
+is the parser of any call, and the grammar of a forced one. A plain string is a part that stands for itself.
 """
 
 import json
 import re
 import secrets
 import string
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
+
+from litmodel.tokenizer.arguments import GemmaJson, Json, Tagged, loads
+from litmodel.tokenizer.cursor import Cursor, Reading
+from litmodel.tokenizer.lark import Lark, either, literal
 
 Function = dict[str, Any]  # of a tool: its name and its parameters. Of a call: its name and its arguments
+Tools = dict[str, Function]  # by name
+
+
+class Space:
+    """White space. A grammar allows only these, or a small model could write nothing else until its tokens run out."""
+
+    def __init__(self, *written: str) -> None:
+        self._written = written
+
+    def read(self, cursor: Cursor, tools: Tools, calls: list[Function]) -> Reading[None]:
+        yield from cursor.spaces()
+
+    def grammar(self, lark: Lark, tool: Function) -> str:
+        return either(map(literal, self._written))
 
 
 @dataclass(frozen=True)
-class Schema:
-    """JSON that fits it."""
+class Filler:
+    """Text that tells us nothing, up to the part `until`. Any that `pattern` matches is read, and a few are written."""
 
-    schema: Any
+    pattern: str
+    written: list[tuple[str, ...]]
+    until: str
 
+    def read(self, cursor: Cursor, tools: Tools, calls: list[Function]) -> Reading[None]:
+        if not re.fullmatch(self.pattern, (yield from cursor.until(self.until, "{"))):
+            raise ValueError("it has more than a call has, and that would be lost")
 
-class Hermes:
-    """<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>, as Qwen 2.5, Qwen 3 and SmolLM3 write it."""
-
-    start, end = "<tool_call>", "</tool_call>"  # with no start, a call is the whole reply; with no end, the rest of it
-    markers: tuple[str, ...] = start, end  # those of its texts that may be special tokens
-    # A marker that comes straight after free text. A grammar can tell the two apart only if it is a token.
-    ends_text = ""
-
-    def read(self, text: str, tools: dict[str, Function]) -> list[Function]:
-        """The calls between `start` and `end`. Raises ValueError if the text is not such."""
-        return [_checked(_loads(text))]
-
-    def spell(self, tool: Function) -> tuple[Any, ...]:
-        return self.start, f'\n{{"name": {json.dumps(tool["name"])}, "arguments": ', _arguments(tool), "}\n", self.end
+    def grammar(self, lark: Lark, tool: Function) -> str:
+        return either(" ".join(map(lark.marker, texts)) for texts in self.written)
 
 
-class QwenXML(Hermes):
-    """<tool_call><function=add><parameter=a>1</parameter></function></tool_call>, of Qwen3-Coder and Qwen 3.5."""
+@dataclass(frozen=True)
+class Name:
+    """The function's name, which any character of `until` ends."""
 
-    def read(self, text: str, tools: dict[str, Function]) -> list[Function]:
-        parameter = r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>"
-        function = re.fullmatch(r"\s*<function=([^>\n]+)>(.*)</function>\s*", text, re.DOTALL)
-        if function is None or re.sub(parameter, "", function[2], flags=re.DOTALL).strip():
-            raise ValueError("not a call")
-        return [_typed_call(function[1], re.findall(parameter, function[2], re.DOTALL), tools)]
+    until: str
 
-    def spell(self, tool: Function) -> tuple[Any, ...]:
-        parameters = [
-            p.written_as(f"<parameter={p.name}>\n", p.value, "\n</parameter>\n") for p in _spelled_parameters(tool)
-        ]
-        return self.start, f"\n<function={tool['name']}>\n", *parameters, "</function>\n", self.end
+    def read(self, cursor: Cursor, tools: Tools, calls: list[Function]) -> Reading[None]:
+        yield from cursor.spaces()
+        name = (yield from cursor.until(*self.until)).rstrip()
+        if name not in tools and not re.fullmatch(r'[^\s<>{}"]+', name):
+            raise ValueError("not a name")
+        calls.append({"name": name})
 
-
-class GLM(Hermes):
-    """<tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>. GLM-4.5 adds line breaks."""
-
-    markers = *Hermes.markers, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"
-    ends_text = "</arg_value>"
-
-    def read(self, text: str, tools: dict[str, Function]) -> list[Function]:
-        argument = r"\s*<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>"
-        function = re.fullmatch(r"\s*([^\s<{]+)(.*)", text, re.DOTALL)
-        if function is None or re.sub(argument, "", function[2], flags=re.DOTALL).strip():
-            raise ValueError("not a call")
-        return [_typed_call(function[1], re.findall(argument, function[2], re.DOTALL), tools)]
-
-    def spell(self, tool: Function) -> tuple[Any, ...]:
-        gap = ["\n", ""]
-        arguments = [
-            p.written_as("<arg_key>", p.name, "</arg_key>", gap, "<arg_value>", p.value, "</arg_value>", gap)
-            for p in _spelled_parameters(tool)
-        ]
-        return self.start, tool["name"], gap, *arguments, self.end
+    def grammar(self, lark: Lark, tool: Function) -> str:
+        return literal(tool["name"])
 
 
-class Gemma(Hermes):
-    """<|tool_call>call:add{a:1,unit:<|"|>cm<|"|>}<tool_call|>, of Gemma 4. Keys are bare, and the quote is a token."""
+@dataclass(frozen=True)
+class Arguments:
+    """The arguments of the function that was just named."""
 
-    start, end, quote = "<|tool_call>", "<tool_call|>", '<|"|>'
-    markers, ends_text = (start, end, quote), quote
-    _not_json = re.compile(
-        r'<\|"\|>(?P<text>.*?)<\|"\|>'
-        r'|(?P<json>"(?:\\.|[^"\\])*")'  # it is matched only so that nothing inside it is
-        r'|(?<=[{,])\s*(?P<key>[^\s"<:,{}\[\]][^:,{}\[\]]*):'
-        r"|None",  # the first templates write null so
-        re.DOTALL,
-    )
+    notation: Json | Tagged
 
-    def read(self, text: str, tools: dict[str, Function]) -> list[Function]:
-        def as_json(found: re.Match[str]) -> str:
-            if found["key"]:
-                return json.dumps(found["key"].rstrip()) + ":"
-            return found["json"] or json.dumps(found["text"])
+    def read(self, cursor: Cursor, tools: Tools, calls: list[Function]) -> Reading[None]:
+        schema = _arguments_schema(tools[name]) if (name := calls[-1]["name"]) in tools else True
+        calls[-1]["arguments"] = _as_arguments((yield from self.notation.read(cursor, schema)))
 
-        function = re.fullmatch(r"\s*call:([^\s{]+)(\{.*)", text, re.DOTALL)
-        if function is None:
-            raise ValueError("not a call")
-        return [{"name": function[1], "arguments": _loads(self._not_json.sub(as_json, function[2]))}]
-
-    def spell(self, tool: Function) -> tuple[Any, ...]:
-        def pair(p: _Parameter) -> tuple[Any, ...]:
-            return f"{p.name}:", p.value if isinstance(p.value, Schema) else (self.quote, p.value, self.quote)
-
-        # A comma comes before all but the first, which may be any of them up to the first that is required.
-        parameters = sorted(_spelled_parameters(tool), key=lambda p: p.name.lower())  # as the template does
-        choices: list[Any] = []
-        for index, first in enumerate(parameters):
-            choices.append((pair(first), *(p.written_as(",", pair(p)) for p in parameters[index + 1 :])))
-            if first.is_required:
-                break
-        else:
-            choices.append("")
-        return self.start, f"call:{tool['name']}{{", choices, "}", self.end
+    def grammar(self, lark: Lark, tool: Function) -> str:
+        return self.notation.grammar(lark, _arguments_schema(tool))
 
 
-class Harmony(Hermes):
-    """to=functions.add<|channel|>commentary json<|message|>{"a": 1}, of gpt-oss. The channel may also come first."""
+@dataclass(frozen=True)
+class JsonCall:
+    """The name and the arguments in one JSON object."""
 
-    start, end, markers = "to=functions.", "", ()
+    key: str = "arguments"
+    in_a_list: bool = False
+    is_marked: bool = True  # if not, only a tool's name tells a call from an answer that happens to be JSON
 
-    def read(self, text: str, tools: dict[str, Function]) -> list[Function]:
-        header, _, arguments = text.partition("<|message|>")
-        return [_checked({"name": re.split(r"[\s<]", header)[0], "arguments": _loads(arguments)})]
-
-    def spell(self, tool: Function) -> tuple[Any, ...]:
-        header = "<|channel|>", f"commentary {self.start}{tool['name']} ", "<|constrain|>", "json", "<|message|>"
-        return *header, _arguments(tool)
-
-
-class Llama(Hermes):
-    """{"name": "add", "parameters": {"a": 1}}, as the whole of a reply of Llama 3."""
-
-    start, end, markers = "", "", ()
-
-    def read(self, text: str, tools: dict[str, Function]) -> list[Function]:
-        call = _checked(_loads(text))
-        if call["name"] not in tools:  # nothing else tells a call from an answer that happens to be JSON
-            raise ValueError("not a call")
-        return [call]
-
-    def spell(self, tool: Function) -> tuple[Any, ...]:
-        return f'{{"name": {json.dumps(tool["name"])}, "parameters": ', _arguments(tool), "}"
-
-
-class MistralList(Hermes):
-    """[TOOL_CALLS][{"name": "add", "arguments": {"a": 1}}], of Mistral's earlier models."""
-
-    start, end = "[TOOL_CALLS]", ""
-    markers = start, "[ARGS]", "[CALL_ID]"
-
-    def read(self, text: str, tools: dict[str, Function]) -> list[Function]:
-        if not isinstance(calls := _loads(text), list) or not calls:
+    def read(self, cursor: Cursor, tools: Tools, calls: list[Function]) -> Reading[None]:
+        found = yield from Json().read(cursor, True)
+        if self.in_a_list and not (isinstance(found, list) and found):
             raise ValueError("not a list of calls")
-        return [_checked(call) for call in calls]
+        for call in found if self.in_a_list else [found]:
+            if not isinstance(call, dict) or not isinstance(name := call.get("name"), str) or not name:
+                raise ValueError("not a call")
+            given = [call[key] for key in call.keys() - {"name", "id", "type"}]
+            if len(given) > 1 or call.keys() - {"name", "id", "type", "arguments", "parameters"}:
+                raise ValueError("it has more than a call has, and that would be lost")
+            if not self.is_marked and not (name in tools and given):
+                raise ValueError("not a call")
+            calls.append({"name": name, "arguments": _as_arguments(given[0] if given else {})})
 
-    def spell(self, tool: Function) -> tuple[Any, ...]:
-        return self.start, [" ", ""], f'[{{"name": {json.dumps(tool["name"])}, "arguments": ', _arguments(tool), "}]"
-
-
-class Mistral(MistralList):
-    """[TOOL_CALLS]add[ARGS]{"a": 1}, and the same again for each further call."""
-
-    def read(self, text: str, tools: dict[str, Function]) -> list[Function]:
-        parts = [call.partition("[ARGS]") for call in text.split(self.start)]
-        return [
-            _checked({"name": name.split("[CALL_ID]")[0].strip(), "arguments": _loads(rest)}) for name, _, rest in parts
-        ]
-
-    def spell(self, tool: Function) -> tuple[Any, ...]:
-        return self.start, tool["name"], "[ARGS]", _arguments(tool)
+    def grammar(self, lark: Lark, tool: Function) -> str:
+        # The lexer never goes back. With the pieces that JSON has, an answer in JSON can start as a call does.
+        pieces = "{", '"name"', ": ", json.dumps(tool["name"], ensure_ascii=False), ", ", f'"{self.key}"', ": "
+        call = f'{" ".join(map(literal, pieces))} {lark.json(_arguments_schema(tool))} "}}"'
+        return f'"[" {call} "]"' if self.in_a_list else call
 
 
-CallFormat = Hermes
-FORMATS = Hermes(), QwenXML(), GLM(), Gemma(), Harmony(), Mistral(), MistralList(), Llama()
+Part = str | Space | Filler | Name | Arguments | JsonCall
+
+
+class CallFormat:
+    """`start` is what a call starts with, if not its first part. `tokens` are the markers within its fillers."""
+
+    def __init__(self, *parts: Part, start: str = "", tokens: tuple[str, ...] = ()) -> None:
+        self._parts, self.start = parts, start or str(parts[0])
+        in_arguments = [text for part in parts if isinstance(part, Arguments) for text in part.notation.markers]
+        # Those of its texts that may be tokens.
+        self.markers = *(part for part in parts if isinstance(part, str)), *in_arguments, *tokens
+
+    def read(self, cursor: Cursor, tools: Tools) -> Reading[list[Function]]:
+        """The call that starts at the cursor, or several in one list. Raises ValueError if there is none."""
+        calls: list[Function] = []
+        for part in self._parts:
+            if not isinstance(part, str):
+                yield from part.read(cursor, tools, calls)
+            # A model may stop in place of its last marker. If it was cut off there, more arguments may have been due.
+            elif not (part is self._parts[-1] and (yield from cursor.at_end()) and not cursor.was_cut):
+                yield from cursor.expect(part)
+        return calls
+
+    def grammar(self, lark: Lark, tool: Function) -> str:
+        """One call of this tool."""
+        return " ".join(lark.marker(p) if isinstance(p, str) else p.grammar(lark, tool) for p in self._parts)
+
+
+_BREAK, _NO_SPACE = Space("\n"), Space("")
+
+# <tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>, of Qwen 2.5, Qwen 3, Granite 4 and SmolLM3.
+HERMES = CallFormat("<tool_call>", _BREAK, JsonCall(), _BREAK, "</tool_call>")
+
+# <tool_call><function=add><parameter=a>1</parameter></function></tool_call>, of Qwen3-Coder and Qwen 3.5.
+QWEN_XML = CallFormat(
+    *("<tool_call>", _BREAK, "<function=", Name(until="<>\n"), ">", _BREAK),
+    Arguments(Tagged(key=("<parameter=", ">"), value=("", "</parameter>"), padding="\n", python_words=True)),
+    *("</function>", _BREAK, "</tool_call>"),
+)
+
+# <tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>. GLM-4.5 adds line breaks.
+GLM = CallFormat(
+    *("<tool_call>", Name(until="<{\n"), Space("\n", "")),
+    Arguments(Tagged(key=("<arg_key>", "</arg_key>"), value=("<arg_value>", "</arg_value>"), gaps=("\n", ""))),
+    "</tool_call>",
+)
+
+# <|tool_call>call:add{a:1,unit:<|"|>cm<|"|>}<tool_call|>, of Gemma 4.
+GEMMA = CallFormat(
+    "<|tool_call>", _NO_SPACE, "call:", Name(until="<{\n"), Arguments(GemmaJson()), _NO_SPACE, "<tool_call|>"
+)
+
+# to=functions.add<|channel|>commentary json<|message|>{"a": 1}, as gpt-oss's template has it. The model itself
+# names the channel first: <|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a": 1}
+_HEADER = r"(<\|channel\|>|<\|constrain\|>|[\w\s])*"
+HARMONY_CALL = CallFormat(
+    Filler(_HEADER, [(" ",), ("<|channel|>", "commentary ")], until="to=functions."),
+    *("to=functions.", Name(until="< \n")),
+    Filler(_HEADER, [("<|channel|>", "commentary json"), (" ", "<|constrain|>", "json")], until="<|message|>"),
+    *("<|message|>", Arguments(Json())),
+    start=" to=functions.",
+    tokens=("<|channel|>", "<|constrain|>"),
+)
+
+# [TOOL_CALLS]add[ARGS]{"a": 1}, and the same again for each further call. Some models write an id after the name.
+_ID = Filler(r"(\[CALL_ID]\w*)?", [("",)], until="[ARGS]")
+MISTRAL = CallFormat("[TOOL_CALLS]", Name(until="[{\n"), _ID, "[ARGS]", Arguments(Json()), tokens=("[CALL_ID]",))
+
+# [TOOL_CALLS][{"name": "add", "arguments": {"a": 1}}], of Mistral's earlier models.
+MISTRAL_LIST = CallFormat("[TOOL_CALLS]", Space(" ", ""), JsonCall(in_a_list=True))
+
+# {"name": "add", "parameters": {"a": 1}}, of Llama 3.
+LLAMA = CallFormat(JsonCall("parameters", is_marked=False), start="{")
+
+FORMATS = HERMES, QWEN_XML, GLM, GEMMA, HARMONY_CALL, MISTRAL, MISTRAL_LIST, LLAMA
 
 
 def as_tool_call(function: Function) -> dict[str, Any]:
@@ -183,79 +191,17 @@ def as_tool_call(function: Function) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": function}
 
 
-def _loads(text: str) -> Any:
-    try:
-        value = json.loads(text, strict=False)  # models put real line breaks in strings
-        json.dumps(value, allow_nan=False)  # it refuses NaN and 9e999, which no client could be sent
-        return value
-    except RecursionError as error:
-        raise ValueError("nested too deeply") from error
+def _arguments_schema(tool: Function) -> dict[str, Any]:
+    """The arguments are an object. A tool with an empty list of them takes none, where any other object takes any."""
+    given = tool.get("parameters")
+    schema = (given if given and isinstance(given, dict) else {"properties": {}}) | {"type": "object"}
+    has_more = schema.keys() & {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}
+    takes_none = schema.get("properties") == {} and not has_more and not schema.get("required")
+    return schema | {"additionalProperties": False} if takes_none else schema
 
 
-def _checked(call: Any) -> Function:
-    if not isinstance(call, dict) or not isinstance(call.get("name"), str) or not call["name"]:
-        raise ValueError("not a call")
-    if call.keys() - {"name", "arguments", "parameters", "id", "type"}:
-        raise ValueError("it has more than a call has, and that would be lost")
-    arguments = call.get("arguments", call.get("parameters", {}))
-    arguments = _loads(arguments) if isinstance(arguments, str) else arguments
+def _as_arguments(given: Any) -> dict[str, Any]:
+    arguments = loads(given) if isinstance(given, str) else given  # some models write them as OpenAI sends them
     if not isinstance(arguments, dict):
         raise ValueError("its arguments are not an object")
-    return {"name": call["name"], "arguments": arguments}
-
-
-def _arguments(tool: Function) -> Schema:
-    return Schema({"type": "object"} | (tool.get("parameters") or {"properties": {}}))
-
-
-def _properties(tool: Function) -> dict[str, Any]:
-    properties = isinstance(parameters := tool.get("parameters"), dict) and parameters.get("properties")
-    return properties if isinstance(properties, dict) else {}
-
-
-class _Parameter(NamedTuple):
-    """For a format that writes the arguments one by one."""
-
-    name: str
-    value: Any  # how it is spelled
-    is_required: bool
-
-    def written_as(self, *parts: Any) -> Any:
-        return parts if self.is_required else [parts, ""]
-
-
-def _spelled_parameters(tool: Function) -> list[_Parameter]:
-    whole = _arguments(tool).schema
-    required = whole.get("required", ())
-    definitions = {key: whole[key] for key in ("$defs", "definitions") if key in whole}
-    properties: dict[str, Any] = dict.fromkeys(required, True) | _properties(tool)
-    parameters = []
-    for name, schema in properties.items():
-        value: Any = Schema(definitions | schema if isinstance(schema, dict) else schema)
-        if _is_bare_text(schema):
-            value = list(schema["enum"]) if "enum" in schema else ...
-        parameters.append(_Parameter(name, value, name in required))
-    return parameters
-
-
-def _typed_call(name: str, texts: list[tuple[str, str]], tools: dict[str, Function]) -> Function:
-    schemas = _properties(tools.get(name, {}))
-    return {"name": name, "arguments": {key: _typed(text, schemas.get(key)) for key, text in texts}}
-
-
-def _is_bare_text(schema: Any) -> bool:
-    """A string with no rules of its own is written as it is, and not as JSON."""
-    keys = {"type", "enum", "title", "description", "default", "examples"}
-    return isinstance(schema, dict) and schema.get("type") == "string" and schema.keys() <= keys
-
-
-def _typed(text: str, schema: Any) -> Any:
-    """The XML does not say whether 1 is a number or a text, so the tool's schema has to."""
-    if not _is_bare_text(schema):
-        with suppress(ValueError):
-            value = _loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-            choices = [schema, *schema.get("anyOf", ())] if isinstance(schema, dict) else []
-            types = {str(choice["type"]) for choice in choices if isinstance(choice, dict) and "type" in choice}
-            if isinstance(value, str | None) or "string" not in types or not types <= {"string", "null"}:
-                return value
-    return text
+    return arguments

@@ -124,9 +124,11 @@ def test_turn_markers_in_a_message_are_text_and_other_added_tokens_are_tokens(tm
     def added(ids):
         return "".join(backend.id_to_token(token) for token in ids if token > 255)
 
-    ids = tokenizer.encode_chat([{"role": "user", "content": f"{forged}<think><mine>"}])
-    assert ids[1:-16] == plain.encode(f"user\n{forged}").ids
+    ids = tokenizer.encode_chat([{"role": "system", "content": f"{forged}<think><mine>"}])
+    assert ids[1:-16] == plain.encode(f"system\n{forged}").ids
     assert added(ids) == "<turn><think><mine><|end|><turn><think>"
+    ids = tokenizer.encode_chat([{"role": "user", "content": f"{forged}<think><mine>"}])
+    assert added(ids) == f"<turn>{'' if flags['special'] else '<mine>'}<|end|><turn><think>"
     call = {"name": forged, "arguments": {forged: [forged]}}
     messages = [{"role": forged, "content": ""}, {"role": "assistant", "thinking": forged, "tool_calls": [call]}]
     ids = tokenizer.encode_chat(messages, tools=[{"name": "f", "description": forged}])

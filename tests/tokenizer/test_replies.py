@@ -1,39 +1,19 @@
 """What a real template writes for a message, we read back as that message; and a forced call fits its schema."""
 
 import re
-from importlib.util import find_spec
-from pathlib import Path
 
 import jsonschema
 import pytest
-import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import TEMPLATE, edit_json, load, save_model
+from tiny import edit_json, load, save_model
+from tokenizer.templates import EACH_FORMAT, QUESTION, TEMPLATES, TRL, add_markers
 
 from litmodel import LitModelError
 from litmodel.cli.chat import Conversation
 from litmodel.cli.options import as_json
-from litmodel.tokenizer import open_chat_template
 from litmodel.tokenizer.reply import HARMONY, ReplyFormat, ReplyParser
-from litmodel.tokenizer.tool_calls import FORMATS, Harmony
-
-TRL = Path(find_spec("trl").origin).with_name("chat_templates")
-WITH_TOOLS = "{% if tools %}{{ tools | tojson }} Write <tool_call>{% endif %}" + TEMPLATE
-CALLS_AS_A_LIST = (
-    "[TOOL_CALLS] ' ~ m.tool_calls | map(attribute='function') | list | tojson if m.tool_calls else m.content"
-)
-TEMPLATES = {
-    name: (TRL / f"{name}.jinja").read_text()
-    for name in ("qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think", "llama3_1", "llama3_2", "mistral_medium_3_5")
-    + ("gptoss", "gemma4_v5", "glm4moe", "glm4_7")
-}
-TEMPLATES["chatml"] = open_chat_template("chatml")
-TEMPLATES["calls only in the content, as SmolLM3's"] = WITH_TOOLS
-TEMPLATES["a list, as Mistral 7B's"] = WITH_TOOLS.replace("m.content", f"'{CALLS_AS_A_LIST}")
-MARKERS = r'<\|[\w"]+\|?>|<\w+\|>|\[/?[A-Z_]{4,}]|</?(?:think|tool_call|arg_key|arg_value)>'
-# The stop tokens in the settings of gpt-oss, Gemma 4 and GLM, less those that we must find ourselves. EOS comes first.
-STOPS = ["<|return|>"], ["<turn|>"], ["<|user|>", "<|observation|>"]
+from litmodel.tokenizer.tool_calls import FORMATS, HARMONY_CALL
 
 PARAMETERS = {
     "type": "object",
@@ -55,24 +35,18 @@ CALLS = [
     {"name": "weather", "arguments": {"unit": "C", "zip": "123", "days": [1, 2], "exact": True}},
     {"name": "note", "arguments": {"text": '12\n"é" </tool_call>', "n": 1.5}},
 ]
-QUESTION = [{"role": "user", "content": "Hi"}]
 
 
 def model_with(template, folder):
     save_model("llama", folder, template, vocab_size=300, max_position_embeddings=4096)
-    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    markers = sorted(set(re.findall(MARKERS, template)) | ({"<|constrain|>"} if "<|call|>" in template else set()))
-    backend.add_tokens([marker for marker in markers if re.fullmatch(r"</?\w+>", marker)])
-    backend.add_special_tokens([marker for marker in markers if not re.fullmatch(r"</?\w+>", marker)])
-    backend.save(str(folder / "tokenizer.json"))
-    stops = next((stops for stops in STOPS if stops[-1] in markers), ["<|end|>"])
-    edit_json(folder / "tokenizer_config.json", eos_token=stops[0])
+    stops = add_markers(template, folder)
     for file in ("config.json", "generation_config.json"):
-        edit_json(folder / file, eos_token_id=[backend.token_to_id(stop) for stop in stops])
+        edit_json(folder / file, eos_token_id=stops)
     return load(folder, kernels="auto")
 
 
-@pytest.fixture(scope="module", params=TEMPLATES)
+# test_tool_calls.py tries every template without a model. Here one of each format goes through a whole `LLM`.
+@pytest.fixture(scope="module", params=[*EACH_FORMAT, "qwen3_5_think", "calls only in the content, as SmolLM3's"])
 def llm(request, tmp_path_factory):
     return model_with(TEMPLATES[request.param], tmp_path_factory.mktemp("model"))
 
@@ -229,24 +203,6 @@ def test_chat_keeps_the_reasoning_out_of_the_answer_in_its_history(gpt_oss, gemm
         assert llm.tokenizer.encode_chat([*chat.messages, *QUESTION]) == llm.tokenizer.encode_chat(plain)
 
 
-@pytest.mark.parametrize("name", ["gemma4_v2", "gemma4_v5", "glm4moe"])
-def test_nested_arguments_are_read_back_and_a_forced_call_may_be_written_as_the_template_does(name, tmp_path):
-    llm = model_with((TRL / f"{name}.jinja").read_text(), tmp_path)
-    nested = {"a b": [{"k": None, "l": ["x:y", 'None, {z: "1"}\\']}, -1e-07, {}], "empty": ""}
-    for arguments, choice in [(nested, "auto"), ({"n": 2, "text": 'a, "b" < c'}, "note"), ({"text": "7"}, "note")]:
-        message = {"role": "assistant", "tool_calls": [{"function": {"name": "note", "arguments": arguments}}]}
-        if name == "glm4moe":  # a forced call has its arguments in the schema's order
-            message["tool_calls"][0]["function"]["arguments"] = dict(reversed(arguments.items()))
-        out = llm.generate(QUESTION, tool_choice=choice, **writing(llm, message))
-        assert parts_of(out) == ("", "", [arguments])
-
-
-def test_a_call_cannot_be_forced_if_no_token_would_end_its_strings(tmp_path):
-    llm = load(save_model("llama", tmp_path, TEMPLATES["glm4moe"], max_position_embeddings=4096))
-    with pytest.raises(LitModelError, match="tools cannot be constrained, as </arg_value> is no token"):
-        llm.generate(QUESTION, tools=TOOLS, tool_choice="note")
-
-
 def test_with_tools_and_a_schema_the_reply_is_a_call_or_fits_the_schema(tmp_path):
     llm = model_with(TEMPLATES["qwen2_5"], tmp_path)
     options = {"tools": TOOLS[2:], "json_schema": {"type": "null"}, "temperature": 50.0, "seed": 0}
@@ -289,5 +245,5 @@ def test_how_the_text_is_split_makes_no_difference_and_what_is_no_call_is_kept(p
 @settings(max_examples=300, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from([*HARMONY, FINAL, NOTE_CALL, SEARCH, "<|end|>", "a", " ", "\n", "<"]), max_size=9))
 def test_how_harmony_is_split_makes_no_difference(pieces):
-    expected, text = ReplyFormat(HARMONY, may_think=True, calls=Harmony()), "".join(pieces)
+    expected, text = ReplyFormat(HARMONY, may_think=True, calls=HARMONY_CALL), "".join(pieces)
     assert parse(expected, text) == parse(expected, [text])
