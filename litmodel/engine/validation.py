@@ -38,7 +38,8 @@ class ReplyValidator:
             try:
                 value = loads(content)
             except ValueError as error:
-                raise BadOption("json_schema", f"was not met, as {content!r:.200} is not JSON{way_out}") from error
+                cause = f"was not met, as the reply {content!r:.200} cannot be read ({error})"
+                raise BadOption("json_schema", cause + way_out) from error
             self._answer.check(value, "the reply")
 
 

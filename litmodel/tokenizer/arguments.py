@@ -1,5 +1,6 @@
 """The three notations for a call's arguments. Each can `read` them from a reply, and give the `grammar` of them."""
 
+import ast
 import json
 import re
 from collections.abc import Callable
@@ -12,7 +13,6 @@ from litmodel.tokenizer.cursor import Cursor, Reading
 from litmodel.tokenizer.lark import ANY_TEXT, Lark, either, literal, regex, without
 from litmodel.tokenizer.schema import Branch, Schema, admits, lists_its_properties, schema_of_property
 
-_PYTHON = {"True": True, "False": False, "None": None}  # what a template writes if it does not ask for JSON
 _MAX_DEPTH = 50  # a call must fit within the depth that a conversation may have
 
 
@@ -127,7 +127,7 @@ class Tagged:
     value: tuple[str, str]
     padding: str = ""  # stands on both sides of a value, and is no part of it
     gaps: tuple[str, ...] = ("\n",)  # the white space that may follow a key or a value, outside their tags
-    python_words: bool = False  # whether templates write True, False and None
+    in_python: bool = False  # whether templates may write a value as Python prints it: True, None or ['a']
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -170,13 +170,14 @@ class Tagged:
     def _value_of(self, text: str, branches: list[Branch]) -> Any:
         """Where a string is allowed, the text is one, unless it spells a value of another type that is allowed."""
         may_be_string = any(branch["type"] == "string" for branch in branches)
-        word = text if may_be_string else text.strip()
-        try:
-            value = _PYTHON[word] if word in _PYTHON and (self.python_words or not may_be_string) else loads(word)
-        except ValueError:
-            return text
-        is_other = not isinstance(value, str) and word == word.strip() and any(admits(b, value) for b in branches)
-        return value if is_other or not may_be_string else text
+        readers = [loads, _python_literal] if self.in_python or not may_be_string else [loads]
+        for read in readers:
+            with suppress(ValueError):
+                value = read(text.strip())
+                is_other = text == text.strip() and not isinstance(value, str)
+                if not may_be_string or (is_other and any(admits(branch, value) for branch in branches)):
+                    return value
+        return text
 
     def grammar(self, lark: Lark, schema: Any) -> str:
         whole, gap = Schema(schema), either(map(literal, self.gaps))
@@ -194,14 +195,14 @@ class Tagged:
         """A value, and its closing tag."""
         branches, end = whole.branches(part), self.padding + self.value[1]
         in_json = [branch for branch in branches if branch["type"] not in ("string", "null", "boolean")]
-        texts = [json.dumps(value) for value in _PYTHON.values() if any(admits(b, value) for b in branches)]
-        texts += [str(json.loads(word)) for word in texts if self.python_words]
-        texts = list(map(literal, texts))
-        for branch in branches:
-            if branch["type"] == "string":
-                # JSON and text look alike until they end, so a rule on the text would also bar some of the JSON.
-                has_rules = "enum" in branch or not in_json
-                texts.append(_text(branch if has_rules else {}, self._ends_value))
+        words = [value for value in (True, False, None) if any(admits(branch, value) for branch in branches)]
+        spellings = (json.dumps, repr) if self.in_python else (json.dumps,)
+        texts = [literal(spell(value)) for value in words for spell in spellings]
+        strings = [branch for branch in branches if branch["type"] == "string"]
+        texts += [_text(branch, self._ends_value) for branch in strings]
+        if in_json and any("enum" not in branch for branch in strings):
+            # The lexer never goes back, so it takes JSON for text, and a string's rules must not bar that.
+            texts.append(_text({"pattern": r"^[-0-9\[{]"}, self._ends_value))
         choices = [lark.text_then(either(texts), end)] if texts else []
         if in_json:
             choices.append(f"{lark.json({'anyOf': in_json}, whole.root)} {lark.marker(end)}")
@@ -218,6 +219,19 @@ def loads(text: str) -> Any:
     if fault := json_fault(value, _MAX_DEPTH):
         raise ValueError(f"it {fault}")
     return value
+
+
+def _python_literal(text: str) -> Any:
+    """A value that JSON has too, as Python prints it. Nothing is run."""
+    if text not in ("True", "False", "None") and not text.startswith(("[", "{")):
+        raise ValueError("not a value")
+    try:
+        value = ast.literal_eval(text)
+        if loads(json.dumps(value)) == value:
+            return value
+    except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
+        raise ValueError("not a value") from error
+    raise ValueError("it holds a tuple, or a key that is no string")
 
 
 def _separated(cursor: Cursor, read_item: Callable[[], Reading[Any]], close: str) -> Reading[list[Any]]:

@@ -133,7 +133,8 @@ class CallFormat:
 
     def grammar(self, lark: Lark, tool: Function) -> str:
         """One call of this tool."""
-        return " ".join(lark.marker(p) if isinstance(p, str) else p.grammar(lark, tool) for p in self._parts)
+        parts = [lark.marker(part) if isinstance(part, str) else part.grammar(lark, tool) for part in self._parts]
+        return " ".join([*parts, Space("\n", "").grammar(lark, tool)])  # Nemotron's templates end the line
 
 
 _BREAK, _NO_SPACE = Space("\n"), Space("")
@@ -144,7 +145,7 @@ HERMES = CallFormat("<tool_call>", _BREAK, JsonCall(), _BREAK, "</tool_call>")
 # <tool_call><function=add><parameter=a>1</parameter></function></tool_call>, of Qwen3-Coder and Qwen 3.5.
 QWEN_XML = CallFormat(
     *("<tool_call>", _BREAK, "<function=", Name(until="<>\n"), ">", _BREAK),
-    Arguments(Tagged(key=("<parameter=", ">"), value=("", "</parameter>"), padding="\n", python_words=True)),
+    Arguments(Tagged(key=("<parameter=", ">"), value=("", "</parameter>"), padding="\n", in_python=True)),
     *("</function>", _BREAK, "</tool_call>"),
 )
 

@@ -17,6 +17,9 @@ def refusal(response, status):
     [
         ("tools", [{"type": "function"}]),
         ("logit_bias", {"999": 5}),
+        ("logit_bias", {"1": 10**400}),
+        ("temperature", 10**400),
+        ("repetition_penalty", 10**400),
         ("presence_penalty", 2.5),
         ("frequency_penalty", "high"),
         ("response_format", {"type": "xml"}),

@@ -19,7 +19,7 @@ CALLS_AS_A_LIST = (
 TEMPLATES = {
     name: (TRL / f"{name}.jinja").read_text()
     for name in ("qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_think", "llama3_1", "llama3_2", "mistral_medium_3_5")
-    + ("gptoss", "gemma4_v2", "gemma4_v5", "glm4moe", "glm4_7")
+    + ("gptoss", "gemma4_v2", "gemma4_v5", "glm4moe", "glm4_7", "nemotron_3_nano")
 }
 TEMPLATES["chatml"] = open_chat_template("chatml")
 TEMPLATES["calls only in the content, as SmolLM3's"] = WITH_TOOLS

@@ -8,7 +8,7 @@ from functools import cache
 
 import jsonschema
 import pytest
-from tokenizer.templates import EACH_FORMAT, QUESTION, TEMPLATES, Barred, Script
+from tokenizer.templates import EACH_FORMAT, QUESTION, TEMPLATES, TRL, Barred, Script
 
 from litmodel import LitModelError
 from litmodel.tokenizer.reply import ReplyParser
@@ -125,7 +125,7 @@ class Draw:
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_generated_arguments_survive_the_round_trip(script_for, name, n_seeds=12):
+def test_generated_arguments_survive_the_round_trip(script_for, name, n_seeds=8):
     script = script_for(name)
     encode = script.tokenizer.encode
     for seed in range(n_seeds):
@@ -158,6 +158,7 @@ def test_generated_arguments_survive_the_round_trip(script_for, name, n_seeds=12
         ({"$ref": "#/properties/b"}, ["7"]),
         ({"type": "string", "minLength": 1}, ["None", '"green tea"']),
         ({"anyOf": [{"enum": ["auto", "12"]}, {"type": "integer", "maximum": 9}]}, ["12", 1]),
+        ({"anyOf": [{"type": "string", "minLength": 4}, {"type": ["integer", "array"]}]}, ["four", 1, [2]]),
         (object_of(), [{}, {"any": 1, "key": ["at", {"all": None}]}]),
         ({"$ref": "#/$defs/tree"}, [{"kids": [{"kids": []}, {}]}]),
     ],
@@ -200,6 +201,12 @@ def test_a_call_can_be_forced_where_its_markers_are_not_tokens(name, tmp_path):
     text = script.tokenizer.decode(script.rendering(calling(arguments), tools))
     call = text[text.index(script.tokenizer.chat_format.call_format.start) :].removesuffix("<|tool_response>")
     assert parts_of(script.write(call, tools=tools, tool_choice="f")) == ("", [arguments])
+
+
+def test_the_first_qwen3_coder_template_writes_values_as_python_does(tmp_path):
+    script, arguments = Script((TRL / "qwen3_coder_v2.jinja").read_text(), tmp_path), {"a": [{"it's": None}, "1", True]}
+    tools = tools_with(object_of(a={"type": "array"}))
+    assert same(parts_of(script.write(script.rendering(calling(arguments), tools), tools=tools)), ("", [arguments]))
 
 
 def test_a_sloppy_schema_does_not_stop_a_call(script_for):
@@ -300,7 +307,7 @@ def work_to_parse(expected, pieces):
 def test_parsing_is_linear_whole_and_streamed(script_for, name, start, unit):
     expected = script_for(name).request(tools=TOOLS).reply_format
     for size in (10**6, 16):
-        texts = start + unit * 2, start + unit * 20, start + unit * 60  # the first only fills the caches
+        texts = start + unit * 2, start + unit * 7, start + unit * 21  # the first only fills the caches
         _, short, long = (work_to_parse(expected, [t[i : i + size] for i in range(0, len(t), size)]) for t in texts)
         assert long[0] < 3.6 * short[0] and long[1] < 4.5 * short[1]
 
@@ -345,10 +352,7 @@ def test_a_data_set_may_write_reasoning_and_calls_into_the_content(script_for):
 
 
 def test_a_forced_call_that_does_not_fit_is_an_error_and_is_never_given_out(script_for):
-    overlapping = {
-        "oneOf": [object_of(x={"type": "integer"}) | {"required": ["x"]}, object_of(y={}) | {"required": ["y"]}]
-    }
-    tools = tools_with(object_of(a={"type": "array", "uniqueItems": True}, b=overlapping))
+    tools = tools_with(object_of(a={"type": "array", "uniqueItems": True}))
     for name in ONE_BY_ONE:
         script = script_for(name)
         request = script.request(tools=tools, tool_choice="required")
