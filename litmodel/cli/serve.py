@@ -74,12 +74,10 @@ def _warm_up(server: EngineThread, max_batch_size: int) -> None:
         vocabulary_for(frontend.processor().require_tokenizer(), frontend.processor().vocab_size)
     prompt = [0] * min(2, frontend.max_seq_length - 1)
     on_gpu = frontend.model.device.type == "cuda"
-    sizes = (
-        {min(2**power, max_batch_size) for power in range(max_batch_size.bit_length() + 1)} if on_gpu else {1, 3, 7, 16}
-    )
+    sizes = [2**power for power in range(max_batch_size.bit_length() + 1)] if on_gpu else [1, 3, 7, 16]
     options: dict[str, Any] = {"max_new_tokens": 4, "ignore_eos": True, "num_beams": 1}
     for name in [None, *frontend.adapter_names[:1]]:
-        for size in sorted(sizes):
+        for size in sorted({min(size, max_batch_size) for size in sizes}):
             states = [frontend.make_request(prompt, options, adapter_name=name) for _ in range(size)]
             for request in [server.submit(state) for state in states]:
                 request.result()

@@ -1,13 +1,16 @@
 """`litmodel serve` itself."""
 
+import json
 import os
 import re
 import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import httpx
+import openai
 import pytest
 
 from litmodel.model import add_and_norm, attention, gated_activation, rms_norm, rotate_and_cache
@@ -80,3 +83,28 @@ def test_without_the_extra(cli, capsys, monkeypatch, tmp_path):
     with pytest.raises(SystemExit, match="0"):
         cli("serve", "--help")
     assert "--max_body_bytes" in capsys.readouterr().out
+
+
+@pytest.mark.real
+def test_a_real_model_calls_a_tool_and_answers_with_its_result():
+    model = "ibm-granite/granite-4.0-350m"
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "get_temperature", "parameters": city}}]
+    messages = [{"role": "user", "content": "What is the temperature in Oslo?"}]
+    command = [sys.executable, "-m", "litmodel", "serve", model, "--port=0", "--max_batch_size=1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(found[0] for line in process.stderr if (found := re.search(r"http://127\S+/v1", line)))
+            direct = openai.DefaultHttpxClient(trust_env=False)
+            with openai.OpenAI(base_url=url, api_key="key", max_retries=0, http_client=direct) as client:
+                ask = partial(client.chat.completions.create, model=model, tools=tools, temperature=0, max_tokens=40)
+                (first,) = ask(messages=messages).choices
+                (call,) = first.message.tool_calls
+                assert (first.finish_reason, call.function.name) == ("tool_calls", "get_temperature")
+                assert json.loads(call.function.arguments) == {"city": "Oslo"}
+
+                messages += [first.message, {"role": "tool", "tool_call_id": call.id, "content": "17 degrees"}]
+                chunks = [chunk.choices[0] for chunk in ask(messages=messages, stream=True)]
+                assert "17" in "".join(chunk.delta.content for chunk in chunks) and chunks[-1].finish_reason == "stop"
+        finally:
+            process.kill()
