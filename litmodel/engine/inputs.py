@@ -66,6 +66,7 @@ class InputProcessor:
             eos_ids |= self.require_tokenizer().chat_format.stop_ids
         reply = self._reply_format(prompt, ids, tools, chat) if is_chat else ReplyFormat()
         grammar, validator = self._constraints(params, set() if params.ignore_eos else eos_ids, reply, tools, forced)
+        reply = replace(reply, is_constrained=grammar is not None)
         # Text that continues other text is decoded after its end, or some tokenizers would drop the leading space.
         context = ids[-4:] if not is_chat or "continue_final_message" in chat else []
         return [
@@ -145,7 +146,7 @@ class InputProcessor:
         answers, tools = ({}, forced) if forced else (answers, tools if reply.calls else [])
         if not all(isinstance(tool["function"].get("parameters") or {}, dict) for tool in tools):
             raise BadOption("tools", "must each have a JSON schema as their parameters")
-        validator = ReplyValidator(answers.get("json_schema"), tools, must_call=bool(forced))
+        validator = ReplyValidator(answers, tools, must_call=bool(forced))
         return Grammar(self.require_tokenizer(), self.vocab_size, eos_ids, answers, tools, reply), validator
 
 

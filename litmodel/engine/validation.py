@@ -4,23 +4,28 @@ A grammar cannot promise that. It sees digits and not the float that they round 
 two branches of a `oneOf`, and a stop string ends a reply wherever it is. A reply that does not fit ends with an error.
 """
 
+import json
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 from litmodel.errors import BadOption, LitModelError
 from litmodel.tokenizer.arguments import loads
+from litmodel.tokenizer.tool_calls import arguments_schema
 
 _PATTERN_SECONDS = 0.25  # a pattern can take exponential time, and the engine's other requests wait for this
+# So can these, in ways that we cannot limit. llguidance does not follow them either.
+_UNBOUNDED = "unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "$recursiveRef"
 
 
 class ReplyValidator:
-    """The answer must fit `json_schema`, if there is one, and a call must fit one of `tools`."""
+    """An answer must fit the "json_schema" or the "regex" in `answers`, and a call must fit one of `tools`."""
 
-    def __init__(self, json_schema: Any, tools: list[dict[str, Any]], must_call: bool) -> None:
-        self._answer = None if json_schema is None else _Validator("json_schema", json_schema)
+    def __init__(self, answers: dict[str, Any], tools: list[dict[str, Any]], must_call: bool) -> None:
+        self._answer = _Validator("json_schema", answers["json_schema"]) if "json_schema" in answers else None
+        self._regex = answers.get("regex")
         functions = [tool["function"] for tool in tools]
-        self._tools = {each["name"]: _Validator("tools", each.get("parameters") or {}) for each in functions}
+        self._tools = {each["name"]: _Validator("tools", arguments_schema(each)) for each in functions}
         self._must_call = must_call
 
     def check_call(self, call: dict[str, Any]) -> None:
@@ -34,6 +39,9 @@ class ReplyValidator:
         way_out = ". Leave out stop and stop_token_ids, which cut it short" if was_stopped else ""
         if self._must_call:
             raise BadOption("tool_choice", f"was not met, as the reply {content!r:.200} is no whole call{way_out}")
+        # A regex is a grammar by itself, so only a stop can keep a reply from matching it.
+        if self._regex is not None and was_stopped and not _matches_whole(self._regex, content):
+            raise BadOption("regex", f"was not met by the reply {content!r:.200}{way_out}")
         if self._answer:
             try:
                 value = loads(content)
@@ -53,6 +61,8 @@ class _Validator:
         except ImportError as error:
             raise LitModelError('Constrained output needs jsonschema: pip install "litmodel[structured]"') from error
 
+        if unbounded := [word for word in _UNBOUNDED if f'"{word}":' in json.dumps(schema, default=str)]:
+            raise BadOption(option, f"cannot be compiled: {unbounded[0]} is not supported. Leave it out")
         self._option, self._first_errors = option, dict[tuple[int, int], list[Any]]()
         try:
             draft = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
@@ -62,7 +72,9 @@ class _Validator:
         except (AttributeError, TypeError, ValueError, RecursionError) as error:  # such as a $schema that is no URL
             raise BadOption(option, f"cannot be compiled: {error}") from error
         self._follow = draft.VALIDATORS["$ref"]
-        ours = jsonschema.validators.extend(draft, {"$ref": self._ref, "pattern": _pattern})
+        self._check_others = draft.VALIDATORS["additionalProperties"]
+        keywords = {"$ref": self._ref, "pattern": _pattern, "patternProperties": _pattern_properties}
+        ours = jsonschema.validators.extend(draft, keywords | {"additionalProperties": self._additional_properties})
         # With its $schema, a reference to the root would go back to the library's own class.
         root = {key: value for key, value in schema.items() if key != "$schema"}
         self._validator = ours(root, registry=referencing.Registry())
@@ -85,10 +97,38 @@ class _Validator:
         for error in self._first_errors[key]:
             yield type(error).create_from(error)  # a copy, as its path is added to on the way up
 
+    def _additional_properties(self, validator: Any, allowed: Any, value: Any, schema: Any) -> Iterator[Any]:
+        """The library's check, once we have matched the patterns for it."""
+        if isinstance(value, dict):
+            matched = [name for name in value for each in schema.get("patternProperties", ()) if _search(each, name)]
+            listed = {"properties": [*schema.get("properties", ()), *matched]}
+            yield from self._check_others(validator, allowed, value, listed)
+
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Any]:
     import jsonschema
+
+    if isinstance(value, str) and not _search(pattern, value):
+        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _pattern_properties(validator: Any, patterns: dict[str, Any], value: Any, schema: Any) -> Iterator[Any]:
+    for name in value if isinstance(value, dict) else ():
+        for pattern, inner in patterns.items():
+            if _search(pattern, name):
+                yield from validator.descend(value[name], inner, path=name)
+
+
+def _search(pattern: str, text: str) -> bool:
+    import regex  # unlike `re`, it can give up
+
+    return regex.search(pattern, text, timeout=_PATTERN_SECONDS) is not None
+
+
+def _matches_whole(pattern: str, text: str) -> bool:
     import regex
 
-    if isinstance(value, str) and not regex.search(pattern, value, timeout=_PATTERN_SECONDS):
-        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+    try:
+        return regex.fullmatch(pattern, text, timeout=_PATTERN_SECONDS) is not None
+    except (regex.error, TimeoutError) as error:
+        raise BadOption("regex", f"cannot be checked against a reply that a stop has ended: {error}") from error

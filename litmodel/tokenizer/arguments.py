@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -89,13 +89,13 @@ class GemmaJson(Json):
         def of_branch(branch: Branch) -> str:
             kind = branch["type"]
             if kind == "string":
-                return f"{lark.marker(self.quote)} {lark.text_then(_text(branch, self.markers), self.quote)}"
+                return f"{lark.marker(self.quote)} {lark.text_then(_text(branch, [literal(self.quote)]), self.quote)}"
             if kind in ("array", "object") and "enum" in branch:
                 return either(value(_schema_of(each)) for each in branch["enum"])
             if kind == "array":
                 return f'"[" {_items(branch, value)} "]"'
             if kind == "object":
-                any_key = f'/[^\\s"](?s:.*)/ & {without(self._ends_key)}'
+                any_key = f'/[^\\s"](?s:.*)/ & {without(map(literal, self._ends_key))}'
                 return f'"{{" {_members(lark, branch, member, any_key, literal(","), order=str.lower)} "}}"'
             return '("null" | "None")' if kind == "null" else lark.json(branch, whole.root)
 
@@ -125,6 +125,7 @@ class Tagged:
 
     key: tuple[str, str]  # the tags around each
     value: tuple[str, str]
+    followed_by: str  # what comes after the last argument
     padding: str = ""  # stands on both sides of a value, and is no part of it
     gaps: tuple[str, ...] = ("\n",)  # the white space that may follow a key or a value, outside their tags
     in_python: bool = False  # whether templates may write a value as Python prints it: True, None or ['a']
@@ -132,11 +133,6 @@ class Tagged:
     @property
     def markers(self) -> tuple[str, ...]:
         return tuple(tag for tag in (*self.key, *self.value) if len(tag) > 1)
-
-    @property
-    def _ends_value(self) -> tuple[str, str]:
-        """The next key ends a value too, or one whose closing tag is missing would swallow the next."""
-        return self.value[1], self.key[0]
 
     def read(self, cursor: Cursor, schema: Any) -> Reading[Any]:
         texts: dict[str, str] = {}
@@ -146,36 +142,50 @@ class Tagged:
             if self.value[0]:
                 yield from cursor.spaces()
                 yield from cursor.expect(self.value[0])
-            text = yield from cursor.until(*self._ends_value)
-            yield from cursor.expect(self.value[1])
             if key in texts:
                 raise ValueError("one of two values would be lost")
-            texts[key] = text.removeprefix(self.padding).removesuffix(self.padding)
-            yield from cursor.spaces()
-        with suppress(ValueError, RecursionError):
-            return self._typed(texts, Schema(schema))
-        return self._typed(texts, Schema(True))  # the schema cannot be worked out, so it says nothing
+            texts[key] = (yield from self._read_text(cursor)).removeprefix(self.padding).removesuffix(self.padding)
+        return self._typed(texts, schema)
 
-    def _typed(self, texts: dict[str, str], whole: Schema) -> dict[str, Any]:
+    def _read_text(self, cursor: Cursor) -> Reading[str]:
+        """A value, its closing tag, and the white space after that."""
+        closes, parts = self.value[1], []
+        is_padded = yield from cursor.sees(self.padding)
+        while True:
+            # The next key stops us too, or a value whose closing tag is missing would swallow the next.
+            parts.append((yield from cursor.until(closes, self.key[0])))
+            yield from cursor.expect(closes)
+            gap = yield from cursor.spaces()
+            # A value may be XML. If it is padded, then a tag with no padding is part of it, unless the call goes on.
+            if not is_padded or parts[-1].endswith(self.padding):
+                return "".join(parts)
+            if (yield from cursor.sees(self.key[0])) or (yield from cursor.sees(self.followed_by)):
+                return "".join(parts)
+            parts.append(closes)
+            cursor.unread(gap)
+
+    def _typed(self, texts: dict[str, str], schema: Any) -> dict[str, Any]:
         """The schema may be a union of objects. The one that the most arguments fit gives the types."""
-        readings = []
-        for branch in whole.branches(whole.root) or [{}]:
-            allowed = {key: whole.branches(schema_of_property(branch, key)) for key in texts}
-            values = {key: self._value_of(text, allowed[key]) for key, text in texts.items()}
-            n_wrong = sum(not any(admits(each, value) for each in allowed[key]) for key, value in values.items())
-            n_missing = sum(name not in list(texts) for name in branch.get("required", ()))
+        whole, readings = Schema(schema), []
+        judge = Schema(schema)  # a long value can use up all the steps that one of these allows
+        for branch in _branches(whole, schema) or [{}]:
+            allowed = {key: _branches(whole, schema_of_property(branch, key)) for key in texts}
+            values = {key: self._value_of(text, allowed[key], judge) for key, text in texts.items()}
+            n_wrong = sum(not judge.fits(allowed[key], value) for key, value in values.items())
+            n_missing = sum(name not in texts for name in branch.get("required", ()))
             readings.append((n_wrong + n_missing, values))
         return min(readings, key=lambda reading: reading[0])[1]
 
-    def _value_of(self, text: str, branches: list[Branch]) -> Any:
-        """Where a string is allowed, the text is one, unless it spells a value of another type that is allowed."""
+    def _value_of(self, text: str, branches: list[Branch], judge: Schema) -> Any:
+        """Where a string is allowed, the text is one, unless it spells a value of another type that fits."""
         may_be_string = any(branch["type"] == "string" for branch in branches)
-        readers = [loads, _python_literal] if self.in_python or not may_be_string else [loads]
-        for read in readers:
+        for read in [loads, _python_literal] if self.in_python or not may_be_string else [loads]:
             with suppress(ValueError):
                 value = read(text.strip())
                 is_other = text == text.strip() and not isinstance(value, str)
-                if not may_be_string or (is_other and any(admits(branch, value) for branch in branches)):
+                # A model may also put quotes around a member of an enum. They go only if the text does not fit.
+                is_likelier = is_other or not judge.fits(branches, text)
+                if not may_be_string or (is_likelier and judge.fits(branches, value)):
                     return value
         return text
 
@@ -199,11 +209,14 @@ class Tagged:
         spellings = (json.dumps, repr) if self.in_python else (json.dumps,)
         texts = [literal(spell(value)) for value in words for spell in spellings]
         strings = [branch for branch in branches if branch["type"] == "string"]
-        texts += [_text(branch, self._ends_value) for branch in strings]
+        goes_on = f"{literal(self.value[1])} /\\s*/ {literal(self.followed_by)}"
+        stops = literal(end), literal(self.key[0]), goes_on
+        texts += [_text(branch, stops) for branch in strings]
         if in_json and any("enum" not in branch for branch in strings):
             # The lexer never goes back, so it takes JSON for text, and a string's rules must not bar that.
-            texts.append(_text({"pattern": r"^[-0-9\[{]"}, self._ends_value))
-        choices = [lark.text_then(either(texts), end)] if texts else []
+            texts.append(_text({"pattern": r"^[-0-9\[{]"}, stops))
+        text = f"{either(texts)} & ~({literal(self.value[1])} {ANY_TEXT})"  # padding comes before its start too
+        choices = [lark.text_then(text, end)] if texts else []
         if in_json:
             choices.append(f"{lark.json({'anyOf': in_json}, whole.root)} {lark.marker(end)}")
         return either(choices)
@@ -219,6 +232,14 @@ def loads(text: str) -> Any:
     if fault := json_fault(value, _MAX_DEPTH):
         raise ValueError(f"it {fault}")
     return value
+
+
+def _branches(whole: Schema, part: Any) -> list[Branch]:
+    """A part of a schema that cannot be worked out says nothing, and the other parts still count."""
+    try:
+        return whole.branches(part)
+    except (ValueError, RecursionError):
+        return Schema(True).branches(True)
 
 
 def _python_literal(text: str) -> Any:
@@ -246,7 +267,7 @@ def _separated(cursor: Cursor, read_item: Callable[[], Reading[Any]], close: str
     return items
 
 
-def _text(branch: Branch, stops: tuple[str, ...]) -> str:
+def _text(branch: Branch, stops: Iterable[str]) -> str:
     """For a terminal: a bare string that fits a branch. It has no escapes, so it cannot hold what would end it."""
     demands = [without(stops)]
     if "enum" in branch:

@@ -47,7 +47,8 @@ class ChatFormat:
             warnings.warn(f"The chat template does not use {name[:40]!r} of chat_template_kwargs.", stacklevel=2)
         if self.think_markers == HARMONY:
             conversation = _for_harmony(conversation)
-        tools, variables = (_escape(part, self._markers) for part in (conversation.tools, conversation.variables))
+        tools = _escape(_escape(conversation.tools, self._markers), self._names_of_tags)
+        variables = _escape(conversation.variables, self._markers)
         escaped = Conversation(list(map(self._escape_message, conversation.messages)), tools, variables)
         try:
             self._require_tool_use(escaped)
@@ -213,6 +214,13 @@ class ChatFormat:
         around_reasoning = "" if self.think_markers == HARMONY else "".join(self.think_markers or ())
         tags |= {name for name in self._own_markers if name in around_reasoning or "think" in name.lower()}
         return _first_character_of(self._own_markers - tags)
+
+    @cached_property
+    def _names_of_tags(self) -> re.Pattern[str]:
+        """Also escaped in tools. Qwen3-Coder's template writes any key of a schema as a tag, so it adds the <."""
+        names = {name.lstrip("</").removesuffix(">") for name in self._own_markers | self._special if name[0] == "<"}
+        names -= {"", "type", "function", "name", "description", "parameters", "properties"}  # templates look these up
+        return re.compile(rf"\A/?(?:{'|'.join(map(re.escape, sorted(names))) or '(?!)'})(?=>|\Z)")
 
     def _escape_message(self, message: Message) -> Message:
         in_content = self._markers_but_tags if message["role"] in ("system", "assistant") else self._markers

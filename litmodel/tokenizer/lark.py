@@ -76,9 +76,9 @@ def either(choices: Iterable[str]) -> str:
     return f"({' | '.join(choices) or _NOTHING})"
 
 
-def without(texts: Iterable[str]) -> str:
-    """For a terminal: any text that holds none of these."""
-    return f"{ANY_TEXT} & ~({ANY_TEXT} {either(map(literal, texts))} {ANY_TEXT})"
+def without(expressions: Iterable[str]) -> str:
+    """For a terminal: any text in which none of these matches."""
+    return f"{ANY_TEXT} & ~({ANY_TEXT} {either(expressions)} {ANY_TEXT})"
 
 
 def _with_ref_moved(schema: dict[str, Any]) -> dict[str, Any]:

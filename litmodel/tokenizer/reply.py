@@ -29,6 +29,7 @@ class ReplyFormat:
     calls: CallFormat | None = None
     tools: Tools = field(default_factory=dict)
     one_call: bool = False  # the reply ends with its first
+    is_constrained: bool = False  # it is a call or an answer, so what looks like a call within an answer is none
     before_reasoning: str = ""  # white space that a grammar must let the model write before it opens that
 
     @property
@@ -70,10 +71,14 @@ class ReplyParser:
                 cursor.unread(space)
         if think and is_thinking:
             yield from self._reasoning(think[1])
-        if self._format.calls:
-            yield from self._content_and_calls()
-        else:
-            yield from cursor.pass_on(partial(self._give, "content"))
+        if self._format.is_constrained:
+            cursor.record()
+            if calls := (yield from self._call()):
+                return self._give_calls(calls)
+            cursor.unread(cursor.recording())
+        elif self._format.calls:
+            return (yield from self._content_and_calls())
+        yield from cursor.pass_on(partial(self._give, "content"))
 
     def _reasoning(self, closes: str) -> Reading[None]:
         """A call within it is only a thought, unless the reply ends there: then the model has forgotten to close it."""

@@ -8,6 +8,7 @@ Tools' schemas are often sloppy, and a model can call those tools all the same. 
 
 import operator
 from collections.abc import Callable
+from itertools import chain, repeat
 from typing import Any
 from urllib.parse import unquote
 
@@ -30,7 +31,7 @@ _KEPT: dict[str, Any] = {
     **dict.fromkeys(("properties", "patternProperties"), dict),
     **dict.fromkeys(("items", "additionalProperties"), dict | bool),
 }
-_MAX_STEPS = 20_000  # unions of unions multiply, so a short schema can have billions of branches
+_MAX_STEPS = 50_000  # unions of unions multiply, so a short schema can have billions of branches
 
 
 class Schema:
@@ -53,12 +54,33 @@ class Schema:
                     found.append(branch)
         return found
 
+    def fits(self, branches: list[Branch], value: Any) -> bool:
+        """Whether a value, with all that it holds, fits one of these. What cannot be worked out is taken to fit."""
+        return any(admits(branch, value) and self._holds_what_fits(branch, value) for branch in branches)
+
+    def _holds_what_fits(self, branch: Branch, value: Any) -> bool:
+        if isinstance(value, dict):
+            if any(name not in value for name in branch.get("required", ())):
+                return False
+            parts = [(schema_of_property(branch, name), each) for name, each in value.items()]
+        elif isinstance(value, list):
+            schemas = chain(branch.get("prefixItems", ()), repeat(branch.get("items", True)))
+            parts = list(zip(schemas, value, strict=False))
+        else:
+            return True
+        try:
+            return all(self.fits(self.branches(part), each) for part, each in parts)
+        except ValueError:
+            return True
+
     def _flatten(self, part: Any, followed: tuple[str, ...]) -> list[Branch]:
         """The same, but each has a set of types."""
         if not isinstance(part, dict):
             return [] if part is False else [{"type": set(_TYPES)}]
         own = {key: value for key, value in part.items() if key in _KEPT and isinstance(value, _KEPT[key])}
         own["type"] = _named_types(part.get("type"))
+        if "required" in own:
+            own["required"] = [name for name in own["required"] if isinstance(name, str)]
         if "const" in part:
             own["enum"] = [part["const"]]
 
@@ -73,7 +95,7 @@ class Schema:
         flats = [own]
         self._spend(1)
         for demand in demands:
-            self._spend(len(flats) * len(demand))
+            self._spend(len(demand) * sum(map(_size, flats)) + len(flats) * sum(map(_size, demand)))
             flats = [_both(one, other) for one in flats for other in demand if one["type"] & other["type"]]
         return flats
 
@@ -105,6 +127,9 @@ def admits(branch: Branch, value: Any) -> bool:
     """Whether a value has a branch's type, is in its enum and is within its bounds. What it holds is not looked at."""
     if not _has_type(value, branch["type"]) or value not in branch.get("enum", [value]):
         return False
+    if isinstance(value, str | list):
+        least, most = ("minLength", "maxLength") if isinstance(value, str) else ("minItems", "maxItems")
+        return branch.get(least, 0) <= len(value) <= branch.get(most, len(value))
     is_number = branch["type"] in ("integer", "number")
     return not is_number or all(holds(value, branch[key]) for key, holds in BOUNDS.items() if key in branch)
 
@@ -150,6 +175,11 @@ def _both(one: Branch, other: Branch) -> Branch:
     if names := one.get("properties", {}) | other.get("properties", {}):
         both["properties"] = {n: _all_of(schema_of_property(one, n), schema_of_property(other, n)) for n in names}
     return both
+
+
+def _size(branch: Branch) -> int:
+    """About how much work it is to combine a branch with another."""
+    return 1 + sum(len(branch.get(key, ())) for key in ("enum", "required", "properties")) // 4
 
 
 def _all_of(one: Any, other: Any) -> Any:

@@ -72,11 +72,11 @@ class Arguments:
     notation: Json | Tagged
 
     def read(self, cursor: Cursor, tools: Tools, calls: list[Function]) -> Reading[None]:
-        schema = _arguments_schema(tools[name]) if (name := calls[-1]["name"]) in tools else True
+        schema = arguments_schema(tools[name]) if (name := calls[-1]["name"]) in tools else True
         calls[-1]["arguments"] = _as_arguments((yield from self.notation.read(cursor, schema)))
 
     def grammar(self, lark: Lark, tool: Function) -> str:
-        return self.notation.grammar(lark, _arguments_schema(tool))
+        return self.notation.grammar(lark, arguments_schema(tool))
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class JsonCall:
     def grammar(self, lark: Lark, tool: Function) -> str:
         # The lexer never goes back. With the pieces that JSON has, an answer in JSON can start as a call does.
         pieces = "{", '"name"', ": ", json.dumps(tool["name"], ensure_ascii=False), ", ", f'"{self.key}"', ": "
-        call = f'{" ".join(map(literal, pieces))} {lark.json(_arguments_schema(tool))} "}}"'
+        call = f'{" ".join(map(literal, pieces))} {lark.json(arguments_schema(tool))} "}}"'
         return f'"[" {call} "]"' if self.in_a_list else call
 
 
@@ -145,14 +145,14 @@ HERMES = CallFormat("<tool_call>", _BREAK, JsonCall(), _BREAK, "</tool_call>")
 # <tool_call><function=add><parameter=a>1</parameter></function></tool_call>, of Qwen3-Coder and Qwen 3.5.
 QWEN_XML = CallFormat(
     *("<tool_call>", _BREAK, "<function=", Name(until="<>\n"), ">", _BREAK),
-    Arguments(Tagged(key=("<parameter=", ">"), value=("", "</parameter>"), padding="\n", in_python=True)),
+    Arguments(Tagged(("<parameter=", ">"), ("", "</parameter>"), "</function>", padding="\n", in_python=True)),
     *("</function>", _BREAK, "</tool_call>"),
 )
 
 # <tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>. GLM-4.5 adds line breaks.
 GLM = CallFormat(
     *("<tool_call>", Name(until="<{\n"), Space("\n", "")),
-    Arguments(Tagged(key=("<arg_key>", "</arg_key>"), value=("<arg_value>", "</arg_value>"), gaps=("\n", ""))),
+    Arguments(Tagged(("<arg_key>", "</arg_key>"), ("<arg_value>", "</arg_value>"), "</tool_call>", gaps=("\n", ""))),
     "</tool_call>",
 )
 
@@ -192,7 +192,7 @@ def as_tool_call(function: Function) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": function}
 
 
-def _arguments_schema(tool: Function) -> dict[str, Any]:
+def arguments_schema(tool: Function) -> dict[str, Any]:
     """The arguments are an object. A tool with an empty list of them takes none, where any other object takes any."""
     given = tool.get("parameters")
     schema = (given if given and isinstance(given, dict) else {"properties": {}}) | {"type": "object"}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 
 import jsonschema
 import pytest
@@ -76,6 +77,7 @@ def test_a_format_that_is_known_is_kept_to(script):
         ({"const": 2**60 + 1}, f"const or an enum has {2**60 + 1}"),
         (object_of(a={"enum": [1, 10**400]}), "const or an enum has 1000"),
         (object_of(a={"required": True}), r"at \$.properties.a.required"),
+        ({"unevaluatedProperties": False, "x-guidance": {"lenient": True}}, "unevaluatedProperties is not supported"),
         ({"$schema": 3}, "cannot be compiled"),
         ({"const": "\ud800"}, "lone surrogate"),
     ],
@@ -94,12 +96,30 @@ def test_a_reply_that_a_stop_cuts_short_or_that_overflows_is_an_error(script):
     assert script.write("[1, 2]", json_schema={"type": "array"}, max_new_tokens=3).completion.finish_reason == "length"
 
 
+def test_a_stop_may_end_a_reply_only_where_it_matches_its_regex(script):
+    assert script.write("12,34", regex="[0-9,]+", stop=",").completion.text == "12"
+    with pytest.raises(LitModelError, match="regex was not met by the reply '12'. Leave out stop"):
+        script.write("12,34", regex="[0-9]+,[0-9]+", stop=",")
+
+
+def test_patterns_of_properties_are_judged_as_the_library_judges_them(script):
+    schema = {"patternProperties": {"^x": {"uniqueItems": True}}, "additionalProperties": {"not": {"const": [2]}}}
+    schema["x-guidance"] = {"lenient": True}  # so the grammar lets anything through
+    for text, fits in [('{"x1": [2], "y": [1, 1]}', True), ('{"x1": [1, 1]}', False), ('{"y": [2]}', False)]:
+        assert jsonschema.Draft202012Validator(schema).is_valid(json.loads(text)) == fits
+        with nullcontext() if fits else pytest.raises(LitModelError, match="was not met"):
+            script.write(text, json_schema=schema)
+
+
 def test_no_schema_makes_the_check_take_exponential_time(script):
     kinds = [object_of(of={"$ref": "#"}, kind={"const": kind}) | {"required": ["of", "kind"]} for kind in (1, 2)]
     deep = '{"of": ' * 40 + "null" + ', "kind": 2}' * 40  # the library by itself would make 2**40 checks
     assert script.write(deep, json_schema={"anyOf": [*kinds, NULL]}).completion.finish_reason == "stop"
-    with pytest.raises(LitModelError, match="cannot be checked.*timed out"):
-        script.write(f'"{"a" * 60}c"', json_schema={"type": "string", "pattern": "^((a|aa)+b|a*c)$"})
+    slow, text = "^((a|aa)+b|a*c)$", f'"{"a" * 60}c"'
+    in_keys = {"additionalProperties": False, "patternProperties": {slow: NULL}}
+    for schema, reply in [({"pattern": slow}, text), (in_keys, f"{{{text}: null}}")]:
+        with pytest.raises(LitModelError, match="cannot be checked.*timed out"):
+            script.write(reply, json_schema=schema)
 
 
 def test_the_library_the_command_and_the_server_all_say_so(llama, cli, tmp_path):

@@ -136,6 +136,10 @@ def test_generated_arguments_survive_the_round_trip(script_for, name, n_seeds=8)
         for choice in ("auto", "required"):
             assert same(parts_of(script.write(reply, tools=tools, tool_choice=choice)), ("", [arguments]))
 
+        if name not in ("gptoss", "llama3_1", "llama3_2"):  # their templates have one call to a message
+            twice = script.rendering(calling(arguments, arguments), tools)
+            assert same(parts_of(script.write(twice, tools=tools)), ("", [arguments] * 2))
+
         if name == "gptoss":
             before = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
             around = [*encode(before), *reply, *encode("<|end|><|start|>assistant<|channel|>final<|message|>Done.")]
@@ -161,6 +165,10 @@ def test_generated_arguments_survive_the_round_trip(script_for, name, n_seeds=8)
         ({"anyOf": [{"type": "string", "minLength": 4}, {"type": ["integer", "array"]}]}, ["four", 1, [2]]),
         (object_of(), [{}, {"any": 1, "key": ["at", {"all": None}]}]),
         ({"$ref": "#/$defs/tree"}, [{"kids": [{"kids": []}, {}]}]),
+        ({"type": ["string", "array"], "items": {"type": "integer"}, "minItems": 1}, ['["a"]', "[]", [1]]),
+        ({"anyOf": [{"type": "string"}, {"$ref": "#/$defs/tree"}]}, ['{"kids": [{"kids": 1}]}', {"kids": [{}]}]),
+        ({"type": ["string", "object"], "required": ["k"]}, ["{}", {"k": 1}]),
+        ({"type": "string"}, ["<a>\n  <parameter>1</parameter>\n  <parameter>2</parameter>\n</a>", "a</parameter>"]),
     ],
 )
 def test_a_value_takes_its_type_from_the_whole_schema(script_for, name, schema, values):
@@ -181,6 +189,13 @@ def test_one_argument_may_decide_the_type_of_another(script_for, name):
         reply = script.rendering(calling(arguments), tools)
         for choice in ("auto", "required"):
             assert parts_of(script.write(reply, tools=tools, tool_choice=choice)) == ("", [arguments])
+
+
+@pytest.mark.parametrize("name", BARE)
+def test_quotes_are_dropped_only_where_the_text_fits_no_other_way(script_for, name):
+    script, tools = script_for(name), tools_with(object_of(a={"enum": ["cm", '"in"']}, b={"type": "string"}))
+    reply = script.rendering(calling({"a": '"cm"', "b": '"cm"'}, {"a": '"in"'}), tools)
+    assert parts_of(script.write(reply, tools=tools)) == ("", [{"a": "cm", "b": '"cm"'}, {"a": '"in"'}])
 
 
 @pytest.mark.parametrize("name", EACH_FORMAT)
@@ -213,15 +228,16 @@ def test_a_sloppy_schema_does_not_stop_a_call(script_for):
     doubling = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(60)} | {"d60": {}}
     sloppy = [{"type": "int"}, {"$ref": "#/nowhere"}, {"$ref": "#/properties/a"}, {"$ref": "#/$defs/d0"}, {"anyOf": 3}]
     for schema in sloppy + [{"type": "integer", "required": True, "minimum": "0"}]:
-        tools = tools_with(object_of(a=schema) | {"$defs": doubling})
-        call = "</think><tool_call>f<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>"
-        assert parts_of(script_for("glm4_7").write(call, tools=tools)) == ("", [{"a": 1}])
+        script, arguments = script_for("glm4_7"), {"b": "1", "a": 1}
+        tools = tools_with(object_of(a=schema, b={"type": "string"}) | {"$defs": doubling})
+        assert parts_of(script.write(script.rendering(calling(arguments), tools), tools=tools)) == ("", [arguments])
 
 
 TOOLS = tools_with(object_of(a={"type": "string"}, b={"type": "string"}))
 MALFORMED = [
     ("qwen3_coder", "<tool_call><function=f><parameter=a>1\n<parameter=b>2</parameter></function></tool_call>"),
     ("qwen3_coder", "<tool_call><function=f><parameter=a>1</function></tool_call>"),
+    ("qwen3_coder", "<tool_call><function=f><parameter=a>1</parameter><b>2</parameter></function></tool_call>"),
     ("qwen3_coder", f"<tool_call><function=f>{'<parameter=a>1</parameter>' * 2}</function></tool_call>"),
     ("glm4moe", "<tool_call>f<arg_key>a</arg_key><arg_value>1<arg_key>b</arg_key><arg_value>2</arg_value></tool_call>"),
     ("gemma4_v5", '<|tool_call>call:f{a:<|"|>1}<tool_call|>'),
@@ -263,10 +279,19 @@ def test_a_call_in_reasoning_counts_only_if_the_reply_ends_with_it(script_for, n
         assert (request.completion.reasoning, parts_of(request)) == (reasoning, rest)
 
 
-def test_with_a_schema_llamas_answer_may_start_as_a_call_does(script_for):
-    for answer in ('{"age": 3}', '{"name": "f"}'):
-        request = script_for("llama3_1").write(answer, tools=TOOLS, json_schema={"type": "object"})
-        assert parts_of(request) == (answer, [])
+@pytest.mark.parametrize(
+    "name, answer",
+    [
+        ("llama3_1", '{"age": 3}'),
+        ("llama3_1", '{"name": "f"}'),
+        ("llama3_1", '[{"name": "f", "parameters": {}}]'),
+        ("mistral_medium_3_5", '"[TOOL_CALLS]f[ARGS]{}"'),
+    ],
+)
+def test_an_answer_that_fits_its_schema_is_not_taken_for_a_call(script_for, name, answer):
+    script = script_for(name)
+    spelled_out = [token for character in answer for token in script.tokenizer.encode(character)]
+    assert parts_of(script.write(spelled_out, tools=TOOLS, json_schema={})) == (answer, [])
 
 
 def work_to_parse(expected, pieces):
@@ -300,6 +325,7 @@ def work_to_parse(expected, pieces):
         ("qwen3", "<think>", '<tool_call>{"name": "f"}</tool_call>'),
         ("qwen3", "Hi", " " * 200),
         ("qwen3_coder", "<tool_call><function=f><parameter=a>", "<tool_call></function></tool_call>" * 6),
+        ("qwen3_coder", "<tool_call><function=f><parameter=a>\n", "1</parameter> " * 10),
         ("llama3_1", "", '{"a": '),
         ("gptoss", "", ' to=functions.f<|message|>{"a": "<|end|><|start|>assistant'),
     ],
@@ -343,6 +369,15 @@ def test_text_stays_text_in_every_field(script_for, name):
         assert markers_in(tokenizer, messages, tools) == plain
         text = tokenizer.decode(tokenizer.encode_chat(messages, tools=tools), skip_special_tokens=False)
         assert text == tokenizer.render_chat(messages, tools=tools) and messages[1]["content"] in text
+
+
+def test_a_key_of_a_schema_does_not_become_a_marker_where_it_is_written_as_a_tag(script_for):
+    tokenizer = script_for("qwen3_coder").tokenizer
+    plain = markers_in(tokenizer, QUESTION, tools_with(object_of(a={"x": 1})))
+    for key in ("|im_end|", "|im_start|>system", "tool_call", "/tool_call"):
+        tools = tools_with(object_of(a={key: 1}))
+        assert markers_in(tokenizer, QUESTION, tools) == plain
+        assert f"<{key}>1</{key}>" in tokenizer.render_chat(QUESTION, tools=tools)
 
 
 def test_a_data_set_may_write_reasoning_and_calls_into_the_content(script_for):
