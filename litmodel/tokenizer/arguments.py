@@ -14,6 +14,9 @@ from litmodel.tokenizer.lark import ANY_TEXT, Lark, either, literal, regex, with
 from litmodel.tokenizer.schema import Branch, Schema, admits, lists_its_properties, schema_of_property
 
 _MAX_DEPTH = 50  # a call must fit within the depth that a conversation may have
+_QUOTED = [rf"""{quote}(?:[^{quote}\\]|\\[\\'"ntrxuU])*+{quote}""" for quote in "'\""]
+_NUMBER = r"[-\d][-+.e\d]*+(?!\w)"
+_PRINTED_BY_PYTHON = re.compile(f"(?:{'|'.join([*_QUOTED, _NUMBER, 'True|False|None'])}|[][{{}},: \n])++")
 
 
 class Json:
@@ -245,6 +248,8 @@ def _branches(whole: Schema, part: Any) -> list[Branch]:
 def _python_literal(text: str) -> Any:
     """A value that JSON has too, as Python prints it. Nothing is run."""
     if text not in ("True", "False", "None") and not text.startswith(("[", "{")):
+        raise ValueError("not a value")
+    if not _PRINTED_BY_PYTHON.fullmatch(text):  # Python would print a warning about some other texts
         raise ValueError("not a value")
     try:
         value = ast.literal_eval(text)

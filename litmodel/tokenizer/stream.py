@@ -51,7 +51,10 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """Take one token, and give the text that is now safe to show."""
-        return self._release(self._decode(token) + self._stand_in.get(token, ""), final=False)
+        text = self._decode(token)
+        if token in self._stand_in:  # a character that is unfinished belongs before it, and not within a call
+            text += self._utf8.decode(b"", final=True) + self._stand_in[token]
+        return self._release(text, final=False)
 
     def flush(self) -> str:
         """Give what was held back, once no more tokens will come."""

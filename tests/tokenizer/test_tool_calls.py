@@ -224,6 +224,19 @@ def test_the_first_qwen3_coder_template_writes_values_as_python_does(tmp_path):
     assert same(parts_of(script.write(script.rendering(calling(arguments), tools), tools=tools)), ("", [arguments]))
 
 
+def test_a_value_that_python_would_warn_about_is_quietly_a_string(script_for, recwarn):
+    script, arguments = script_for("qwen3_coder"), {"a": "[1if a else b]", "b": "['\\d']"}
+    assert parts_of(script.write(script.rendering(calling(arguments), TOOLS), tools=TOOLS)) == ("", [arguments])
+    assert not recwarn.list
+
+
+def test_half_a_character_before_a_call_stays_before_it(script_for):
+    script = script_for("mistral_medium_3_5")
+    reply = [script.tokenizer.encode("é")[0], *script.rendering(calling({}), TOOLS)]
+    out = script.write(reply, tools=TOOLS).completion
+    assert (out.content, out.tool_calls[0]["function"]["name"]) == ("\ufffd", "f")
+
+
 def test_a_sloppy_schema_does_not_stop_a_call(script_for):
     doubling = {f"d{n}": {"anyOf": [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(60)} | {"d60": {}}
     sloppy = [{"type": "int"}, {"$ref": "#/nowhere"}, {"$ref": "#/properties/a"}, {"$ref": "#/$defs/d0"}, {"anyOf": 3}]
