@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -92,13 +92,13 @@ class GemmaJson(Json):
         def of_branch(branch: Branch) -> str:
             kind = branch["type"]
             if kind == "string":
-                return f"{lark.marker(self.quote)} {lark.text_then(_text(branch, [literal(self.quote)]), self.quote)}"
+                return f"{lark.marker(self.quote)} {lark.text_then(_text(branch), self.quote)}"
             if kind in ("array", "object") and "enum" in branch:
                 return either(value(_schema_of(each)) for each in branch["enum"])
             if kind == "array":
                 return f'"[" {_items(branch, value)} "]"'
             if kind == "object":
-                any_key = f'/[^\\s"](?s:.*)/ & {without(map(literal, self._ends_key))}'
+                any_key = f'/[^\\s"](?s:.*)/ & {without(self._ends_key)}'
                 return f'"{{" {_members(lark, branch, member, any_key, literal(","), order=str.lower)} "}}"'
             return '("null" | "None")' if kind == "null" else lark.json(branch, whole.root)
 
@@ -212,14 +212,11 @@ class Tagged:
         spellings = (json.dumps, repr) if self.in_python else (json.dumps,)
         texts = [literal(spell(value)) for value in words for spell in spellings]
         strings = [branch for branch in branches if branch["type"] == "string"]
-        goes_on = f"{literal(self.value[1])} /\\s*/ {literal(self.followed_by)}"
-        stops = literal(end), literal(self.key[0]), goes_on
-        texts += [_text(branch, stops) for branch in strings]
+        texts += map(_text, strings)
         if in_json and any("enum" not in branch for branch in strings):
             # The lexer never goes back, so it takes JSON for text, and a string's rules must not bar that.
-            texts.append(_text({"pattern": r"^[-0-9\[{]"}, stops))
-        text = f"{either(texts)} & ~({literal(self.value[1])} {ANY_TEXT})"  # padding comes before its start too
-        choices = [lark.text_then(text, end)] if texts else []
+            texts.append(_text({"pattern": r"^[-0-9\[{]"}))
+        choices = [lark.text_then(either(texts), end, self.key[0])] if texts else []
         if in_json:
             choices.append(f"{lark.json({'anyOf': in_json}, whole.root)} {lark.marker(end)}")
         return either(choices)
@@ -272,16 +269,16 @@ def _separated(cursor: Cursor, read_item: Callable[[], Reading[Any]], close: str
     return items
 
 
-def _text(branch: Branch, stops: Iterable[str]) -> str:
-    """For a terminal: a bare string that fits a branch. It has no escapes, so it cannot hold what would end it."""
-    demands = [without(stops)]
+def _text(branch: Branch) -> str:
+    """For a terminal: a bare string that fits a branch."""
+    demands = []
     if "enum" in branch:
         demands.append(either(map(literal, branch["enum"])))
     if branch.keys() & {"minLength", "maxLength"}:
         demands.append(f"/(?s:.{{{branch.get('minLength', 0)},{branch.get('maxLength', '')}}})/")
     if "pattern" in branch:
         demands.append(_searching_for(branch["pattern"]))
-    return f"({' & '.join(demands)})"
+    return f"({' & '.join(demands) or ANY_TEXT})"
 
 
 def _searching_for(pattern: str) -> str:

@@ -39,12 +39,13 @@ class Lark:
         self.schemas[name := f"json{len(self.schemas)}"] = schema
         return f"@{name}"
 
-    def text_then(self, text: str, end: str) -> str:
-        """What the terminal expression `text` matches, and then a marker that it cannot hold."""
+    def text_then(self, text: str, end: str, *others: str) -> str:
+        """What the terminal expression `text` matches, and then a marker. A reader also stops at `others`."""
         if end in self._tokens:
-            return f"{self.terminal(text)} {self.marker(end)}"
-        # The lexer never goes back, so on its own the text would take in the start of the marker.
-        return self.terminal(f"({text}) {literal(end)}")
+            return f"{self.terminal(f'{text} & {without([end, *others])}')} {self.marker(end)}"
+        # The lexer never goes back, so on its own the text would take in the start of the marker. A lazy rule ends
+        # at its first match. To bar the markers in it too would be more work, with a maxLength, than llguidance allows.
+        return self._define("text", f"{text} {end}", lambda: f"({text}) {literal(end)}", "[lazy]")
 
     def terminal(self, expression: str) -> str:
         return self._define("TEXT", expression, lambda: expression)
@@ -56,10 +57,10 @@ class Lark:
         """The rule for `key`. It is named before it is made, so `make` may ask for it again."""
         return self._define("value", repr(key), make)
 
-    def _define(self, kind: str, key: str, make: Callable[[], str]) -> str:
+    def _define(self, kind: str, key: str, make: Callable[[], str], options: str = "") -> str:
         if (key := f"{kind} {key}") not in self._names:
             self._names[key] = name = f"{kind}{len(self._names)}"
-            self._lines.append(f"{name}: {make() or literal('')}")
+            self._lines.append(f"{name}{options}: {make() or literal('')}")
         return self._names[key]
 
 
@@ -76,9 +77,9 @@ def either(choices: Iterable[str]) -> str:
     return f"({' | '.join(choices) or _NOTHING})"
 
 
-def without(expressions: Iterable[str]) -> str:
-    """For a terminal: any text in which none of these matches."""
-    return f"{ANY_TEXT} & ~({ANY_TEXT} {either(expressions)} {ANY_TEXT})"
+def without(texts: Iterable[str]) -> str:
+    """For a terminal: any text that holds none of these."""
+    return f"{ANY_TEXT} & ~({ANY_TEXT} {either(map(literal, texts))} {ANY_TEXT})"
 
 
 def _with_ref_moved(schema: dict[str, Any]) -> dict[str, Any]:

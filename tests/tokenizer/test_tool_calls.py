@@ -161,6 +161,7 @@ def test_generated_arguments_survive_the_round_trip(script_for, name, n_seeds=8)
         ({"$ref": "#/$defs/version"}, ["3.10"]),
         ({"$ref": "#/properties/b"}, ["7"]),
         ({"type": "string", "minLength": 1}, ["None", '"green tea"']),
+        ({"type": "string", "minLength": 1, "maxLength": 4096, "pattern": "\\w"}, ["é < 1\n"]),
         ({"anyOf": [{"enum": ["auto", "12"]}, {"type": "integer", "maximum": 9}]}, ["12", 1]),
         ({"anyOf": [{"type": "string", "minLength": 4}, {"type": ["integer", "array"]}]}, ["four", 1, [2]]),
         (object_of(), [{}, {"any": 1, "key": ["at", {"all": None}]}]),
