@@ -206,7 +206,8 @@ class SamplingParams:
             return isinstance(token, Integral | str) and re.fullmatch("[0-9]{1,9}", str(token)) is not None
 
         def is_bias(value: Any) -> bool:
-            return isinstance(value, Real) and abs(value) <= 100
+            is_number = isinstance(value, Real)
+            return is_number and -100 <= value <= 100
 
         for name in ("presence_penalty", "frequency_penalty"):
             self._require(name, Real, "a number from -2 to 2", lambda penalty: -2 <= penalty <= 2)

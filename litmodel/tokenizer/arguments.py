@@ -14,6 +14,7 @@ from litmodel.tokenizer.lark import ANY_TEXT, Lark, either, literal, regex, with
 from litmodel.tokenizer.schema import Branch, Schema, admits, lists_its_properties, schema_of_property
 
 _MAX_DEPTH = 50  # a call must fit within the depth that a conversation may have
+_MAX_READINGS = 100  # of one call's arguments, each by another branch of their schema
 _QUOTED = [rf"""{quote}(?:[^{quote}\\]|\\[\\'"ntrxuU])*+{quote}""" for quote in "'\""]
 _NUMBER = r"[-\d][-+.e\d]*+(?!\w)"
 _PRINTED_BY_PYTHON = re.compile(f"(?:{'|'.join([*_QUOTED, _NUMBER, 'True|False|None'])}|[][{{}},: \n])++")
@@ -171,7 +172,7 @@ class Tagged:
         """The schema may be a union of objects. The one that the most arguments fit gives the types."""
         whole, readings = Schema(schema), []
         judge = Schema(schema)  # a long value can use up all the steps that one of these allows
-        for branch in _branches(whole, schema) or [{}]:
+        for branch in _branches(whole, schema)[:_MAX_READINGS] or [{}]:
             allowed = {key: _branches(whole, schema_of_property(branch, key)) for key in texts}
             values = {key: self._value_of(text, allowed[key], judge) for key, text in texts.items()}
             n_wrong = sum(not judge.fits(allowed[key], value) for key, value in values.items())
@@ -216,7 +217,7 @@ class Tagged:
         if in_json and any("enum" not in branch for branch in strings):
             # The lexer never goes back, so it takes JSON for text, and a string's rules must not bar that.
             texts.append(_text({"pattern": r"^[-0-9\[{]"}))
-        choices = [lark.text_then(either(texts), end, self.key[0])] if texts else []
+        choices = [lark.text_then(text, end) for text in texts]  # in one terminal, llguidance would not limit its work
         if in_json:
             choices.append(f"{lark.json({'anyOf': in_json}, whole.root)} {lark.marker(end)}")
         return either(choices)
@@ -244,9 +245,8 @@ def _branches(whole: Schema, part: Any) -> list[Branch]:
 
 def _python_literal(text: str) -> Any:
     """A value that JSON has too, as Python prints it. Nothing is run."""
-    if text not in ("True", "False", "None") and not text.startswith(("[", "{")):
-        raise ValueError("not a value")
-    if not _PRINTED_BY_PYTHON.fullmatch(text):  # Python would print a warning about some other texts
+    is_word_or_holds_values = text in ("True", "False", "None") or text.startswith(("[", "{"))
+    if not (is_word_or_holds_values and _PRINTED_BY_PYTHON.fullmatch(text)):  # Python warns about some other texts
         raise ValueError("not a value")
     try:
         value = ast.literal_eval(text)

@@ -39,12 +39,15 @@ class Lark:
         self.schemas[name := f"json{len(self.schemas)}"] = schema
         return f"@{name}"
 
-    def text_then(self, text: str, end: str, *others: str) -> str:
-        """What the terminal expression `text` matches, and then a marker. A reader also stops at `others`."""
+    def text_then(self, text: str, end: str) -> str:
+        """What the terminal expression `text` matches, and then a marker.
+
+        The text is not kept from spelling out a marker. Together with a string's length, that can be more work than
+        llguidance allows. Such a call cannot be read, and so ends with an error.
+        """
         if end in self._tokens:
-            return f"{self.terminal(f'{text} & {without([end, *others])}')} {self.marker(end)}"
-        # The lexer never goes back, so on its own the text would take in the start of the marker. A lazy rule ends
-        # at its first match. To bar the markers in it too would be more work, with a maxLength, than llguidance allows.
+            return f"{self.terminal(text)} {self.marker(end)}"
+        # The lexer never goes back, so on its own the text would take in the marker. A lazy rule ends at the first.
         return self._define("text", f"{text} {end}", lambda: f"({text}) {literal(end)}", "[lazy]")
 
     def terminal(self, expression: str) -> str:

@@ -48,7 +48,7 @@ class ReplyParser:
 
     def __init__(self, expected: ReplyFormat) -> None:
         self._format, self._cursor, self.n_calls = expected, Cursor(), 0
-        self._call_starts = (expected.calls.start,) if expected.calls else ()
+        self._call_starts = [expected.calls.start] if expected.calls else []
         self._delta: Delta = {}
         self._kinds_given: set[str] = set()
         self._spaces: list[str] = []  # white space after the text so far. Before a marker, it belongs to the format
@@ -170,7 +170,7 @@ class ReplyParser:
         A malformed call may have taken in the end of the reasoning, or the start of a sound call. We go back only to
         the last such start. Going back to each in turn would take quadratic time.
         """
-        text, (start,) = self._cursor.recording(), self._call_starts
+        text, start = self._cursor.recording(), self._call_starts[0]
         at = text.find(closes) if closes else -1
         if at < 0:
             at = text.rfind(start, 1)
