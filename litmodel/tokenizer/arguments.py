@@ -218,6 +218,8 @@ class Tagged:
             # The lexer never goes back, so it takes JSON for text, and a string's rules must not bar that.
             texts.append(_text({"pattern": r"^[-0-9\[{]"}))
         choices = [lark.text_then(text, end) for text in texts]  # in one terminal, llguidance would not limit its work
+        if self.padding and any(admits(branch, "") for branch in strings):
+            choices.append(lark.text_then(literal(""), self.value[1]))  # a model may pad an empty string only once
         if in_json:
             choices.append(f"{lark.json({'anyOf': in_json}, whole.root)} {lark.marker(end)}")
         return either(choices)

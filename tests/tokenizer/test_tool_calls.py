@@ -400,6 +400,12 @@ def test_a_data_set_may_write_reasoning_and_calls_into_the_content(script_for):
     assert tokenizer.encode_chat(messages) == tokenizer.encode(tokenizer.render_chat(messages))
 
 
+def test_an_empty_string_may_have_no_line_of_its_own(script_for):
+    text = "<tool_call>\n<function=f>\n<parameter=a>\n</parameter>\n</function>\n</tool_call>"
+    for choice in ("auto", "required"):
+        assert parts_of(script_for("qwen3_coder").write(text, tools=TOOLS, tool_choice=choice)) == ("", [{"a": ""}])
+
+
 def test_a_forced_call_with_a_closing_tag_missing_is_an_error(script_for):
     text = "<tool_call>\n<function=f>\n<parameter=a>\n1\n<parameter=b>\n2\n</parameter>\n</function>\n</tool_call>"
     with pytest.raises(LitModelError, match="tool_choice was not met"):
