@@ -59,11 +59,6 @@ def run(args: Namespace) -> None:
     prompt = options.framed(_read_stdin() if args.prompt is None else args.prompt, args.sys_prompt, args.reply_start)
     llm = options.load(args)
     frontend = llm.frontend  # what `llm.generate` uses too; it also gives the time of each token
-    if args.sys_prompt is not None:  # it goes where it would in a row
-        from litmodel.data.examples import template_that_shows_system
-
-        tokenizer = frontend.processor(args.adapter_name).require_tokenizer()
-        tokenizer.chat_template = template_that_shows_system(tokenizer)
     requests = frontend.make_requests(prompt, sampling, args.num_samples, raw=args.raw, adapter_name=args.adapter_name)
     if args.num_samples > 1 and requests[0].params.temperature == 0:
         warnings.warn("Decoding is greedy, so the samples will be alike. Set --temperature above 0.", stacklevel=1)

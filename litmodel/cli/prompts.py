@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from litmodel.cli import options
-from litmodel.data.examples import chat_options, note_unused_fields, template_that_shows_system
+from litmodel.data.examples import chat_options, note_unused_fields
 from litmodel.data.meaning import Question
 from litmodel.data.records import Record, is_blank, plain_name
 from litmodel.data.replies import check_prompt
@@ -131,8 +131,6 @@ def _requests(
         if not tokenizer.chat_template and _is_lone_text(conversation):  # a base model goes on with the text
             prompt = prompt[0]["content"]
         else:
-            if prompt[0]["role"] == "system":
-                tokenizer.chat_template = template_that_shows_system(tokenizer)
             check_prompt(tokenizer.chat_format, conversation, continues)
     return frontend.make_requests(prompt, chosen | of_the_row, args.num_samples, raw=raw, adapter_name=adapter_name)
 

@@ -224,13 +224,6 @@ _INSTRUCTIONS = r"""
     {{- '### Response:\n' }}
 {%- endif %}"""
 
-_SYSTEM_INTO_USER = r"""
-{%- if messages | length > 1 and messages[0].role == 'system' %}
-    {%- set content = messages[0].content + '\n\n' + messages[1].content %}
-    {%- set messages = [dict(messages[1], content=content)] + messages[2:] | list %}
-{%- endif %}
-"""
-
 
 def choose_template(rows: Rows, tokenizer: Tokenizer) -> str:
     """The model's own template. If it has none, an instruction format, or for plain text no format at all."""
@@ -241,13 +234,7 @@ def choose_template(rows: Rows, tokenizer: Tokenizer) -> str:
         has_turns = any(len(conversation.messages) > 1 for conversation in conversations)
         return bos + (_INSTRUCTIONS if has_turns else _PLAIN_TEXT)
     has_system = any(conversation.messages[0]["role"] == "system" for conversation in conversations)
-    return template_that_shows_system(tokenizer) if has_system else tokenizer.chat_template
-
-
-def template_that_shows_system(tokenizer: Tokenizer) -> str:
-    """The tokenizer's template or, if that takes no system message, one that joins it to the first question."""
-    template = tokenizer.chat_format.template
-    return template if _takes_system_message(tokenizer) else _SYSTEM_INTO_USER + template
+    return tokenizer.chat_format.template_with_system if has_system else tokenizer.chat_template
 
 
 def note_unused_fields(rows: Rows, template: str) -> None:
@@ -259,13 +246,3 @@ def note_unused_fields(rows: Rows, template: str) -> None:
     fields -= {"role", "content", "weight", REPLY_START, "tool_calls", "tool_call_id", *REASONING_KEYS}
     if unused := sorted(name for name in fields if not re.search(rf"""[.'"]{re.escape(name)}\b""", template)):
         warnings.warn(f"Fields of the messages in {rows.name} that are not used: {listed(unused)}.", stacklevel=2)
-
-
-def _takes_system_message(tokenizer: Tokenizer) -> bool:
-    """Some templates refuse one, and some leave it out without a word."""
-    question = {"role": "user", "content": "Hello"}
-    try:
-        one, other = (tokenizer.encode_chat([{"role": "system", "content": text}, question]) for text in "ab")
-    except LitModelError:
-        return False
-    return one != other

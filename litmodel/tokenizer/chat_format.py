@@ -31,6 +31,13 @@ _FUNCTION = {"name": "f", "arguments": {"x": MARK}}
 _CALL = {"role": "assistant", "content": "", "tool_calls": [{"id": "123456789", "function": _FUNCTION}]}
 _RESULT = {"role": "tool", "content": MARK, "name": "f", "tool_call_id": "123456789"}
 
+_SYSTEM_INTO_USER = r"""
+{%- if messages | length > 1 and messages[0].role == 'system' %}
+    {%- set content = messages[0].content + '\n\n' + messages[1].content %}
+    {%- set messages = [dict(messages[1], content=content)] + messages[2:] | list %}
+{%- endif %}
+"""
+
 
 class ChatFormat:
     """One template with one vocabulary. Get it from `Tokenizer.chat_format`."""
@@ -63,9 +70,24 @@ class ChatFormat:
         return escaped
 
     def render(self, conversation: Conversation, *, add_generation_prompt: bool) -> str:
+        has_system = any(message["role"] == "system" for message in conversation.messages[:1])
+        return self._render(
+            self.template_with_system if has_system else self.template, conversation, add_generation_prompt
+        )
+
+    def _render(self, template: str, conversation: Conversation, add_generation_prompt: bool) -> str:
         variables = {"documents": None} | self._vocabulary.named_tokens | conversation.variables
         variables |= {"messages": conversation.messages, "tools": conversation.tools}
-        return render(self.template, variables | {"add_generation_prompt": add_generation_prompt}, self._now)
+        return render(template, variables | {"add_generation_prompt": add_generation_prompt}, self._now)
+
+    @cached_property
+    def template_with_system(self) -> str:
+        """Some templates refuse a system message, and some leave it out. For those, it joins the first question."""
+        with suppress(LitModelError):
+            chats = (Conversation([{"role": "system", "content": text}, _QUESTION]) for text in "ab")
+            if len({self._render(self.template, chat, add_generation_prompt=True) for chat in chats}) == 2:
+                return self.template
+        return _SYSTEM_INTO_USER + self.template
 
     def render_unfinished(self, conversation: Conversation) -> str:
         """The text up to the end of the last message's content, for the model to go on from."""

@@ -112,8 +112,8 @@ def test_version_2_prompts(make, pieces):
     assert tokenizer.encode_chat(chat("Aesop", "a <|user|>", "你好")) == PREFIX + pieces.encode(text)
     assert tokenizer.encode("sop") == tokenizer.encode("[gMASK]sopsop") == PREFIX + pieces.encode("sop")
     assert (tokenizer.stop_ids, tokenizer.vocab_size) == ({EOS}, PIECES + 5)
-    with pytest.raises(LitModelError, match="no system message"):
-        tokenizer.encode_chat([{"role": "system", "content": "a"}, *chat("b")])
+    with_system = [{"role": "system", "content": "a"}, *chat("b")]
+    assert tokenizer.encode_chat(with_system) == tokenizer.encode_chat(chat("a\n\nb"))
 
 
 def test_version_3_prompts(make, pieces):

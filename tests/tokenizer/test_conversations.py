@@ -148,3 +148,18 @@ def test_a_chat_stops_on_the_templates_end_of_turn_though_the_settings_do_not_li
     )
     assert llm.generate("Hi", max_new_tokens=3).tokens == [258]
     assert llm.generate("Hi", max_new_tokens=3, raw=True).tokens == [258] * 3
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        TEMPLATE.replace("in messages", "in messages if m.role != 'system'"),
+        "{{ raise_exception('No system role') if messages[0].role == 'system' }}" + TEMPLATE,
+    ],
+    ids=["leaves it out", "refuses it"],
+)
+def test_a_system_message_that_the_template_does_not_take_starts_the_first_question(tmp_path, template):
+    save_tokenizer(tmp_path, template)
+    tokenizer = Tokenizer(tmp_path)
+    joined = tokenizer.encode_chat([{"role": "user", "content": "Be brief.\n\nSum?"}])
+    assert tokenizer.encode_chat([{"role": "system", "content": "Be brief."}, QUESTION]) == joined
