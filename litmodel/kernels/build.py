@@ -23,10 +23,15 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from litmodel.ops.backends import note_once
 from litmodel.ops.compiling import compiling
 
 SOURCES = Path(__file__).parent
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in matmul.h
+
+# OpenMP's calls go to the runtime that torch has loaded, so there is one pool of threads, not two that compete.
+# Apple's clang has no runtime of its own, and takes the flag only by way of its preprocessor.
+_OPENMP = ("-Xpreprocessor -fopenmp -undefined dynamic_lookup" if sys.platform == "darwin" else "-fopenmp").split()
 
 
 class BuildError(RuntimeError):
@@ -74,20 +79,26 @@ def library() -> ctypes.CDLL:
     """The compiled kernels."""
     command = _compiler_command()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "litmodel", "kernels").expanduser()
-    file = folder / f"{_cache_key(command)}.so"
-    if _is_whole(file):
+    key = _cache_key(command)
+    if file := _find(folder, key):
         return _load(file)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         scratch = TemporaryDirectory(dir=folder)
     except OSError as error:
         raise BuildError(f"cannot write to {folder}: {error.strerror}. Set XDG_CACHE_HOME") from error
-    with scratch, compiling("the CPU kernels"):
-        built = Path(scratch.name, file.name)
-        _run([*command, "-shared", *map(str, sorted(SOURCES.rglob("*.c"))), "-o", str(built), "-lm"])
-        with built.open("ab") as end:  # a loader ignores what follows the library
-            end.write(hashlib.sha256(built.read_bytes()).digest())
-        built.replace(file)  # in one step, so that another process sees a whole file or none
+    with scratch:
+        built = Path(scratch.name, "kernels.so")
+        if reason := _why_no_openmp(command, Path(scratch.name, "trial.so")):
+            key = f"{key}.one-thread"  # under a name of its own, so that OpenMP is used as soon as it is installed
+        else:
+            command += _OPENMP
+        if not (file := _find(folder, key)):
+            with compiling("the CPU kernels"):
+                _run([*command, "-shared", *map(str, sorted(SOURCES.rglob("*.c"))), "-o", str(built), "-lm"])
+            file = built.replace(folder / _name(key, built))  # in one step, so another process sees all of it or none
+    if reason:
+        note_once(f"The CPU kernels use only one thread, as OpenMP does not work ({reason}). Install gcc or libomp.")
     return _load(file)
 
 
@@ -95,25 +106,39 @@ def _compiler_command() -> list[str]:
     compiler = os.environ.get("CC") or next(filter(shutil.which, ("gcc", "cc", "clang")), None)
     if compiler is None:
         raise BuildError("there is no C compiler. Install gcc or clang")
-    native = "-mcpu=native" if platform.machine() in ("arm64", "aarch64") else "-march=native"
-    # OpenMP's calls go to the runtime that torch has loaded, so there is one pool of threads, not two that compete.
-    openmp = "-Xpreprocessor -fopenmp -undefined dynamic_lookup" if sys.platform == "darwin" else "-fopenmp"
-    return shlex.split(f"{compiler} -O3 -fPIC -ffp-contract=fast {openmp} {os.environ.get('LITMODEL_CFLAGS', native)}")
+    # Apple silicon, which calls itself arm64, needs no flag: its compiler already aims at the M1.
+    native = {"arm64": "", "aarch64": "-mcpu=native"}.get(platform.machine(), "-march=native")
+    return shlex.split(f"{compiler} -O3 -fPIC -ffp-contract=fast {os.environ.get('LITMODEL_CFLAGS', native)}")
+
+
+def _why_no_openmp(command: list[str], file: Path) -> str | None:
+    """Build and load one parallel loop. That fails much sooner than a build of all the kernels would."""
+    source = "void clear(int *x) {\n#pragma omp parallel for\nfor (int i = 0; i < 64; i++) x[i] = 0;\n}"
+    try:
+        _run([*command, *_OPENMP, "-shared", "-x", "c", "-", "-o", str(file)], source)
+        _load(file)
+    except BuildError as error:
+        return str(error)
+    return None
 
 
 def _cache_key(command: list[str]) -> str:
     """The compiler's macros name its version and every instruction set in use, so unlike processors share no file."""
     macros = _run([*command, "-dM", "-E", "-x", "c", "-"])
     sources = [file.read_bytes() for file in sorted(SOURCES.rglob("*.[ch]"))]
-    return hashlib.sha256(repr((command, sorted(macros.splitlines()), sources)).encode()).hexdigest()[:24]
+    return hashlib.sha256(repr((command, _OPENMP, sorted(macros.splitlines()), sources)).encode()).hexdigest()[:24]
 
 
-def _is_whole(file: Path) -> bool:
-    """Loading a library that a full disk or a power cut has damaged would crash the process."""
+def _name(key: str, file: Path) -> str:
+    """A library's name ends with a hash of its bytes. It is not kept among them, as a Mac's linker signs those."""
+    return f"{key}-{hashlib.sha256(file.read_bytes()).hexdigest()[:16]}.so"
+
+
+def _find(folder: Path, key: str) -> Path | None:
+    """One that is whole. Loading a library that a full disk or a power cut has damaged would crash the process."""
     with suppress(OSError):
-        content = file.read_bytes()
-        return hashlib.sha256(content[:-32]).digest() == content[-32:]
-    return False
+        return next((file for file in folder.glob(f"{key}-*.so") if file.name == _name(key, file)), None)
+    return None
 
 
 def _load(file: Path) -> ctypes.CDLL:
@@ -123,9 +148,9 @@ def _load(file: Path) -> ctypes.CDLL:
         raise BuildError(str(error)) from error
 
 
-def _run(command: list[str]) -> str:
+def _run(command: list[str], stdin: str = "") -> str:
     try:
-        done = subprocess.run(command, input="", capture_output=True, text=True, errors="replace")
+        done = subprocess.run(command, input=stdin, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise BuildError(f"cannot run the C compiler {command[0]}: {error.strerror}") from error
     if done.returncode:

@@ -22,6 +22,14 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
+// Threads come only from `#pragma omp`, never from omp.h, which Apple's clang lacks. A compiler that ignores those
+// lines gives the same results on one thread. UNEVEN is the schedule for a loop whose turns differ in length.
+#ifdef __APPLE__
+#define UNEVEN static, 1  // for a dynamic one, a new clang calls a function that an older OpenMP runtime lacks
+#else
+#define UNEVEN dynamic
+#endif
+
 typedef int64_t i64;
 typedef float floats VECTOR;
 typedef int32_t ints VECTOR;

@@ -1,10 +1,11 @@
-"""Building the CPU kernels: for other processors, under a sanitiser, in a race, and with no compiler.
+"""Building the CPU kernels: for other processors, under a sanitiser, in a race, with no OpenMP and with no compiler.
 
 Their values are checked with the others', in tests/workbench.
 """
 
 import os
 import platform
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -33,6 +34,7 @@ import torch
 from litmodel.kernels.build import call
 call("gated_activation", x := torch.ones(1, 64), x, 0, 1, 48)
 """
+NO_OPENMP = shlex.join(["sh", str(Path(__file__).with_name("no_openmp") / "cc")])
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="its flags are for x86")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it preloads gcc's sanitiser")
 avx2_is_another = pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "AVX2", reason="it is this processor")
@@ -47,16 +49,19 @@ def run(script, **variables):
 @x86
 @linux
 @pytest.mark.parametrize(
-    "processor",
-    ["-march=native", pytest.param("-march=haswell", marks=avx2_is_another), "-march=x86-64"],
-    ids=["this processor", "AVX2 alone", "plain vectors, as for NEON"],
+    ("processor", "compiler"),
+    [
+        pytest.param("-march=native", "gcc", id="this processor"),
+        pytest.param("-march=haswell", "gcc", id="AVX2 alone", marks=avx2_is_another),
+        pytest.param("-march=x86-64", NO_OPENMP, id="plain vectors as for NEON, and no OpenMP"),
+    ],
 )
-def test_every_case_passes_under_address_sanitizer(processor):
+def test_every_case_passes_under_address_sanitizer(processor, compiler):
     """The cases have odd sizes and strides. With three threads, the shares are uneven too."""
     sanitizer = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     cxx = subprocess.check_output(["gcc", "-print-file-name=libstdc++.so"], text=True).strip()  # it wraps `throw`
     flags = f"{processor} -O1 -fsanitize=address"
-    variables = {"LD_PRELOAD": f"{sanitizer} {cxx}", "ASAN_OPTIONS": "detect_leaks=0", "CC": "gcc"}
+    variables = {"LD_PRELOAD": f"{sanitizer} {cxx}", "ASAN_OPTIONS": "detect_leaks=0", "CC": compiler}
     threads = {"OMP_NUM_THREADS": "3", "MKL_DYNAMIC": "false", "OMP_WAIT_POLICY": "passive"}
     printed = run(CHECK + "print('Overrunning', flush=True)" + OVERRUN, LITMODEL_CFLAGS=flags, **variables, **threads)
     checking, _, overrunning = printed.partition("Overrunning")
@@ -78,6 +83,36 @@ def small_source(tmp_path, monkeypatch):
     monkeypatch.setattr(build, "SOURCES", tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path / "cache/litmodel/kernels"
+
+
+@pytest.mark.parametrize("system", [[], ["-D__APPLE__", "-Xpreprocessor", "-fopenmp"]], ids=["Linux", "a Mac"])
+def test_the_c_needs_no_header_or_function_of_openmp(system):
+    sources = sorted(build.SOURCES.rglob("*.c"))
+    command = [*shlex.split(NO_OPENMP), *system, "-fsyntax-only", "-Werror=implicit-function-declaration", *sources]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert sources and done.returncode == 0, done.stderr
+
+
+@linux
+@pytest.mark.parametrize("trouble", ["the flag is refused", "the runtime lacks a function"])
+def test_without_openmp_there_is_one_thread_until_it_is_installed(trouble, small_source, tmp_path, monkeypatch):
+    (tmp_path / "answer.c").write_text(
+        "int answer(void) { int n = 0;\n#pragma omp parallel num_threads(3) reduction(+ : n)\nn++;\nreturn n; }"
+    )
+    (tmp_path / "lacking").write_text('__asm__(".data\\n.quad no_such_function");')
+    broken = {
+        "the flag is refused": f'exec {NO_OPENMP} "$@"',
+        "the runtime lacks a function": f'case "$*" in *-fopenmp*) set -- "$@" -include {tmp_path}/lacking;; esac',
+    }[trouble]
+    compiler = tmp_path / "cc"
+    compiler.write_text(f'{broken}\nexec gcc "$@"')
+    monkeypatch.setenv("CC", f"sh {compiler}")
+    for _ in ("built", "found in the cache"):
+        monkeypatch.setattr(backends, "noted", set())
+        with pytest.warns(UserWarning, match="only one thread"):
+            assert build.library.__wrapped__().answer() == 1
+    compiler.write_text('exec gcc "$@"')
+    assert build.library.__wrapped__().answer() == 3
 
 
 def test_processes_that_start_at_once_each_get_a_whole_library(small_source):

@@ -84,7 +84,7 @@ void decode_attention(const float *q, const float *k, const float *v, float *y, 
   i64 group_size = n_head / n_groups;
 #pragma omp parallel num_threads(threads)
   {
-#pragma omp for collapse(3) schedule(dynamic)
+#pragma omp for collapse(3) schedule(UNEVEN)
     for (i64 n = 0; n < N; n++)
       for (i64 group = 0; group < n_groups; group++)
         for (i64 split = 0; split < n_splits; split++) {

@@ -91,7 +91,7 @@ void prefill_attention(const float *q, const float *k, i64 k_group_stride, i64 k
                        i64 n_groups, i64 head_size, double scale, i64 window, double softcap, const float *sinks,
                        i64 threads) {
   window = window ? MIN(window, INT32_MAX) : INT32_MAX;
-#pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic)
+#pragma omp parallel for num_threads(threads) collapse(2) schedule(UNEVEN)
   for (i64 head = 0; head < n_head; head++)
     for (i64 token = 0; token < T; token += QUERIES) {
       i64 group = head / (n_head / n_groups), first = (token * n_head + head) * head_size;

@@ -43,7 +43,7 @@ static void convolve(Inputs in, const float *weight, const float *bias, float *y
 void causal_conv(const float *x, i64 x_stride, const float *weight, const float *bias, float *y, float *past,
                  const i64 *cu_seqlens, const i64 *input_pos, const i64 *state_rows, i64 n_sequences, i64 N,
                  i64 channels, i64 size, i64 threads) {
-#pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic) if (N * channels > 4096)
+#pragma omp parallel for num_threads(threads) collapse(2) schedule(UNEVEN) if (N * channels > 4096)
   for (i64 s = 0; s < n_sequences; s++)
     for (i64 c = 0; c < channels; c += BLOCK) {
       i64 first = MAX(cu_seqlens[s], 0), length = MIN(cu_seqlens[s + 1], N) - first;

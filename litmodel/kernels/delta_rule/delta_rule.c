@@ -5,8 +5,6 @@
 // A thread takes one head of one sequence, so S comes from memory once and then stays in the processor's cache. That
 // serves a prompt too: the chunked form needs more arithmetic, which pays only on tensor cores.
 // A column of S never meets another, so a vector holds LANES columns, and no vector is ever summed across.
-#include <omp.h>
-
 #include "../simd.h"
 
 #define WIDTH (LANES == 16 ? 8 : 4)  // vectors of columns. Each needs two registers
@@ -54,13 +52,14 @@ void delta_rule(const float *q, i64 q_stride, const float *k, i64 k_stride, cons
                 const float *decay, const float *beta, float *y, float *memory, float *scratch, const i64 *cu_seqlens,
                 const i64 *input_pos, const i64 *state_rows, i64 n_sequences, i64 N, i64 key_heads, i64 heads,
                 i64 key_size, i64 value_size, i64 threads) {
-#pragma omp parallel for num_threads(threads) collapse(2) schedule(dynamic)
-  for (i64 s = 0; s < n_sequences; s++)
-    for (i64 head = 0; head < heads; head++) {
+#pragma omp parallel for num_threads(threads)
+  for (i64 thread = 0; thread < threads; thread++)
+    for (i64 task = thread; task < n_sequences * heads; task += threads) {  // so a long sequence's heads are shared out
+      i64 s = task / heads, head = task % heads;
       i64 first = MAX(cu_seqlens[s], 0), end = MIN(cu_seqlens[s + 1], N);
       if (first >= end) continue;
       i64 row = state_rows ? state_rows[s] : s, area = key_size * value_size;
-      float *S = memory ? memory + (row * heads + head) * area : scratch + omp_get_thread_num() * area;
+      float *S = memory ? memory + (row * heads + head) * area : scratch + thread * area;
       if (!memory || input_pos[first] == 0) memset(S, 0, 4 * area);
 
       i64 key_head = head / (heads / key_heads);

@@ -88,7 +88,7 @@ static i64 sample_row(const float *logits, float *weights, i64 V, float temperat
 // logits and the scratch space `weights` are (B, V). The settings, and the tokens, are (B,).
 void sample(const float *logits, float *weights, const float *temperature, const i64 *top_k, const float *top_p,
             const float *min_p, const i64 *seed, const i64 *positions, i64 *tokens, i64 B, i64 V, i64 threads) {
-#pragma omp parallel for num_threads(threads) schedule(dynamic) if (B > 1)
+#pragma omp parallel for num_threads(threads) schedule(UNEVEN) if (B > 1)
   for (i64 b = 0; b < B; b++) {
     double u = (mix(mix(seed[b]) + (positions[b] + 1) * 0x9E3779B97F4A7C15) >> 40) * 0x1p-24;
     tokens[b] = sample_row(logits + b * V, weights + b * V, V, temperature[b], top_k[b], top_p[b], min_p[b], u);

@@ -1,0 +1,1 @@
+#error "omp.h: file not found"
