@@ -4,13 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from tiny import DEVICE
+from torch.utils.flop_counter import FlopCounterMode
 
 pytest.importorskip("triton")
 
 from litmodel.kernels import models
+from litmodel.kernels.quantized_matmul import triton as launcher
 from litmodel.kernels.quantized_matmul.triton import with_triton
 from litmodel.quantize import Int4, Int8, Layout
-from litmodel.workbench.compile_only import compile_for
+from litmodel.workbench.compile_only import TARGETS, compile_for
 from litmodel.workbench.resources import loop_instructions
 
 each_kind = pytest.mark.parametrize("kind", [Int8, Int4])
@@ -70,6 +72,31 @@ def launches_for(target, kind, out_features, in_features, row_counts, dtype=torc
 def test_fits_older_cards(kind, target):
     (launch,) = launches_for(target, kind, 4096, 4096, (40,))
     assert "mma.sync" in launch.ptx
+
+
+@each_kind
+def test_on_a_t4_cublas_does_all_the_arithmetic_of_a_prompt(kind):
+    """Only cuBLAS uses that card's tensor cores. The weights are those of an 8B model's head, 1 GB in fp16."""
+    with FlopCounterMode(display=False) as in_torch:
+        launches = launches_for("sm_75", kind, 128256, 4096, (512,), torch.float16)
+    assert in_torch.get_total_flops() == 2 * 512 * 128256 * 4096
+    assert {launch.name for launch in launches} == {"dequantize_kernel"}
+    assert all(launch.spills == 0 and 2 * 4096 * launch.scalars["N"] <= 2**27 for launch in launches)
+
+
+def test_on_a_t4_a_batch_of_decode_steps_reads_only_the_codes():
+    (launch,) = launches_for("sm_75", Int4, 4096, 14336, (64,), torch.float16)
+    assert launch.name == "quantized_matmul_kernel" and launch.spills == 0
+
+
+@pytest.mark.parametrize(("dtype", "has_bias"), [(torch.float16, True), (torch.float32, False)], ids=str)
+@each_kind
+def test_a_t4s_slabs_make_the_whole_product(kind, dtype, has_bias, monkeypatch):
+    monkeypatch.setattr(launcher, "hardware", lambda device: TARGETS["sm_75"])
+    monkeypatch.setattr(launcher, "_SLAB", 128 * 72)
+    weight, x = random_weight(kind, 300, 72), torch.randn(65, 72, dtype=dtype, device=DEVICE)
+    bias = torch.randn(300, dtype=dtype, device=DEVICE) if has_bias else None
+    assert_right(with_triton(x, weight, bias), x, weight, bias)
 
 
 @each_kind

@@ -57,8 +57,7 @@ def test_small_tiles_give_the_same_attention(monkeypatch, head_size):
 @pytest.mark.parametrize(
     ("target", "label", "instruction"),
     [
-        ("sm_75", "quantized_matmul: int4 8B down, 2k rows", None),  # if Triton learns to use them, take larger tiles
-        ("sm_75", "multi_lora: 8B qkv, 8 x 512", None),
+        ("sm_75", "multi_lora: 8B qkv, 8 x 512", None),  # if Triton learns to use them, take larger tiles
         ("sm_100", "quantized_matmul: int8 8B down, 2k rows", "tcgen5"),
         ("sm_120", "decode: 0.6B, 256 x 1k paged", "mma"),
         ("gfx942", "decode: 0.6B, 256 x 1k paged", "mfma"),

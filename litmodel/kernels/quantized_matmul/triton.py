@@ -10,6 +10,7 @@ More rows go through `tl.dot`, whose tiles are larger. If that leaves too few pr
 last kernel adds their sums in a fixed order: atomics would make the result differ from run to run.
 
 The backward pass has a row for every token of a batch, so arithmetic sets its pace. It writes W out once, for cuBLAS.
+So does a prompt on a T4, whose tensor cores cuBLAS uses and Triton does not.
 """
 
 from typing import Any
@@ -24,6 +25,8 @@ from litmodel.ops.launch import cdiv, hardware, needs_small_tiles, next_power_of
 from litmodel.quantize import Layout, Packed, input_gradient, quantized_linear
 
 _MAX_SPLITS = 8
+_FEW_ROWS = 64  # one tile of them. With small tiles, more go to cuBLAS
+_SLAB = 2**26  # how many weights are written out for it at a time
 _SHRINK = tl.constexpr(53)  # see `_multiply`
 
 
@@ -294,6 +297,8 @@ def with_triton(x: Tensor, weight: Packed, bias: Tensor | None, n_splits: int | 
         return y
     x = x if x.stride(1) == 1 else x.contiguous()
     bias = None if bias is None else bias.contiguous()
+    if rows > _FEW_ROWS and hardware(x.device).small_tiles:
+        return _multiply_by_slabs(x, weight, bias, y)
     # A model has only a few shapes of weight, and compiling for each one folds masks away.
     constants: dict[str, Any] = {"layout": layout, "N": out_features}
 
@@ -318,6 +323,20 @@ def with_triton(x: Tensor, weight: Packed, bias: Tensor | None, n_splits: int | 
     quantized_matmul_kernel[(*tiles, n_splits)](*operands, None, partial, rows, **constants)
     grid = (rows, cdiv(out_features, 512))
     add_splits_kernel[grid](partial, bias, y, N=out_features, SPLITS=n_splits, BLOCK=512)
+    return y
+
+
+def _multiply_by_slabs(x: Tensor, weight: Packed, bias: Tensor | None, y: Tensor) -> Tensor:
+    """Dequantise some of W's rows, and let cuBLAS multiply. All of a large head would take gigabytes."""
+    codes, scales, layout = weight.operands()
+    step = 128 * cdiv(_SLAB, 128 * layout.in_features)  # tensor cores need each slab of y to be aligned
+    for start in range(0, len(codes), step):
+        own = slice(start, start + step)
+        slab = dequantize(codes[own], scales[own], layout, x.dtype)
+        if bias is None:
+            torch.mm(x, slab.T, out=y[:, own])
+        else:
+            torch.addmm(bias[own], x, slab.T, out=y[:, own])
     return y
 
 
