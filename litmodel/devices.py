@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor, nn
@@ -39,11 +40,21 @@ def pick_device(name: str | torch.device | None) -> torch.device:
 def pick_dtype(precision: str | None, device: torch.device) -> torch.dtype:
     """The named precision, or the fast one: half on a GPU, but fp32 on a CPU, where half makes prefill crawl."""
     if precision is None:
-        has_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-        precision = "32-true" if device.type == "cpu" else "bf16-true" if has_bf16 else "16-true"
+        # Some models, such as Gemma, overflow fp16. So that is only for a GPU that has no bf16.
+        lacks_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+        precision = "32-true" if device.type == "cpu" else "16-true" if lacks_bf16 else "bf16-true"
     if precision not in PRECISIONS:
         raise LitModelError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
     return PRECISIONS[precision]
+
+
+def upload(values: Tensor | np.ndarray | list, device: torch.device | str) -> Tensor:
+    """A tensor, or integers, on the device. From pinned memory, a copy to CUDA does not wait for earlier work.
+
+    Any other copy must be waited for: mps would read the host's memory later, when it may have been freed.
+    """
+    host = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, dtype=np.int64))
+    return host.pin_memory().to(device, non_blocking=True) if torch.device(device).type == "cuda" else host.to(device)
 
 
 def free_memory(device: torch.device) -> int:
@@ -64,6 +75,8 @@ def peak_memory(device: torch.device) -> int:
     """The most bytes held so far: by tensors on a GPU, or by the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":  # it keeps no peak, but it seldom gives back what it has taken
+        return torch.mps.driver_allocated_memory()
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource

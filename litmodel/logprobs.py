@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from litmodel.devices import upload
 from litmodel.model import GPT
 from litmodel.ops import op
 
@@ -42,12 +43,9 @@ def pack(examples: list[Example], device: torch.device | str) -> MicroBatch:
     logits_at = np.flatnonzero(np.concatenate([is_target[1:] for _, is_target in examples]))
     cu_seqlens = np.cumsum([0, *map(len, rows)])
 
-    def tensor(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array.astype(np.int64)).to(device, non_blocking=True)
-
     n_targets = [int(is_target[1:].sum()) for _, is_target in examples]
     arrays = np.concatenate(rows)[None], cu_seqlens, logits_at, following[logits_at]
-    idx, starts, before_targets, targets = map(tensor, arrays)
+    idx, starts, before_targets, targets = (upload(array, device) for array in arrays)
     return MicroBatch(idx, starts, before_targets, targets, n_targets)
 
 

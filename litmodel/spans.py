@@ -59,7 +59,8 @@ def locate(idx: Tensor, input_pos: Tensor | None, input_pos_maxp1: Tensor | None
         input_pos = (token - cu_seqlens[sequence_ids]).view(B, T)
     input_pos = by_token(input_pos, idx)
     if input_pos_maxp1 is None:
-        input_pos_maxp1 = input_pos.new_zeros(S).scatter_reduce(0, sequence_ids, input_pos + 1, "amax")
+        lengths = input_pos.float() + 1  # mps has this maximum only for floats, which count exactly to 16 million
+        input_pos_maxp1 = lengths.new_zeros(S).scatter_reduce(0, sequence_ids, lengths, "amax").to(input_pos.dtype)
     return Layout(input_pos, input_pos_maxp1.expand(S), cu_seqlens, sequence_ids, tokens_each)
 
 

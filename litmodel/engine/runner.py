@@ -12,6 +12,7 @@ from weakref import proxy
 import torch
 from torch import Tensor
 
+from litmodel.devices import upload
 from litmodel.engine.block_manager import PAGE_SIZE
 from litmodel.engine.caches import copy_rows, kv_buffers, state_buffers
 from litmodel.engine.graphs import GraphRunner, Pending
@@ -19,7 +20,7 @@ from litmodel.engine.lora_manager import LoRAManager
 from litmodel.engine.request import PENDING, Sequence
 from litmodel.engine.scheduler import Plan
 from litmodel.engine.speculation import FEW_SEQUENCES, MOST_GUESSES
-from litmodel.engine.tables import SequenceTables, upload
+from litmodel.engine.tables import SequenceTables
 from litmodel.model import GPT, KVCache
 from litmodel.ops.backends import uses
 

@@ -9,11 +9,11 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from litmodel.devices import upload
 from litmodel.engine.block_manager import pages_for
 from litmodel.engine.request import Sequence
 from litmodel.engine.scheduler import Plan
@@ -108,9 +108,3 @@ class SequenceTables:
         if entries:
             slots, places, new_pages = upload(entries, self._device).T
             self.page_table[slots, places] = new_pages
-
-
-def upload(values: Tensor | list, device: torch.device) -> Tensor:
-    """A tensor, or lists of integers, on the device. From pinned memory, the copy does not wait for earlier work."""
-    host = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, dtype=np.int64))
-    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from litmodel.devices import upload
 from litmodel.model import GPT, Batch, attention
 from litmodel.ops import Shortcut
 from litmodel.ops.backends import scope_with
@@ -43,7 +44,7 @@ def find_sharing(rows: list[np.ndarray], device: torch.device | str) -> Sharing 
     unique, original = np.unique(copy_of, return_inverse=True)
     if len(unique) > (1 - _WORTH_IT) * len(copy_of):
         return None
-    return Sharing(*(torch.from_numpy(array).to(device, non_blocking=True) for array in (unique, original)))
+    return Sharing(upload(unique, device), upload(original, device))
 
 
 def transform(model: GPT, ids: Tensor, batch: Batch) -> Tensor:
