@@ -37,6 +37,11 @@ def is_declined(suite, label, dtype):
     if name == "matmul":  # what is left is `F.linear`
         stored, rows = label.split()[:2]
         return (stored == dtype and rows == "515") if backend == "native" else (stored != "fp32" or int(rows) > 64)
+    if backend == "fallback" and name == "quantized_matmul":  # it takes integers, in whole tiles
+        format, shape = label.split(maxsplit=1)
+        return (
+            DEVICE != "cpu" or format not in ("int8", "int4", "uint4") or shape not in ("17 x 64 x 96", "1 x 32 x 128")
+        )
     if backend == "fallback" and name in ("prefill", "decode"):
         return label.endswith("cap")
     return "LayerNorm" in label

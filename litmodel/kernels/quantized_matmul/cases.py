@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litmodel.kernels.models import LLAMA_1B, LLAMA_8B, SMOL_17B, random_weight
+from litmodel.kernels.quantized_matmul import fallback
 from litmodel.ops import Case, Draw, Tolerance, Work
 from litmodel.quantize import FORMATS, Layout, input_gradient, quantized_linear
 
@@ -50,7 +51,10 @@ def _linear(
     rounds_x = draw.backend == "native" and weight.layout.bits == 4 and rows <= 3 and not backward
     tolerance = Tolerance(forward=1, fp32=2**-14 if rounds_x else 2e-6, scale=two_terms)
     arguments = (x, weight) if backward else (x, weight, draw.normal(out_features) if bias else None)
-    return Case(label, arguments, {"fwd": work}, tolerance=tolerance, baselines=baselines)
+    # The kernel for mps has a twin for a CPU, which only these cases run.
+    has_twin = draw.backend == "fallback" and x.is_cpu and fallback.fits(x, weight, None)
+    launcher = fallback.from_the_codes if has_twin else None
+    return Case(label, arguments, {"fwd": work}, tolerance=tolerance, baselines=baselines, launcher=launcher)
 
 
 def _edge(format: str, shape: tuple[int, int, int], **options: Any) -> tuple[str, dict[str, Any]]:
@@ -83,6 +87,8 @@ def quantized_matmul(draw: Draw) -> Iterator[Case]:
         for format in _THEIRS
         for shape, group in _GROUPED_SHAPES.items()
     ]
+    if draw.backend == "fallback":  # it takes only whole tiles
+        edges += [_edge(format, (1, 32, 128), group=64, bias=True, sliced=True) for format in FORMATS]
     return draw.cases(
         _linear,
         check=dict(edges),
