@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 # PyTorch picks these by the device, so on mps it picks others.
 _ONLY_FOR_A_CPU = "_scaled_dot_product_flash_attention_for_cpu"
 # These have a kernel on mps, but not for integers, or only from some release of PyTorch or of macOS on.
-_NEED_FLOATS = {"scatter_reduce", "index_reduce", "mm", "bmm", "addmm", "convolution"}
+_NEED_FLOATS = {"scatter_reduce", "index_reduce", "index_add", "mm", "bmm", "addmm", "convolution"}
 
 
 @cache

@@ -1,5 +1,7 @@
 """litmodel asks for nothing that Apple's `mps` lacks. These runs are on a CPU, and are held to PyTorch's sources."""
 
+import json
+
 import pytest
 import torch
 from mps import lacking_on_mps
@@ -8,7 +10,7 @@ from tiny_adapters import save_adapter
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from litmodel import LLM
+from litmodel import LLM, finetune
 from litmodel.devices import pick_dtype
 from litmodel.kernels import build, models
 from litmodel.ops import backends
@@ -60,6 +62,15 @@ def test_quantised_weights_adapters_a_draft_and_beams(llama, tmp_path, without_t
         llm.generate_batch([PROMPT, PROMPT], adapter_name=["a", None], **SHORT)
         llm.generate(PROMPT, num_beams=2, **SHORT)
         LLM.load(llama, device="cpu", adapter=tmp_path, draft=llama).generate(PROMPT, max_new_tokens=5)
+    assert faults == set()
+
+
+def test_finetuning_in_the_default_precision(llama, tmp_path, without_the_c):
+    rows = [{"instruction": f"Say {number}.", "output": str(number)} for number in range(2)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    settings = {"precision": "bf16-true", "quantize": "int8", "device": "cpu", "train": {"max_steps": 1}}
+    with lacking_on_mps() as faults:
+        finetune(llama, data=tmp_path / "rows.json", out_dir=tmp_path / "out", **settings)
     assert faults == set()
 
 

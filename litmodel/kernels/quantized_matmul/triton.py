@@ -25,8 +25,8 @@ from litmodel.ops.launch import cdiv, hardware, needs_small_tiles, next_power_of
 from litmodel.quantize import Layout, Packed, input_gradient, quantized_linear
 
 _MAX_SPLITS = 8
-_FEW_ROWS = 64  # one tile of them. With small tiles, more go to cuBLAS
-_SLAB = 2**26  # how many weights are written out for it at a time
+_FEW_ROWS = 64  # on a card that needs small tiles, more rows than this go to cuBLAS
+_SLAB = 2**26  # how many weights are written out for cuBLAS at a time
 _SHRINK = tl.constexpr(53)  # see `_multiply`
 
 
