@@ -99,6 +99,7 @@ class Batch:
     state_rows: Tensor | None = None  # (S,)
     ids: Tensor | None = None  # (N,) the tokens, for a layer that looks them up again
     extras: Any = field(default_factory=spans.Extras)  # what one layer leaves for later ones
+    moved_by: int = 0  # how far this block stands from where it was built, if blocks were added or removed
 
     @staticmethod
     def gather(
@@ -142,6 +143,11 @@ class Batch:
     def select(self, tokens: Tensor) -> Batch:
         """For a layer that runs on only these tokens, as the head may. Only `adapter_ids` is cut."""
         return self if self.adapter_ids is None else replace(self, adapter_ids=self.adapter_ids[tokens])
+
+    def for_block(self, block: nn.Module, place: int) -> Batch:
+        """A block that was copied or moved keeps its number, but its keys go where it now stands."""
+        layer = layer_of(block, place)
+        return self if layer == place else replace(self, moved_by=place - layer)
 
 
 Layer = Callable[[Tensor, Batch], Tensor]
@@ -220,11 +226,11 @@ class GPT(nn.Module):
     def make_kv_cache(self, batch_size: int, max_seq_length: int, n_states: int | None = None) -> KVCache:
         """An empty cache for `batch_size` sequences, or of that many pages for `n_states` of them."""
         cache = KVCache([], [])
-        for layer, block in enumerate(self.blocks):
+        for place, block in enumerate(self.blocks):
             device = next(block.parameters()).device
             like = torch.empty(batch_size, 0, max_seq_length, 0, dtype=self.dtype, device=device)
             extend_cache = getattr(block.attn, "extend_cache", Attention.extend_cache)
-            extend_cache(cache, self.config, layer, like, n_states or batch_size)
+            extend_cache(cache, self.config, layer_of(block, place), like, n_states or batch_size)
         return cache
 
     # Within a call of the model, or of either half of it, operations take the choice in `self.kernels`.
@@ -281,8 +287,9 @@ class GPT(nn.Module):
         x = scaled(x.to(self.dtype), self.config.embedding_scale)
         if self.wpe is not None:
             x = x + self.wpe(batch.input_pos, batch).to(self.dtype)
-        for block in self.blocks:
-            x = checkpointed(block, x, batch) if self.activation_checkpointing else block(x, batch)
+        for place, block in enumerate(self.blocks):
+            own = batch.for_block(block, place)
+            x = checkpointed(block, x, own) if self.activation_checkpointing else block(x, own)
         return x
 
     @with_own_kernels
@@ -401,8 +408,8 @@ class Attention(nn.Module):
 
     def rotate(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Mark q and k with their positions, and bring any cache up to date."""
-        config = self.config
-        q, k, v = rotate_and_cache(q, k, v, self.angles(batch), config.rope_interleaved, self.layer, batch)
+        config, layer = self.config, self.layer + batch.moved_by
+        q, k, v = rotate_and_cache(q, k, v, self.angles(batch), config.rope_interleaved, layer, batch)
         if config.query_growth:  # it keeps attention sharp among very many keys
             times_past = batch.input_pos[:, None, None] // config.rope_original_block_size
             q = q * (1 + config.query_growth * times_past.log1p()).to(q.dtype)
@@ -631,6 +638,11 @@ class RoPE(nn.Module):
         angle = where.input_pos[:, None, None] * self.inv_freq(where, length)  # (N, 1, pairs)
         cos, sin = self.table(angle)
         return cos.to(dtype), sin.to(dtype)
+
+
+def layer_of(block: nn.Module, default: int) -> int:
+    """The number that a block was built with."""
+    return getattr(getattr(block, "attn", None), "layer", default)
 
 
 def from_layers(name: str | None) -> Any:

@@ -46,7 +46,7 @@ class GatedDeltaNet(nn.Module):
         (key_heads, heads), key_size, value_size = _heads(config), config.delta_key_size, config.delta_value_size
         past = like.new_empty(n_states, config.conv_size - 1, 2 * key_heads * key_size + heads * value_size)
         dtype = torch.promote_types(like.dtype, torch.float32)  # S is a sum over every token so far
-        add_states(cache, layer, like, past, like.new_empty(n_states, heads, key_size, value_size, dtype=dtype))
+        add_states(cache, like, past, like.new_empty(n_states, heads, key_size, value_size, dtype=dtype))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         config = self.config

@@ -31,7 +31,7 @@ class ShortConv(nn.Module):
 
     @staticmethod
     def extend_cache(cache: KVCache, config: Config, layer: int, like: Tensor, n_states: int) -> None:
-        add_states(cache, layer, like, like.new_empty(n_states, config.conv_size - 1, config.n_embd))
+        add_states(cache, like, like.new_empty(n_states, config.conv_size - 1, config.n_embd))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         (past,) = states_of(self.layer, batch) or (None,)
@@ -70,9 +70,9 @@ def causal_conv(x: Tensor, weight: Tensor, bias: Tensor | None, past: Tensor | N
 # What every recurrent layer does with its state. A cache has one row of it for each sequence.
 
 
-def add_states(cache: KVCache, layer: int, like: Tensor, *states: Tensor) -> None:
+def add_states(cache: KVCache, like: Tensor, *states: Tensor) -> None:
     """One more layer, which has these states and no keys or values."""
-    cache.states[layer] = states
+    cache.states[len(cache.k)] = states
     cache.k.append(like)
     cache.v.append(like)
 
@@ -83,6 +83,7 @@ def states_of(layer: int, batch: Batch) -> tuple[Tensor, ...]:
         raise LitModelError("torch.compile cannot follow a recurrent layer, which must see where each sequence starts.")
     if batch.kv_cache is None:
         return ()
+    layer += batch.moved_by
     if layer not in batch.kv_cache.states:
         raise LitModelError(f"Layer {layer} is recurrent, and the cache has no state for it. Use `make_kv_cache`'s.")
     states = batch.kv_cache.states[layer]
