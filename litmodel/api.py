@@ -178,7 +178,7 @@ class LLM:
     ) -> Completion:
         """Complete a prompt."""
         request = self.frontend.make_request(prompt, options, raw=raw, adapter_name=adapter_name)
-        for _ in self.frontend.stream(request):
+        for _ in self.frontend.stream(request, model_may_change=False):
             pass
         return request.completion
 

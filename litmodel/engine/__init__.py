@@ -11,7 +11,7 @@ engine.py              one step: schedule, run, choose tokens
 scheduler.py           who runs in this step, and who is pre-empted
 block_manager.py       the pages of the KV cache, and prefix caching
 caches.py              what is in a KV cache, whatever kinds of layer made it
-staleness.py           whether the model has changed under a cache or a recording
+staleness.py           whether the model has changed under a cache, a recording or a stream
 runner.py              from scheduled sequences to one model call
 tables.py              page tables and sampling settings, which stay on the device
 graphs.py              recording a decode step and replaying it

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from litmodel.devices import free_memory
+from litmodel.engine.block_manager import PAGE_SIZE, pages_for
+from litmodel.errors import LitModelError
 from litmodel.model import KVCache
 
 
@@ -39,6 +41,23 @@ def is_small(cache: KVCache) -> bool:
     """Whether it may be kept between calls: training, or another model, will not miss a tenth of the free memory."""
     sizes = bytes_by_device(kv_buffers(cache) + state_buffers(cache))
     return all(size <= free_memory(device) // 10 for device, size in sizes.items())
+
+
+def check_has_pages(cache: KVCache, n_pages: int, max_length: int) -> None:
+    """The engine shares and copies whole pages. So every token must be kept, on the page that it was given."""
+    device = "cpu" if type(cache) is KVCache else cache.k[0].device  # the user's class may have tensors of its own
+    positions = torch.arange(max_length, device=device)
+    page_table = torch.arange(pages_for(max_length), device=device).flip(0)[None]
+    if cache.row_length == PAGE_SIZE and len(cache.k[0]) >= n_pages:
+        pages, offsets = cache.slots(torch.zeros_like(positions), positions, page_table)
+        is_on_its_page = torch.equal(pages, page_table[0, positions // PAGE_SIZE])
+        has_own_slot = len((pages * PAGE_SIZE + offsets).unique()) == max_length
+        if is_on_its_page and has_own_slot and torch.equal(cache.key_positions(0, max_length).to(device), positions):
+            return
+    raise LitModelError(
+        f"The model's {type(cache).__name__} has its own size, `slots` or `key_positions`, and batches, beams, named "
+        "adapters and servers need a cache of pages. Use `generate` or `stream`, one prompt at a time."
+    )
 
 
 def copy_rows(buffers: list[Tensor], copies: Tensor) -> None:

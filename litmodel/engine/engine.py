@@ -6,8 +6,9 @@ the request, the step that was already launched from it is simply not used.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from traceback import clear_frames
 
@@ -18,12 +19,13 @@ from torch import Tensor
 from litmodel.devices import explain_out_of_memory, for_inference, free_memory
 from litmodel.engine.beams import BeamSearch
 from litmodel.engine.block_manager import PAGE_SIZE, pages_for
-from litmodel.engine.caches import bytes_by_device, kv_buffers, state_buffers
+from litmodel.engine.caches import bytes_by_device, kv_buffers, layout, state_buffers
 from litmodel.engine.lora_manager import LoRAManager
 from litmodel.engine.request import PENDING, RequestState, Sequence, TokenLogprobs
 from litmodel.engine.runner import Draw, ModelRunner, Output
 from litmodel.engine.scheduler import Plan, Scheduler
 from litmodel.engine.speculation import FEW_SEQUENCES, Draft
+from litmodel.engine.staleness import ChangeDetector
 from litmodel.errors import ContextTooLong, LitModelError
 from litmodel.model import GPT
 from litmodel.sampling import BAD_LOGITS, with_seed
@@ -40,6 +42,7 @@ class Engine:
         max_batch_size: The most sequences in a step.
         max_batch_tokens: The most tokens in a step; longer prompts go in chunks.
         kv_cache_tokens: The size of the cache. By default, what a full batch could use, if free memory allows.
+        model_may_change: False, from a caller that runs no code of the user's between steps, saves a check at each.
     """
 
     def __init__(
@@ -51,10 +54,14 @@ class Engine:
         max_batch_size: int = 64,
         max_batch_tokens: int | None = None,
         kv_cache_tokens: int | None = None,
+        model_may_change: bool = True,
     ) -> None:
         _require_positive("max_batch_size", max_batch_size)
         if max_batch_tokens is not None:
             _require_positive("max_batch_tokens", max_batch_tokens)
+        with explain_out_of_memory(_USE_LESS):
+            # This also stacks the experts, while there is still the memory to do so.
+            self.changes = ChangeDetector(model, may_change=model_may_change)
         max_batch_size, most_pages = _sizes_that_fit(model, max_batch_size, max_batch_size * pages_for(max_length))
         if kv_cache_tokens is not None:
             _require_positive("kv_cache_tokens", kv_cache_tokens)
@@ -66,8 +73,10 @@ class Engine:
         tokens_a_step = max_batch_tokens or max(max_batch_size, 512 if model.device.type == "cpu" else 4096)
         rows_a_step = max(max_batch_size, _LOGITS_A_STEP // model.config.vocab_size)
         self.scheduler = Scheduler(n_pages, max_batch_size, tokens_a_step, rows_a_step, model.config.is_recurrent)
+        self._make_runner = partial(ModelRunner, model, loras, n_pages, max_batch_size, self.capacity)
         with explain_out_of_memory(_USE_LESS):
-            self.runner = ModelRunner(model, loras, n_pages, max_batch_size, self.capacity)
+            self.runner = self._make_runner()
+        self._made_for: Hashable = buffers_of(model)
         self.requests: dict[RequestState, list[Sequence]] = {}  # those that are not done
         self._searches: dict[RequestState, BeamSearch] = {}
         self._in_flight: list[Draw] = []  # of a step that the device may still be running
@@ -95,12 +104,6 @@ class Engine:
             request.completion.finish_reason = "cancelled"
             self._drop(request)
 
-    def revalidate(self, *, has_changed: bool) -> None:
-        """Call it when the model may have changed, so that no graph, and no cached prefix, is another model's."""
-        self.runner.graphs.revalidate()
-        if has_changed:
-            self.scheduler.reset_prefix_cache()
-
     def run(self, requests: Iterable[RequestState]) -> Iterator[RequestState]:
         """Yield each request when it is done, in whatever order that happens. Only a window of them is held at once."""
         waiting = iter(requests)
@@ -115,6 +118,14 @@ class Engine:
     def step(self) -> list[RequestState]:
         """Launch one batch, and return the requests that have advanced: its own, or those of the batch before it."""
         sequences = self.scheduler.sequences
+        try:
+            with explain_out_of_memory(_USE_LESS):
+                if has_changed := self.changes.has_changed() or self._made_for is None:
+                    self._start_again()
+        except Exception as error:
+            self._fail(sequences, error)
+            return self._drop_done(sequences)
+
         batch_size = min(len(sequences), self.scheduler.max_batch_size)
         is_guessing = batch_size <= FEW_SEQUENCES and any(each.request.draft for each in sequences)
         failed = self._guess() if is_guessing else []
@@ -124,8 +135,10 @@ class Engine:
         try:
             with self.loras.in_use(), for_inference(self.model), explain_out_of_memory(_USE_LESS):
                 output = self._launch(plan)
-                # Tokens can be read a step late, unless the next step needs the host to have seen them.
-                if self.runner.graphs.replays and not (output.logits or is_guessing):
+                self.changes.accept_own_changes()
+                # Tokens can be read a step late, unless the next step needs the host to have seen them. Nor can they
+                # just after a change: if the model changed before every step, none would ever be read.
+                if self.runner.graphs.replays and not (output.logits or is_guessing or has_changed):
                     self._in_flight = output.draws
                 else:
                     draws += output.draws
@@ -136,12 +149,34 @@ class Engine:
         except Exception as error:
             advanced += plan.work
             self._fail(advanced, error)
+        return failed + self._drop_done(advanced)
 
-        requests = list({each.request: None for each in advanced if each.request in self.requests})
+    def _start_again(self) -> None:
+        """The model has changed. Nothing that it made before may be used, but for the tokens that have been given."""
+        for draw in self._in_flight:
+            for sequence in draw.sequences:
+                sequence.tokens.pop()
+                self.scheduler.evict(sequence)
+        self._in_flight = []
+        self.runner.tables.clear()
+        self.scheduler.forget_keys()
+        made_for, self._made_for = self._made_for, None  # if what follows fails, the next step tries again
+        if (needed := buffers_of(self.model)) == made_for:
+            self.runner.graphs.revalidate()
+        else:
+            for sequence in self.scheduler.sequences:
+                self.scheduler.evict(sequence)
+            self.runner.free_cache()
+            self.runner = self._make_runner()
+        self._made_for = needed
+
+    def _drop_done(self, sequences: list[Sequence]) -> list[RequestState]:
+        """Returns the requests of all these sequences, each once."""
+        requests = list({each.request: None for each in sequences if each.request in self.requests})
         for request in requests:
             if request.done:
                 self._drop(request)
-        return failed + requests
+        return requests
 
     def _launch(self, plan: Plan) -> Output:
         output = self.runner.run(plan)
@@ -158,7 +193,7 @@ class Engine:
             sequence.tokens.append(PENDING)
             if len(sequence.tokens) > sequence.max_length:  # that is its last, which is never run
                 self.scheduler.evict(sequence)
-            elif rotates_by_length:
+            elif rotates_by_length or sequence.is_stale:
                 self._update_salt(sequence)
 
     def _collect_tokens(self, draw: Draw) -> None:
@@ -178,7 +213,7 @@ class Engine:
 
     def _fail(self, sequences: list[Sequence], error: Exception) -> None:
         """An error ends the requests of the steps that were under way, and no others."""
-        self.scheduler.reset_prefix_cache()  # some pages were hashed, and then never written
+        self.scheduler.forget_keys()  # some pages were hashed, and then never written
         # A traceback would keep the step's activations alive, and they may be what filled the memory.
         for each in (error, error.__cause__ or error):
             clear_frames(each.__traceback__)
@@ -280,7 +315,7 @@ class Engine:
         """Keys and values depend on the adapter and, with LongRoPE, on the length. If that changed, they are stale."""
         is_long = self.model.config.rotates_as_long(len(sequence.tokens))
         salt = f"{sequence.adapter_id} {is_long}".encode()
-        if salt != sequence.salt:
+        if salt != sequence.salt or sequence.is_stale:
             self.scheduler.evict(sequence)
             sequence.salt = salt
 
@@ -293,6 +328,11 @@ class Engine:
         if not self.requests:
             self._in_flight = []
             self.runner.tables.clear()
+
+
+def buffers_of(model: GPT) -> Hashable:
+    """What an engine's cache and tables are made for."""
+    return layout(model.make_kv_cache(1, 1)), model.config.vocab_size
 
 
 def _require_positive(name: str, size: object) -> None:

@@ -4,6 +4,7 @@
 every other name on `LLM` is a promise to users.
 """
 
+import copyreg
 import warnings
 from collections.abc import Generator, Hashable, Iterator
 from contextlib import contextmanager
@@ -12,12 +13,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from litmodel.checkpoint.adapters import Adapter
+from litmodel.checkpoint.families import read_config
 from litmodel.checkpoint.hf_config import GenerationDefaults
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.devices import explain_out_of_memory, for_inference
 from litmodel.engine.block_manager import PAGE_SIZE
-from litmodel.engine.caches import is_small, layout
-from litmodel.engine.engine import Engine
+from litmodel.engine.caches import is_small
+from litmodel.engine.engine import Engine, buffers_of
 from litmodel.engine.fast_generate import fast_generate
 from litmodel.engine.inputs import InputProcessor, Prompt
 from litmodel.engine.lora_manager import LoRAManager
@@ -46,6 +48,10 @@ class Frontend:
         self.processors[None] = InputProcessor(tokenizer, GenerationDefaults({}), model.config.vocab_size)
         self._idle: dict[Hashable, Engine] = {}  # the last call's engine, by all that the next call's must match
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has no engine, as the graphs have this model's addresses in them."""
+        return vars(self) | {"_idle": {}}
+
     def replace_model(self, model: GPT) -> None:
         if not self.loras.move_to(model) and (names := self.adapter_names):
             warnings.warn(f"The new model lacks the adapters {', '.join(names)}. Add them again.", stacklevel=3)
@@ -72,7 +78,7 @@ class Frontend:
         return requests
 
     def stream(
-        self, request: RequestState, *, cache: KVCache | None = None, n_cached: int = 0
+        self, request: RequestState, *, cache: KVCache | None = None, n_cached: int = 0, model_may_change: bool = True
     ) -> Generator[str, None, None]:
         """Run one request, and yield a piece of text for each token. `fast_generate` explains the options."""
         prompt, params = request.prompt, request.params
@@ -86,6 +92,7 @@ class Frontend:
                 n_cached=n_cached,
                 processors=request.logits_processors,
                 draft=request.draft,
+                model_may_change=model_may_change,
             )
             while not request.done:
                 with explain_out_of_memory(), for_inference(self.model):  # not around the yield, where the caller runs
@@ -94,7 +101,7 @@ class Frontend:
             return
 
         # The plain loop has no beams and no named adapters, so these take the engine.
-        with self._engine_for([request], params.num_beams) as engine:
+        with self._engine_for([request], params.num_beams, model_may_change) as engine:
             engine.add(request)
             while not request.done:
                 n_given = len(request.pieces)
@@ -106,7 +113,7 @@ class Frontend:
     def run_batch(self, requests: list[RequestState], max_batch_size: int) -> Iterator[RequestState]:
         """Run many requests together, and yield each when it is done. One that failed has its `error` set."""
         if requests:
-            with self._engine_for(requests, max_batch_size) as engine:
+            with self._engine_for(requests, max_batch_size, model_may_change=False) as engine:
                 yield from engine.run(requests)
 
     def processor(self, adapter_name: str | None = None) -> InputProcessor:
@@ -144,7 +151,9 @@ class Frontend:
             pass
 
     @contextmanager
-    def _engine_for(self, requests: list[RequestState], max_batch_size: int) -> Iterator[Engine]:
+    def _engine_for(
+        self, requests: list[RequestState], max_batch_size: int, model_may_change: bool
+    ) -> Iterator[Engine]:
         """An engine with little more cache than these requests can use. Sizes are rounded up, so that calls agree.
 
         One that has graphs is kept for the next call, if its cache is small and this call ran to its end.
@@ -153,19 +162,30 @@ class Frontend:
         longest += -longest % _LENGTH_STEP
         if isinstance(max_batch_size, int):  # Engine refuses anything else
             max_batch_size = min(max_batch_size, padded(sum(request.params.num_beams for request in requests)))
-        key = model, layout(model.make_kv_cache(1, 1)), model.config.vocab_size, longest, repr(max_batch_size)
+        key = model, buffers_of(model), longest, repr(max_batch_size)
         engine = self._idle.pop(key, None)
         self._idle.clear()
         if engine:
-            engine.revalidate(has_changed=True)  # a weight may have been written to in a way that leaves no trace
+            engine.changes.look_closely(at_values=False)
+            engine.scheduler.forget_keys()  # that costs less than to make sure that no weight was written to
+            engine.runner.graphs.revalidate()
         else:
             engine = Engine(model, self.loras, longest, max_batch_size=max_batch_size)
+        engine.changes.may_change = model_may_change or any(each.params.logits_processor for each in requests)
         yield engine
         if engine.runner.graphs.replays and is_small(engine.runner.cache):
             self._idle = {key: engine}
 
     def _no_such_adapter(self, name: object) -> LitModelError:
         return LitModelError(f"There is no adapter named {name!r}. Loaded: {', '.join(self.adapter_names) or 'none'}.")
+
+
+def _with_its_family(fields: dict[str, Any]) -> Checkpoint:
+    return Checkpoint(**fields | {"family": read_config(fields["settings"])[0]})
+
+
+# A family is made of lambdas, which cannot be pickled. So the copy of a checkpoint looks its family up again.
+copyreg.pickle(Checkpoint, lambda checkpoint: (_with_its_family, (vars(checkpoint) | {"family": None},)))
 
 
 class HasFrontend(Protocol):

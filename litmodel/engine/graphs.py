@@ -13,18 +13,17 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from litmodel.engine.caches import is_small, state_buffers
-from litmodel.engine.staleness import REPLAY, structure
-from litmodel.kernels.experts.stacking import times_stacked
+from litmodel.engine.staleness import REPLAY, surroundings
 from litmodel.layers.delta_net import delta_rule
 from litmodel.layers.experts import run_experts
 from litmodel.layers.short_conv import causal_conv
 from litmodel.model import GPT, KVCache, attention
-from litmodel.ops import Op
+from litmodel.ops import Op, is_stock
 from litmodel.ops.backends import choice_for, note_once, uses
 from litmodel.ops.replay import CpuGraph
+from litmodel.ops.watcher import Watcher
 from litmodel.sampling import choose
 
 Outputs = tuple[Tensor, ...]
@@ -42,12 +41,14 @@ class GraphRunner:
     A recording repeats the same kernels on the same addresses. So `step` must read its inputs from tensors that outlive
     it, never look at their values on the host, and do no harm if it is run twice. The cache's recurrent states are the
     exception: their `state_rows` are put back before a second run. Each `sizes` has its own recording.
+
+    It does not look at the model. Its owner asks a `ChangeDetector` before each step, and calls `revalidate`.
     """
 
     def __init__(self, step: Callable[..., Outputs], model: GPT, cache: KVCache) -> None:
         self._step, self._model, self._cache = step, model, cache
-        self._structure: object = None  # of the model that was recorded
-        self.forget()
+        self._layout: object = None  # of the model that the recordings are of
+        self._surroundings: object = None
         self.revalidate()
 
     def forget(self) -> None:
@@ -60,16 +61,18 @@ class GraphRunner:
 
     def revalidate(self) -> None:
         """Call it whenever the model may have changed. A recording that still seems to fit is checked once more."""
-        self._n_hooks = RemovableHandle.next_id  # it counts every hook that is ever registered
-        self._n_stacked = times_stacked()  # stacking experts frees the memory that their weights were in
-        self._allowed = can_replay(self._model, self._cache)
-        if not (self._graphs and self._allowed and self._structure == structure(self._model)):
+        model, cache, watcher = self._model, self._cache, Watcher.of(self._model)
+        now = watcher.layout, surroundings(model)
+        if now != (self._layout, self._surroundings) or not self._graphs:
             self.forget()
+        self._layout, self._surroundings = now
+        key = can_replay, self._surroundings, type(cache), is_stock(cache)
+        self._allowed = watcher.once(key, lambda: can_replay(model, cache))
         self._checked = set()
 
     @property
     def replays(self) -> bool:
-        if self._n_hooks != RemovableHandle.next_id or self._n_stacked != times_stacked():
+        if self._allowed and self._layout is not Watcher.of(self._model).layout:  # as when an adapter has been added
             self.revalidate()
         return self._allowed and not self._failed
 
@@ -109,7 +112,7 @@ class GraphRunner:
         if all(map(_same, outputs, eager)):
             self._checked.add(key)
             self._ever_checked.add(key)
-        elif key in self._ever_checked:  # it was right once, so something has changed that no structure shows
+        elif key in self._ever_checked:  # it was right once, so something has changed that no watcher sees
             self.forget()
         else:
             self._failed = True
@@ -129,8 +132,6 @@ class GraphRunner:
 
     def _record(self, step: Callable[[], Outputs], key: Hashable, restore: Callable[[], None]) -> Outputs:
         device = self._model.device
-        if not self._graphs:
-            self._structure = structure(self._model)
         try:
             self._graphs[key] = self._record_on_cuda(step) if device.type == "cuda" else _record_on_cpu(step)
         except RuntimeError as error:
@@ -142,7 +143,8 @@ class GraphRunner:
         return self._graphs[key][1]
 
     def _record_on_cuda(self, step: Callable[[], Outputs]) -> tuple[torch.cuda.CUDAGraph, Outputs]:
-        with _recording, torch.cuda.device(self._model.device):
+        # If a capture fails, `torch.cuda.graph` leaves its own stream current. The last of these puts ours back.
+        with _recording, torch.cuda.device(self._model.device), torch.cuda.stream(torch.cuda.current_stream()):
             graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
             # Only one of a runner's graphs runs at a time, so they share their working memory.
             pool = next((other.pool() for other, _ in self._graphs.values()), None)

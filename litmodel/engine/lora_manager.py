@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from litmodel.layers.multi_lora import StackedLoRA
 from litmodel.lora import Factors, WeightAndBias, check_can_install, install
 from litmodel.model import GPT, Batch, Embedding, Linear
+from litmodel.ops.watcher import Watcher
 
 
 class MultiLoRALinear(Linear):
@@ -79,10 +80,18 @@ class LoRAManager:
         self._queue, self._lock = threading.Lock(), threading.Lock()
         self._holder: threading.Thread | None = None  # of the lock
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has handles and locks of its own."""
+        return vars(self) | {"_handles": dict(self._handles), "_queue": None, "_lock": None, "_holder": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _queue=threading.Lock(), _lock=threading.Lock())
+        self._handles = WeakValueDictionary(state["_handles"])
+
     def add(self, factors: dict[str, Factors], modules_to_save: dict[str, WeightAndBias]) -> AdapterHandle:
         """Both are by our names of modules, on the right devices and in the model's dtype."""
         head = modules_to_save.get("lm_head")
-        with self.in_use():
+        with self.in_use(), Watcher.of(self.model).same_results():  # the requests under way do not use it
             plain = [name for name in (*factors, *modules_to_save) if name not in self._layers]
             check_can_install(self.model, plain)
             for name in plain:
@@ -106,7 +115,8 @@ class LoRAManager:
         try:
             self._holder = threading.current_thread()
             if self._loaded != set(self._handles):
-                self._restack({})
+                with Watcher.of(self.model).same_results():
+                    self._restack({})
             yield
         finally:
             self._holder = None

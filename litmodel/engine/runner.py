@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from litmodel.engine.block_manager import PAGE_SIZE
-from litmodel.engine.caches import copy_rows, kv_buffers, state_buffers
+from litmodel.engine.caches import check_has_pages, copy_rows, kv_buffers, state_buffers
 from litmodel.engine.graphs import GraphRunner, Pending
 from litmodel.engine.lora_manager import LoRAManager
 from litmodel.engine.request import PENDING, Sequence
@@ -46,8 +46,9 @@ class ModelRunner:
         self.model, self.loras = model, loras
         # The extra page and the extra state take what padding rows write.
         self.cache = model.make_kv_cache(n_pages + 1, PAGE_SIZE, max_batch_size + 1)
+        check_has_pages(self.cache, n_pages + 1, max_length)
         self.tables = SequenceTables(model, max_batch_size, max_length, spare_page=n_pages)
-        self.graphs = DecodeGraphs(model, loras, self.cache, self.tables)
+        self.graphs = DecodeGraphs(model, self.cache, self.tables)
 
     def run(self, plan: Plan) -> Output:
         if plan.copies or plan.state_copies:
@@ -70,6 +71,12 @@ class ModelRunner:
         for sequence, logits in output.logits.items():
             output.logits[sequence] = self.loras.own_vocabulary(logits, sequence.request.adapter)
         return output
+
+    def free_cache(self) -> None:
+        """Make room for another runner. This one cannot run again."""
+        for buffers in (self.cache.k, self.cache.v, self.cache.states):
+            buffers.clear()
+        self.graphs.forget()
 
     def draw(self, sequences: list[Sequence], logits: Tensor, processed: Tensor | None = None) -> Draw:
         """Choose each sequence's next token from its row of logits."""
@@ -157,12 +164,11 @@ class Rows(NamedTuple):
 class DecodeGraphs:
     """Decode steps on fixed buffers, so that each can be a CUDA graph. A batch is then padded to one of a few sizes."""
 
-    def __init__(self, model: GPT, loras: LoRAManager, cache: KVCache, tables: SequenceTables) -> None:
-        self.model, self.loras, self.cache, self.tables = model, loras, cache, tables
+    def __init__(self, model: GPT, cache: KVCache, tables: SequenceTables) -> None:
+        self.model, self.cache, self.tables = model, cache, tables
         most_rows = padded(tables.spare + FEW_SEQUENCES * MOST_GUESSES)
         self._inputs = torch.zeros(len(Rows._fields), most_rows, dtype=torch.long, device=model.device)
         self.inputs = Rows(*self._inputs)
-        self._loras_version = loras.version
         self._runner = None
         self.is_padded = _pads_cheaply(model)
         if self.is_padded:
@@ -178,12 +184,11 @@ class DecodeGraphs:
         if self._runner:
             self._runner.revalidate()
 
+    def forget(self) -> None:
+        self._runner = None
+
     def run(self, rows: Rows, n_drawn: int, has_adapters: bool, penalised: bool) -> tuple[Tensor, ...]:
         """The rows' logits; and tokens with their log-probabilities, for at least the first `n_drawn`."""
-        if self._runner and self._loras_version != self.loras.version:  # a graph has the adapters' addresses in it
-            self._loras_version = self.loras.version
-            self._runner.forget()
-            self._runner.revalidate()
         runner = self._runner if self.replays else None
         size = padded(len(rows.tokens)) if runner else len(rows.tokens)
         for _ in range(size - len(rows.tokens)):

@@ -96,11 +96,18 @@ class Scheduler:
         sequence.pages, sequence.hashes, sequence.n_cached, sequence.state_row = [], [], 0, None
         sequence.is_stale = False
 
-    def reset_prefix_cache(self) -> None:
-        """Forget every cached page. Running sequences go on from their own, so what they add is not cached either."""
+    def forget_keys(self) -> None:
+        """Forget every cached page, and have the running sequences start again from their tokens.
+
+        One that is part of the way through its prompt first goes on to its next token. If the model changed more often
+        than a long prompt takes to run, it would otherwise never get there.
+        """
         self.blocks.reset_prefix_cache()
         for sequence in self.sequences:
-            sequence.is_stale = bool(sequence.pages)
+            if 0 < sequence.n_cached < len(sequence.tokens) - 1 or sequence.is_stale:
+                sequence.is_stale = True
+            else:
+                self.evict(sequence)
 
     def fork(self, parent: Sequence, token: int) -> Sequence:
         """A sequence that continues `parent` and shares its pages and its state."""

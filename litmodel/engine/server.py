@@ -11,7 +11,6 @@ from litmodel.engine.engine import Engine
 from litmodel.engine.frontend import Frontend, HasFrontend, frontend_of
 from litmodel.engine.inputs import Prompt
 from litmodel.engine.request import Completion, RequestState
-from litmodel.engine.staleness import ChangeDetector
 from litmodel.errors import LitModelError
 from litmodel.model import GPT
 
@@ -140,8 +139,9 @@ class EngineThread:
 
     def __init__(self, frontend: Frontend, *, model_may_change: bool = False, **sizes: Any) -> None:
         self.frontend = frontend
-        self._changes = ChangeDetector(frontend.model) if model_may_change else None
-        self.engine = Engine(frontend.model, frontend.loras, frontend.max_seq_length, **sizes)
+        self.engine = Engine(
+            frontend.model, frontend.loras, frontend.max_seq_length, model_may_change=model_may_change, **sizes
+        )
         self._made_for = _identity(frontend.model)
         self._inbox: SimpleQueue[tuple[str, Any]] = SimpleQueue()  # a command and its argument
         self._requests: dict[RequestState, Request] = {}
@@ -177,10 +177,10 @@ class EngineThread:
         try:
             while engine.requests or not closing:
                 if engine.requests and self._inbox.empty():
-                    if has_arrivals and self._changes:
-                        has_changed = self._changes.has_changed(was_idle=was_idle)
-                        if has_changed or was_idle:
-                            engine.revalidate(has_changed=has_changed)
+                    if has_arrivals and engine.changes.may_change:
+                        engine.changes.look_closely(at_values=was_idle)
+                        if was_idle:
+                            engine.runner.graphs.revalidate()
                     was_idle = has_arrivals = False
                     self._notify(engine.step())
                     continue

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from litmodel.config import Config
 from litmodel.engine.fast_decode import FastDecode, make_cache
+from litmodel.engine.staleness import ChangeDetector
 from litmodel.errors import LitModelError
 from litmodel.generate import decode, prefill
 from litmodel.model import GPT, KVCache
@@ -132,15 +133,16 @@ class ModelDraft(Draft):
         check_can_rewind(model.config, "draft model")
         self._model = model
         self._cached: list[int] = []
-        self._running: tuple[KVCache, FastDecode] | None = None
+        self._running: tuple[KVCache, FastDecode, ChangeDetector] | None = None
 
     def propose(self, tokens: list[int], count: int, params: SamplingParams) -> list[int]:
         model = self._model
-        if self._running is None:
+        if self._running is None or self._running[2].has_changed():
+            self._running, self._cached, changes = None, [], ChangeDetector(model)
             cache = make_cache(model, min(len(tokens) + params.max_new_tokens, model.config.block_size))
             settings = SamplingMetadata.of([params], model.device)
-            self._running = cache, FastDecode(decode, model, cache, settings, None, end=0)
-        cache, step_once = self._running
+            self._running = cache, FastDecode(decode, model, cache, settings, None, end=0), changes
+        cache, step_once, changes = self._running
         if len(tokens) + count > cache.row_length or max(tokens) >= model.config.vocab_size:
             return []
 
@@ -158,6 +160,7 @@ class ModelDraft(Draft):
             token, logprob = step_once(ahead[-1], len(ahead) - 1)
             ahead.append(token)
         self._cached = ahead[:-1]
+        changes.accept_own_changes()
         return ahead[len(tokens) :]
 
     def close(self) -> None:

@@ -1,13 +1,21 @@
-"""Has a model changed since it last ran? Its cached prefixes, or its graphs, would then be another model's."""
+"""Has a model changed since it last ran? Its cached keys and values, or its graphs, would then be another model's.
+
+The model's `Watcher` sees the model itself. This adds what lies around it, such as the functions that it calls.
+"""
 
 import zlib
+from collections.abc import Hashable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from litmodel.kernels.experts import stack_experts
+from litmodel.kernels.experts.stacking import as_stacks
 from litmodel.model import GPT
-from litmodel.ops import Shortcut, is_stock
+from litmodel.ops import Shortcut
+from litmodel.ops.backends import choice_for
 from litmodel.ops.dispatch import OPS
+from litmodel.ops.watcher import Watcher
 
 # A replayed step runs none of its Python, so all of that Python must be known. See graphs.py.
 REPLAY = Shortcut("replay", __name__, "Decode steps are not replayed")
@@ -15,61 +23,81 @@ REPLAY = Shortcut("replay", __name__, "Decode steps are not replayed")
 _GRID_WIDTH = 1024
 
 
-def structure(model: GPT) -> object:
-    """All that a recorded step takes for granted: the modules and their settings, addresses, and the user's kernels.
-
-    The tensors' values are no part of it, as a replay reads them anew.
-    """
-    modules = list(model.modules())
-    configs = {id(config): config for each in modules if (config := vars(each).get("config"))}
-    return (
-        [(id(each), type(each), is_stock(each, type(each).forward), _settings(each)) for each in modules],
-        [repr(config) for config in configs.values()],
-        [(id(each), _address(each), each.dtype, each.shape, each.stride()) for each in _tensors(model)],
-        [kernel for op in list(OPS.values()) for kernel in op.kernels if not kernel.fingerprint.is_ours],
-        torch.get_num_threads(),  # the CPU kernels have scratch memory for each
-    )
-
-
 class ChangeDetector:
-    def __init__(self, model: GPT) -> None:
-        self._model = model
-        self._structure: object = None
+    """Whatever keeps keys and values has one, and asks it before every step.
+
+    Attributes:
+        may_change: Whether any code of the user's runs between two steps. If none does, there is nothing to look for.
+    """
+
+    def __init__(self, model: GPT, *, may_change: bool = True) -> None:
+        self._model, self._watcher, self.may_change = model, Watcher.of(model), may_change
         self._checksum: object = None
+        self._watcher.look()
+        self._start_again()
 
-    def has_changed(self, *, was_idle: bool) -> bool:
-        """Ask when requests arrive. A checksum costs a decode step or two, so it is made only after a pause."""
-        before = self._structure, self._checksum
-        tensors = _tensors(self._model)
-        versions = [each.is_inference() or each._version for each in tensors]  # it counts changes in place
-        self._structure = structure(self._model), versions
-        if was_idle:
-            # What a hook or a class of the user's does may depend on anything at all.
-            is_ours = REPLAY.knows(self._model)
-            self._checksum = [_checksum(each) for each in tensors] if is_ours else object()  # `.data` has no count
-        return before != (self._structure, self._checksum)
+    def has_changed(self) -> bool:
+        """Whether the model has changed since the last time that this said so."""
+        if self._seen is not None and not (self.may_change and self._glance()):
+            return False
+        self._watcher.look()  # the rest of the same change must not count as another
+        self._start_again()
+        return True
+
+    def accept_own_changes(self) -> None:
+        """Call it after a step. What a hook or a class of the user's stores on the model as it runs is no change."""
+        if self.may_change and not self._is_ours and self._glance():
+            self._seen, self._has_accepted = self._mark(), True
+
+    def look_closely(self, *, at_values: bool) -> None:
+        """Have `has_changed` also report what a glance misses. To read all the values costs a decode step or two."""
+        self._watcher.look()
+        before = self._checksum
+        if at_values:  # what a hook or a class of the user's does may depend on anything at all
+            self._checksum = _checksum(self._watcher.tensors()) if self._is_ours else object()
+        # What was accepted as the model's own doing may have been another thread's.
+        if self._mark() != self._seen or self._checksum != before or self._has_accepted:
+            self._seen = None
+
+    def _glance(self) -> bool:
+        self._watcher.glance()
+        return self._mark() != self._seen
+
+    def _start_again(self) -> None:
+        model, watcher = self._model, self._watcher
+
+        def stack() -> bool:
+            stack_experts(model)
+            watcher.look()
+            return True
+
+        # The first step would stack the experts itself, and that would then count as a change.
+        watcher.once((stack_experts, choice_for(model)), stack)
+        self._is_ours = watcher.once(REPLAY, lambda: REPLAY.knows(model)) and not REPLAY.fingerprint.changes()
+        self._seen: Hashable = self._mark()
+        self._has_accepted = False
+
+    def _mark(self) -> Hashable:
+        return self._watcher.version, surroundings(self._model)
 
 
-def _settings(module: nn.Module) -> list[object]:
-    """Its numbers, flags and names, and the address of any tensor that it holds as a plain attribute."""
-    values = list(vars(module).values())
-    plain = [value for value in values if value is None or isinstance(value, (int, float, str))]
-    return [*plain, *(value.data_ptr() for value in values if type(value) is Tensor)]
+def surroundings(model: GPT) -> Hashable:
+    """What a step takes for granted outside the model: the functions that it calls, and the kernels for them."""
+    own_kernels = [kernel for op in list(OPS.values()) for kernel in op.kernels if not kernel.fingerprint.is_ours]
+    n_threads = torch.get_num_threads()  # the CPU kernels have scratch memory for each
+    return REPLAY.fingerprint.version(), choice_for(model), n_threads, *own_kernels
 
 
-def _tensors(model: GPT) -> list[Tensor]:
-    return [*model.parameters(), *model.buffers()]
+def _checksum(tensors: list[Tensor]) -> int:
+    """It shows a write through `.data`, which PyTorch does not count. The host waits for the device only once."""
+    sums = torch.cat([_sums(each).to(tensors[0].device) for each in as_stacks(tensors)])
+    return zlib.crc32(_sums(sums).cpu().numpy().tobytes())
 
 
-def _address(tensor: Tensor) -> int | None:
-    return tensor.data_ptr() if type(tensor) in (Tensor, nn.Parameter) else None  # a sharded weight has none
-
-
-def _checksum(tensor: Tensor) -> int:
+def _sums(tensor: Tensor) -> Tensor:
     data = tensor.detach().contiguous().view(-1).view(torch.uint8)
     words = data.view(torch.int64) if len(data) % 8 == 0 and data.storage_offset() % 8 == 0 else data
     # One sum would miss values that only change places. In a grid, one that moves changes its row or its column.
     n_in_grid = len(words) - len(words) % _GRID_WIDTH
     grid = words[:n_in_grid].view(-1, _GRID_WIDTH)
-    sums = torch.cat([grid.sum(dim=0), grid.sum(dim=1), words[n_in_grid:].long()])
-    return zlib.crc32(sums.cpu().numpy().tobytes())
+    return torch.cat([grid.sum(dim=0), grid.sum(dim=1), words[n_in_grid:].long()])

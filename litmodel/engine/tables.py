@@ -44,7 +44,9 @@ class SequenceTables:
         self._write_pages(arrivals + plan.allocated)
 
     def clear(self) -> None:
-        """Let go of the sequences, once none is running."""
+        """Let go of the sequences. Any that runs again is an arrival."""
+        for owner in filter(None, self._owners):
+            owner.slot = None
         self._owners = [None] * len(self._owners)
 
     def sample(

@@ -3,6 +3,7 @@
     dispatch.py       `@op`: for each call, a kernel if one may run, and otherwise the reference. Start here
     backends.py       which kinds of kernel are wanted, and which can run
     stock.py          has a module been hooked, or a method overridden?
+    watcher.py        has a module changed since something was kept?
     fingerprints.py   have the reference's lines been edited since the kernel was checked?
     first_use.py      does the kernel agree with the reference, on this call's arguments?
     comparing.py      how far one result is from another, gradients included

@@ -61,6 +61,11 @@ class Fingerprint:
             self._watch = Watch([self._split(name) for name in names])
         return self._changes
 
+    def version(self) -> object:
+        """A new object whenever one of the recorded names has been bound to something else."""
+        self.changes()
+        return self._watch
+
     def explain(self, name: str) -> str:
         module, path = self._split(name)
         file = Path(getattr(module, "__file__", module.__name__)).name

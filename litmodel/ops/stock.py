@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-_HOOKS_ON_ALL = (
+HOOKS_ON_ALL = (
     torch_module._global_forward_pre_hooks,
     torch_module._global_forward_hooks,
     torch_module._global_backward_pre_hooks,
@@ -34,8 +34,11 @@ def _is_hooked(module: object) -> bool:
     """Whether calling it runs anything but its `forward`."""
     if not isinstance(module, nn.Module):
         return False
-    own = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    return bool(own) or any(_HOOKS_ON_ALL) or not _is_plain(type(module).__call__)
+    return any(hooks_of(module)) or any(HOOKS_ON_ALL) or not _is_plain(type(module).__call__)
+
+
+def hooks_of(module: nn.Module) -> tuple[dict, ...]:
+    return module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
 
 
 def _is_plain(call: Any) -> bool:

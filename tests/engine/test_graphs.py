@@ -143,6 +143,8 @@ def made_up_cuda(monkeypatch):
     """Returns the streams that recordings were made on."""
     streams, pool = [], cycle(range(32))
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(torch.cuda, "stream", nullcontext)
+    monkeypatch.setattr(torch.cuda, "current_stream", Mock)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Mock)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: next(pool))
     monkeypatch.setattr(torch.cuda, "graph", lambda graph, stream, **_: nullcontext(streams.append(stream)))
@@ -153,6 +155,15 @@ def made_up_cuda(monkeypatch):
 def test_a_cuda_recording_is_made_with_the_collector_off(made_up_cuda):
     _, collecting = runner_of(None)._record_on_cuda(gc.isenabled)
     assert not collecting and gc.isenabled()
+
+
+@pytest.mark.gpu
+def test_a_capture_that_fails_leaves_the_stream_as_it_was(first_use):
+    x, stream = torch.ones(1, device=DEVICE), torch.cuda.current_stream()
+    runner = runner_of(lambda: (x * x.item(),))
+    with pytest.warns(match="cannot be recorded"):
+        runner(), runner()
+    assert torch.cuda.current_stream() == stream
 
 
 def test_live_runners_never_record_on_the_same_stream(made_up_cuda):

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from itertools import pairwise
 
 import pytest
 import safetensors.torch
@@ -11,9 +12,9 @@ from tiny import DEVICE, assert_close, in_chunks, randomise, tiny_config, tiny_g
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from litmodel import GPT, LitModelError, SamplingParams, adapter_v2, lora, use_kernels
+from litmodel import GPT, LLM, LitModelError, ModelServer, SamplingParams, adapter_v2, lora, use_kernels
 from litmodel.engine.fast_generate import fast_generate
-from litmodel.kernels.experts.stacking import stack_in_place, times_stacked
+from litmodel.kernels.experts.stacking import stack_in_place
 from litmodel.kernels.models import random_matrix
 from litmodel.kernels.ragged import batch_of
 from litmodel.layers.experts import run_experts
@@ -91,6 +92,10 @@ def test_an_expert_that_does_not_exist_spoils_only_its_token(kernels, chosen):
         assert_close(y[1:2], run_experts(layer.experts, x[1:2], weights[1:2], chosen[1:2], BATCH))
 
 
+def addresses(layer):
+    return [weight.data_ptr() for weight in layer.experts.parameters()]
+
+
 def take_a_step(layer):
     optimizer = torch.optim.AdamW(layer.requires_grad_().parameters(), lr=0.1)
     run(layer, inputs(layer)).square().sum().backward()
@@ -130,10 +135,46 @@ CHANGES = {  # and whether the weights must be stacked again
 def test_the_stack_follows_a_change(change, moves):
     layer = mixture(expert_size=40, **CLAMPED)
     assert compare(layer)
-    before = times_stacked()
     change(layer)
+    before = addresses(layer)
     assert compare(layer, n=30)
-    assert (times_stacked() > before) == moves
+    assert (addresses(layer) != before) == moves
+
+
+def test_views_from_before_the_stacking_are_still_the_weights():
+    layer = mixture(**CLAMPED)
+    state, row = layer.state_dict(), layer.experts[1].down.weight.data[3]
+    assert compare(layer)
+    assert [each.data_ptr() for each in state.values()] == [each.data_ptr() for each in layer.parameters()]
+    row.fill_(5)
+    assert compare(layer, n=30) and layer.experts[1].down.weight[3].eq(5).all()
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="only a CPU's memory is shared in these ways")
+@pytest.mark.parametrize("was_stacked", [False, True])
+def test_memory_that_is_shared_stays_where_it_is(was_stacked, first_use):
+    layer, other = mixture(), mixture()
+    if was_stacked:
+        assert compare(layer) and compare(other)
+        replace_a_weight(other)
+    layer.share_memory()
+    with pytest.warns(UserWarning, match="other processes may share"):
+        assert not compare(layer)
+    assert all(weight.is_shared() for weight in layer.parameters())
+
+    array = other.experts[1].down.weight.numpy()
+    with pytest.warns(UserWarning, match="something else holds their memory"):
+        assert not compare(other)
+    assert array.ctypes.data == other.experts[1].down.weight.data_ptr()
+    del array
+    assert compare(other)
+
+
+def test_an_engine_stacks_the_experts_before_it_takes_its_memory():
+    model = tiny_gpt("auto", **SIZES)
+    ModelServer(LLM(model)).close()
+    weights = [expert.down.weight for expert in model.blocks[0].mlp.experts]
+    assert {b.data_ptr() - a.data_ptr() for a, b in pairwise(weights)} == {weights[0].nbytes}
 
 
 def test_a_copy_and_a_replaced_weight_keep_their_values():
@@ -162,9 +203,8 @@ def test_stacked_weights_are_saved_like_any_others(tmp_path):
 def test_memory_that_the_weights_have_left_is_freed():
     layer = mixture()
     weights = [expert.down.weight for expert in layer.experts]
-    first_memory = weakref.ref(weights[0].untyped_storage())
     stack = weakref.ref(stack_in_place(weights))
-    assert first_memory() is None and torch.equal(stack(), torch.stack(weights))
+    assert torch.equal(stack(), torch.stack(weights))
     layer.half()
     assert stack() is None
 
@@ -375,10 +415,10 @@ def test_the_weights_that_fsdp_gathers_are_not_moved():
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
         fully_shard(layer, mesh=torch.distributed.init_device_mesh("cpu", (1,)))
-        before = times_stacked()
+        before = times_looped()
         with torch.no_grad():
             assert_close(run(layer, x, "native"), expected)
-        assert times_stacked() == before
+        assert times_looped() > before
     finally:
         torch.distributed.destroy_process_group()
 

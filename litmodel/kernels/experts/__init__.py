@@ -1,32 +1,25 @@
 """All of a layer's experts in one operation: when it may stand in for the loop in layers/experts.py.
 
-The kernels find an expert's weights by its number, so the weights are
-stacked (stacking.py) in the first call that can use a kernel, and again in the first call after any of them has moved.
+The kernels find an expert's weights by its number, so the weights are stacked (stacking.py). There may be thousands of
+modules, too many to inspect in every call, so what was found is kept until their `Watcher` sees a change.
 """
 
 import math
-import weakref
-from itertools import repeat
-from operator import call
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from litmodel import lora, quantize
 from litmodel.kernels.activation import KINDS
 from litmodel.kernels.experts.stacking import stack_in_place
-from litmodel.layers.experts import ClampedMLP
-from litmodel.model import MLP, Batch, Linear
+from litmodel.layers.experts import ClampedMLP, MixtureOfExperts
+from litmodel.model import GPT, MLP, Batch, Linear
 from litmodel.ops import is_stock
-from litmodel.ops.backends import current_scope, note_once
+from litmodel.ops.backends import choice_for, current_scope, note_once, uses
 from litmodel.ops.first_use import first_rows
+from litmodel.ops.watcher import Watcher
 from litmodel.quantize import Layout
-
-_SETTINGS = "config", "merged", "disabled", "layout"  # the plain attributes that an inspection reads
-
-_inspected: weakref.WeakKeyDictionary[nn.ModuleList, "_Inspection"] = weakref.WeakKeyDictionary()
 
 
 class StackedLinear(NamedTuple):
@@ -69,12 +62,31 @@ def operands(experts: nn.ModuleList) -> Any:
     return current_scope().once((operands, experts, torch.is_grad_enabled()), _find_operands, experts)
 
 
+@torch.no_grad()
+def stack_experts(model: GPT) -> None:
+    """Stack now what a kernel would stack in its first call, before a cache takes the memory that this needs."""
+    if any(uses(backend, choice_for(model), model.device) for backend in ("native", "triton")):
+        for layer in model.modules():
+            if isinstance(layer, MixtureOfExperts):
+                _find_operands(layer.experts)
+
+
 def _find_operands(experts: nn.ModuleList) -> tuple[StackedLinear, StackedLinear, Activation] | None:
     if type(experts) is not nn.ModuleList or hasattr(experts, "_is_fsdp_managed_module"):  # FSDP owns their memory
         return None
-    if (inspection := _inspect(experts)) is None:
+    watcher = Watcher.of(experts)
+    watcher.look()
+    if not (linears := watcher.once(_inspect, lambda: _inspect(experts))):
         return None
-    if (gate_up := inspection.gate_up.stack()) is None or (down := inspection.down.stack()) is None:
+    if torch.is_grad_enabled() and any(each.need_gradients() for each in linears):
+        return None
+    return watcher.once(_stack, lambda: _stack(experts, *linears))
+
+
+def _stack(
+    experts: nn.ModuleList, first: "_Linears", second: "_Linears"
+) -> tuple[StackedLinear, StackedLinear, Activation] | None:
+    if (gate_up := first.stack()) is None or (down := second.stack()) is None:
         return None
     activation, (_, n_embd, size) = _activation_of(experts[0]), down.shape
     is_known = activation.name == "clamped" or activation.name in KINDS
@@ -98,72 +110,30 @@ class _Linears(NamedTuple):
     places: dict[str, tuple[str, list[dict]]]  # by field: the tensor's name, and each expert's table that has it
     layout: Layout | None
 
+    def need_gradients(self) -> bool:
+        tensors = (table.get(name) for name, tables in self.places.values() for table in tables)
+        return any(getattr(each, "requires_grad", False) for each in tensors)
+
     def stack(self) -> StackedLinear | None:
-        """None if any of them needs a gradient, or they cannot be stacked."""
+        """None if they cannot be stacked."""
         stacks: dict[str, Any] = {}
         for field, (name, tables) in self.places.items():
-            tensors: list[Any] = list(map(dict.get, tables, repeat(name)))
-            if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in tensors):
-                return None
+            tensors: list[Any] = [table.get(name) for table in tables]
             if (stack := stack_in_place(tensors)) is None:
                 return None
             stacks[field] = stack
         return StackedLinear(**stacks, layout=self.layout)
 
 
-class _Inspection:
-    """A layer's experts, which were found to be stock.
-
-    There may be thousands of modules, too many to inspect in every call. So this keeps an outline of them that is quick
-    to draw again, and that a new hook, class, method, submodule or setting would change.
-    """
-
-    def __init__(self, experts: nn.ModuleList, gate_up: _Linears, down: _Linears) -> None:
-        self.gate_up, self.down = gate_up, down
-        modules, owner = list(experts.modules()), weakref.ref(experts)
-
-        def forget(_: object) -> None:
-            """A module was replaced, and the tables below must not keep its weights alive."""
-            if (experts := owner()) is not None:
-                _inspected.pop(experts, None)
-
-        self._modules = [weakref.ref(module, forget) for module in modules]
-        self._classes = list(set(map(type, modules)))
-        self._sized: list[dict] = [experts._modules, *map(vars, modules)]
-        self._sized += [module._parameters for module in modules if module._parameters]
-        watched: list[tuple[dict, str]] = [(each._modules, name) for each in modules for name in each._modules]
-        watched += [(vars(each), name) for each in modules for name in _SETTINGS if name in vars(each)]
-        self._tables, self._names = zip(*watched, strict=True)
-        self._outline = self._draw_outline()
-
-    def still_holds(self) -> bool:
-        return self._draw_outline() == self._outline
-
-    def _draw_outline(self) -> tuple:
-        return (
-            RemovableHandle.next_id,  # it counts every hook that is ever registered
-            [kind.__call__ for kind in self._classes],
-            list(map(type, map(call, self._modules))),
-            list(map(len, self._sized)),
-            list(map(id, map(dict.get, self._tables, self._names))),
-        )
-
-
-def _inspect(experts: nn.ModuleList) -> _Inspection | None:
-    """None unless the experts are all the same stock MLP, with no hooks."""
-    if (known := _inspected.get(experts)) is not None and known.still_holds():
-        return known
-    _inspected.pop(experts, None)
+def _inspect(experts: nn.ModuleList) -> tuple[_Linears, ...]:
+    """Their two linear layers. Nothing, unless the experts are all the same stock MLP, with no hooks."""
     mlps: list[Any] = list(experts)
     if set(map(type, mlps)) not in ({MLP}, {ClampedMLP}) or not is_stock(experts):
-        return None
+        return ()
     if any(mlp.config is not mlps[0].config for mlp in mlps):
-        return None
+        return ()
     gate_up, down = _locate([mlp.gate_up for mlp in mlps]), _locate([mlp.down for mlp in mlps])
-    if gate_up is None or down is None:
-        return None
-    _inspected[experts] = inspection = _Inspection(experts, gate_up, down)
-    return inspection
+    return () if gate_up is None or down is None else (gate_up, down)
 
 
 def _locate(linears: list[Any]) -> _Linears | None:

@@ -3,8 +3,8 @@
     before    │ expert 0 │      │ expert 2 │  │ expert 1 │
     after     │ expert 0 │ expert 1 │ expert 2 │
 
-Each tensor stays the object that its module and its optimiser know, with the values that it had. Only its memory moves.
-Nothing is assumed from one call to the next: the addresses say whether the tensors are still in place.
+Each tensor stays the object that its module and its optimiser know, and keeps its storage. Only the memory behind that
+storage moves, so every view of the tensor, such as one in a `state_dict`, moves with it.
 """
 
 import ctypes
@@ -18,7 +18,6 @@ from litmodel.ops.backends import note_once
 
 # Each stack, by the memory of its first tensor. So it is freed once `model.to(...)` has moved the tensors on.
 _stacks: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()
-_n_stacked = 0
 
 
 def stack_in_place(tensors: list[Tensor]) -> Tensor | None:
@@ -31,6 +30,8 @@ def stack_in_place(tensors: list[Tensor]) -> Tensor | None:
     stack = _stacks.get(first.untyped_storage())
     if stack is not None and _fill(tensors, stack):
         return stack
+    for tensor in tensors:  # `share_memory()` takes a storage out of its stack, and does not free it
+        _stacks.pop(tensor.untyped_storage(), None)
     if reason := _why_immovable(tensors):
         note_once(f"Some experts' weights cannot be stacked, as {reason}. Those experts run one by one.")
         return None
@@ -39,16 +40,23 @@ def stack_in_place(tensors: list[Tensor]) -> Tensor | None:
     return _move(tensors)
 
 
-def times_stacked() -> int:
-    """How often, in this process so far, weights have moved. A step that was recorded before then must be dropped."""
-    return _n_stacked
+def as_stacks(tensors: list[Tensor]) -> list[Tensor]:
+    """The same memory in fewer tensors: each stack takes the place of those that lie in it."""
+    stacks = [stack for each in tensors if (stack := _stacks.get(each.untyped_storage())) is not None]
+    in_a_stack = {address for stack in stacks for address in _addresses(stack)}
+    return stacks + [each for each in tensors if each.data_ptr() not in in_a_stack]
+
+
+def _addresses(stack: Tensor) -> range:
+    start = stack.data_ptr()
+    return range(start, start + stack.nbytes, stack.nbytes // len(stack))
 
 
 def _fill(tensors: list[Tensor], stack: Tensor) -> bool:
     """Whether these tensors, in this order, are all of the stack."""
-    start = stack.data_ptr()
-    places = range(start, start + stack.nbytes, stack.nbytes // len(stack))
-    return list(map(Tensor.data_ptr, tensors)) == list(places) and all(map(Tensor.is_contiguous, tensors))
+    in_place = list(map(Tensor.data_ptr, tensors)) == list(_addresses(stack))
+    is_alike = all(each.shape == stack.shape[1:] and each.dtype == stack.dtype for each in tensors)
+    return in_place and is_alike and all(map(Tensor.is_contiguous, tensors))
 
 
 def _why_immovable(tensors: list[Tensor]) -> str | None:
@@ -58,22 +66,32 @@ def _why_immovable(tensors: list[Tensor]) -> str | None:
         return "two of them are tied"
     if any(each.untyped_storage().nbytes() != each.nbytes for each in tensors):
         return "they are views of a larger tensor, whose changes they would no longer follow"
+    if any(each.is_cpu and each.is_shared() for each in tensors):
+        return "they are in memory that other processes may share"
+    # PyTorch marks memory as fixed in size if it has lent it to NumPy, or has borrowed it.
+    if any(_has_views(each) for each in tensors if not (each.untyped_storage().resizable() and each.is_contiguous())):
+        return "something else holds their memory, and could not follow them"
     return None
+
+
+def _has_views(tensor: Tensor) -> bool:
+    """The tensor is one user of its storage, and Python's object for that storage is another."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
 
 
 def _move(tensors: list[Tensor]) -> Tensor:
     """A new stack every time. Someone may still hold a weight that was replaced, so its place cannot be used again."""
-    global _n_stacked
-    _n_stacked += 1
     first = tensors[0]
     # The weights must stay fit for training, and a recording of this step must not repeat the move.
     with torch.inference_mode(first.is_inference()), torch.no_grad(), torch._C.DisableTorchFunction():
         stack = first.new_empty(len(tensors), *first.shape)
         memory, size = stack.untyped_storage(), first.nbytes
         for number, tensor in enumerate(tensors):
-            # With a slice of the storage as its own, a tensor is saved and copied without the rest of the stack.
-            own = memory[number * size : (number + 1) * size]
-            tensor.data = stack.new_empty(0).set_(own, 0, stack.shape[1:], stack.stride()[1:]).copy_(tensor)
+            stack[number] = tensor
+            if not tensor.is_contiguous():
+                tensor.data = tensor.contiguous()
+            # With a slice of the stack as its storage, a tensor is saved and copied without the rest.
+            tensor.untyped_storage()._swap_data_ptr_(memory[number * size : (number + 1) * size])
     _stacks[first.untyped_storage()] = stack
     # glibc keeps the small blocks that were just freed, and no stack fits in them, so the process would double in size.
     if first.is_cpu and platform.libc_ver()[0] == "glibc":
