@@ -7,10 +7,10 @@ layers/multi_lora.py has the maths. An adapter may also bring a whole embedding 
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 import torch.nn.functional as F
@@ -59,6 +59,9 @@ class MultiLoRAEmbedding(Embedding):
         return x
 
 
+_HOLD_ADAPTERS = MultiLoRALinear, MultiLoRAEmbedding
+
+
 @dataclass(eq=False)
 class AdapterHandle:
     """An adapter stays loaded for as long as anyone holds its handle, so a running request never loses it."""
@@ -72,36 +75,34 @@ class LoRAManager:
 
     def __init__(self, model: GPT) -> None:
         self.model = model
-        self.version = 0  # grows whenever a tensor moves
+        self.version = 0  # grows whenever adapters come or go
         self._handles: WeakValueDictionary[int, AdapterHandle] = WeakValueDictionary()
         self._loaded: set[int] = set()
         self._n_ids = 1  # id 0 is the base model
-        self._layers: dict[str, Any] = {}  # by name, those that can hold adapters
+        self._layers: WeakSet[Any] = WeakSet()  # those that can hold adapters, even while they are out of the model
         self._queue, self._lock = threading.Lock(), threading.Lock()
         self._holder: threading.Thread | None = None  # of the lock
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has handles and locks of its own."""
-        return vars(self) | {"_handles": dict(self._handles), "_queue": None, "_lock": None, "_holder": None}
+        locks = dict.fromkeys(["_queue", "_lock", "_holder"])
+        return vars(self) | locks | {"_handles": dict(self._handles), "_layers": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _queue=threading.Lock(), _lock=threading.Lock())
-        self._handles = WeakValueDictionary(state["_handles"])
+        self._handles, self._layers = WeakValueDictionary(state["_handles"]), WeakSet()
 
     def add(self, factors: dict[str, Factors], modules_to_save: dict[str, WeightAndBias]) -> AdapterHandle:
         """Both are by our names of modules, on the right devices and in the model's dtype."""
         head = modules_to_save.get("lm_head")
         with self.in_use(), Watcher.of(self.model).same_results():  # the requests under way do not use it
-            plain = [name for name in (*factors, *modules_to_save) if name not in self._layers]
-            check_can_install(self.model, plain)
-            for name in plain:
-                self._layers[name] = self._install(name)
+            layers = self._find_layers([*factors, *modules_to_save])
             handle = AdapterHandle(self._n_ids, len(head[0]) if head else self.model.config.vocab_size)
             self._handles[handle.id] = handle
             self._n_ids += 1
-            self._restack({name: {handle.id: pair} for name, pair in factors.items()})
+            self._restack({layers[name]: {handle.id: pair} for name, pair in factors.items()})
             for name, tensors in modules_to_save.items():
-                self._layers[name].saved[handle.id] = tensors
+                layers[name].saved[handle.id] = tensors
         return handle
 
     @contextmanager
@@ -125,13 +126,9 @@ class LoRAManager:
     def move_to(self, model: GPT) -> bool:
         """Serve another model. Returns whether it has the adapters too, as a copy or a wrapper of this one does."""
         with self.in_use():
-            found = {}
-            for name, layer in self._layers.items():
-                with suppress(AttributeError):
-                    if type(its := model.get_submodule(name)) is type(layer):
-                        found[name] = its
-            has_all = len(found) == len(self._layers)
-            self.model, self._layers = model, found
+            ours, its = _layers_in(self.model), _layers_in(model)
+            has_all = all(type(its.get(name)) is type(layer) for name, layer in ours.items())
+            self.model, self._layers = model, WeakSet()
         return has_all
 
     def own_vocabulary(self, logits: Tensor, adapter: AdapterHandle | None) -> Tensor:
@@ -139,22 +136,30 @@ class LoRAManager:
         return logits[..., : adapter.vocab_size if adapter else self.model.config.vocab_size]
 
     @torch.inference_mode(False)  # a step may call this, and the model keeps what it makes
-    def _restack(self, new: dict[str, dict[int, Factors]]) -> None:
+    def _restack(self, new: dict[nn.Module, dict[int, Factors]]) -> None:
         """Keep the adapters that have a handle, and add `new`."""
         self.version += 1
         self._loaded = set(self._handles)
-        for name, layer in self._layers.items():
+        self._layers.update(_layers_in(self.model).values())  # a block may have been copied, with its adapters
+        for layer in self._layers:
             layer.saved = {id: tensors for id, tensors in layer.saved.items() if id in self._loaded}
             if isinstance(layer, MultiLoRALinear):
                 kept = {id: pair for id, pair in layer.loras.unstack().items() if id in self._loaded}
-                layer.loras.stack(kept | new.get(name, {}), self._n_ids)
+                layer.loras.stack(kept | new.get(layer, {}), self._n_ids)
 
-    def _install(self, name: str) -> nn.Module:
-        """Make a plain layer one that holds many adapters."""
-        layer = self.model.get_submodule(name)
-        if name == "wte":
-            install(layer, MultiLoRAEmbedding, saved={})
-        else:
-            kind = MultiLoRAHead if name == "lm_head" else MultiLoRALinear
-            install(layer, kind, saved={}, loras=StackedLoRA())
-        return layer
+    def _find_layers(self, names: list[str]) -> dict[str, Any]:
+        """The layers that now have these names. Any that is plain becomes one that holds many adapters."""
+        layers = {name: self.model.get_submodule(name) for name in names}
+        plain = {name: layer for name, layer in layers.items() if not isinstance(layer, _HOLD_ADAPTERS)}
+        check_can_install(self.model, plain)
+        for name, layer in plain.items():
+            if name == "wte":
+                install(layer, MultiLoRAEmbedding, saved={})
+            else:
+                kind = MultiLoRAHead if name == "lm_head" else MultiLoRALinear
+                install(layer, kind, saved={}, loras=StackedLoRA())
+        return layers
+
+
+def _layers_in(model: GPT) -> dict[str, nn.Module]:
+    return {name: each for name, each in model.named_modules() if isinstance(each, _HOLD_ADAPTERS)}
