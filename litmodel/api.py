@@ -178,7 +178,7 @@ class LLM:
     ) -> Completion:
         """Complete a prompt."""
         request = self.frontend.make_request(prompt, options, raw=raw, adapter_name=adapter_name)
-        for _ in self.frontend.stream(request, model_may_change=False):
+        for _ in self.frontend.stream(request):
             pass
         return request.completion
 
@@ -187,14 +187,15 @@ class LLM:
     ) -> Iterator[str]:
         """Complete a prompt in pieces of text, which join to what `generate` gives."""
         request = self.frontend.make_request(prompt, options, raw=raw, adapter_name=adapter_name)
-        return (piece for piece in self.frontend.stream(request) if piece)
+        return (piece for piece in self.frontend.stream(request, model_may_change=True) if piece)
 
     def stream_message(
         self, prompt: Prompt, *, adapter_name: str | None = None, **options: Any
     ) -> Iterator[dict[str, Any]]:
         """The reply in parts, each with some of `reasoning_content`, `content` and `tool_calls`. A call comes whole."""
         request = self.frontend.make_request(prompt, options, adapter_name=adapter_name)
-        deltas = (request.deltas[number] for number, _ in enumerate(self.frontend.stream(request)))
+        pieces = self.frontend.stream(request, model_may_change=True)
+        deltas = (request.deltas[number] for number, _ in enumerate(pieces))
         return (delta for delta in deltas if delta)
 
     def generate_batch(

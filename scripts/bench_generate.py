@@ -41,7 +41,8 @@ Side = Callable[[list[int], int], tuple[float, float]]  # a prompt and a count o
 
 def run_ours(model: GPT, prompt: list[int], new_tokens: int) -> list[float]:
     times = [now()]
-    for _ in fast_generate(model, prompt, SamplingParams(max_new_tokens=new_tokens, temperature=0)):
+    params = SamplingParams(max_new_tokens=new_tokens, temperature=0)
+    for _ in fast_generate(model, prompt, params, model_may_change=False):  # as `LLM.generate` calls it
         times.append(time.perf_counter())
     return times
 

@@ -70,6 +70,13 @@ class Checkpoint:
     def generation_defaults(self) -> GenerationDefaults:
         return GenerationDefaults.read(self.folder, text_settings(self.settings))
 
+    def __getstate__(self) -> dict:
+        """A family is made of lambdas, which cannot be pickled. So a copy looks its family up again."""
+        return vars(self) | {"family": None}
+
+    def __setstate__(self, state: dict) -> None:
+        vars(self).update(state, family=read_config(state["settings"])[0])
+
     def load(
         self,
         device: torch.device | Placement,

@@ -4,7 +4,6 @@
 every other name on `LLM` is a promise to users.
 """
 
-import copyreg
 import warnings
 from collections.abc import Generator, Hashable, Iterator
 from contextlib import contextmanager
@@ -13,7 +12,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from litmodel.checkpoint.adapters import Adapter
-from litmodel.checkpoint.families import read_config
 from litmodel.checkpoint.hf_config import GenerationDefaults
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.devices import explain_out_of_memory, for_inference
@@ -78,9 +76,12 @@ class Frontend:
         return requests
 
     def stream(
-        self, request: RequestState, *, cache: KVCache | None = None, n_cached: int = 0, model_may_change: bool = True
+        self, request: RequestState, *, cache: KVCache | None = None, n_cached: int = 0, model_may_change: bool = False
     ) -> Generator[str, None, None]:
-        """Run one request, and yield a piece of text for each token. `fast_generate` explains the options."""
+        """Run one request, and yield a piece of text for each token. `fast_generate` explains the options.
+
+        A caller that hands the pieces on to the user's code must say that the model may change.
+        """
         prompt, params = request.prompt, request.params
         if request.adapter is None and params.num_beams == 1:
             tokens = fast_generate(
@@ -178,14 +179,6 @@ class Frontend:
 
     def _no_such_adapter(self, name: object) -> LitModelError:
         return LitModelError(f"There is no adapter named {name!r}. Loaded: {', '.join(self.adapter_names) or 'none'}.")
-
-
-def _with_its_family(fields: dict[str, Any]) -> Checkpoint:
-    return Checkpoint(**fields | {"family": read_config(fields["settings"])[0]})
-
-
-# A family is made of lambdas, which cannot be pickled. So the copy of a checkpoint looks its family up again.
-copyreg.pickle(Checkpoint, lambda checkpoint: (_with_its_family, (vars(checkpoint) | {"family": None},)))
 
 
 class HasFrontend(Protocol):

@@ -32,6 +32,7 @@ class ChangeDetector:
 
     def __init__(self, model: GPT, *, may_change: bool = True) -> None:
         self._model, self._watcher, self.may_change = model, Watcher.of(model), may_change
+        self._seen: Hashable = None  # the model's mark when it last ran, or None if that is known to be stale
         self._checksum: object = None
         self._watcher.look()
         self._start_again()
@@ -74,7 +75,7 @@ class ChangeDetector:
         # The first step would stack the experts itself, and that would then count as a change.
         watcher.once((stack_experts, choice_for(model)), stack)
         self._is_ours = watcher.once(REPLAY, lambda: REPLAY.knows(model)) and not REPLAY.fingerprint.changes()
-        self._seen: Hashable = self._mark()
+        self._seen = self._mark()
         self._has_accepted = False
 
     def _mark(self) -> Hashable:

@@ -6,7 +6,7 @@ PyTorch announces almost no change, so a watcher keeps an outline of the module,
     settings    every attribute, and every field of a `config`
     tensors     where each is in memory, its shape, and PyTorch's count of the writes to it
 
-PyTorch does not count a write through `.data`, so no watcher sees one.
+PyTorch does not count a write through `.data`, or to a tensor made in inference mode, so no watcher sees those.
 """
 
 import threading
@@ -20,6 +20,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from torch.utils.hooks import RemovableHandle
 
 from litmodel.ops.stock import HOOKS_ON_ALL, hooks_of
@@ -27,7 +28,18 @@ from litmodel.ops.stock import HOOKS_ON_ALL, hooks_of
 Value = TypeVar("Value")
 
 _PART = 64  # A model may have 10,000 experts. A glance takes in this many of them.
+# `training` is among these. Generation always runs without dropout, so nothing that is kept depends on it.
 _NOT_SETTINGS = {*vars(nn.Module()), "_watcher"}
+
+
+def _count_fused_writes(optimizer: Optimizer, *_: object) -> None:
+    """PyTorch counts the writes of an optimiser's step, except with `fused=True`."""
+    for group in optimizer.param_groups:
+        if group.get("fused"):
+            torch.autograd.graph.increment_version([each for each in group["params"] if each.grad is not None])
+
+
+register_optimizer_step_post_hook(_count_fused_writes)
 
 
 class Watcher:
@@ -44,6 +56,7 @@ class Watcher:
         self._outlines: list[_Outline] = []  # one for each part that `_split` makes
         self._facts: dict[Hashable, Any] = {}
         self._n_hooks_ever = self._n_glances = 0
+        self._has_lost_memory = False
         self._lock = threading.RLock()
 
     @staticmethod
@@ -66,7 +79,8 @@ class Watcher:
     def glance(self) -> None:
         """This is cheap enough for every token. It leaves out the tensors' shapes, and takes the experts in turns."""
         with self._lock:
-            if self._n_hooks_ever != RemovableHandle.next_id:  # that counts every hook that is ever registered
+            # `next_id` counts every hook that is ever registered.
+            if self._has_lost_memory or self._n_hooks_ever != RemovableHandle.next_id:
                 self.look()
                 return
             self._n_glances += 1
@@ -95,7 +109,8 @@ class Watcher:
         return [tensor for outline in self._outlines for tensor in outline.tensors.read()]
 
     def _compare(self, numbers: Iterable[int], is_thorough: bool) -> None:
-        self._n_hooks_ever, outlines = RemovableHandle.next_id, self._outlines
+        self._n_hooks_ever, self._has_lost_memory = RemovableHandle.next_id, False
+        outlines = self._outlines
         with torch._C.DisableTorchFunction():  # a step that is being recorded must not take these calls for its own
             for number in numbers if outlines else ():
                 match outlines[number].what_changed(is_thorough):
@@ -103,23 +118,25 @@ class Watcher:
                         self._outlines = []
                         break
                     case "layout":
-                        outlines[number] = _Outline(outlines[number].part, self._forget)
+                        outlines[number] = _Outline(outlines[number].part, self._on_memory_freed)
                         self._start_layout()
                     case "values":
                         self.version = object()
             if not self._outlines and (module := self._module()) is not None:
-                self._outlines = [_Outline(part, self._forget) for part in _split(module, self._forget_all)]
+                parts = _split(module, self._on_module_freed)
+                self._outlines = [_Outline(part, self._on_memory_freed) for part in parts]
                 self._start_layout()
 
     def _start_layout(self) -> None:
         self.version = self.layout = object()
-        self._forget()
-
-    def _forget(self) -> None:
         self._facts = {}
 
-    def _forget_all(self, _: object) -> None:
-        """A module has been freed, and its outline must not keep its weights alive."""
+    def _on_memory_freed(self) -> None:
+        """What was remembered must not keep the rest of a stack of experts alive."""
+        self._facts, self._has_lost_memory = {}, True
+
+    def _on_module_freed(self, _: object) -> None:
+        """Its outline must not keep its weights alive."""
         self._facts, self._outlines = {}, []
 
 
@@ -150,11 +167,10 @@ def _split(root: nn.Module, on_freed: Callable) -> list[_Part]:
 
     The first expert of each list stays in the first part, so whatever is done to all of them is seen at once.
     """
-    parts, seen, n_experts = [_Part([], _Places())], set(), 0
-
-    def visit(module: nn.Module, part: _Part, is_in_list: bool) -> None:
-        nonlocal n_experts
-        seen.add(module)
+    parts, seen, n_experts = [_Part([], _Places())], {root}, 0
+    waiting = [(root, parts[0], isinstance(root, nn.ModuleList))]
+    while waiting:
+        module, part, is_in_list = waiting.pop()
         part.modules.append(weakref.ref(module, on_freed))
         is_list = isinstance(module, nn.ModuleList)
         for number, (name, child) in enumerate(list(module._modules.items())):
@@ -165,25 +181,32 @@ def _split(root: nn.Module, on_freed: Callable) -> list[_Part]:
                 its_part, n_experts = parts[-1], n_experts + 1
             its_part.places.add(module._modules, name)
             if child is not None and child not in seen:
-                visit(child, its_part, is_in_list or is_list)
-
-    visit(root, parts[0], is_in_list=isinstance(root, nn.ModuleList))
-    seen.clear()  # `visit` refers to itself, so it lives on until the garbage collector runs
+                seen.add(child)
+                waiting.append((child, its_part, is_in_list or is_list))
     return parts
 
 
 class _Outline:
-    """A part as it was at one moment."""
+    """A part as it was at one moment. It is compared for each token, so its loops are `map`s, which run in C."""
 
     def __init__(self, part: _Part, on_freed: Callable[[], None]) -> None:
         modules = [module for module in map(call, part.modules) if module is not None]
-        self.part, self._children = part, list(map(id, part.places.read()))
+        self.part = part
+        self.tensors, self._odd_tensors, self._settings = _Places(), _Places(), _Places()
+        self._note_modules(modules)
+        self._note_settings(modules)
+        self._note_tensors(on_freed)
+
+    def _note_modules(self, modules: list[nn.Module]) -> None:
+        self._children = list(map(id, self.part.places.read()))
         self._parents = [each._modules for each in modules if each._modules or isinstance(each, Sized)]
-        self._n_children, self._classes = list(map(len, self._parents)), list(map(type, modules))
+        self._n_children = list(map(len, self._parents))
+        self._classes = list(map(type, modules))
         self._hooks = [*HOOKS_ON_ALL, *chain.from_iterable(map(hooks_of, modules))]
         self._hook_ids = list(chain.from_iterable(self._hooks))
 
-        self.tensors, self._odd_tensors, self._settings = _Places(), _Places(), _Places()
+    def _note_settings(self, modules: list[nn.Module]) -> None:
+        """Every entry of every dict that holds attributes. This also finds the tensors."""
         self._sized: list[Sized] = [hooks for hooks in self._hooks if hooks]  # an entry that comes or goes shows here
         configs = {id(each): vars(each) for module in modules if is_dataclass(each := vars(module).get("config"))}
         classes = {base for kind in set(self._classes) for base in kind.__mro__[:-1]}
@@ -191,10 +214,14 @@ class _Outline:
             self._add(table, list(table))
         for module in modules:
             self._add_module(module)
-        self._lengths, self._values = list(map(len, self._sized)), self._settings.read()
+        self._lengths = list(map(len, self._sized))
+        self._values = self._settings.read()
+        # A list, such as `config.rope_layers`, may be changed in place.
         self._lists = [value for config in configs.values() for value in config.values() if type(value) is list]
-        self._items, self._odd_ids = list(map(list, self._lists)), list(map(id, self._odd_tensors.read()))
+        self._items = list(map(list, self._lists))
+        self._odd_ids = list(map(id, self._odd_tensors.read()))
 
+    def _note_tensors(self, on_freed: Callable[[], None]) -> None:
         tensors = self.tensors.read()
         self._addresses, self._shapes = list(map(Tensor.data_ptr, tensors)), _shapes(tensors)
         self._counts_writes = [not each.is_inference() for each in tensors]
@@ -237,10 +264,7 @@ class _Outline:
         )
 
     def _add_module(self, module: nn.Module) -> None:
-        own = vars(module)
-        names = list(own.keys() - _NOT_SETTINGS)
-        # Generation turns `training` off and on again, and that matters only where there is dropout.
-        self._add(own, [*names, "training"] if "dropout" in own and own["dropout"] != 0 else names)
+        self._add(vars(module), list(vars(module).keys() - _NOT_SETTINGS))
         for table in (module._parameters, module._buffers):
             if table:
                 self._add(table, list(table))

@@ -1,7 +1,7 @@
 """A replayed step equals the eager one, or is not used."""
 
 import gc
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import cycle, islice
 from unittest.mock import Mock
 
@@ -155,6 +155,29 @@ def made_up_cuda(monkeypatch):
 def test_a_cuda_recording_is_made_with_the_collector_off(made_up_cuda):
     _, collecting = runner_of(None)._record_on_cuda(gc.isenabled)
     assert not collecting and gc.isenabled()
+
+
+def test_a_made_up_capture_that_fails_leaves_the_stream_as_it_was(made_up_cuda, monkeypatch):
+    current = ["ours"]
+
+    @contextmanager
+    def on_stream(stream):
+        before, current[0] = current[0], stream
+        try:
+            yield
+        finally:
+            current[0] = before
+
+    def failing_capture(graph, stream, **_):  # like PyTorch's, it raises before it has put the stream back
+        current[0] = stream
+        raise RuntimeError("operation failed during capture")
+
+    monkeypatch.setattr(torch.cuda, "stream", on_stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: current[0])
+    monkeypatch.setattr(torch.cuda, "graph", failing_capture)
+    with pytest.raises(RuntimeError, match="during capture"):
+        runner_of(None)._record_on_cuda(tuple)
+    assert current == ["ours"]
 
 
 @pytest.mark.gpu

@@ -10,13 +10,15 @@ from itertools import islice
 import pytest
 import torch
 import torch.nn.functional as F
-from tiny import DEVICE, load, randomise, tiny_gpt
+from tiny import DEVICE, assert_close, load, randomise, tiny_gpt
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from litmodel import GPT, LLM, KVCache, LitModelError, ModelServer, SamplingParams, model, use_kernels
 from litmodel.engine.engine import Engine
 from litmodel.engine.fast_generate import fast_generate
 from litmodel.engine.speculation import ModelDraft
+from litmodel.engine.staleness import ChangeDetector
 from litmodel.ops.replay import CpuGraph
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(has changed since|cannot be stacked|has a hook)")
@@ -53,7 +55,14 @@ def doubled(forward):
     return lambda *arguments: 2 * forward(*arguments)
 
 
+def take_a_fused_step(gpt, _):
+    weight = gpt.blocks[0].attn.qkv.weight
+    weight.grad = weight.clone()
+    torch.optim.AdamW([weight], lr=0.1, fused=True).step()
+
+
 CHANGES = {
+    "a fused optimiser's step": take_a_fused_step,
     "a write": lambda gpt, _: gpt.blocks[0].attn.qkv.weight.mul_(2),
     "a write to an expert": lambda gpt, _: expert(gpt).weight.mul_(9),
     "new data": lambda gpt, _: setattr(expert(gpt).weight, "data", 9 * expert(gpt).weight),
@@ -152,6 +161,22 @@ def test_a_cast_is_followed(kept):
     assert_is_the_uncached_models(llm.model, *KEPT[kept](llm, llm.model.double))
 
 
+@pytest.mark.parametrize("method", ["stream", "stream_message"])
+@pytest.mark.parametrize("adapter_name", [None, "small"])  # a named adapter takes the engine
+def test_the_streams_of_an_llm_follow_a_change(method, adapter_name, llama, adapters):
+    llm, lengths = load(llama, kernels="auto", adapters={"small": adapters["small"][0]}), []
+    options = {"adapter_name": adapter_name, "max_new_tokens": 20, "temperature": 0, "ignore_eos": True}
+    chat = [{"role": "user", "content": "Hi"}]
+    expected = list(getattr(llm, method)(chat, **options))
+
+    stream = getattr(llm, method)(chat, **options)
+    first = list(islice(stream, 5))
+    llm.model.share_memory()  # it frees the memory that the recorded step reads
+    first += islice(stream, 2)
+    llm.model.ln_f.register_forward_hook(lambda module, inputs, y: lengths.append(len(y)))
+    assert first + list(stream) == expected and lengths
+
+
 def test_a_request_that_is_running_in_a_server_follows_a_change():
     llm = make_llm()
 
@@ -192,10 +217,54 @@ def test_every_kind_of_layer_can_be_moved(kind, kept):
     assert_is_the_uncached_models(llm.model, *KEPT[kept](llm, lambda: CHANGES["a block twice"](llm.model, None)))
 
 
+def many_experts():
+    return tiny_gpt("auto", n_expert=70, n_expert_per_token=70, expert_size=4, n_layer=2)
+
+
 def test_a_stream_notices_one_expert_among_many():
-    gpt = tiny_gpt("auto", n_expert=70, n_expert_per_token=70, expert_size=4, n_layer=2)
-    before, tokens, logprobs = a_stream(LLM(gpt), lambda: gpt.blocks[0].mlp.experts[69].down.weight.mul_(99))
+    gpt = many_experts()
+    weight = gpt.blocks[0].mlp.experts[69].down.weight
+    before, tokens, logprobs = a_stream(LLM(gpt), lambda: weight.mul_(99))
     assert_is_the_uncached_models(gpt, before + tokens[:2], tokens[2:], logprobs[2:])  # they are in three parts
+    # Memory that has been freed is noticed at once.
+    assert_is_the_uncached_models(gpt, *a_stream(LLM(gpt), lambda: setattr(weight, "data", -weight)))
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.seen.append((function.__name__, kwargs or {}))
+        return function(*args, **kwargs or {})
+
+
+def test_many_experts_are_not_inspected_again_while_they_stay_as_they_are(monkeypatch):
+    llm, visited, named_modules = LLM(many_experts().eval()), [], nn.Module.named_modules
+    monkeypatch.setattr(nn.Module, "named_modules", lambda m, *a, **k: visited.append(m) or named_modules(m, *a, **k))
+    llm.generate(PROMPT, **GREEDY)
+    visited.clear()
+    llm.generate(PROMPT, **GREEDY)
+    assert len(visited) < 70
+
+
+def test_the_values_of_many_experts_are_read_with_one_wait_for_the_device():
+    changes = ChangeDetector(many_experts())
+    with Calls() as calls:
+        changes.look_closely(at_values=True)
+    names = [name for name, _ in calls.seen]
+    assert sum(name in ("cpu", "item", "tolist") for name in names) == 1 and names.count("sum") < 70
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="CUDA keeps pinned memory alive until it has been copied")
+def test_no_copy_is_left_running_from_memory_that_may_be_freed():
+    llm = LLM(tiny_gpt("torch"))
+    with Calls() as calls:
+        llm.generate(PROMPT, **GREEDY)
+        llm.generate_batch([PROMPT], repetition_penalty=1.2, **GREEDY)
+    copies = [options for name, options in calls.seen if name in ("to", "copy_")]
+    assert copies and not any(options.get("non_blocking") for options in copies)
 
 
 @pytest.mark.parametrize("kept", ["a stream", "a batch under way"])
@@ -206,7 +275,7 @@ def test_what_a_hook_stores_on_its_module_is_no_change(kept):
         module.last = y
         lengths.append(len(y))
 
-    llm.model.blocks[0].register_forward_hook(store)
+    llm.model.train().blocks[0].register_forward_hook(store)
     KEPT[kept](llm, lambda: None)
     assert lengths == [len(PROMPT)] + [1] * (N_BEFORE + N_AFTER - 1)
 
@@ -232,6 +301,33 @@ def test_an_adapter_that_is_added_leaves_the_others_their_keys(llama, adapters):
     llm.model.blocks[0].register_forward_hook(lambda module, inputs, y: lengths.append(len(y)))
     a_batch_under_way(llm, lambda: llm.add_adapter("wide", adapters["wide"][0]))
     assert lengths == [len(PROMPT)] + [1] * (N_BEFORE + N_AFTER - 1)
+
+
+def test_named_adapters_follow_blocks_that_are_copied_and_moved(llama, adapters):
+    llm = load(llama, kernels="auto", adapters={"small": adapters["small"][0]})
+    twin = load(llama, kernels="auto")
+    for each in (llm, twin):
+        each.model.blocks = each.model.blocks[::-1]
+        each.add_adapter("wide", adapters["wide"][0])
+    assert_close(llm.logits([PROMPT], adapter_name="wide"), twin.logits([PROMPT], adapter_name="wide"))
+
+    llm.model.blocks.append(copy.deepcopy(llm.model.blocks[0]))
+    llm.remove_adapter("small")
+    llm.remove_adapter("wide")
+    assert llm.model.blocks[-1].attn.qkv.loras.A.numel() == 0
+
+
+def test_weights_are_freed_with_their_model_and_need_no_garbage_collection():
+    make_llm().generate(PROMPT, **GREEDY)  # the kernels' first uses
+    gc.disable()
+    try:
+        llm = make_llm()
+        llm.generate(PROMPT, **GREEDY)
+        memory = [weakref.ref(each.untyped_storage()) for each in llm.model.parameters()]
+        del llm
+        assert not any(each() is not None for each in memory)
+    finally:
+        gc.enable()
 
 
 def test_a_model_that_its_own_hook_refers_to_is_freed():

@@ -91,7 +91,8 @@ def _move(tensors: list[Tensor]) -> Tensor:
             if not tensor.is_contiguous():
                 tensor.data = tensor.contiguous()
             # With a slice of the stack as its storage, a tensor is saved and copied without the rest.
-            tensor.untyped_storage()._swap_data_ptr_(memory[number * size : (number + 1) * size])
+            own = memory[number * size : (number + 1) * size]
+            tensor.untyped_storage()._swap_data_ptr_(own)  # type: ignore[attr-defined]
     _stacks[first.untyped_storage()] = stack
     # glibc keeps the small blocks that were just freed, and no stack fits in them, so the process would double in size.
     if first.is_cpu and platform.libc_ver()[0] == "glibc":
