@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from litmodel.model import GPT, KVCache
     from litmodel.ops import op, use_kernels
     from litmodel.sampling import SamplingParams
-    from litmodel.train.api import finetune
+    from litmodel.train.api import finetune, pretrain
 
 __all__ = [
     "GPT",
@@ -32,6 +32,7 @@ __all__ = [
     "Trace",
     "finetune",
     "op",
+    "pretrain",
     "use_kernels",
 ]
 
@@ -47,6 +48,7 @@ _HOMES = {
     "MicroBatch": "logprobs",
     "Trace": "engine.tracing",
     "finetune": "train.api",
+    "pretrain": "train.api",
     "op": "ops",
     "use_kernels": "ops",
 }

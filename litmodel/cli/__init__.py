@@ -20,6 +20,7 @@ COMMANDS = {
     **{f"finetune_{method}": ("finetune", summary) for method, summary in SUMMARIES.items()},
     "finetune_full": ("finetune", "Train all of a model's weights."),
     "pretrain": ("pretrain", "Train a model on plain text, from random weights or from a checkpoint."),
+    "compare": ("compare", "Show how training runs differ, and plot their losses."),
     "merge_lora": ("merge_lora", "Fold a LoRA adapter into its base, and save a Hugging Face model."),
     "kernels": ("kernels", "Check, compile or time the kernels."),
 }

@@ -29,7 +29,9 @@ def add_arguments(parser: Parser) -> None:
 
 
 def add_run(parser: Parser) -> None:
-    parser.add_class_arguments(RunArgs, skip={"train", "eval"})
+    parser.add_class_arguments(RunArgs, skip={"train", "eval", "optimizer", "lr_scheduler"})
+    parser.add_class_path("--optimizer", "By default AdamW. torch.optim.Muon has AdamW beside it.", "momentum 0.9")
+    parser.add_class_path("--lr_scheduler", "By default, a warm-up and a cosine.", "gamma 0.99")
     parser.add_class_arguments(TrainArgs, "train")
     parser.add_class_arguments(EvalArgs, "eval")
 

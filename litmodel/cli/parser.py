@@ -12,13 +12,14 @@ from types import NoneType, UnionType
 from typing import Any, NoReturn, Union, get_args, get_origin
 
 import yaml
-from jsonargparse import ArgumentParser, DefaultHelpFormatter, Namespace
+from jsonargparse import ArgumentParser, DefaultHelpFormatter, Namespace, get_loader
 
 from litmodel.config import DEFAULT_MODEL
 from litmodel.errors import LitModelError
 from litmodel.files import read_text
 
 _FLAG = re.compile(r"-h|--\w\S*")
+_CLASS_PATHS = ("--optimizer", "--lr_scheduler")
 _KINDS = {
     int: "a whole number",
     float: "a number",
@@ -46,6 +47,26 @@ class Repeatable(Action):
         args[self.dest] = [*earlier, value] if isinstance(earlier, list) else [earlier, value]
 
 
+class _ClassPath(Action):
+    """Gathers a class and its arguments into jsonargparse's `class_path` and `init_args`, but imports nothing."""
+
+    def __call__(self, parser: Any, args: Any, text: Any, flag: str | None = None) -> None:
+        earlier = _as_class_spec(args.get(self.dest))
+        try:
+            given = _as_class_spec(get_loader("yaml")(text) if text.startswith("{") or text == "null" else text)
+        except yaml.YAMLError:
+            parser.error(f"{self.dest} is not valid YAML: {text}")
+        if given and given.get("class_path", earlier.get("class_path")) == earlier.get("class_path"):
+            with suppress(TypeError):  # what is no mapping is refused by its reader
+                init_args = {**(earlier.get("init_args") or {}), **given.get("init_args", {})}
+                given = earlier | given | {"init_args": init_args}
+        args[self.dest] = given or None  # another class starts with no arguments
+
+
+def _as_class_spec(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {} if value is None else {"class_path": value}
+
+
 class Parser(ArgumentParser):
     def __init__(self, name: str, summary: str) -> None:
         super().__init__(prog=f"litmodel {name}", description=summary, allow_abbrev=False, usage="%(prog)s [options]")
@@ -55,6 +76,10 @@ class Parser(ArgumentParser):
     def add_model(self, about: str = "A folder or a Hub id.") -> None:
         self.usage = "%(prog)s [MODEL] [options]"
         self.add_argument("model", type=str, nargs="?", default=DEFAULT_MODEL, help=about)
+
+    def add_class_path(self, flag: str, about: str, example: str) -> None:
+        how = f"A class: its import path, or FILE.py:NAME. Its arguments follow it, such as {flag}.{example}."
+        self.add_argument(flag, action=_ClassPath, metavar="CLASS", help=f"{how} {about}")
 
     def _get_values(self, action: Action, arg_strings: list[str]) -> Any:
         # argparse would give an absent MODEL its default, and so overwrite the one that --config named.
@@ -78,7 +103,7 @@ class Parser(ArgumentParser):
         defaults = self.get_defaults()
         for action in self._actions:
             _explain_wrong_types(action, self.error)
-        args = self.parse_args(self._keep_repeats(self._spell_out(arguments, defaults)))
+        args = self.parse_args(self._nest_init_args(self._keep_repeats(self._spell_out(arguments, defaults))))
         for action in self._actions:  # jsonargparse lets a file's null through, whatever the type
             may_be_null = NoneType in get_args(getattr(action, "_typehint", None))
             if defaults.get(action.dest) is not None and args.get(action.dest) is None and not may_be_null:
@@ -123,6 +148,24 @@ class Parser(ArgumentParser):
                     self.error(_given_twice(flag, earlier[-1]))
             first_value.setdefault(flag, value)
         return kept
+
+    def _nest_init_args(self, arguments: list[str]) -> list[str]:
+        """`--optimizer.momentum 0.9` is short for `--optimizer '{init_args: {momentum: 0.9}}'`."""
+        rest, nested = list(arguments), []
+        while rest:
+            flag, equals, text = (argument := rest.pop(0)).partition("=")
+            whole, _, name = flag.partition(".")
+            if whole in _CLASS_PATHS and name:
+                if not equals and (not rest or _FLAG.fullmatch(rest[0])):
+                    self.error(f"{flag} needs a value")
+                value = text if equals else rest.pop(0)
+                with suppress(yaml.YAMLError):  # then it is text
+                    value = get_loader("yaml")(value)
+                is_key = name in ("class_path", "init_args")
+                spec = {name: value} if is_key else {"init_args": {name.removeprefix("init_args."): value}}
+                argument = f"{whole}={yaml.safe_dump(spec, default_flow_style=True)}"
+            nested.append(argument)
+        return nested
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         cause = " ".join(message.split()).rstrip(".")
@@ -173,7 +216,7 @@ def _repeated_key(node: yaml.Node | None) -> yaml.Node | None:
 def _whole_of(flag: str) -> str:
     """A flag may also set one key of a mapping, or add to a list. This is the flag for all of it."""
     start = flag.partition(".")[0]
-    return start if start in ("--columns", "--adapters", "--chat_template_kwargs") else flag.rstrip("+")
+    return start if start in ("--columns", "--adapters", "--chat_template_kwargs", *_CLASS_PATHS) else flag.rstrip("+")
 
 
 def arguments_for(function: Callable[..., Any], args: Namespace) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from jsonargparse import ActionParser, ArgumentParser, Namespace
 from litmodel.cli.finetune import add_run, announce, read_run
 from litmodel.cli.parser import Parser, arguments_for
 from litmodel.config import DEFAULT_MODEL, Config
-from litmodel.train.settings import TextArgs
+from litmodel.train.settings import PRETRAINING_DECAY, TextArgs
 
 
 def add_arguments(parser: Parser) -> None:
@@ -22,7 +22,7 @@ def add_arguments(parser: Parser) -> None:
     about = "The shape of a new model: a YAML file of Config's fields, and flags after it. See litmodel/config.py."
     parser.add_argument("--shape", action=ActionParser(parser=_shape_parser()), title="Shape", description=about)
     add_run(parser)
-    parser.set_defaults({"train.weight_decay": 0.1})
+    parser.set_defaults({"train.weight_decay": PRETRAINING_DECAY})
 
 
 def _shape_parser() -> ArgumentParser:

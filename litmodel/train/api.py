@@ -1,19 +1,32 @@
-"""`litmodel.finetune`: the finetuning commands as a function."""
+"""`litmodel.finetune` and `litmodel.pretrain`: the training commands as functions."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 
 from litmodel import methods
-from litmodel.config import DEFAULT_MODEL
+from litmodel.config import DEFAULT_MODEL, Config
 from litmodel.errors import LitModelError
-from litmodel.train import finetune as command
-from litmodel.train.settings import DataArgs, EvalArgs, ObjectiveArgs, RunArgs, TrainArgs, check_types
+from litmodel.files import read_text
+from litmodel.train import finetune as finetuning
+from litmodel.train import pretrain as pretraining
+from litmodel.train.settings import (
+    PRETRAINING_DECAY,
+    DataArgs,
+    EvalArgs,
+    ObjectiveArgs,
+    RunArgs,
+    TextArgs,
+    TrainArgs,
+    check_types,
+)
 
 Function = Callable[..., Any] | str
 
@@ -41,24 +54,19 @@ def finetune(
         reward: For grpo: `reward(prompts=, completions=, **columns)` gives a number for each. A list is summed.
         loss_fn: In place of sft's loss: `loss_fn(model, micro_batch)` gives one for each target, or their mean.
         options: Any other flag of the command, by its name: `out_dir="out/mine", lora_r=16, train={"lr": 1e-4}`.
+            `optimizer` and `lr_scheduler` take a class, its path, or `{"class_path": ..., "init_args": {...}}`.
     """
     given = _paths_as_text(options | {"data": data, "objective": objective, "reward": reward, "loss_fn": loss_fn})
     classes = DataArgs, ObjectiveArgs, RunArgs
     of_method = [] if method == "full" else methods.own_fields(methods.module_of(method).Config)
     _refuse_unknown(given, [*of_method, *(name for each in classes for name in _names(each))], "")
-
-    for name, kind in (("train", TrainArgs), ("eval", EvalArgs)):
-        if not isinstance(group := given.get(name, {}), Mapping):
-            raise LitModelError(f"{name} must be a dictionary of settings, not {group!r}.")
-        _refuse_unknown(group, _names(kind), f"{name}.")
-        given[name] = _make(kind, group, f"{name}.")
-    data_args, objective_args, run = (_make(each, given, "") for each in classes)
+    data_args, objective_args, run = _make(DataArgs, given), _make(ObjectiveArgs, given), _run(given)
     settings = {name: given[name] for name in of_method if name in given}
     if settings:
         check_types(methods.module_of(method).Config, settings, "")
 
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():  # training seeds itself, and the caller's seed stays
-        return command.finetune(
+    with _training():
+        return finetuning.finetune(
             os.fspath(source),
             method=method,
             settings=settings,
@@ -71,19 +79,104 @@ def finetune(
         )
 
 
+def pretrain(
+    source: str | Path | None = None,
+    *,
+    shape: Mapping[str, Any] | Config | str | Path | None = None,
+    tokenizer: str | Path | None = None,
+    data: str | Path | list[str | Path] | None = None,
+    revision: str | None = None,
+    **options: Any,
+) -> Path:
+    """Train a model on plain text, from random weights or from a checkpoint, and return the folder of the result.
+
+    Args:
+        source: A folder or a Hub id to continue. Or give a shape.
+        shape: That of a new model: a `Config`, a dictionary of its fields, or a YAML file of them.
+        tokenizer: A folder, a Hub id, or "bytes". By default the source's, or the default model's.
+        data: What `--data` takes: a file, a folder, a pattern or a Hub data set, or a list of them.
+        options: Any other flag of the command, by its name: `out_dir="out/mine", train={"max_steps": 100}`.
+    """
+    given = _paths_as_text(options | {"data": data})
+    _refuse_unknown(given, [*_names(TextArgs), *_names(RunArgs)], "")
+    check_types(TextArgs, {name: given[name] for name in _names(TextArgs) if name in given}, "")
+    text, run = _make(TextArgs, given), _run(given, weight_decay=PRETRAINING_DECAY)
+    for name, value in (("source", source), ("tokenizer", tokenizer)):
+        if not isinstance(value, str | Path | None):
+            raise LitModelError(f"{name} must be a folder or a Hub id, not a {type(value).__name__}.")
+    if source is None and tokenizer is None:
+        tokenizer = DEFAULT_MODEL
+    with _training():
+        return pretraining.pretrain(
+            _as_text(source), shape=_shape(shape), tokenizer=_as_text(tokenizer), data=text, run=run, revision=revision
+        )
+
+
+@contextmanager
+def _training() -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():  # training seeds itself, and the caller's seed stays
+        yield
+
+
+def _shape(shape: Any, kind: type = Config) -> dict[str, Any]:
+    """The fields of `kind` that it sets."""
+    if isinstance(shape, Config):
+        values = {name: getattr(shape, name) for name in _names(shape)}
+        shape = {name: value for name, value in values.items() if value != getattr(kind, name, ...)}
+    elif isinstance(shape, str | Path):
+        shape = _read_shape(str(shape))
+    if not isinstance(shape, Mapping | None):
+        raise LitModelError(
+            f"shape must be a Config, a dictionary of its fields or a YAML file of them, not {shape!r}."
+        )
+    shape = {name: value for name, value in (shape or {}).items() if value is not None}
+    _refuse_unknown(shape, _names(kind), "shape.")
+    check_types(kind, shape, "shape.")
+    return shape
+
+
+def _read_shape(name: str) -> Any:
+    """As --shape does: a YAML file, or the YAML itself."""
+    try:
+        shape = yaml.safe_load(name if name.lstrip().startswith("{") else read_text(Path(name).expanduser()))
+    except yaml.YAMLError as error:
+        raise LitModelError(f"The shape {name} is not valid YAML: {' '.join(str(error).split())}.") from error
+    for field, value in shape.items() if isinstance(shape, dict) else ():
+        if isinstance(value, str):  # PyYAML takes 1e-5 for text
+            with suppress(ValueError):
+                shape[field] = float(value)
+    return shape
+
+
+def _run(given: Mapping[str, Any], **train_defaults: Any) -> RunArgs:
+    groups = {}
+    for name, kind, defaults in (("train", TrainArgs, train_defaults), ("eval", EvalArgs, {})):
+        if not isinstance(group := given.get(name, {}), Mapping):
+            raise LitModelError(f"{name} must be a dictionary of settings, not {group!r}.")
+        _refuse_unknown(group, _names(kind), f"{name}.")
+        groups[name] = _make(kind, {**defaults, **group}, f"{name}.")
+    return _make(RunArgs, {**given, **groups})
+
+
 def _names(kind: Any) -> list[str]:
     return [field.name for field in fields(kind)]
 
 
-def _make(kind: Any, given: Mapping[str, Any], prefix: str) -> Any:
+def _make(kind: Any, given: Mapping[str, Any], prefix: str = "") -> Any:
     own = {name: given[name] for name in _names(kind) if name in given}
-    more_in_python = ("data", "val_data", "reward", "loss_fn")  # what reads each of these checks it
+    more_in_python = ("data", "val_data", "reward", "loss_fn", "optimizer", "lr_scheduler")  # their readers check them
     check_types(kind, {name: value for name, value in own.items() if name not in more_in_python}, prefix)
     return kind(**own)
 
 
 def _paths_as_text(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: str(value) if isinstance(value, Path | torch.device) else value for name, value in options.items()}
+    return {name: _as_text(value) for name, value in options.items()}
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, list) and any(isinstance(each, Path) for each in value):
+        return [_as_text(each) for each in value]
+    return str(value) if isinstance(value, Path | torch.device) else value
 
 
 def _refuse_unknown(given: Iterable[str], known: list[str], prefix: str) -> None:

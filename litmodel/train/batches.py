@@ -49,12 +49,13 @@ class Schedule:
         start = number * self.batch_size
         return shuffled(self.n_rows, self.seed, epoch)[start : start + self.batch_size].tolist()
 
-    def lr(self, step: int) -> float:
+    def lr(self, step: int, peak: float | None = None) -> float:
         """A straight rise to the peak, then half a cosine down towards a tenth of it."""
+        peak = self.peak_lr if peak is None else peak
         if step <= self.warmup:
-            return self.peak_lr * step / self.warmup
+            return peak * step / self.warmup
         progress = (step - 1 - self.warmup) / (self.steps - self.warmup)
-        return self.peak_lr * (0.1 + 0.9 * (1 + math.cos(math.pi * progress)) / 2)
+        return peak * (0.1 + 0.9 * (1 + math.cos(math.pi * progress)) / 2)
 
 
 @lru_cache(maxsize=1)

@@ -149,6 +149,11 @@ def share_out(fabric: Fabric, items: list[Any], work: Callable[[list[Any]], list
     return [shares[index % n][index // n] for index in range(len(items))]
 
 
+def share_random_numbers(fabric: Fabric) -> None:
+    """Each process has its own seed for dropout. An optimiser that draws noise must draw the same in all of them."""
+    torch.manual_seed(fabric.broadcast(int(torch.randint(2**62, ()))))
+
+
 def syncing_gradients(fabric: Fabric, module: Any, now: bool) -> AbstractContextManager:
     """DDP need exchange gradients only after the last micro-batch. FSDP, if it waited, would hold them unsharded."""
     return fabric.no_backward_sync(module, enabled=not (now or is_sharded(fabric)))

@@ -26,6 +26,7 @@ from litmodel.train.dpo import DPO
 from litmodel.train.grpo import GRPO
 from litmodel.train.objectives import SFT, UserLoss
 from litmodel.train.out_dir import OutDir, absolute, state_to_resume
+from litmodel.train.rehearsal import rehearse
 from litmodel.train.rewards import Rewards
 from litmodel.train.settings import DataArgs, ObjectiveArgs, RunArgs
 from litmodel.train.stopping import settings_for_untrained
@@ -76,6 +77,7 @@ def finetune(
     train, val = inputs.read_splits(data, objective.objective, tokenizer, max_length, run.seed)
     lr = _LEARNING_RATES.get(method, 1e-3) / (1 if objective.objective == "sft" else 10)
     schedule = Schedule(run, len(train.dataset), lr)
+    rehearse(run, schedule, fabric.device)
     loss_fns = [objective.loss_fn] if objective.loss_fn else []
     functions = load_functions(objective.rewards or loss_fns, "reward or loss_fn")
     columns = list(dict.fromkeys([*train.rows.reward_columns, *val.rows.reward_columns]))
@@ -136,7 +138,8 @@ def finetune(
             model = load_for_training(load, fabric, run, start.also_trained)
             start.fill(model, shard_like)
             held_out = [val.dataset[index] for index in range(len(val.dataset))]
-            Trainer(fabric, model, make_objective(model), run).fit(train.dataset, held_out, schedule, out)
+            trainer = Trainer(fabric, model, make_objective(model), run, schedule.peak_lr)
+            trainer.fit(train.dataset, held_out, schedule, out)
     if lines := lines_for_transformers(out.final, dtype, start.vocab_size):
         say(lines)
     return out.final

@@ -32,6 +32,9 @@ class History:
     losses: list[float] = field(default_factory=list)  # one for each step taken
     val_losses: dict[int, float] = field(default_factory=dict)  # by step
     idle_steps: Counter[str] = field(default_factory=Counter)  # how many had nothing to learn from, by cause
+    # Both are None in a run that an earlier release began, as it did not count them.
+    tokens: int | None = 0  # that the model has read in those steps
+    seconds: float | None = 0.0  # that those steps took, without validating and saving
 
     def add(self, loss: float, gradient_norms: list[float], why_idle: str | None) -> None:
         """Record a step, which has a gradient for each of its updates.
@@ -46,6 +49,11 @@ class History:
             self.idle_steps["the gradient overflowed fp16 (try --precision bf16-true or 32-true)"] += 1
         elif not any(0 < norm < math.inf for norm in gradient_norms):
             self.idle_steps["the gradient of every trained parameter was zero"] += 1
+
+    def count(self, tokens: int, seconds: float) -> None:
+        if self.tokens is not None and self.seconds is not None:
+            self.tokens += tokens
+            self.seconds += seconds
 
     @property
     def has_learned(self) -> bool:

@@ -1,10 +1,14 @@
 """What a run shows on stderr and writes to its logs."""
 
 import math
+import platform
 import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from datetime import datetime
 from functools import cache
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.fabric import Fabric
-from lightning.fabric.loggers import CSVLogger, TensorBoardLogger
+from lightning.fabric.loggers import TensorBoardLogger
 from lightning.fabric.utilities.throughput import get_available_flops
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -23,7 +27,9 @@ from litmodel.errors import LitModelError
 from litmodel.files import CannotWrite, writing
 from litmodel.logprobs import Example
 from litmodel.model import GPT, Linear
+from litmodel.ops.dispatch import OPS
 from litmodel.sampling import SamplingParams
+from litmodel.train import records
 from litmodel.train.batches import Schedule
 from litmodel.train.distributed import is_first_process, is_sharded, say
 from litmodel.train.objectives import SFT
@@ -43,8 +49,19 @@ class Log:
         self._fabric, self._model, self._objective = fabric, model, objective
         self._run, self._out, self._steps = run, out, schedule.steps
         self._main_metric, self._history = objective.main_metric, out.history
-        with writing(out.logs):
-            self._loggers = _make_loggers(run.logger_name, out.logs) if fabric.is_global_zero else []
+        n_trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        self._kernels: dict[str, Counter[str]] = defaultdict(Counter)  # calls in the steps, by operation and back end
+        self._table: records.Table | None = None
+        self._loggers: list[Any] = []
+        if fabric.is_global_zero:
+            n_done = len(out.history.losses)
+            earlier = records.read_record(out.path).get("starts", [])
+            start = _describe_start(fabric, n_done) | {"kernels": self._kernels}
+            self._record = {"trained_parameters": n_trained, "starts": [*earlier, start]}
+            with writing(out.logs):
+                self._table = records.Table(out.path, n_done)
+                self._loggers = _make_loggers(run.logger_name, out.logs, n_done)
+            self._write_record()
         self._console = Console(stderr=True, highlight=False, markup=False, emoji=False, quiet=not is_first_process())
         self._bar = Progress(
             *(TextColumn("step"), MofNCompleteColumn(), BarColumn()),
@@ -54,7 +71,6 @@ class Log:
             speed_estimate_period=600,
             refresh_per_second=2,
         )
-        n_trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         say(f"Training {n_trained:,} parameters: {schedule.steps} steps of {schedule.batch_size} rows")
 
     def __enter__(self) -> None:
@@ -64,8 +80,10 @@ class Log:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if self._console.is_terminal:
             self._bar.stop()
+        # If the run has failed, its own error is the one to report.
+        with suppress(CannotWrite) if failure else nullcontext():
+            self._write_record()
         for logger in self._loggers:
-            # If the run has failed, its own error is the one to report.
             with suppress(CannotWrite) if failure else nullcontext(), _writing_to(logger):
                 logger.finalize("failed" if failure else "finished")
                 if finish := getattr(logger.experiment, "finish", None):  # W&B's run outlives its logger
@@ -73,13 +91,22 @@ class Log:
 
     @contextmanager
     def timed(self) -> Iterator[None]:
+        """Around a step: how long it takes, and which kernels run in it."""
+        before = {op: op.calls.copy() for op in OPS.values()}
         started = time.perf_counter()
         yield
         self._seconds = time.perf_counter() - started
+        is_first = not self._kernels
+        for op in OPS.values():
+            if calls := op.calls - before.get(op, Counter()):
+                self._kernels[op.name] += calls
+        if is_first:  # so that a run that is killed before its first checkpoint has them too
+            self._write_record()
 
     def step(self, step: int, metrics: dict[str, Any], lr: float, batch: list[Example]) -> None:
-        lengths = [len(ids) for ids, _ in batch]
+        lengths = [len(ids) - 1 for ids, _ in batch]  # a row's last token is only a target
         rate = sum(lengths) / self._seconds
+        self._history.count(sum(lengths), self._seconds)
         numbers = {name: value for name, value in metrics.items() if name != "sample"}
         logged = numbers | {"lr": lr, "tokens_per_second": rate}
         shown = "".join(f"{name} {value:.3f}  " for name, value in numbers.items() if "/" not in name)
@@ -106,6 +133,9 @@ class Log:
         self._console.print(f"step {step}: validation {self._main_metric} {value:.4f}", soft_wrap=True)
 
     def flush(self) -> None:
+        if self._table:
+            self._table.sync()
+        self._write_record()
         for logger in self._loggers:
             with _writing_to(logger):
                 logger.save()
@@ -129,9 +159,18 @@ class Log:
             say(f"The {measured} did not improve, so the result may be no better than the model that it started from.")
 
     def _write(self, step: int, metrics: dict[str, float]) -> None:
+        history = self._history
+        if history.tokens is not None and history.seconds is not None:
+            metrics = {"tokens": history.tokens, "seconds": history.seconds} | metrics
+        if self._table:
+            self._table.add({"step": step} | metrics)
         for logger in self._loggers:
             with _writing_to(logger):
                 logger.log_metrics(metrics, step=step)
+
+    def _write_record(self) -> None:
+        if self._fabric.is_global_zero:
+            records.write_record(self._out.path, self._record)
 
     def show_answer(self, prompt: list[int], when: str) -> None:
         """Show what the model makes of one row's prompt."""
@@ -146,10 +185,27 @@ class Log:
         say(f"\nPrompt: {shown if len(shown) < 110 else '... ' + shown[-105:]}\nAnswer {when}: {text.strip()}\n")
 
 
-def _make_loggers(name: str, folder: Path) -> list[Any]:
-    loggers: list[Any] = [CSVLogger(folder, name="csv", flush_logs_every_n_steps=10)]
+def _describe_start(fabric: Fabric, n_done: int) -> dict[str, Any]:
+    """What a run begins with, or resumes with."""
+    versions = {"python": platform.python_version()}
+    for package in ("litmodel", "torch", "triton", "lightning"):
+        with suppress(PackageNotFoundError):
+            versions[package] = version(package)
+    return {
+        "time": datetime.now().astimezone().isoformat(timespec="seconds"),
+        "after_step": n_done,
+        "git": records.commits(),
+        "versions": versions,
+        "device": torch.cuda.get_device_name(fabric.device) if fabric.device.type == "cuda" else fabric.device.type,
+        "processes": fabric.world_size,
+    }
+
+
+def _make_loggers(name: str, folder: Path, n_done: int) -> list[Any]:
+    loggers: list[Any] = []
     if name == "tensorboard":
-        loggers.append(TensorBoardLogger(folder, name="tensorboard", version=""))
+        taken_again = n_done + 1 if n_done else None  # it hides what was logged of these steps before
+        loggers.append(TensorBoardLogger(folder, name="tensorboard", version="", purge_step=taken_again))
     if name == "wandb":
         import wandb
         from lightning.pytorch.loggers import WandbLogger
@@ -165,8 +221,7 @@ def _make_loggers(name: str, folder: Path) -> list[Any]:
 
 @contextmanager
 def _writing_to(logger: Any) -> Iterator[None]:
-    folder = Path(logger.log_dir or logger.save_dir)
-    with writing(folder / "metrics.csv" if isinstance(logger, CSVLogger) else folder):
+    with writing(Path(logger.log_dir or logger.save_dir)):
         try:
             yield
         except ValueError as error:  # Lightning takes any error of TensorBoard's for a bad value

@@ -4,7 +4,7 @@
 settings.yaml     what --config takes to repeat or resume the run
 step-000100/      a checkpoint: a result that runs as it is, plus training_state.pt
 final/            the result
-logs/             losses
+logs/             the table of metrics, and the commit, the versions and the kernels that ran
 previous-1/       an earlier run that was started in the same folder
 ```
 """
@@ -19,7 +19,6 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -36,9 +35,11 @@ from litmodel.errors import LitModelError
 from litmodel.files import CannotWrite, new_folder, read_json, writing
 from litmodel.model import GPT
 from litmodel.tokenizer import Tokenizer
+from litmodel.train import optimizers
 from litmodel.train.batches import Schedule
 from litmodel.train.distributed import is_first_process, say, total
 from litmodel.train.health import Diverged, History, LearnedNothing
+from litmodel.train.records import replace_file, settings_file
 from litmodel.train.rewards import RewardFailed
 from litmodel.train.settings import RunArgs
 from litmodel.train.state import STATE_FILE, SavedState, TrainerParts, gather, load_state, state_of, write_state
@@ -49,7 +50,8 @@ _IN_A_RESULT = re.compile(
     r"(adapter_|generation_|tokenizer_)?config\.json|(adapter_model|model(-\d+-of-\d+)?)\.safetensors(\.index\.json)?"
     r"|tokenizer\.(json|model)|chat_template\.jinja|training_state\.pt|(video_)?(pre)?processor_config\.json"
 )
-_LOGS = ("csv/version_*", "tensorboard/events.out.tfevents.*", "wandb/*run-*", "wandb/debug*.log", "wandb/latest-run")
+_OVERWRITTEN = ("csv/version_*", "litmodel-run.json")  # the run writes these anew, so they always make way
+_LOGS = ("tensorboard/events.out.tfevents.*", "wandb/*run-*", "wandb/debug*.log", "wandb/latest-run")
 
 
 def state_to_resume(run: RunArgs) -> SavedState | None:
@@ -85,10 +87,12 @@ class OutDir:
         settings: dict[str, Any],
     ) -> None:
         self.path = Path(str(run.out_dir)).expanduser()
-        self.final, self.logs, self.settings = self.path / "final", self.path / "logs", _settings_file(self.path)
+        self.final, self.logs, self.settings = self.path / "final", self.path / "logs", settings_file(self.path)
         self.base, self.tokenizer, self._resumed = base, tokenizer, resumed
         self._identity = identity | {"seed": run.seed, "train.global_batch_size": schedule.batch_size}
-        self._options = settings | asdict(replace(run, resume=False))
+        self._identity |= optimizers.identity(run)
+        self._options = settings | run.as_settings()
+        self._lr_flag = "--optimizer.lr" if run.optimizer and "lr" in run.optimizer.init_args else "--train.lr"
         self._keep, self._steps = run.train.keep_checkpoints, schedule.steps
         self._lock = FileLock(self.path / ".litmodel.lock")  # the system releases it if the process is killed
         self.history = resumed.history if resumed else History()
@@ -146,9 +150,10 @@ class OutDir:
             text = yaml.safe_dump(self._options, sort_keys=False, allow_unicode=True).encode()
             with writing(self.path):
                 self._move_earlier_run_aside(text)
-            _replace_file(self.settings, text)
+            replace_file(self.settings, text)
         if self._resumed:
             load_state(trainer, self._resumed.trainer)
+            trainer.rates.resume(self._resumed.trainer["rates"], n_done)
             changes = self._resumed.changes(self._options)
             say("; ".join([f"Resuming after step {n_done}", *changes.values()]))
             if "val_data" in changes:  # losses on other rows cannot be compared with those to come
@@ -158,6 +163,7 @@ class OutDir:
     def save_checkpoint(self, trainer: TrainerParts, step: int) -> None:
         history, state = self.history, state_of(trainer)
         state |= {"losses": history.losses, "val_losses": history.val_losses, "idle_steps": dict(history.idle_steps)}
+        state |= {"tokens": history.tokens, "seconds": history.seconds, "rates": trainer.rates.state(Tensor.cpu)}
         state |= {"identity": self._identity, "settings": self._options}
         state["started"] = (self.tokenizer.now or datetime.now()).isoformat()
         if self._writes:
@@ -213,14 +219,14 @@ class OutDir:
 
     def _after_divergence(self, cause: Diverged, trainer: TrainerParts) -> str:
         """Keep `--resume` away from the weights that failed, and return what to tell the user."""
-        if not trainer.optimizer.state:
+        if not (self.history.has_learned or any(trainer.optimizer.state.values())):
             way_out = "Check the model's weights and any loss_fn, or try --precision 32-true"
             return f"{cause} before any weight has changed. {way_out}."
         step = len(self.history.losses)
         if (path := self.checkpoint(step)).exists():
             names = (self.path / f"diverged-{path.name}{'-again' * n}" for n in itertools.count())
             path.rename(next(name for name in names if not name.exists()))
-        way_out = "Add --resume true, with a lower --train.lr or --precision 32-true"
+        way_out = f"Add --resume true, with a lower {self._lr_flag} or --precision 32-true"
         return f"Training diverged. {cause} after step {step}. {self._last_checkpoint()}. {way_out}."
 
     def _last_checkpoint(self) -> str:
@@ -250,6 +256,8 @@ class OutDir:
         if not self._resumed:
             results += [*checkpoints_in(self.path), *self.path.glob("diverged-step-*")]
         earlier = list(filter(_is_our_result, results))
+        if not self._resumed:
+            earlier += [path for pattern in _OVERWRITTEN for path in self.logs.glob(pattern)]
         if not self._resumed and self.settings.exists():
             logs = [path for pattern in _LOGS for path in self.logs.glob(pattern)]
             if earlier or logs or self.settings.read_bytes() != new_settings:
@@ -274,32 +282,8 @@ def _is_our_result(folder: Path) -> bool:
         return True
     with suppress(LitModelError):
         kind = read_json(folder / "tokenizer_config.json").get("tokenizer_class")
-        return kind in ("PreTrainedTokenizerFast", "ChatGLMTokenizer") and _settings_file(folder.parent).exists()
+        return kind in ("PreTrainedTokenizerFast", "ChatGLMTokenizer") and settings_file(folder.parent).exists()
     return False
-
-
-def _settings_file(out_dir: Path) -> Path:
-    """settings.yaml, unless the user has a file of that name. Ours lists every option of a run."""
-    usual = out_dir / "settings.yaml"
-    if not usual.exists():
-        return usual
-    with suppress(OSError, yaml.YAMLError, AttributeError):
-        if {"out_dir", "resume", "strategy", "logger_name", "train", "eval"} <= yaml.safe_load(
-            usual.read_bytes()
-        ).keys():
-            return usual
-    return out_dir / "litmodel-settings.yaml"
-
-
-def _replace_file(path: Path, content: bytes) -> None:
-    """Whole or not at all."""
-    partial = path.with_name(".litmodel-settings.partial")
-    try:
-        with writing(path):
-            partial.write_bytes(content)
-            partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager

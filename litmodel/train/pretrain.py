@@ -27,6 +27,7 @@ from litmodel.train.batches import Schedule
 from litmodel.train.distributed import launched, make_fabric, say
 from litmodel.train.objectives import SFT
 from litmodel.train.out_dir import OutDir, absolute, state_to_resume
+from litmodel.train.rehearsal import rehearse
 from litmodel.train.settings import RunArgs, TextArgs, n_held_out
 from litmodel.train.trainer import Trainer, load_for_training
 
@@ -68,6 +69,7 @@ def pretrain(
         train, val, digest = _rows(data, chosen, length)
         lr = min(3e-3, 0.6 / base.config.n_embd)  # wider models need smaller steps
         schedule = Schedule(run, len(train), lr / 10 if given else lr)
+        rehearse(run, schedule, fabric.device)
 
         named = tokenizer if tokenizer == "bytes" else absolute(tokenizer)
         identity: dict[str, Any] = {"method": "pretrain", "model": absolute(source), "tokenizer": named}
@@ -91,7 +93,7 @@ def pretrain(
                 return out.final
             with launched(fabric):
                 model = load_for_training(load, fabric, run)
-                Trainer(fabric, model, SFT(), run).fit(train, val, schedule, out)
+                Trainer(fabric, model, SFT(), run, schedule.peak_lr).fit(train, val, schedule, out)
         return out.final
 
 

@@ -1,11 +1,15 @@
 """The settings of a training run. Their docstrings are the help of the commands."""
 
 import math
-from dataclasses import dataclass, field, fields
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from litmodel.errors import LitModelError
+from litmodel.train.class_path import ClassChoice
+
+PRETRAINING_DECAY = 0.1  # the default of train.weight_decay there
 
 
 @dataclass(kw_only=True)
@@ -18,9 +22,10 @@ class TrainArgs:
         global_batch_size: Rows in one optimiser step. By default 16, or 8 for under a thousand rows.
         micro_batch_size: Rows in one forward pass; lower it to save memory. By default, about 2,048 tokens' worth.
         max_seq_length: Rows are cut to this many tokens. By default the model's context; in pretraining, 2,048.
-        lr: The peak learning rate. It falls along a cosine to a tenth of that. By default, what suits the method.
+        lr: The peak learning rate. Without an lr_scheduler, it falls along a cosine to a tenth of that. By default,
+            what suits the method.
         lr_warmup_steps: Steps over which the rate rises to its peak. By default a tenth of the run, up to 100.
-        weight_decay: AdamW's decay, on matrices only.
+        weight_decay: The optimiser's decay, on matrices only.
         max_norm: Gradients are clipped to this norm.
         save_interval: Steps between checkpoints. By default a fifth of the run, but at least 100.
         keep_checkpoints: Delete all but this many of the newest checkpoints. By default all are kept.
@@ -76,6 +81,8 @@ class RunArgs:
         strategy: With several processes, ddp gives each the whole model, and fsdp gives each a slice of it.
         kernels: auto, triton (for a GPU), native (for a CPU; it has no backward pass) or torch (model.py's own lines).
         logger_name: Where the losses are logged, besides the CSV file that is always written.
+        optimizer: By default, AdamW.
+        lr_scheduler: By default, a warm-up and a cosine.
     """
 
     out_dir: str | None = None
@@ -90,6 +97,18 @@ class RunArgs:
     logger_name: Literal["csv", "tensorboard", "wandb"] = "csv"
     train: TrainArgs = field(default_factory=TrainArgs)
     eval: EvalArgs = field(default_factory=EvalArgs)
+    optimizer: ClassChoice | None = None
+    lr_scheduler: ClassChoice | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("optimizer", "lr_scheduler"):
+            if not isinstance(given := getattr(self, name), ClassChoice | None):
+                setattr(self, name, ClassChoice(name, given))
+
+    def as_settings(self) -> dict[str, Any]:
+        """For settings.yaml."""
+        plain = asdict(replace(self, resume=False, optimizer=None, lr_scheduler=None))
+        return plain | {each.option: each.as_setting() for each in (self.optimizer, self.lr_scheduler) if each}
 
 
 @dataclass(kw_only=True)
@@ -228,7 +247,11 @@ def check_types(kind: type, given: dict[str, Any], prefix: str) -> None:
     hints = get_type_hints(kind)
     for name, value in given.items():
         if not _is_a(value, hint := hints[name]):
-            wanted = " or ".join(get_args(hint)) if get_origin(hint) is Literal else getattr(hint, "__name__", hint)
+            wanted = (
+                " or ".join(map(str, get_args(hint)))
+                if get_origin(hint) is Literal
+                else getattr(hint, "__name__", hint)
+            )
             raise LitModelError(f"{prefix}{name} must be {wanted}, not {value!r}.")
 
 
@@ -238,6 +261,8 @@ def _is_a(value: Any, hint: Any) -> bool:
         return any(_is_a(value, each) for each in inner)
     if origin is Literal:
         return value in inner
+    if origin in (Sequence, tuple):
+        return isinstance(value, list | tuple) and all(_is_a(item, inner[0]) for item in value)
     if origin in (list, dict):
         items = value.values() if isinstance(value, dict) else value
         return isinstance(value, origin) and all(_is_a(item, inner[-1]) for item in items)

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -21,8 +22,11 @@ from litmodel.errors import LitModelError
 from litmodel.model import GPT
 from litmodel.train.distributed import shard_like, unshard
 from litmodel.train.health import History
+from litmodel.train.optimizers import load_optimizer_state, optimizer_state
+from litmodel.train.rates import Rates
+from litmodel.train.records import by_flag
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE_FILE = "training_state.pt"
 
 # The settings that decide which examples there are, and the parts of a run's identity that are only hashes.
@@ -55,15 +59,21 @@ class SavedState:
             version = content["format_version"]
         except Exception as error:  # damage can make these two readers raise nearly anything
             raise _damaged(file) from error
-        if version != FORMAT_VERSION:
+        if version not in (1, FORMAT_VERSION):
             raise LitModelError(f"{file} has format version {version}; this litmodel reads {FORMAT_VERSION}. Upgrade.")
         content = _migrate(content)
         if differing := _first_that_differs(folder, content["checksums"]):
             raise _damaged(differing)
         return SavedState(
             folder,
-            trainer={name: content[name] for name in ("weights", "adam", "scaler")},
-            history=History(content["losses"], content["val_losses"], Counter(content["idle_steps"])),
+            trainer={name: content[name] for name in ("weights", "optimizer", "rates", "scaler")},
+            history=History(
+                content["losses"],
+                content["val_losses"],
+                Counter(content["idle_steps"]),
+                content["tokens"],
+                content["seconds"],
+            ),
             checksums=content["checksums"],
             identity=content["identity"],
             settings=content["settings"],
@@ -99,7 +109,7 @@ class SavedState:
 
     def changes(self, settings: dict[str, Any]) -> dict[str, str]:
         """For each setting that is not what it was: a phrase that says so."""
-        then, now = _flat(self.settings), _flat(settings)
+        then, now = by_flag(self.settings), by_flag(settings)
         changed = [name for name in now if then.get(name, now[name]) != now[name]]
         return {name: f"{name} was {then[name]}, and is now {now[name]}" for name in changed}
 
@@ -146,9 +156,14 @@ def _defaults_of(method: str, base: Config) -> dict[str, Any]:
 def _migrate(content: dict[str, Any]) -> dict[str, Any]:
     """What any release stored, in today's form. Nothing else knows that there were other forms.
 
-    Release b74bbfe recorded no checksums and no idle steps. Release 5871a5b also lacked its settings and its date.
+    Version 1 knew only AdamW and the cosine, and counted neither tokens nor seconds. In it, release b74bbfe recorded
+    no checksums and no idle steps. Release 5871a5b also lacked its settings and its date.
     """
-    content = {"checksums": {}, "idle_steps": {}} | content
+    if content["format_version"] == FORMAT_VERSION:
+        return content
+    content = {"checksums": {}, "idle_steps": {}, "tokens": None, "seconds": None, "rates": None} | content
+    content["optimizer"] = {"by_parameter": content.pop("adam"), "shared": {}, "groups": [], "attributes": {}}
+    content["identity"] |= {"optimizer": "torch.optim.AdamW", "lr_scheduler": None}
     if "settings" in content:
         return content
     note = (
@@ -163,30 +178,23 @@ def _migrate(content: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _flat(settings: dict[str, Any]) -> dict[str, Any]:
-    """By the names of their flags."""
-    flat = dict(settings)
-    for group in ("train", "eval"):
-        flat |= {f"{group}.{name}": value for name, value in flat.pop(group, {}).items()}
-    return flat
-
-
 class TrainerParts(Protocol):
     """The parts of a `Trainer` that a checkpoint saves and restores."""
 
     fabric: Fabric
     model: GPT
     trained: dict[str, nn.Parameter]  # by name
-    optimizer: Any
+    optimizer: Any  # Fabric's wrapper of it
+    rates: Rates
     scaler: Any  # None, unless the run is in fp16
 
 
 def state_of(trainer: TrainerParts) -> dict[str, Any]:
     """All that a step changes, unsharded and by parameter name, so any number of processes can resume from it."""
-    moments = trainer.optimizer.state
+    whole = partial(_whole, trainer)
     return {
         "weights": gather(trainer, trainer.trained),
-        "adam": {name: gather(trainer, moments.get(parameter, {})) for name, parameter in trainer.trained.items()},
+        "optimizer": optimizer_state(trainer.optimizer.optimizer, trainer.trained, whole),
         "scaler": trainer.scaler.state_dict() if trainer.scaler else None,
     }
 
@@ -195,13 +203,15 @@ def state_of(trainer: TrainerParts) -> dict[str, Any]:
 def load_state(trainer: TrainerParts, state: dict[str, Any]) -> None:
     for name, parameter in trainer.trained.items():
         parameter.copy_(shard_like(parameter, state["weights"][name]))
-        moments = state["adam"][name]
-        trainer.optimizer.state[parameter] = {key: shard_like(parameter, value) for key, value in moments.items()}
+    load_optimizer_state(trainer.optimizer.optimizer, trainer.trained, state["optimizer"])
     if trainer.scaler and state["scaler"]:
         trainer.scaler.load_state_dict(state["scaler"])
 
 
 def gather(trainer: TrainerParts, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Whole copies, on the first process's CPU. Every process must call this."""
-    device = "cpu" if trainer.fabric.is_global_zero else "meta"
-    return {name: unshard(tensor.detach()).to(device) for name, tensor in tensors.items()}
+    return {name: _whole(trainer, tensor) for name, tensor in tensors.items()}
+
+
+def _whole(trainer: TrainerParts, tensor: Tensor) -> Tensor:
+    return unshard(tensor.detach()).to("cpu" if trainer.fabric.is_global_zero else "meta")

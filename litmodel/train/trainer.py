@@ -1,6 +1,6 @@
 """The training loop. It is the same for every method: they differ only in which parameters are trainable.
 
-    for each step:  take a batch -> loss -> backward -> clip -> AdamW;  now and then, validate and save
+    for each step:  take a batch -> loss -> backward -> clip -> optimiser;  now and then, validate and save
 
 Lightning Fabric supplies mixed precision and, with several processes, adds up their gradients. To read this for one
 process, take `fabric.setup_*` for thin wrappers, `fabric.backward` for `loss.backward()`, and `distributed.total` for
@@ -28,7 +28,9 @@ from litmodel.train.batches import Dataset, Schedule
 from litmodel.train.health import Diverged
 from litmodel.train.logging import Log
 from litmodel.train.objectives import SFT, Sums
+from litmodel.train.optimizers import make_optimizer
 from litmodel.train.out_dir import OutDir, deferred_signals
+from litmodel.train.rates import Rates, set_lr
 from litmodel.train.settings import RunArgs
 
 
@@ -38,19 +40,17 @@ class Trainer:
     The usual objective is `SFT`, in objectives.py: the cross-entropy of each target token, given those before it.
     """
 
-    def __init__(self, fabric: Fabric, model: GPT, objective: SFT, run: RunArgs) -> None:
+    def __init__(self, fabric: Fabric, model: GPT, objective: SFT, run: RunArgs, peak_lr: float = 1e-3) -> None:
         self.fabric, self.model, self.objective, self.run = fabric, model, objective, run
         self.model_with_loss = fabric.setup_module(_ModelWithLoss(model))
         self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        matrices = [parameter for parameter in self.trained.values() if parameter.ndim > 1]
-        vectors = [parameter for parameter in self.trained.values() if parameter.ndim <= 1]  # norms and biases
-        groups = [{"params": matrices, "weight_decay": run.train.weight_decay}, {"params": vectors, "weight_decay": 0}]
-        self.optimizer: Any = fabric.setup_optimizers(torch.optim.AdamW(groups, fused=True))
+        self.optimizer: Any = fabric.setup_optimizers(make_optimizer(model, run, peak_lr))  # by default, AdamW
         self.scaler = getattr(fabric.strategy.precision, "scaler", None)  # only fp16 needs its loss scaled
         self.first_norm = health.weight_norm(self.trained.values())
 
     def fit(self, train: Dataset, val: list[Any], schedule: Schedule, out: OutDir) -> None:
         """Train from the first step, or from the checkpoint that `out` resumes, and save the result there."""
+        self.rates = Rates(self.optimizer.optimizer, self.run, schedule)
         objective, history, n_done = self.objective, out.history, out.start(self)
         log = Log(self.fabric, self.model, objective, self.run, schedule, out)
         if self.run.eval.interval and not val:
@@ -66,15 +66,16 @@ class Trainer:
 
             for step in range(n_done + 1, schedule.steps + 1):
                 rows = [train[index] for index in schedule.batch(step)]
-                lr = schedule.lr(step)
+                lr = self.rates.of(step)  # one for each group of parameters
                 torch.manual_seed(hash((schedule.seed, step, self.fabric.global_rank)))  # for dropout
                 with log.timed():
                     batch = objective.make_batch(rows, step)  # the rows themselves, unless the objective samples
                     updates = [self.step(batch, lr) for _ in range(objective.n_updates)]
+                self.rates.advance()
                 metrics = objective.describe(batch) | updates[-1]
                 gradient_norms = [update["grad_norm"] for update in updates]
                 history.add(metrics[objective.main_metric], gradient_norms, objective.why_idle(batch))
-                log.step(step, metrics, lr, objective.examples(batch))
+                log.step(step, metrics, lr[0], objective.examples(batch))
 
                 is_last = step == schedule.steps
                 if val and (is_last or step % schedule.eval_interval == 0):
@@ -84,8 +85,8 @@ class Trainer:
                 is_stopping = distributed.total(self.fabric, len(signals)) > 0  # Ctrl-C, in any process
                 if is_last or is_stopping or step % schedule.save_interval == 0:
                     self.check_for_divergence(first_rows, batch, history)
+                    log.flush()  # first, so that a checkpoint never has steps that the log lacks
                     out.save_checkpoint(self, step)
-                    log.flush()
                 if is_stopping and not is_last:
                     out.stop(step, signals)
 
@@ -94,7 +95,7 @@ class Trainer:
         log.summary()
         log.show_answer(prompt, "after")
 
-    def step(self, batch: list[Any], lr: float) -> dict[str, float]:
+    def step(self, batch: list[Any], lr: float | list[float]) -> dict[str, float]:
         """One optimiser step. Returns the batch's mean "loss", its "grad_norm", and the objective's metrics."""
         self.model_with_loss.train()
         count = self.objective.count(batch)  # usually, of its target tokens
@@ -120,8 +121,9 @@ class Trainer:
         if not math.isfinite(metrics["loss"]):
             raise Diverged("The loss is not finite")
 
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
+        set_lr(self.optimizer, lr)
+        if self.run.optimizer and self.fabric.world_size > 1:
+            distributed.share_random_numbers(self.fabric)
         if math.isfinite(metrics["grad_norm"]):
             self.optimizer.step()
         elif self.scaler and self.scaler.get_scale() > 1:

@@ -1,0 +1,130 @@
+"""A class and its arguments, written as jsonargparse writes them: a `class_path` and `init_args`.
+
+jsonargparse itself would import torch just to show --help, and can neither name a file nor take a class from Python.
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from difflib import get_close_matches
+from functools import cached_property
+from importlib import import_module
+from pkgutil import resolve_name
+from typing import Any
+
+from litmodel.errors import LitModelError
+from litmodel.train import user_code
+
+# For each option: the module that has torch's own classes, their base, and the class where none is named.
+_OPTIONS = {
+    "optimizer": ("torch.optim", "Optimizer", "torch.optim.AdamW"),
+    "lr_scheduler": ("torch.optim.lr_scheduler", "LRScheduler", None),
+}
+_IN_A_FILE = re.compile(r".+\.py:\w+")
+
+
+class ClassChoice:
+    """What was given for `option`: a class, its path, or a mapping with `class_path` and `init_args`."""
+
+    def __init__(self, option: str, given: Any) -> None:
+        self.option = option
+        self._home, self._base, default = _OPTIONS[option]
+        spec = given if isinstance(given, Mapping) else {"class_path": given}
+        if unknown := [key for key in spec if key not in ("class_path", "init_args")]:
+            raise LitModelError(f"{option} takes class_path and init_args, not {unknown[0]}. Put that in init_args.")
+        self.class_path = default if spec.get("class_path") is None else spec["class_path"]
+        self.init_args = spec.get("init_args") or {}
+        if not isinstance(self.class_path, str | type):
+            example = f"{self._home}.NAME or FILE.py:NAME"
+            raise LitModelError(f"{option} needs a class, or its path, such as {example}. It has {self.class_path!r}.")
+        if not isinstance(self.init_args, Mapping):
+            raise LitModelError(f"The init_args of {option} must map names to values, not be {self.init_args!r}.")
+
+    @cached_property
+    def cls(self) -> Any:
+        found = self._import(self.class_path) if isinstance(self.class_path, str) else self.class_path
+        if not (isinstance(found, type) and issubclass(found, getattr(import_module(self._home), self._base))):
+            raise LitModelError(f"{self.option} must be a subclass of {self._home}.{self._base}, and {found} is not.")
+        return found
+
+    def _import(self, path: str) -> Any:
+        if path.startswith("<"):
+            raise LitModelError(f"{self.option} was {path}. Give it again, as --{self.option} FILE.py:NAME.")
+        if ":" in path or path.endswith(".py"):
+            return user_code.load_functions([path], self.option)[0]
+        try:
+            return resolve_name(path if "." in path else f"{self._home}.{path}")
+        except (ImportError, AttributeError, ValueError) as error:
+            guess = get_close_matches(path.rpartition(".")[2], dir(import_module(self._home)), n=1)
+            way_out = f"Did you mean {self._home}.{guess[0]}?" if guess else "For a file of yours, write FILE.py:NAME."
+            raise LitModelError(f"Cannot import the {self.option} {path!r}: {error}. {way_out}") from error
+
+    @property
+    def name(self) -> str:
+        """torch's classes have their whole path. Any other has only its name, as its file may move."""
+        name = self.cls.__name__
+        return f"{self._home}.{name}" if getattr(import_module(self._home), name, None) is self.cls else name
+
+    @cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """The constructor's, after the first. Through `**kwargs` it also takes those of its bases."""
+        found: dict[str, inspect.Parameter] = {}
+        for each in self.cls.__mro__:
+            if "__init__" in vars(each):
+                own = list(inspect.signature(each.__init__).parameters.values())[1:]
+                found = {one.name: one for one in own[1:] if one.kind is not one.VAR_KEYWORD} | found
+                if not any(one.kind is one.VAR_KEYWORD for one in own):
+                    break
+        return found
+
+    @cached_property
+    def arguments(self) -> dict[str, Any]:
+        """`init_args`, checked. One that is written FILE.py:NAME becomes that function."""
+        takes_any = inspect.getfullargspec(self.cls.__init__).varkw
+        arguments = {}
+        for name, value in self.init_args.items():
+            flag = f"{self.option}.{name}"
+            if name not in self.parameters and not takes_any:
+                takes = ", ".join(self.parameters) or "none"
+                raise LitModelError(f"{flag} is not an argument of {self.name}, which takes {takes}.")
+            if isinstance(self._default(name), bool) and not isinstance(value, bool):  # any text would pass for true
+                raise LitModelError(f"{flag} must be true or false, not {value!r}.")
+            arguments[name] = user_code.load_functions([value], flag)[0] if _is_in_a_file(value) else value
+        return arguments
+
+    def _default(self, name: str) -> Any:
+        return self.parameters[name].default if name in self.parameters else inspect.Parameter.empty
+
+    def describe(self, arguments: Mapping[str, Any]) -> str:
+        """Such as "torch.optim.SGD(momentum=0.9)". It is the same however the choice was written."""
+        plain = {name: _as_yaml(value, user_code.name_of) for name, value in sorted(arguments.items())}
+        defaults = {name: _as_yaml(self._default(name), user_code.name_of) for name in plain}
+        shown = ", ".join(f"{name}={value}" for name, value in plain.items() if value != defaults[name])
+        return f"{self.name}({shown})" if shown else self.name
+
+    def as_setting(self) -> dict[str, Any]:
+        """For settings.yaml. A class from Python is only named, as running its file again might do anything."""
+        path = self.class_path
+        if "." in self.name:
+            path = self.name
+        elif isinstance(path, type):
+            path = f"<the Python class {self.name}>"
+        init_args = _as_yaml(self.init_args, user_code.reference_to)
+        return {"class_path": _as_yaml(path, user_code.reference_to), "init_args": init_args}
+
+
+def _is_in_a_file(value: Any) -> bool:
+    return isinstance(value, str) and bool(_IN_A_FILE.fullmatch(value))
+
+
+def _as_yaml(value: Any, name_function: Callable[[Any], str]) -> Any:
+    """Only numbers, text, lists and mappings."""
+    if callable(value) or _is_in_a_file(value):
+        return name_function(value)
+    if isinstance(value, Mapping):
+        return {key: _as_yaml(item, name_function) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_yaml(item, name_function) for item in value]
+    if hasattr(value, "tolist"):  # a tensor, or one of NumPy's numbers
+        return value.tolist()
+    return value if type(value) in (bool, int, float, str, type(None)) else f"<a Python {type(value).__name__}>"
