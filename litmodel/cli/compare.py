@@ -13,13 +13,11 @@ from litmodel.train import compare
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "%(prog)s RUN RUN... [options]"
-    parser.add_argument("runs", type=str, nargs="*", help="The out_dir of each run, or a result in it.")
+    parser.add_argument("runs", type=str, nargs="+", help="The out_dir of each run, or a result in it.")
     parser.add_argument("--plot", type=str, default="compare.png", help="The PNG file for the curves.")
 
 
 def run(args: Namespace) -> None:
-    if not args.runs:
-        raise LitModelError("Name the runs to compare: litmodel compare out/one out/other.")
     if (file := Path(args.plot).expanduser()).suffix.lower() != ".png":
         raise LitModelError(f"plot must be a file that ends in .png, not {args.plot!r}.")
     runs = [compare.Run.open(name) for name in args.runs]

@@ -123,6 +123,7 @@ def _shape(shape: Any, kind: type = Config) -> dict[str, Any]:
     if isinstance(shape, Config):
         values = {name: getattr(shape, name) for name in _names(shape)}
         shape = {name: value for name, value in values.items() if value != getattr(kind, name, ...)}
+        shape["vocab_size"] = values["vocab_size"]  # even at its default, as leaving it out means the tokenizer's
     elif isinstance(shape, str | Path):
         shape = _read_shape(str(shape))
     if not isinstance(shape, Mapping | None):

@@ -54,7 +54,7 @@ class ClassChoice:
             return user_code.load_functions([path], self.option)[0]
         try:
             return resolve_name(path if "." in path else f"{self._home}.{path}")
-        except (ImportError, AttributeError, ValueError) as error:
+        except Exception as error:  # importing runs the module, which may raise anything
             guess = get_close_matches(path.rpartition(".")[2], dir(import_module(self._home)), n=1)
             way_out = f"Did you mean {self._home}.{guess[0]}?" if guess else "For a file of yours, write FILE.py:NAME."
             raise LitModelError(f"Cannot import the {self.option} {path!r}: {error}. {way_out}") from error

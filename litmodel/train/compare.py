@@ -37,8 +37,10 @@ class Run:
         result = None if settings_file(folder).is_file() else _RESULT.fullmatch(folder.resolve().name)
         out_dir = folder.resolve().parent if result else folder
         if not (file := settings_file(out_dir)).is_file():
-            inside = [each for each in sorted(folder.iterdir()) if os.path.isfile(each / "settings.yaml")]  # noqa: PTH113
-            way_out = f"Did you mean {inside[0]}?" if inside else "Give the out_dir of a run, or a result in one."
+            inside = sorted(folder.glob("*/settings.yaml"))
+            way_out = (
+                f"Did you mean {inside[0].parent}?" if inside else "Give the out_dir of a run, or a result in one."
+            )
             raise LitModelError(f"{name} is not a run, as litmodel has left no settings.yaml there. {way_out}")
         try:
             settings = by_flag(yaml.safe_load(file.read_bytes()))

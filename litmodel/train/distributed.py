@@ -151,7 +151,8 @@ def share_out(fabric: Fabric, items: list[Any], work: Callable[[list[Any]], list
 
 def share_random_numbers(fabric: Fabric) -> None:
     """Each process has its own seed for dropout. An optimiser that draws noise must draw the same in all of them."""
-    torch.manual_seed(fabric.broadcast(int(torch.randint(2**62, ()))))
+    if fabric.world_size > 1:
+        torch.manual_seed(fabric.broadcast(int(torch.randint(2**62, ()))))
 
 
 def syncing_gradients(fabric: Fabric, module: Any, now: bool) -> AbstractContextManager:

@@ -138,8 +138,7 @@ def finetune(
             model = load_for_training(load, fabric, run, start.also_trained)
             start.fill(model, shard_like)
             held_out = [val.dataset[index] for index in range(len(val.dataset))]
-            trainer = Trainer(fabric, model, make_objective(model), run, schedule.peak_lr)
-            trainer.fit(train.dataset, held_out, schedule, out)
+            Trainer(fabric, model, make_objective(model), run, schedule).fit(train.dataset, held_out, out)
     if lines := lines_for_transformers(out.final, dtype, start.vocab_size):
         say(lines)
     return out.final

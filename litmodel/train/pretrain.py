@@ -93,7 +93,7 @@ def pretrain(
                 return out.final
             with launched(fabric):
                 model = load_for_training(load, fabric, run)
-                Trainer(fabric, model, SFT(), run, schedule.peak_lr).fit(train, val, schedule, out)
+                Trainer(fabric, model, SFT(), run, schedule).fit(train, val, out)
         return out.final
 
 

@@ -61,21 +61,20 @@ class Rates:
     def _plan(self) -> dict[str, Any]:
         return {"groups": self._fresh, "steps": self._schedule.steps}
 
-    def state(self, move: Callable[[Tensor], Tensor]) -> dict[str, Any] | None:
-        if self._scheduler is None:
-            return None
-        # The constructor will make any function again.
-        own = {name: value for name, value in self._scheduler.state_dict().items() if not callable(value)}
+    def state(self, move: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+        own = self._scheduler.state_dict() if self._scheduler else {}
+        own = {name: value for name, value in own.items() if not callable(value)}  # its constructor makes those again
         return storable({"plan": self._plan, "next": self._next, "scheduler": own}, self._scheduler, move)
 
     def resume(self, state: dict[str, Any] | None, n_done: int) -> None:
         """Call this once the optimiser has its own state back."""
         if state and state["plan"] == self._plan:
-            self._scheduler.load_state_dict(storable(state["scheduler"], self._scheduler, Tensor.clone))
+            if self._scheduler:
+                self._scheduler.load_state_dict(storable(state["scheduler"], self._scheduler, Tensor.clone))
             self._next = list(state["next"])
             return
         # The rate, the decay or the length may have changed, so go to where a run with today's settings would be.
         for group, fresh in zip(self._optimizer.param_groups, self._fresh, strict=True):
             group.update(fresh)
-        for _ in range(n_done if self._scheduler else 0):
+        for _ in range(n_done):
             self.advance()

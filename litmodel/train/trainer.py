@@ -40,18 +40,23 @@ class Trainer:
     The usual objective is `SFT`, in objectives.py: the cross-entropy of each target token, given those before it.
     """
 
-    def __init__(self, fabric: Fabric, model: GPT, objective: SFT, run: RunArgs, peak_lr: float = 1e-3) -> None:
+    def __init__(
+        self, fabric: Fabric, model: GPT, objective: SFT, run: RunArgs, schedule: Schedule | None = None
+    ) -> None:
         self.fabric, self.model, self.objective, self.run = fabric, model, objective, run
         self.model_with_loss = fabric.setup_module(_ModelWithLoss(model))
         self.trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        self.optimizer: Any = fabric.setup_optimizers(make_optimizer(model, run, peak_lr))  # by default, AdamW
+        self.schedule = schedule or Schedule(run, n_rows=1, default_lr=1e-3)  # `step` alone needs none
+        optimizer = make_optimizer(model, run, self.schedule.peak_lr)  # AdamW, unless the run names another
+        self.rates = Rates(optimizer, run, self.schedule)
+        self.optimizer: Any = fabric.setup_optimizers(optimizer)
         self.scaler = getattr(fabric.strategy.precision, "scaler", None)  # only fp16 needs its loss scaled
         self.first_norm = health.weight_norm(self.trained.values())
 
-    def fit(self, train: Dataset, val: list[Any], schedule: Schedule, out: OutDir) -> None:
+    def fit(self, train: Dataset, val: list[Any], out: OutDir) -> None:
         """Train from the first step, or from the checkpoint that `out` resumes, and save the result there."""
-        self.rates = Rates(self.optimizer.optimizer, self.run, schedule)
-        objective, history, n_done = self.objective, out.history, out.start(self)
+        objective, schedule, history = self.objective, self.schedule, out.history
+        n_done = out.start(self)
         log = Log(self.fabric, self.model, objective, self.run, schedule, out)
         if self.run.eval.interval and not val:
             warnings.warn("eval.interval has no effect, as there are no rows to validate on.", stacklevel=2)
@@ -122,7 +127,7 @@ class Trainer:
             raise Diverged("The loss is not finite")
 
         set_lr(self.optimizer, lr)
-        if self.run.optimizer and self.fabric.world_size > 1:
+        if self.run.optimizer or self.run.lr_scheduler:
             distributed.share_random_numbers(self.fabric)
         if math.isfinite(metrics["grad_norm"]):
             self.optimizer.step()

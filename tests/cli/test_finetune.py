@@ -15,6 +15,7 @@ from tiny import load, save_model
 
 from litmodel.cli import COMMANDS, finetune
 from litmodel.cli.parser import Parser
+from litmodel.train.records import read_table
 from litmodel.train.trainer import Trainer
 
 ROWS = [{"instruction": f"Say {n}", "output": "yes"} for n in range(20)]
@@ -111,6 +112,9 @@ def test_resuming_after_kill_9(cli, llama, flags, tmp_path):
     resumed = (tmp_path / "out").rename(tmp_path / "resumed")
     cli(*command)
     assert_same_weights(resumed / "final", tmp_path / "out" / "final")
+    tables = [read_table(out) for out in (resumed, tmp_path / "out")]
+    ours, unbroken = ([(row["step"], row["tokens"], row.get("loss")) for row in table] for table in tables)
+    assert ours == unbroken and len(ours) == 42 and len(list(resumed.rglob("*.csv"))) == 1
 
 
 def test_a_run_that_had_no_validation_resumes_with_some(cli, llama, flags, tmp_path):

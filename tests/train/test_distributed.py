@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 
 import forked
+import own_optimizers
 import psutil
 import pytest
 import saved_bytes
@@ -34,6 +35,11 @@ CASES = {
 }
 CHECKPOINTED = ("adapter_v2", "shared-kv")  # on two processes. The one process that they are compared with is not
 PAIRS = [(case, strategy) for case in CASES for strategy in ("ddp", "fsdp") if (case, strategy) != ("qlora", "fsdp")]
+OPTIMIZERS = {
+    "own": ["--strategy", "ddp", "--optimizer", f"{own_optimizers.__file__}:Odd"],  # it draws noise
+    "muon": ["--strategy", "ddp", "--optimizer", "torch.optim.Muon"],
+    "sgd": ["--strategy", "fsdp", "--optimizer", "torch.optim.SGD", "--optimizer.momentum", 0.9],
+}
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +102,11 @@ def two_nodes(home):
         assert main(command(home, "full", f"resumed-{how}", "--train.save_interval", 2)) == 0
         (home / f"resumed-{how}" / "step-000004").rename(home / f"resumed-{how}" / "unwanted")
         commands.append(command(home, "full", f"resumed-{how}", "--num_nodes", 2, "--strategy", how, "--resume"))
+    for name, flags in OPTIMIZERS.items():
+        flags = [*flags, "--num_nodes", 2, "--lr_scheduler", "ExponentialLR", "--lr_scheduler.gamma", 0.8]
+        flags += ["--eval.max_new_tokens", 0, "--resume"]
+        for out, steps in [(f"{name}-unbroken", 2), (f"{name}-resumed", 1), (f"{name}-resumed", 2)]:
+            commands.append(command(home, "full", out, *flags, steps=steps))
     run_pair(commands, lambda rank: {"NODE_RANK": rank, "LOCAL_RANK": "0"})
 
 
@@ -117,6 +128,12 @@ def test_activation_checkpointing_keeps_less_and_learns_the_same(case, strategy,
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_run_saved_by_one_process_resumes_on_two(strategy, home, two_nodes):
     assert_as_one_process(home, "full", f"resumed-{strategy}")
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_another_optimiser_resumes_exactly_on_two_nodes(name, home, two_nodes):
+    resumed, unbroken = (load_file(home / f"{name}-{how}/final/model.safetensors") for how in ("resumed", "unbroken"))
+    torch.testing.assert_close(resumed, unbroken, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(("strategy", "victim"), [("ddp", 0), ("fsdp", 1)])

@@ -234,8 +234,8 @@ def test_a_state_with_any_one_bit_flipped_is_refused_or_reads_the_same(run, out)
         except LitModelError:
             n_refused += 1
             continue
-        for name in ("weights", "adam"):
-            torch.testing.assert_close(state.trainer[name], expected[name], atol=0, rtol=0)
+        ours, theirs = ([each["weights"], each["optimizer"]["by_parameter"]] for each in (state.trainer, expected))
+        torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
         assert state.history.losses == expected["losses"]
     assert n_refused > 75
 
@@ -271,7 +271,7 @@ def test_a_disk_that_fills_is_one_line_and_the_run_resumes(place, run, out, tmp_
     with monkeypatch.context() as patch, pytest.raises(LitModelError) as failure:
         patch.setattr(Path, "write_text", write_text)
         run(**options)
-    last = out / ("step-000001" if place == "step-000002" else "step-000002")
+    last = out / ("step-000001" if place != "final" else "step-000002")
     way_out = f"The last good checkpoint is {last}. Free some space, and add --resume true."
     assert re.fullmatch(rf"Cannot write \S+{place}: No space left on device. {re.escape(way_out)}", str(failure.value))
     is_filling = False

@@ -109,7 +109,7 @@ def test_after_validation_two_steps_change_every_trainable_tensor_and_no_other(m
     assert trainer.validate(rows) < first
 
     state = state_of(trainer)
-    moments = [moment for adam in state["adam"].values() for moment in adam.values()]
+    moments = [moment for adam in state["optimizer"]["by_parameter"].values() for moment in adam.values()]
     assert {tensor.dtype for tensor in (*state["weights"].values(), *moments)} == {torch.float32}
 
 
