@@ -713,5 +713,5 @@ def test_a_subclass_with_its_own_loop_keeps_its_kernels_under_pytorchs_checkpoin
         gradients.append(factor.grad)
     assert_close(*gradients)
     calls = model.attention.calls - before
-    assert calls.total() == 2 and "torch" not in calls
+    assert calls.total() == 2 and ("torch" in calls) == (kernels == "torch")
     assert len(calls) == 1 or reentrant  # whose first pass has no gradients, so a kernel for inference may take it

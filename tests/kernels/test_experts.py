@@ -141,6 +141,17 @@ def test_the_stack_follows_a_change(change, moves):
     assert (addresses(layer) != before) == moves
 
 
+def test_where_views_cannot_follow_only_weights_without_any_are_stacked(monkeypatch, first_use):
+    monkeypatch.setattr("litmodel.kernels.experts.stacking._VIEWS_FOLLOW", False)  # as in PyTorch 2.11
+    assert compare(mixture())
+    layer = mixture()
+    state = layer.state_dict()
+    with pytest.warns(UserWarning, match="something else holds their memory"):
+        assert not compare(layer)
+    assert [each.data_ptr() for each in state.values()] == [each.data_ptr() for each in layer.parameters()]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="it cannot swap the memory behind a storage")
 def test_views_from_before_the_stacking_are_still_the_weights():
     layer = mixture(**CLAMPED)
     state, row = layer.state_dict(), layer.experts[1].down.weight.data[3]

@@ -16,6 +16,9 @@ from torch import Tensor, UntypedStorage, nn
 
 from litmodel.ops.backends import note_once
 
+# PyTorch 2.11 cannot swap the memory behind a storage. There, only a tensor that has no views is moved.
+_VIEWS_FOLLOW = hasattr(UntypedStorage, "_swap_data_ptr_")
+
 # Each stack, by the memory of its first tensor. So it is freed once `model.to(...)` has moved the tensors on.
 _stacks: WeakKeyDictionary[UntypedStorage, Tensor] = WeakKeyDictionary()
 
@@ -68,10 +71,14 @@ def _why_immovable(tensors: list[Tensor]) -> str | None:
         return "they are views of a larger tensor, whose changes they would no longer follow"
     if any(each.is_cpu and each.is_shared() for each in tensors):
         return "they are in memory that other processes may share"
-    # PyTorch marks memory as fixed in size if it has lent it to NumPy, or has borrowed it.
-    if any(_has_views(each) for each in tensors if not (each.untyped_storage().resizable() and each.is_contiguous())):
+    if any(_has_views(each) and not _views_follow(each) for each in tensors):
         return "something else holds their memory, and could not follow them"
     return None
+
+
+def _views_follow(tensor: Tensor) -> bool:
+    """PyTorch marks memory as fixed in size if it has lent it to NumPy, or has borrowed it."""
+    return _VIEWS_FOLLOW and tensor.untyped_storage().resizable() and tensor.is_contiguous()
 
 
 def _has_views(tensor: Tensor) -> bool:
@@ -88,11 +95,12 @@ def _move(tensors: list[Tensor]) -> Tensor:
         memory, size = stack.untyped_storage(), first.nbytes
         for number, tensor in enumerate(tensors):
             stack[number] = tensor
-            if not tensor.is_contiguous():
-                tensor.data = tensor.contiguous()
             # With a slice of the stack as its storage, a tensor is saved and copied without the rest.
             own = memory[number * size : (number + 1) * size]
-            tensor.untyped_storage()._swap_data_ptr_(own)  # type: ignore[attr-defined]
+            if _views_follow(tensor):
+                tensor.untyped_storage()._swap_data_ptr_(own)  # type: ignore[attr-defined]
+            else:
+                tensor.data = stack.new_empty(0).set_(own, 0, stack.shape[1:], stack.stride()[1:])
     _stacks[first.untyped_storage()] = stack
     # glibc keeps the small blocks that were just freed, and no stack fits in them, so the process would double in size.
     if first.is_cpu and platform.libc_ver()[0] == "glibc":
