@@ -5,15 +5,16 @@ jsonargparse itself would import torch just to show --help, and can neither name
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import cached_property
 from importlib import import_module
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from litmodel.errors import LitModelError
-from litmodel.train import user_code
+from litmodel.files import find_in_file
 
 # For each option: the module that has torch's own classes, their base, and the class where none is named.
 _OPTIONS = {
@@ -49,9 +50,11 @@ class ClassChoice:
 
     def _import(self, path: str) -> Any:
         if path.startswith("<"):
-            raise LitModelError(f"{self.option} was {path}. Give it again, as --{self.option} FILE.py:NAME.")
+            raise LitModelError(
+                f"{self.option} is only a name: {path}. Give it again, as --{self.option} FILE.py:NAME."
+            )
         if ":" in path or path.endswith(".py"):
-            return user_code.load_functions([path], self.option)[0]
+            return find_in_file(path, self.option, "class")
         try:
             return resolve_name(path if "." in path else f"{self._home}.{path}")
         except Exception as error:  # importing runs the module, which may raise anything
@@ -89,7 +92,7 @@ class ClassChoice:
                 raise LitModelError(f"{flag} is not an argument of {self.name}, which takes {takes}.")
             if isinstance(self._default(name), bool) and not isinstance(value, bool):  # any text would pass for true
                 raise LitModelError(f"{flag} must be true or false, not {value!r}.")
-            arguments[name] = user_code.load_functions([value], flag)[0] if _is_in_a_file(value) else value
+            arguments[name] = find_in_file(value, flag, "function") if _is_in_a_file(value) else value
         return arguments
 
     def _default(self, name: str) -> Any:
@@ -97,34 +100,32 @@ class ClassChoice:
 
     def describe(self, arguments: Mapping[str, Any]) -> str:
         """Such as "torch.optim.SGD(momentum=0.9)". It is the same however the choice was written."""
-        plain = {name: _as_yaml(value, user_code.name_of) for name, value in sorted(arguments.items())}
-        defaults = {name: _as_yaml(self._default(name), user_code.name_of) for name in plain}
+        plain = {name: _as_yaml(value) for name, value in sorted(arguments.items())}
+        defaults = {name: _as_yaml(self._default(name)) for name in plain}
         shown = ", ".join(f"{name}={value}" for name, value in plain.items() if value != defaults[name])
         return f"{self.name}({shown})" if shown else self.name
 
     def as_setting(self) -> dict[str, Any]:
         """For settings.yaml. A class from Python is only named, as running its file again might do anything."""
-        path = self.class_path
-        if "." in self.name:
-            path = self.name
-        elif isinstance(path, type):
-            path = f"<the Python class {self.name}>"
-        init_args = _as_yaml(self.init_args, user_code.reference_to)
-        return {"class_path": _as_yaml(path, user_code.reference_to), "init_args": init_args}
+        is_torchs = self.name.startswith(self._home)
+        return _as_yaml({"class_path": self.name if is_torchs else self.class_path, "init_args": self.init_args})
 
 
 def _is_in_a_file(value: Any) -> bool:
     return isinstance(value, str) and bool(_IN_A_FILE.fullmatch(value))
 
 
-def _as_yaml(value: Any, name_function: Callable[[Any], str]) -> Any:
-    """Only numbers, text, lists and mappings."""
-    if callable(value) or _is_in_a_file(value):
-        return name_function(value)
+def _as_yaml(value: Any) -> Any:
+    """Only numbers, text, lists and mappings, with paths that hold from any folder."""
+    if _is_in_a_file(value):
+        file, _, name = value.rpartition(":")
+        return f"{Path(file).expanduser().resolve()}:{name}"
     if isinstance(value, Mapping):
-        return {key: _as_yaml(item, name_function) for key, item in value.items()}
+        return {key: _as_yaml(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_as_yaml(item, name_function) for item in value]
-    if hasattr(value, "tolist"):  # a tensor, or one of NumPy's numbers
+        return [_as_yaml(item) for item in value]
+    if type(value) in (bool, int, float, str, type(None)):
+        return value
+    if not callable(value) and hasattr(value, "tolist"):  # a tensor, or one of NumPy's numbers
         return value.tolist()
-    return value if type(value) in (bool, int, float, str, type(None)) else f"<a Python {type(value).__name__}>"
+    return f"<{getattr(value, '__name__', type(value).__name__)}, from Python>"

@@ -58,7 +58,7 @@ def identity(run: RunArgs) -> dict[str, str | None]:
     fixed = {name: value for name, value in _arguments(optimizer).items() if name not in may_change}
     return {
         "optimizer": optimizer.describe(fixed),
-        "lr_scheduler": scheduler and scheduler.describe(scheduler.arguments),
+        "lr_scheduler": scheduler.describe(scheduler.arguments) if scheduler else None,
     }
 
 

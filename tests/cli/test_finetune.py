@@ -131,8 +131,8 @@ def test_resuming_another_run_is_refused(cli, llama, flags, tmp_path):
     state = tmp_path / "out" / "step-000002" / "training_state.pt"
     (tmp_path / "rows.json").write_text(json.dumps(ROWS[::-1]))
     assert "rows of data are not the same" in cli(*command, "--resume")[2]
-    torch.save({"format_version": 2}, state)
-    assert "format version 2" in cli(*command, "--resume")[2]
+    torch.save({"format_version": 3}, state)
+    assert "format version 3" in cli(*command, "--resume")[2]
     state.write_bytes(b"cut")
     assert f"{state} is missing or damaged" in cli(*command, "--resume")[2]
 
@@ -141,7 +141,7 @@ def test_resuming_another_run_is_refused(cli, llama, flags, tmp_path):
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_good_checkpoint(
     steps, cli, llama, flags, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("litmodel.train.batches.Schedule.lr", lambda self, step: 1e30 if step == 3 else 1e-3)
+    monkeypatch.setattr("litmodel.train.batches.Schedule.lr", lambda self, step, peak: 1e30 if step == 3 else 1e-3)
     status, _, error = cli(
         "finetune_lora", llama, *flags, "--train.max_steps", steps, "--train.save_interval", 1, "--lora_head"
     )

@@ -138,6 +138,8 @@ MAY_CHANGE = {
 }
 MAY_NOT = {
     "seed": 1,
+    "optimizer": "torch.optim.SGD",
+    "lr_scheduler": "torch.optim.lr_scheduler.ConstantLR",
     "revision": "v2",
     "quantize": "int8",
     "data": "{tmp}/other.json",

@@ -251,7 +251,7 @@ def test_a_damaged_token_cache_is_refused(pretrain, tmp_path):
     assert pretrain()[0] == 0
     (file,) = (tmp_path / "cache").glob("*/tokens.bin")
     file.write_bytes(zero_the_middle(file.read_bytes()))
-    status, _, shown = pretrain("--train.max_steps", 3, "--resume")
+    status, _, shown = pretrain("--resume")
     assert status == 1 and f"{file.parent} is damaged. Delete it" in shown
 
 
