@@ -67,6 +67,8 @@ def table(runs: list[Run]) -> str:
     """As text, with a column for each run."""
     settings = _side_by_side([_settings(run) for run in runs])
     differing = [line for line in settings if len(set(line[1:])) > 1]
+    origins = _side_by_side([_origin(run) for run in runs])  # an earlier release recorded none, which is no difference
+    differing += [line for line in origins if len(set(line[1:]) - {_ABSENT}) > 1]
     figures = [line for line in _side_by_side([_figures(run) for run in runs]) if set(line[1:]) != {_ABSENT}]
     lines = [["", *(run.name for run in runs)], *differing, *([[]] if differing else []), *figures]
     widths = [max(len(line[column]) for line in lines if line) for column in range(len(runs) + 1)]
@@ -85,7 +87,12 @@ def _settings(run: Run) -> dict[str, str]:
         defaults |= {f"shape.{name}": getattr(Config, name) or None for name in asdict(Config())}
     settings = defaults | run.settings | {"out_dir": None}
     settings["optimizer"] = settings["optimizer"] or "torch.optim.AdamW"
-    shown = {name: _as_text(value) for name, value in sorted(settings.items()) if value is not None}
+    return {name: _as_text(value) for name, value in sorted(settings.items()) if value is not None}
+
+
+def _origin(run: Run) -> dict[str, str]:
+    """The code and the hardware, as they were when the run last started or resumed."""
+    shown = {}
     for start in run.record.get("starts", [])[-1:]:
         for name, git in start["git"].items():
             label = "commit" if name == "working_directory" else f"{name} commit"
@@ -127,6 +134,7 @@ def plot(runs: list[Run], file: Path) -> None:
     """Training is a thin line, and validation a thick one with dots. Raises ImportError without matplotlib."""
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
+    from matplotlib.ticker import EngFormatter
 
     # Earlier releases recorded neither tokens nor time, so their runs can be plotted only against the step.
     counted = [run.last("tokens") is not None for run in runs if run.rows]
@@ -142,6 +150,8 @@ def plot(runs: list[Run], file: Path) -> None:
         for x, panel in zip(axes, row, strict=True):
             panel.set_xlabel(_AXES[x])
             panel.grid(alpha=0.3)
+            if x == "tokens":
+                panel.xaxis.set_major_formatter(EngFormatter(sep=""))  # 20k, 1.5M
             for number, run in enumerate(runs):
                 if run.main_metric == metric:
                     panel.plot(*run.curve(x, metric), color=f"C{number}", **training)
@@ -150,6 +160,7 @@ def plot(runs: list[Run], file: Path) -> None:
     keys = [Line2D([], [], color=f"C{number}", linewidth=3) for number in range(len(runs))]
     keys += [Line2D([], [], color="grey", **training), Line2D([], [], color="grey", **validation)]
     names = [run.name.replace("$", r"\$") for run in runs]  # or matplotlib would read maths between two of them
-    figure.legend(keys, [*names, "training", "validation"], loc="outside lower center", ncols=4, frameon=False)
+    n_columns = max(1, 90 // (8 + max(map(len, names))))  # as many as fit
+    figure.legend(keys, [*names, "training", "validation"], loc="outside lower center", ncols=n_columns, frameon=False)
     file.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(file, dpi=120)

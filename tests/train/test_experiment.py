@@ -294,12 +294,14 @@ def figures(monkeypatch):
 
 def test_compare_shows_what_differs_and_plots_each_run(baseline, sgd, cli, tmp_path, figures):
     unfinished = cut_back(baseline, tmp_path / "unfinished")
+    (file := unfinished / "logs/litmodel-run.json").write_text(file.read_text().replace('"cpu"', '"H100"'))
     status, out, _ = cli("compare", baseline / "final", sgd, baseline / "step-000003", unfinished)
     shown = cells(out)
     assert status == 0 and "train.lr" not in shown and "out_dir" not in shown
     assert shown["optimizer"][:2] == ["torch.optim.AdamW", "torch.optim.SGD"]
     assert (shown["optimizer.momentum"][:2], shown["seed"][:2]) == (["-", "0.9"], ["1337", "7"])
     assert shown["status"] == ["finished", "finished", "checkpoint", "unfinished"]
+    assert "torch version" not in shown and shown["hardware"][2:] == ["1 x cpu", "1 x H100"]
     assert shown["tokens"] == ["192", "192", "96", "192"]
     assert shown["validation loss"][:2] == [f"{float(table(run)[-1]['val_loss']):.4f}" for run in (baseline, sgd)]
     for panel, x in zip(figures[0].axes, ("tokens", "seconds"), strict=True):
