@@ -7,12 +7,14 @@ it needs no mask and no place in the KV cache. All of it hangs on one hook: `Att
 """
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from litmodel import config, model
 from litmodel.errors import LitModelError
+from litmodel.lora import device_of, install
 
 
 @dataclass(kw_only=True)
@@ -44,20 +46,27 @@ class GPT(model.GPT):
     config: Config
 
     def make_attention(self, layer: int) -> model.Attention:
-        if layer < (self.config.adapter_start_layer or 0) or self.config.recurs(layer):
-            return super().make_attention(layer)
-        return Attention(self, layer)
+        """The prompt goes on whatever attention the model has, which may be a user's own."""
+        config, attention = self.config, super().make_attention(layer)
+        if layer < (config.adapter_start_layer or 0) or config.recurs(layer):
+            return attention
+        if not isinstance(attention, model.Attention):
+            name = type(attention).__name__
+            raise LitModelError(f"LLaMA-Adapter needs a subclass of Attention, and {name} is not one. Use LoRA.")
+        with device_of(attention):
+            prompt = nn.Parameter(torch.empty(config.adapter_prompt_length, config.n_embd))
+            gate = nn.Parameter(torch.empty(config.n_head, 1))
+        install(attention, Attention, adapter_prompt=prompt, adapter_gate=gate)
+        cast(Attention, attention).reset_adapter()
+        return attention
 
     def is_trainable(self, name: str) -> bool:
         return ".adapter_" in name
 
 
 class Attention(model.Attention):
-    def __init__(self, gpt: GPT, layer: int) -> None:
-        super().__init__(gpt, layer)
-        self.adapter_prompt = nn.Parameter(torch.empty(gpt.config.adapter_prompt_length, gpt.config.n_embd))
-        self.adapter_gate = nn.Parameter(torch.empty(gpt.config.n_head, 1))
-        self.reset_adapter()
+    adapter_prompt: nn.Parameter  # (P, n_embd)
+    adapter_gate: nn.Parameter  # (n_head, 1)
 
     def reset_adapter(self) -> None:
         nn.init.normal_(self.adapter_prompt)

@@ -5,28 +5,32 @@
 The scale starts at one and the bias at zero, so the model starts out as its base.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
 from litmodel import adapter, model
+from litmodel.lora import device_of, install
 
 Config = adapter.Config
 
 
 class GPT(adapter.GPT):
     def make_linear(self, in_features: int, parts: dict[str, int], bias: bool) -> model.Linear:
-        return Linear(in_features, parts, bias)
+        layer = super().make_linear(in_features, parts, bias)
+        scale, shift = (nn.Parameter(torch.empty(layer.out_features, device=device_of(layer))) for _ in range(2))
+        install(layer, Linear, adapter_scale=scale, adapter_bias=shift)
+        cast(Linear, layer).reset_adapter()
+        return layer
 
     def is_trainable(self, name: str) -> bool:
         return super().is_trainable(name) or isinstance(self.get_submodule(name.rpartition(".")[0]), model.Norm)
 
 
 class Linear(model.Linear):
-    def __init__(self, in_features: int, parts: dict[str, int], bias: bool) -> None:
-        super().__init__(in_features, parts, bias)
-        self.adapter_scale = nn.Parameter(torch.empty(self.out_features))
-        self.adapter_bias = nn.Parameter(torch.empty(self.out_features))
-        self.reset_adapter()
+    adapter_scale: nn.Parameter  # (out_features,)
+    adapter_bias: nn.Parameter
 
     def reset_adapter(self) -> None:
         nn.init.ones_(self.adapter_scale)

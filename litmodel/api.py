@@ -1,6 +1,7 @@
 """LLM: a model with its tokenizer, from a name to text."""
 
 import math
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from litmodel import lora, methods
-from litmodel.checkpoint.adapters import Adapter, open_model
+from litmodel.checkpoint.adapters import Adapter, open_model, use_class
 from litmodel.checkpoint.hub import check_not_swapped
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.save import save_model
@@ -28,6 +29,7 @@ from litmodel.engine.tracing import Trace, trace
 from litmodel.errors import LitModelError
 from litmodel.logprobs import pack
 from litmodel.model import GPT, linear
+from litmodel.model_class import ModelClass
 from litmodel.ops.backends import backends_for, use_kernels
 from litmodel.tokenizer import Tokenizer, open_chat_template
 
@@ -70,6 +72,8 @@ class LLM:
         chat_template: str | None = None,
         trainable: bool = False,
         draft: str | Path | None = None,
+        model_class: type[GPT] | str | None = None,
+        model_config: Mapping[str, Any] | None = None,
     ) -> "LLM":
         """Load a Hugging Face model, or an adapter with its base.
 
@@ -92,6 +96,8 @@ class LLM:
             chat_template: A Jinja file, or chatml, to use in place of the model's own template.
             trainable: Leave an adapter unmerged, with gradients on for its parameters. For a model, on for all.
             draft: For speculative decoding, which leaves the text as it is: ngram, or a smaller model.
+            model_class: Your own subclass of GPT, or FILE.py:NAME, to run in place of the stock model.
+            model_config: Values for the fields that it adds to Config. By default, those that were saved.
         """
         check_not_swapped(source, quantize)
         placement = Placement.choose(device, devices)
@@ -101,7 +107,9 @@ class LLM:
         if "triton" in backends_for(kernels, device) and device.type == "cpu":
             warnings.warn("On a CPU, Triton kernels run in an interpreter: for study, not speed.", stacklevel=2)
 
+        own = None if model_class is None else ModelClass.find(model_class)
         checkpoint, adapter_files = open_model(source, adapter, revision, quantize, quantize_head and not trainable)
+        checkpoint, adapter_files = use_class(checkpoint, adapter_files, own, model_config)
         context = checkpoint.config.block_size
         if max_seq_length is not None and not (isinstance(max_seq_length, int) and 2 <= max_seq_length <= context):
             raise LitModelError(f"max_seq_length must be from 2 to the model's {context}, not {max_seq_length!r}.")
@@ -120,14 +128,18 @@ class LLM:
             tokenizer.chat_template = template
         if draft is not None:
             check_can_rewind(checkpoint.config, "model")
-        small = None if draft is None or draft == "ngram" else _open_draft(draft, tokenizer)
+        small = None if draft is None or draft == "ngram" else _open_draft(draft, tokenizer, own)
         if trainable and not adapter_files and checkpoint.quantize_mode:
             raise LitModelError("Quantised weights cannot be trained. Leave out trainable, and call add_lora.")
+        if own := checkpoint.model_class:
+            print(own.summary(is_saved=bool(checkpoint.class_record or opened.class_record)), file=sys.stderr)
         with explain_out_of_memory():
             if trainable and adapter_files:
                 model = load_unmerged(adapter_files, placement, dtype, as_stored=as_stored)
             elif trainable:
-                model = checkpoint.load(placement, dtype, dequantize=True).requires_grad_(True)
+                model = checkpoint.load(placement, dtype, dequantize=True)
+                for name, parameter in model.named_parameters():
+                    parameter.requires_grad = methods.is_trained(model, name, parameter)
             else:
                 model = opened.load(placement, dtype, as_stored=as_stored).requires_grad_(False)
         llm = cls(model)
@@ -296,14 +308,19 @@ class LLM:
                 f"{changed[0]} has been changed, and an adapter would be saved without that. {way_out}."
             )
         methods.check_settings("lora", settings)
-        lora.add_lora(self.model, **settings)
+        own = self._checkpoint and self._checkpoint.model_class
+        if own and type(self.model) is own.kind:
+            own.add_lora(self.model, settings)
+        else:
+            lora.add_lora(self.model, **settings)
         methods.train_only_the_adapter(self.model)
         self._has_adapter, self.frontend.base = True, None
 
     def adapter_disabled(self) -> AbstractContextManager[None]:
         """Within this `with` block, the model is its base: for a reference pass, or to compare."""
+        added = self._checkpoint.added if self._checkpoint else ()
         for name, parameter in self.model.named_parameters():
-            if parameter.requires_grad and not self.model.is_trainable(name):
+            if parameter.requires_grad and (name in added or not self.model.is_trainable(name)):
                 raise LitModelError(f"{name} is trained whole, so the base's is gone. Load the base too.")
         return lora.disabled(self.model)
 
@@ -326,8 +343,11 @@ class LLM:
         return rows, processors
 
 
-def _open_draft(source: str | Path, tokenizer: Tokenizer | None) -> Checkpoint | Adapter:
+def _open_draft(source: str | Path, tokenizer: Tokenizer | None, own: ModelClass | None) -> Checkpoint | Adapter:
+    """It is the stock model, unless it was made with a class."""
     checkpoint, adapter = open_model(source)
+    if checkpoint.class_record or (adapter and adapter.class_record):
+        checkpoint, adapter = use_class(checkpoint, adapter, own, None)
     check_can_rewind(checkpoint.config, "draft model")
     if tokenizer and (its := (adapter or checkpoint).tokenizer()):
         ids = range(min(tokenizer.vocab_size, its.vocab_size))

@@ -1,8 +1,8 @@
 """The shape of a model: one flat Config. A model family is a set of these values, never a branch in model.py."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, get_args, get_origin, get_type_hints
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from litmodel.errors import LitModelError
 
@@ -232,6 +232,17 @@ class Config:
     def rotates_as_long(self, length: int) -> bool:
         """Whether a sequence of this length takes LongRoPE's long factors, which change the angle of every position."""
         return self.rope_scaling == "longrope" and length > self.rope_original_block_size
+
+
+def stock_fields(config: Config) -> dict[str, Any]:
+    """The values of the fields above, without any that a subclass adds."""
+    return {field.name: getattr(config, field.name) for field in fields(Config)}
+
+
+def own_fields(config_class: type[Config]) -> list[str]:
+    """The names of those that a subclass adds."""
+    inherited = {field.name for field in fields(Config)}
+    return [field.name for field in fields(config_class) if field.name not in inherited]
 
 
 def _choices(hint: object) -> tuple[str, ...]:

@@ -118,6 +118,19 @@ def new_folder(target: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def find_in_file(reference: Any, option: str, what: str, modules: dict[Path, ModuleType] | None = None) -> Any:
+    """The function or the class that FILE.py:NAME stands for. A file that is in `modules` is not run again."""
+    modules = {} if modules is None else modules
+    file, _, name = str(reference).rpartition(":")
+    if not file.endswith(".py"):
+        raise LitModelError(f"{option} must be a {what}, or be written FILE.py:NAME. It is {reference!r:.80}.")
+    if (path := Path(file).expanduser().resolve()) not in modules:
+        modules[path] = import_file(path)
+    if not callable(found := getattr(modules[path], name, None)):
+        raise LitModelError(f"{file} has no {what} named {name!r}.")
+    return found
+
+
 def import_file(path: Path) -> ModuleType:
     """Run a Python file that the user has named."""
     if not path.is_file():

@@ -16,7 +16,7 @@ In the code each token is a row of x, so W x is written x Wᵀ.
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from functools import cache
 from itertools import chain
 from typing import Any, cast
@@ -141,7 +141,7 @@ class GPT(model.GPT):
     @torch.no_grad()
     def reset_adapter(self) -> None:
         """The rows of `lora_tokens` start as the base's, and are shared if the base's are."""
-        if isinstance(self.wte, Embedding) and isinstance(self.lm_head, Head):
+        if isinstance(self.wte, Embedding) and isinstance(self.lm_head, Head) and not self.wte.weight.is_meta:
             for module in (self.wte, self.lm_head):
                 module.tokens = module.tokens.to(module.weight.device)
                 module.lora_rows.copy_(module.weight[module.tokens])
@@ -264,17 +264,18 @@ def install(layer: nn.Module, kind: type, **added: Any) -> None:
     for name, value in added.items():
         setattr(layer, name, value)
     present: type = type(layer)
-    layer.__class__ = _combined(kind, present)
+    layer.__class__ = combined(kind, present)
 
 
 @cache
-def _combined(ours: type, present: type) -> type:
+def combined(ours: type, present: type) -> type:
     """A class that is both. If `present` is the user's own, our `super()` calls go through it."""
     if issubclass(ours, present):
         return ours
     if issubclass(present, ours):
         return present
-    return type(ours.__name__, (ours, present), {})
+    both = type(ours.__name__, (ours, present), {})
+    return dataclass(kw_only=True)(both) if is_dataclass(ours) else both  # a Config keeps the fields of each
 
 
 def check_can_install(gpt: model.GPT, names: Iterable[str]) -> None:
@@ -302,6 +303,21 @@ def adapt_linear(layer: model.Linear, config: Config) -> None:
     cast(Linear, layer).reset_adapter()
 
 
+def remove_from(layer: Linear) -> None:
+    """Undo `adapt_linear`."""
+    del layer.lora_A, layer.lora_B, layer.scale, layer.dropout
+    layer.__class__ = next(each for each in type(layer).__mro__ if not issubclass(each, Linear))
+
+
+def has_own_forward(layer: nn.Module) -> bool:
+    """Whether a user's class has changed what a layer computes. LoRA beside it is then not LoRA merged into it."""
+    return any("forward" in vars(each) and not is_ours(each) for each in type(layer).__mro__ if each is not nn.Module)
+
+
+def is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("litmodel.")
+
+
 def _adapt_rows(layer: model.Embedding | model.Linear, kind: type, tokens: list[int]) -> None:
     """`GPT.reset_adapter` gives the rows their values, once the base's are known."""
     ids = nn.Buffer(torch.tensor(tokens, device="cpu"), persistent=False)
@@ -317,10 +333,7 @@ def device_of(layer: nn.Module) -> torch.device:
 def add_lora(gpt: model.GPT, **settings: Any) -> None:
     """Turn a model that already exists into a `lora.GPT`. The settings are the fields of `Config`."""
     present: type = type(gpt.config)
-    config_class = _combined(Config, present)
-    if config_class is not Config:  # the user's own Config has fields that must be kept
-        config_class = dataclass(kw_only=True)(type("Config", (config_class,), {}))
-    config = config_class(**asdict(gpt.config) | settings)
+    config = combined(Config, present)(**asdict(gpt.config) | settings)
     if config.lora_tokens and gpt.lm_head.quantized is not None:
         raise LitModelError("lora_tokens cannot train the rows of a quantised head. Leave out quantize_head.")
     linears = {name: each for name, each in gpt.named_modules() if isinstance(each, model.Linear)}

@@ -150,6 +150,7 @@ Layer = Callable[[Tensor, Batch], Tensor]
 class GPT(nn.Module):
     """Token ids in, next-token logits out. It keeps no state: the caller owns the KV cache."""
 
+    config_class: type[Config] = Config  # a subclass with settings of its own names their dataclass here
     dtype_holder: Tensor
 
     def __init__(self, config: Config) -> None:
@@ -162,16 +163,16 @@ class GPT(nn.Module):
         self.rope = (from_layers(config.rope_class) or RoPE)(config, config.rope_base, config.rope_size)
         local_base = config.rope_local_base
         self.local_rope = RoPE(config, local_base, config.local_rope_size) if local_base else None
-        block_class = from_layers(config.block_class) or Block
-        self.blocks = nn.ModuleList(block_class(self, layer) for layer in range(config.n_layer))
+        self.blocks = nn.ModuleList(self.make_block(layer) for layer in range(config.n_layer))
         self.ln_f = self.make_norm(config.n_embd)
         self.lm_head = self.make_linear(config.n_embd, {"head": config.vocab_size}, config.lm_head_bias)
         if config.tie_embeddings:
             self.lm_head.weight = self.wte.weight
         # This empty tensor remembers the dtype that `model.to(dtype)` sets for the activations.
         self.register_buffer("dtype_holder", torch.empty(0, device="cpu"), persistent=False)
-        if not self.wte.weight.is_meta:  # a model that waits for a checkpoint has no values yet
+        if not torch.empty(0).is_meta:  # on the meta device, a model has shapes and no values
             self.init_weights()
+        if not any(weight.is_meta for weight in self.parameters()):  # such weights wait for a checkpoint
             self.to(self.device)  # the buffers join the weights
 
     def make_linear(self, in_features: int, parts: dict[str, int], bias: bool) -> Linear:
@@ -181,6 +182,10 @@ class GPT(nn.Module):
     def make_embedding(self) -> Embedding:
         """Likewise for the tokens' embedding."""
         return Embedding(self.config.vocab_size, self.config.n_embd)
+
+    def make_block(self, layer: int) -> nn.Module:
+        """Likewise for a whole block."""
+        return (from_layers(self.config.block_class) or Block)(self, layer)
 
     def make_attention(self, layer: int) -> Attention:
         """Likewise for attention."""

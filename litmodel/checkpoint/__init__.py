@@ -9,6 +9,7 @@ multimodal.py      the text model inside a multimodal checkpoint
 stacks.py          experts that are stored stacked
 quantized.py       FP8, MXFP4, AWQ and GPTQ
 updates.py         an adapter's change to one module
+with_class.py      what a result records of a user's class
 load.py            from a folder to a model
 peft.py            PEFT's format for LoRA
 trained_beside.py  what an adapter records of its base: which weights, and how quantised

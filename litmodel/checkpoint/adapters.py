@@ -4,29 +4,34 @@ import math
 import re
 import shlex
 import warnings
+from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from litmodel import methods
-from litmodel.checkpoint.families import Family
+from litmodel.checkpoint import with_class
+from litmodel.checkpoint.families import CLASS_VERSION
 from litmodel.checkpoint.hf_config import GenerationDefaults, Settings
 from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.load import Checkpoint, resize_vocabulary
 from litmodel.checkpoint.multimodal import text_settings
-from litmodel.checkpoint.peft import PeftSettings, read_updates
+from litmodel.checkpoint.peft import ON_A_CLASS, PeftSettings, read_updates
 from litmodel.checkpoint.trained_beside import as_trained, describe_base, recorded_fingerprint, weights_of
 from litmodel.checkpoint.updates import ModuleUpdate
-from litmodel.checkpoint.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WeightFiles, map_weights, write_tensors
+from litmodel.checkpoint.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WeightFiles, write_tensors
 from litmodel.devices import Placement
 from litmodel.errors import LitModelError
 from litmodel.files import read_json, write_json
-from litmodel.lora import Factors, FrozenLinear, WeightAndBias, device_of, install
+from litmodel.lora import Factors, FrozenLinear, WeightAndBias, device_of, has_own_forward, install
 from litmodel.model import GPT, Embedding, Linear
+from litmodel.model_class import ModelClass, tensor_at
 from litmodel.tokenizer import Tokenizer, read_chat_template
 
 SharedAdapter = tuple[dict[str, Factors], dict[str, WeightAndBias]]  # what `LoRAManager.add` takes
@@ -54,6 +59,26 @@ def open_model(
     if quantize:
         base = replace(base, quantize=quantize, quantize_head=quantize_head)
     return base, opened and replace(opened, base=base)
+
+
+def use_class(
+    base: Checkpoint, adapter: "Adapter | None", given: ModelClass | None, model_config: Mapping[str, Any] | None
+) -> tuple[Checkpoint, "Adapter | None"]:
+    """What `open_model` gave, with the user's class in place of GPT. A result that needs another is refused."""
+    results = [each for each in (base, adapter) if each and each.class_record]
+    for result in results:
+        with_class.require_class(result.class_record, given, result.source)
+    if given is None:
+        if model_config:
+            raise LitModelError("model_config sets the fields that a class adds to Config. Give model_class too.")
+        return base, adapter
+    record = results[-1].class_record if results else None
+    if record:
+        with_class.note_if_changed(record, given, results[-1].source)
+    base = base.with_class(given, with_class.own_settings_in(record, model_config))
+    if base.model_class and not base.class_record:
+        base.model_class.require_takes_weights(base.source)
+    return base, adapter and replace(adapter, base=base)
 
 
 @dataclass
@@ -98,12 +123,25 @@ class Adapter:
         if not (file := folder / ADAPTER_CONFIG).exists():
             raise LitModelError(f"{source} is a whole model, and an adapter is needed here: it has no {file.name}.")
         settings, peft = read_json(file), None
-        if "format_version" in settings:
+        if "format_version" in settings and settings.get("peft_type") != ON_A_CLASS:
             _check_own_format(settings, file)
         else:
             peft = PeftSettings(settings, file)
         base = as_trained(base or _named_base(source, settings), folder)
         return Adapter(source, revision, folder, settings, peft, base)
+
+    @property
+    def class_record(self) -> Settings | None:
+        """What it records of the class that it was trained on, if any."""
+        return with_class.record_in(self.settings, self.source)
+
+    def trained_base(self) -> Checkpoint:
+        """`base`, with the values that the adapter's run gave to the class's own tensors."""
+        with_class.require_class(self.class_record, self.base.model_class, self.source)
+        if not (self.class_record and self.base.model_class):
+            return self.base
+        values = with_class.read_added(self._all_files())
+        return replace(self.base, model_class=replace(self.base.model_class, values=values))
 
     def load(
         self,
@@ -118,10 +156,11 @@ class Adapter:
         With `drift`, the model is for saving: it is all merged, into plain weights, and what rounding loses is added
         to `drift` for the caller to report.
         """
+        base = self.trained_base()
         if self.peft is None:
-            build = methods.builder(self.settings["method"], self.settings["settings"])
+            build = methods.builder(self.settings["method"], self.settings["settings"], base.model_class)
             vocab_size = self.settings["vocab_size"]
-            model = self.base.load(device, dtype, build, as_stored=as_stored, vocab_size=vocab_size)
+            model = base.load(device, dtype, build, as_stored=as_stored, vocab_size=vocab_size)
             for name, tensor in self.own_tensors(model).items():
                 _set_trained(model, name, tensor)
             return model
@@ -133,10 +172,12 @@ class Adapter:
                     warnings.warn(f"{self.source} adds tokens but has no {name}; they get its mean row.", stacklevel=2)
         # Rounding the sum to half precision loses much of a small change, and rounding it to a few bits loses it all.
         is_exact = dtype == torch.float32 and not (self.base.quantize_mode or self.base.quantization)
-        unmerged = {} if is_exact or drift else _take_factors(updates, self.base, dtype)
+        unmerged = _take_factors(updates, base, dtype, every_layer=not (is_exact or drift))
+        if drift and unmerged:
+            raise cannot_merge(next(iter(unmerged)))
         has_dora = any(update.magnitude is not None for update in updates.values())
         measured = drift or Drift(dtype)
-        model = self.base.load(
+        model = base.load(
             device,
             dtype,
             dequantize=drift is not None,
@@ -150,7 +191,7 @@ class Adapter:
         if any(".experts." in name for name in unmerged):
             way_out = "Merged by `litmodel merge_lora`, they are faster"
             warnings.warn(f"Experts with LoRA that is not merged run one by one. {way_out}.", stacklevel=2)
-        for name, (A, B) in _fused_factors(model, self.base.family, unmerged).items():
+        for name, (A, B) in _fused_factors(model, base, unmerged).items():
             layer = model.get_submodule(name)  # the adapter's own scale is already in B
             install(layer, FrozenLinear, A=nn.Buffer(A), B=nn.Buffer(B.T), scale=1.0, dropout=0.0)
         return model
@@ -175,6 +216,8 @@ class Adapter:
             raise LitModelError(
                 f"{self.source} cannot share a batch: it is {self.settings['method']}, not LoRA. {alone}."
             )
+        if difference := self._class_differs(model):
+            raise LitModelError(f"{self.source} cannot share a batch: it has its own {difference}. {alone}.")
         if self.base.quantized_otherwise(model):
             raise LitModelError(
                 f"{self.source} was trained beside {weights_of(self.base)}, and the model has others. {alone}. "
@@ -182,9 +225,22 @@ class Adapter:
             )
         updates, vocab_size = self.updates()
         try:
-            return _split_for_a_shared_batch(model, self.base.family, updates, vocab_size)
+            return _split_for_a_shared_batch(model, self.base, updates, vocab_size)
         except LitModelError as error:
             raise LitModelError(f"{self.source} cannot share a batch: {error}. {alone}.") from error
+
+    def _class_differs(self, model: GPT) -> str | None:
+        """The name of a setting or a tensor of the user's class that was not, in training, what it is in `model`."""
+        own, record = self.trained_base().model_class, self.class_record
+        if not (own and record and own.values is not None):
+            return None
+        with_class.note_if_changed(record, own, self.source)
+        now = own.own_settings(model.config)
+        differing = [name for name, value in record["config"].items() if now.get(name) != value]
+        differing += own.added.keys() ^ own.values.keys()
+        both = [name for name in own.added if name in own.values]
+        differing += [name for name in both if not torch.equal(own.values[name], tensor_at(model, name).cpu())]
+        return next(iter(differing), None)
 
     def tokenizer(self) -> Tokenizer | None:
         """The adapter's tokenizer and its chat template, each where it has one, and otherwise the base's."""
@@ -214,6 +270,13 @@ class Adapter:
             warnings.warn(f"The tokenizer of {self.source} has {sizes}. {lost}.", stacklevel=2)
 
     def _files(self) -> WeightFiles:
+        """Without the tensors of a user's class."""
+        files = self._all_files()
+        for name in [name for name in files.shapes if self.class_record and name.startswith(with_class.PREFIX)]:
+            files.divide(name, {})
+        return files
+
+    def _all_files(self) -> WeightFiles:
         if locate(self.source, revision=self.revision) != self.folder:
             raise LitModelError(f"{self.source} changed on the Hub while it was being fetched. Try again.")
         return WeightFiles(self.folder, "adapter_model")
@@ -241,34 +304,43 @@ def _named_base(source: str | Path, settings: Settings) -> Checkpoint:
 # LoRA that is not merged: beside weights of few bits, or beside other adapters
 
 
-def _take_factors(updates: dict[str, ModuleUpdate], base: Checkpoint, dtype: torch.dtype) -> dict[str, ModuleUpdate]:
+def cannot_merge(name: str) -> LitModelError:
+    cause = f"{name} has a forward of its own, so LoRA merged into it would compute something else"
+    return LitModelError(f"{cause}. Keep it as an adapter.")
+
+
+def _take_factors(
+    updates: dict[str, ModuleUpdate], base: Checkpoint, dtype: torch.dtype, every_layer: bool
+) -> dict[str, ModuleUpdate]:
     """Take the A and B of each linear layer out of `updates`, and return them. What is left loses nothing by merging.
 
     An embedding's rows are activations, and are rounded in any case. DoRA is the exception: it does lose, but it
-    scales the sum, and so cannot be taken apart.
+    scales the sum, and so cannot be taken apart. Without `every_layer`, only a user's own kinds of layer are taken.
     """
+    if not (every_layer or base.model_class):
+        return {}
     with torch.device("meta"):
-        model = GPT(base.config)
+        model = base.model_class.build(copy(base.config)) if base.model_class else GPT(base.config)
     taken = {}
-    for mapping in map_weights(base.family, model):
-        update = updates.get(mapping.theirs, ModuleUpdate())
-        if mapping.ours.endswith(".kv_up") and dtype == torch.float32:
-            continue  # it is never quantised, and latent attention decodes faster with it as one matrix
-        is_linear = isinstance(model.get_submodule(mapping.ours), Linear)
-        if is_linear and update.A is not None and update.magnitude is None:
+    for mapping in base.mappings(model):
+        update, layer = updates.get(mapping.theirs, ModuleUpdate()), model.get_submodule(mapping.ours)
+        # This one is never quantised, and latent attention decodes faster with it as one matrix.
+        is_better_merged = mapping.ours.endswith(".kv_up") and dtype == torch.float32
+        is_wanted = (every_layer and not is_better_merged) or has_own_forward(layer)
+        if is_wanted and isinstance(layer, Linear) and update.A is not None and update.magnitude is None:
             taken[mapping.theirs] = updates.pop(mapping.theirs)
             if not update.is_plain:
                 updates[mapping.theirs] = replace(update, A=None, B=None)
     return taken
 
 
-def _fused_factors(model: GPT, family: Family, updates: dict[str, ModuleUpdate]) -> dict[str, Factors]:
+def _fused_factors(model: GPT, base: Checkpoint, updates: dict[str, ModuleUpdate]) -> dict[str, Factors]:
     """Our linear layer's name -> A of (r, in) and B of (r, out), scaled, so that it adds x Aᵀ B.
 
     Where one of ours is several of theirs, their ranks lie side by side, and each writes only to its own outputs.
     """
     found = {}
-    for ours, group in groupby(map_weights(family, model), key=lambda mapping: mapping.ours):
+    for ours, group in groupby(base.mappings(model), key=lambda mapping: mapping.ours):
         module, As, Bs = model.get_submodule(ours), [], []
         for mapping in group:
             update = updates.get(mapping.theirs, ModuleUpdate())
@@ -284,13 +356,13 @@ def _fused_factors(model: GPT, family: Family, updates: dict[str, ModuleUpdate])
 
 @torch.no_grad()
 def _split_for_a_shared_batch(
-    model: GPT, family: Family, updates: dict[str, ModuleUpdate], vocab_size: int
+    model: GPT, checkpoint: Checkpoint, updates: dict[str, ModuleUpdate], vocab_size: int
 ) -> SharedAdapter:
     """Split an adapter into plain factors, and an embedding and a head of its own. Anything else is refused."""
     updates = dict(updates)
     modules_to_save: dict[str, WeightAndBias] = {}
     for ours, module in (("wte", model.wte), ("lm_head", model.lm_head)):
-        theirs = str(family.names[ours])
+        theirs = str(checkpoint.family.names[ours])
         update = updates.get(theirs, ModuleUpdate())
         if vocab_size == model.config.vocab_size and (theirs not in updates or (update.is_plain and ours == "lm_head")):
             continue
@@ -306,7 +378,7 @@ def _split_for_a_shared_batch(
 
     linears = {
         mapping.theirs
-        for mapping in map_weights(family, model)
+        for mapping in checkpoint.mappings(model)
         if isinstance(model.get_submodule(mapping.ours), Linear)
     }
     for name, update in updates.items():
@@ -315,7 +387,7 @@ def _split_for_a_shared_batch(
             raise LitModelError(f"it has {kind} on {name}")
         if not all(factor is not None and factor.isfinite().all() for factor in (update.A, update.B)):
             raise LitModelError(f"its weights for {name} are not finite, and would spoil the others' results")
-    return _fused_factors(model, family, updates), modules_to_save
+    return _fused_factors(model, checkpoint, updates), modules_to_save
 
 
 # Our own format, for the methods that PEFT has no equal of: the trained tensors under our names, and a versioned JSON
@@ -326,28 +398,28 @@ _OWN_FIELDS = {"method": str, "settings": dict, "vocab_size": int}
 
 def write_own_format(model: GPT, base: Checkpoint, whole: list[str], folder: Path) -> None:
     """`whole` names modules of the base that are stored too."""
+    method = methods.method_of(model, base.model_class)
     settings = {
         "format_version": _OWN_VERSION,
-        "method": methods.method_of(model),
-        "settings": methods.settings_of(model.config),
+        "method": method,
+        "settings": methods.settings_of(method, model.config),
         **describe_base(base),
         "vocab_size": model.config.vocab_size,
     }
-    write_json(folder / ADAPTER_CONFIG, settings)
+    write_json(folder / ADAPTER_CONFIG, settings | with_class.describe_class(base.model_class, model))
     tensors = {
         name: parameter.float()
         for name, parameter in model.named_parameters()
-        if model.is_trainable(name) or name.rpartition(".")[0] in whole
+        if (model.is_trainable(name) or name.rpartition(".")[0] in whole) and name not in base.added
     }
-    write_tensors(folder / ADAPTER_WEIGHTS, tensors)
+    write_tensors(folder / ADAPTER_WEIGHTS, tensors | with_class.added_tensors(base.model_class, model))
 
 
 def _check_own_format(settings: Settings, file: Path) -> None:
     """Refuse what we cannot read, before any weights are fetched."""
-    if (version := settings["format_version"]) != _OWN_VERSION:
-        raise LitModelError(
-            f"{file} has format_version {version!r}, and this litmodel reads {_OWN_VERSION}. Upgrade it."
-        )
+    if (version := settings["format_version"]) not in (_OWN_VERSION, CLASS_VERSION):
+        reads = f"this litmodel reads {_OWN_VERSION} and {CLASS_VERSION}"
+        raise LitModelError(f"{file} has format_version {version!r}, and {reads}. Upgrade it.")
     for key, kind in _OWN_FIELDS.items():
         if not isinstance(settings.get(key), kind):
             raise LitModelError(f"{file} has no valid {key!r}. Mend it or download it again.")
@@ -355,7 +427,7 @@ def _check_own_format(settings: Settings, file: Path) -> None:
 
 
 def _read_own_tensors(model: GPT, files: WeightFiles, base: Checkpoint) -> dict[str, Tensor]:
-    parameters = dict(model.named_parameters())
+    parameters = {name: each for name, each in model.named_parameters() if name not in base.added}
     resized = model.config.vocab_size != base.config.vocab_size
     needed = [name for name in parameters if model.is_trainable(name) or (resized and name == "wte.weight")]
     for name in (*needed, *files.shapes):

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import fields, replace
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from litmodel.checkpoint.multimodal import text_settings, with_text_settings
 from litmodel.config import Config
 from litmodel.errors import LitModelError
 from litmodel.model import GPT, Attention, Norm
+from litmodel.model_class import ModelClass, tensor_at
 
 _LISTS_OF_LAYERS = "sliding_layers", "rope_layers", "expert_layers", "recurrent_layers"
 # A module's attributes that say how it runs, or that are checked in another way.
@@ -31,10 +33,11 @@ def config_of(model: GPT) -> Config:
     return replace(model.config, **changes)
 
 
-def differences(model: GPT, config: Config) -> Iterator[str]:
+def differences(model: GPT, config: Config, model_class: ModelClass | None = None) -> Iterator[str]:
     """In words, how a model differs from the one that loading would build for `config`. Weights' values may differ."""
     with torch.device("meta"):
-        twin = type(model)(config)
+        twin = model_class.build(config, type(model)) if model_class else type(model)(config)
+    stored = {id(tensor_at(twin, name)) for name in (*model_class.kept, *model_class.added)} if model_class else set()
     described = dict(twin.named_parameters(remove_duplicate=False))
     for name, _ in model.named_parameters(remove_duplicate=False):
         if name not in described:
@@ -50,11 +53,14 @@ def differences(model: GPT, config: Config) -> Iterator[str]:
         if foreign or not isinstance(modules[name], type(expected)):
             yield f"{name} is a {(foreign or [type(modules[name])])[0].__name__}, and files cannot hold a class"
         else:
-            yield from (f"{name}.{text}".lstrip(".") for text in _within(modules[name], expected, model.config))
+            yield from (f"{name}.{text}".lstrip(".") for text in _within(modules[name], expected, model.config, stored))
 
 
-def _within(module: nn.Module, expected: Any, config: Config) -> Iterator[str]:
-    """The differences in one module's own attributes. Some settings are read only once, when the module is built."""
+def _within(module: nn.Module, expected: Any, config: Config, stored: set[int]) -> Iterator[str]:
+    """The differences in one module's own attributes. Some settings are read only once, when the module is built.
+
+    `stored` has the ids of those tensors of `expected` that have values, and would get others from the files.
+    """
     for name, value in vars(module).items():
         if callable(value) and hasattr(type(module), name):
             yield f"{name} was assigned, and files cannot hold a function"
@@ -69,17 +75,33 @@ def _within(module: nn.Module, expected: Any, config: Config) -> Iterator[str]:
     is_movable = config.block == "usual"  # other blocks find their inputs by their number
     for name, value in vars(expected).items():
         skipped = name.startswith("_") or name in _NOT_COMPARED or (name == "layer" and is_movable)
-        if not skipped and (found := getattr(module, name, None)) != value:
+        if not skipped and _is_other_setting(found := getattr(module, name, None), value):
             yield f"{name} is {found!r:.40}, where its config gives {value!r:.40}"
 
-    for name, tensor in (*expected.named_parameters(recurse=False), *expected.named_buffers(recurse=False)):
+    plain = [(name, value) for name, value in vars(expected).items() if isinstance(value, Tensor)]
+    for name, tensor in (*expected.named_parameters(recurse=False), *expected.named_buffers(recurse=False), *plain):
         found = getattr(module, name, None)
         if name == "weight" and getattr(module, "quantized", None):
             continue
         if not isinstance(found, Tensor) or found.shape != tensor.shape:
             yield f"{name} lacks the shape {tuple(tensor.shape)}, which its config gives"
-        elif not tensor.is_meta and not torch.equal(found.cpu(), tensor.to(found.dtype)):  # such as RoPE's frequencies
+        elif tensor.is_meta or id(tensor) in stored:
+            continue
+        elif not torch.equal(found.cpu(), tensor.to(found.dtype)):  # such as RoPE's frequencies
             yield f"{name} was not worked out from its config as it now is"
+
+
+def _is_other_setting(found: Any, expected: Any) -> bool:
+    """A user's class may also hold tensors, and objects such as a lambda, which no two models have alike."""
+    is_comparable = expected is None or isinstance(expected, int | float | str | dict | FunctionType | list | tuple)
+    if not is_comparable or isinstance(found, Tensor):
+        return False
+    if isinstance(expected, FunctionType):
+        return getattr(found, "__code__", None) is not expected.__code__
+    try:
+        return bool(found != expected)
+    except RuntimeError:  # a list of tensors
+        return False
 
 
 def changed_fields(config: Config, before: Config) -> list[str]:
@@ -103,6 +125,10 @@ def base_for(config: Config, base: Checkpoint) -> Checkpoint:
     if base.family is not OWN:
         cause = f"This family's config.json cannot hold the new {changed[0]}"
         warnings.warn(f"{cause}, so the saved model loads in litmodel only.", stacklevel=2)
+    return in_own_format(config, base)
+
+
+def in_own_format(config: Config, base: Checkpoint) -> Checkpoint:
     kept = {key: value for key, value in base.settings.items() if key == PRECISION_KEY}
     return replace(base, family=OWN, settings=own_settings(config) | kept)
 

@@ -18,7 +18,7 @@ def lines_for_transformers(result: Path, dtype: torch.dtype, vocab_size: int) ->
     """
     result = result.resolve()
     base, adapter = open_model(result)
-    if base.family in (OWN, FAMILIES["chatglm"]) or (adapter and not adapter.peft):
+    if base.family in (OWN, FAMILIES["chatglm"]) or (adapter and (adapter.class_record or not adapter.peft)):
         return None
     if adapter is None:
         return _indented("In transformers:", _whole_model(result, base, dtype))

@@ -19,7 +19,7 @@ from litmodel.checkpoint.hf_config import (
     windows,
 )
 from litmodel.checkpoint.multimodal import TEXT_TYPES, text_settings
-from litmodel.config import Config
+from litmodel.config import Config, stock_fields
 from litmodel.errors import LitModelError
 
 Values = dict[str, Any]
@@ -886,16 +886,17 @@ FAMILIES = {
 # Our own format, for a shape that is none of these: Config's fields as they are, and our module names after "model."
 
 _OWN_TYPE, _OWN_VERSION = "litmodel", 1
+CLASS_VERSION = 2  # for the result of a user's class, which an earlier release would run as the stock model
 
 
 def own_settings(config: Config) -> Settings:
-    values = {field.name: getattr(config, field.name) for field in fields(Config)}
-    return {"model_type": _OWN_TYPE, "format_version": _OWN_VERSION, "config": values}
+    return {"model_type": _OWN_TYPE, "format_version": _OWN_VERSION, "config": stock_fields(config)}
 
 
 def _own(hf: Settings) -> Values:
-    if (version := hf["format_version"]) != _OWN_VERSION:
-        raise LitModelError(f"config.json has format_version {version!r}; this litmodel reads {_OWN_VERSION}. Upgrade.")
+    if (version := hf["format_version"]) not in (_OWN_VERSION, CLASS_VERSION):
+        reads = f"this litmodel reads {_OWN_VERSION} and {CLASS_VERSION}"
+        raise LitModelError(f"config.json has format_version {version!r}; {reads}. Upgrade.")
     if unknown := sorted(hf["config"].keys() - {field.name for field in fields(Config)}):
         raise LitModelError(
             f"config.json sets {', '.join(unknown)}, which this litmodel's Config lacks. "

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -11,7 +11,8 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from litmodel.checkpoint.families import Family, read_config
+from litmodel import lora
+from litmodel.checkpoint.families import OWN, Family, read_config
 from litmodel.checkpoint.hf_config import GenerationDefaults, Settings
 from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.multimodal import text_settings
@@ -19,11 +20,13 @@ from litmodel.checkpoint.quantized import Format, read_format
 from litmodel.checkpoint.stored import StoredWeights
 from litmodel.checkpoint.updates import ModuleUpdate
 from litmodel.checkpoint.weights import ADAPTER_CONFIG, WeightMapping, map_weights, tensors_of
+from litmodel.checkpoint.with_class import record_in, require_class
 from litmodel.config import Config
 from litmodel.devices import Placement
 from litmodel.errors import LitModelError
 from litmodel.files import read_json
 from litmodel.model import GPT, Embedding, Linear
+from litmodel.model_class import ModelClass
 from litmodel.quantize import Int4, Int8, concatenate, quantize_linear, quantized_bytes
 from litmodel.tokenizer import Tokenizer, chatglm_version
 
@@ -47,6 +50,7 @@ class Checkpoint:
     quantize: str | None = None
     quantize_head: bool = False  # with them, the head: always to int8, as its errors go straight into the logits
     fingerprint: str | None = None  # that which its weights must have, as an adapter was trained on them
+    model_class: ModelClass | None = None  # the user's, in place of GPT. `config` then has its fields too
 
     @staticmethod
     def open(source: str | Path, revision: str | None = None) -> "Checkpoint":
@@ -71,11 +75,45 @@ class Checkpoint:
         return str(self.folder.resolve()) if self.folder == Path(self.source).expanduser() else self.source
 
     @property
+    def class_record(self) -> Settings | None:
+        """What it records of the class that it was made with, if any."""
+        return record_in(self.settings, self.source) if self.family is OWN else None
+
+    @property
+    def kind(self) -> type[GPT]:
+        return self.model_class.kind if self.model_class else GPT
+
+    @property
+    def added(self) -> Collection[str]:
+        """The names of the tensors that the user's class adds."""
+        return self.model_class.added if self.model_class else ()
+
+    def with_class(self, model_class: ModelClass, own: Mapping[str, Any]) -> "Checkpoint":
+        """`own` has values for the fields that the class adds to Config."""
+        fitted = model_class.fitted(self.config, own)
+        return replace(self, config=fitted.config, model_class=fitted)
+
+    def mappings(self, model: GPT) -> list[WeightMapping]:
+        """`map_weights`, without what the user's class has added or removed, whatever its names are."""
+        mappings = map_weights(self.family, model)
+        if not (own := self.model_class):
+            return mappings
+        kept = {name.rpartition(".")[0] for name in own.kept}
+        others = {*own.added, *own.derived, *own.shared, *own.removed}
+        return [
+            replace(each, kinds=tuple(kind for kind in each.kinds if f"{each.ours}.{kind}".lstrip(".") not in others))
+            for each in mappings
+            if each.ours in kept
+        ]
+
+    @property
     def quantize_mode(self) -> str | None:
         return None if self.quantize == "none" else self.quantize
 
     def quantize_mode_of(self, name: str, module: nn.Module) -> str | None:
         """How `load` quantises one of our modules, if it does."""
+        if f"{name}.weight" in self.added:
+            return None
         if name == "lm_head":
             return "int8" if self.quantize_mode and self.quantize_head else None
         return self.quantize_mode if _is_quantizable(module, name) else None
@@ -112,7 +150,7 @@ class Checkpoint:
         self,
         device: torch.device | Placement,
         dtype: torch.dtype,
-        build: Callable[[Config], GPT] = GPT,
+        build: Callable[[Config], GPT] | None = None,
         *,
         dequantize: bool = False,
         as_stored: bool = False,
@@ -126,6 +164,7 @@ class Checkpoint:
             device: Where it goes.
             dtype: The type of its parameters.
             build: May make a subclass. The parameters that it adds get memory but no values: the caller sets them.
+                Those of `model_class` keep the values that it gives them, or get those that were saved.
             dequantize: Give plain weights in `dtype`, with the values that the quantised ones would have.
             as_stored: Keep each matrix in the type that it is stored in, where that is narrower than `dtype`.
             vocab_size: Resizes the embedding and the head. New rows start as the mean of the old.
@@ -136,6 +175,7 @@ class Checkpoint:
             raise LitModelError(
                 f"{self.source} comes quantised, and would lose more by a second rounding. Leave out quantize."
             )
+        require_class(self.class_record, self.model_class, self.source)
         stored = self.stored_weights()
         if self.fingerprint and self.fingerprint != stored.fingerprint():
             raise LitModelError(
@@ -144,10 +184,13 @@ class Checkpoint:
                 "replaced is in a folder such as previous-1, and a Hub model's earlier commit needs --revision."
             )
         tied = self.config.tie_embeddings and stored.tie_head()
+        build = build or (self.model_class.build if self.model_class else GPT)
         with torch.device("meta"):  # shapes without values: no memory, and no random initialisation
             plain = GPT(replace(self.config, tie_embeddings=tied))
             model = build(replace(plain.config, vocab_size=vocab_size or self.config.vocab_size))
-        mappings = map_weights(self.family, model)
+        if self.model_class:
+            self.model_class.start(model, self._values_for_class(stored, model))
+        mappings = self.mappings(model)
         stored.check(plain, mappings)
 
         placement = device if isinstance(device, Placement) else Placement((device,))
@@ -164,6 +207,18 @@ class Checkpoint:
         loader.finish()
         return model.eval()
 
+    def _values_for_class(self, stored: StoredWeights, model: GPT) -> Mapping[str, Tensor] | None:
+        """An adapter's or a resumed run's, or else any that were saved with this model."""
+        assert self.model_class is not None
+        for name, module in model.named_modules() if self.quantize_mode or self.quantization else ():
+            is_quantized = self.quantize_mode_of(name, module) or (self.quantization and _is_quantizable(module, name))
+            if is_quantized and f"{name}.weight" not in self.added and _reads_its_weight(module):
+                cause = f"{name} of {self.model_class.name} reads its own weight, which a quantised layer lacks"
+                raise LitModelError(f"{cause}. Call super().forward there, or use unquantised weights.")
+        if self.model_class.values is not None:
+            return self.model_class.values
+        return stored.added() if self.class_record else None
+
     def digest(self) -> str:
         """A hash of config.json and of the weights' files."""
         digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode())
@@ -177,7 +232,7 @@ class Checkpoint:
         """Those of a loaded model's that no longer have the values in the files. Quantised weights are passed over."""
         stored, changed = self.stored_weights(), []
         stored.tie_head()
-        for mapping in map_weights(self.family, model):
+        for mapping in self.mappings(model):
             for kind, parameter in tensors_of(model.get_submodule(mapping.ours), mapping.kinds).items():
                 now, name = torch.atleast_1d(parameter)[mapping.rows].cpu(), f"{mapping.theirs}.{kind}"
                 then = torch.atleast_1d(_oriented(stored, mapping, kind)) if name in stored.names else None
@@ -236,8 +291,14 @@ class _Loader:
         for pieces in modules:
             self._fill_module(pieces, skip_weight=skip_head and pieces[0].ours == "lm_head")
             if (block := _block_of(pieces[0].ours)) and pieces is last_of[block]:
-                self._allocate_added(block)
-                self.placement.block_loaded(self.model, block)
+                self._hand_over(block)
+        for layer in range(len(self.model.blocks)):  # a user's block may have no stock layer at all
+            if (block := f"blocks.{layer}") not in last_of:
+                self._hand_over(block)
+
+    def _hand_over(self, block: str) -> None:
+        self._allocate_added(block)
+        self.placement.block_loaded(self.model, block)
 
     def finish(self) -> None:
         model = self.model
@@ -329,6 +390,8 @@ class _Loader:
 
     def _allocate_added(self, within: str) -> None:
         """Give memory to the parameters that a subclass added, which no file has."""
+        if own := self.checkpoint.model_class:
+            own.place(self.model, within, self._device_of(within), self.dtype)
         for path, module in self.model.get_submodule(within).named_modules(prefix=within):
             for name, added in list(module.named_parameters(recurse=False)):
                 if added.is_meta:
@@ -370,6 +433,11 @@ def _is_quantizable(module: nn.Module, name: str) -> TypeGuard[Linear]:
     if not (name.startswith("blocks.") and isinstance(module, Linear)):
         return False
     return module.parts.keys().isdisjoint(("router", "decay")) and not name.endswith(".kv_up")
+
+
+def _reads_its_weight(layer: nn.Module) -> bool:
+    forwards: list[Any] = [vars(kind).get("forward") for kind in type(layer).__mro__ if not lora.is_ours(kind)]
+    return any("weight" in forward.__code__.co_names for forward in forwards if hasattr(forward, "__code__"))
 
 
 def _oriented(stored: StoredWeights, mapping: WeightMapping, kind: str) -> Tensor:

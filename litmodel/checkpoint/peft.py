@@ -23,16 +23,17 @@ from litmodel.checkpoint.weights import (
     ADAPTER_WEIGHTS,
     WeightFiles,
     WeightMapping,
-    map_weights,
     tensors_of,
     write_tensors,
 )
+from litmodel.checkpoint.with_class import KEY, added_tensors, describe_class, record_in
 from litmodel.errors import LitModelError
 from litmodel.files import write_json
 from litmodel.model import GPT, Embedding, Linear
 
 # adapter_config.json: what it asks for, and what we refuse
 
+ON_A_CLASS = "LORA_ON_A_MODEL_CLASS"  # a peft_type that PEFT refuses, as it would put the adapter on the stock model
 _STACKED = (GATE_UP, DOWN, "gate.weight", "router.weight")  # the tensors of a mixture of experts
 _READ = """peft_type task_type base_model_name_or_path revision r lora_alpha rank_pattern alpha_pattern use_rslora
     use_dora init_lora_weights target_modules exclude_modules layers_to_transform modules_to_save ensure_weight_tying
@@ -50,6 +51,8 @@ _TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")  # the last is often set by mistake
 
 class PeftSettings:
     def __init__(self, settings: Settings, file: Path) -> None:
+        if settings.get("peft_type") == ON_A_CLASS and record_in(settings, file):
+            settings = settings | {"peft_type": "LORA", "format_version": None, KEY: None}
         _refuse_what_we_lack(settings, file)
         self.given = settings  # adapter_config.json
         self.base = settings.get("base_model_name_or_path")
@@ -163,7 +166,7 @@ def read_updates(settings: PeftSettings, files: WeightFiles, base: Checkpoint) -
 
     with torch.device("meta"):
         model = GPT(replace(base.config, vocab_size=vocab_size))
-    mapping_of = {mapping.theirs: mapping for mapping in map_weights(base.family, model)}
+    mapping_of = {mapping.theirs: mapping for mapping in base.mappings(model)}
     updates = {}
     try:
         for name, path in paths.items():
@@ -271,14 +274,14 @@ def write_peft(model: lora.GPT, base: Checkpoint, whole: list[str], folder: Path
     ranks: dict[str, int] = {}  # for each of their modules; 0 if it has no factors
     factors: dict[str, tuple[Tensor, Tensor]] = {}
     saved, with_rows = [], []
-    for mapping in map_weights(base.family, model):
+    for mapping in base.mappings(model):
         module = model.get_submodule(mapping.ours)
         # `transformers` calls the head lm_head, whatever the files say.
         name = "lm_head" if mapping.ours == "lm_head" else mapping.theirs
         ranks[name] = 0
         if mapping.ours in whole:
             saved.append(name)
-            tensors |= {f"{name}.{kind}": tensor.float() for kind, tensor in tensors_of(module).items()}
+            tensors |= {f"{name}.{kind}": each.float() for kind, each in tensors_of(module, mapping.kinds).items()}
             if isinstance(module, lora.Linear):  # PEFT cannot both store a module and adapt it
                 tensors[f"{name}.weight"] = lora.merged_weight(module.weight, *module.factors(), module.scale)
         elif isinstance(module, lora.Embedding) or (isinstance(module, lora.Head) and not config.tie_embeddings):
@@ -334,13 +337,15 @@ def write_peft(model: lora.GPT, base: Checkpoint, whole: list[str], folder: Path
     # PEFT ties by rebuilding the head from the embedding, which would lose a bias or a LoRA of the head's own.
     if saved and is_tied(model) and not (config.lora_head or config.lm_head_bias):
         settings["ensure_weight_tying"] = True
+    if base.model_class:
+        settings |= {"peft_type": ON_A_CLASS} | describe_class(base.model_class, model)
     write_json(folder / ADAPTER_CONFIG, settings)
     # Copies, as a file cannot hold one tensor under two names.
     copies = {
         f"base_model.model.{outer_name(name, base.settings)}": tensor.to("cpu", copy=True)
         for name, tensor in tensors.items()
     }
-    write_tensors(folder / ADAPTER_WEIGHTS, copies)
+    write_tensors(folder / ADAPTER_WEIGHTS, copies | added_tensors(base.model_class, model))
 
 
 def _factors(module: lora.Linear, mapping: WeightMapping, r: int) -> tuple[Tensor, Tensor]:

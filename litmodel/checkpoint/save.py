@@ -13,8 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from litmodel import lora, methods
-from litmodel.checkpoint.adapters import Adapter, Drift, write_own_format
-from litmodel.checkpoint.describe import base_for, changed_fields, config_of, differences, meaning, try_read
+from litmodel.checkpoint.adapters import Adapter, Drift, cannot_merge, write_own_format
+from litmodel.checkpoint.describe import (
+    base_for,
+    changed_fields,
+    config_of,
+    differences,
+    in_own_format,
+    meaning,
+    try_read,
+)
 from litmodel.checkpoint.families import FAMILIES, OWN, Family, own_settings
 from litmodel.checkpoint.hf_config import GenerationDefaults, Settings, to_hf_keys
 from litmodel.checkpoint.load import PRECISION_KEY, Checkpoint, is_tied
@@ -22,11 +30,13 @@ from litmodel.checkpoint.multimodal import PROCESSOR_FILES, is_multimodal, outer
 from litmodel.checkpoint.peft import write_peft
 from litmodel.checkpoint.stacks import stack_weights
 from litmodel.checkpoint.weights import map_weights, tensors_of, write_tensors
+from litmodel.checkpoint.with_class import added_tensors, describe_class
 from litmodel.config import Config
 from litmodel.devices import explain_out_of_memory
 from litmodel.errors import LitModelError
 from litmodel.files import new_folder, read_json, write_json
 from litmodel.model import GPT
+from litmodel.model_class import tensor_at, tensors_in
 from litmodel.tokenizer import Tokenizer
 
 _SHARD_BYTES = 2 * 10**9  # a shard is the most that is ever copied at once
@@ -49,10 +59,12 @@ def save_result(
     `defaults` are those for generating, if they are not the base's.
     """
     folder = Path(folder)
-    if type(model) is GPT:
-        _save_weights(model, base, folder)
-        _save_settings(model, base, folder)
-    elif type(model) is lora.GPT:
+    if type(model) is base.kind:
+        # Under a family's names, `transformers` would take the result of a user's class for the stock model.
+        saved_as = _for_a_class(model, base) if base.model_class else base
+        _save_weights(model, saved_as, folder)
+        _save_settings(model, saved_as, folder)
+    elif methods.method_of(model, base.model_class) == "lora":
         write_peft(model, base, _changed_vocabulary(model, base, changed), folder)
     else:
         write_own_format(model, base, _changed_vocabulary(model, base, changed), folder)
@@ -61,15 +73,42 @@ def save_result(
         tokenizer.save(folder)
 
 
+def frozen_in_result(model: GPT, base: Checkpoint) -> dict[str, nn.Parameter]:
+    """The parameters that a result holds though they were not trained. Only a user's class has any."""
+    is_whole = type(model) is base.kind
+    return {
+        name: parameter
+        for name, parameter in model.named_parameters()
+        if not parameter.requires_grad and (is_whole or name in base.added)
+    }
+
+
+def bare_copy(model: GPT, base: Checkpoint, weights: dict[str, Tensor]) -> GPT:
+    """For `save_result`: a model that holds only these weights, as the one in training may be wrapped or sharded."""
+    config, own = copy(model.config), base.model_class
+    with torch.device("meta"):
+        bare = (own.build(config, type(model)) if own else type(model)(config)).requires_grad_(False)
+    for name, tensor in list(tensors_in(bare)):
+        path, _, kind = name.rpartition(".")
+        if name in weights:
+            setattr(bare.get_submodule(path), kind, nn.Parameter(weights[name], tensor_at(model, name).requires_grad))
+        elif not isinstance(tensor, nn.Parameter):  # such as a router's correction, which is saved but not trained
+            setattr(bare.get_submodule(path), kind, tensor_at(model, name))
+    if model.config.tie_embeddings:
+        bare.lm_head.weight = bare.wte.weight
+    return bare
+
+
 def save_model(
     model: GPT, base: Checkpoint, tokenizer: Tokenizer | None, defaults: GenerationDefaults, folder: Path
 ) -> None:
     """`save_result` for a model that the user has had in hand, and so may have changed in any way."""
     folder, config, changed = _absent_or_empty(folder), config_of(model), []
-    if type(model) is GPT:
+    if type(model) is base.kind:
         if any(getattr(module, "quantized", None) for module in model.modules()) and not _has_unmerged_lora(model):
             raise LitModelError("Quantised weights cannot be saved. An adapter that is trained beside them can.")
-        _require_described(model, config)
+        base = _refitted(config, base)
+        _require_described(model, config, base)
         base, model = base_for(config, base), copy(model)  # the copy shares every module, and the user's stays as it is
         model.config = config
     else:
@@ -82,18 +121,29 @@ def save_model(
         save_result(model, base, tokenizer, partial, changed, defaults)
 
 
-def _require_described(model: GPT, config: Config) -> None:
-    if difference := next(differences(model, config), None):
+def _for_a_class(model: GPT, base: Checkpoint) -> Checkpoint:
+    return in_own_format(model.config, _refitted(model.config, base))
+
+
+def _refitted(config: Config, base: Checkpoint) -> Checkpoint:
+    """What a user's class adds depends on the Config, which may have changed since the model was loaded."""
+    if base.model_class is None or config == base.config:
+        return base
+    return replace(base, config=config).with_class(base.model_class, base.model_class.own_settings(config))
+
+
+def _require_described(model: GPT, config: Config, base: Checkpoint) -> None:
+    if difference := next(differences(model, config, base.model_class), None):
         way_out = "Undo that, or keep llm.model.state_dict() and make the change again after loading"
         raise LitModelError(f"The saved model would not be this one: {difference}. {way_out}.")
 
 
 def _changes_beside_the_adapter(model: GPT, config: Config, base: Checkpoint) -> list[str]:
     """The parameters that are no longer the base's. A change that an adapter has no place for is refused."""
-    methods.method_of(model)  # this refuses a class that could not be loaded again
+    methods.method_of(model, base.model_class)  # this refuses a class that could not be loaded again
     if any(isinstance(module, lora.Linear) and module.merged for module in model.modules()):
         raise LitModelError("This model's LoRA is merged, so it has no adapter left to save. Save before merging.")
-    _require_described(model, config)
+    _require_described(model, config, base)
     lost = [f"config.{name}" for name in changed_fields(config, base.config)] + base.quantized_otherwise(model)
     changed = [] if lost else base.changed_parameters(model)
     lost += [name for name in changed if not (model.is_trainable(name) or name.startswith(("wte.", "lm_head.")))]
@@ -139,8 +189,11 @@ def _save_weights(model: GPT, base: Checkpoint, folder: Path) -> None:
 
 def _their_tensors(model: GPT, base: Checkpoint) -> Iterator[tuple[str, Tensor]]:
     """The model's tensors under their names and in their layout, and then those of the base that we have no use for."""
-    dtype = _saved_dtype(model)
-    for _, of_one_block in groupby(map_weights(base.family, model), key=lambda mapping: mapping.ours.split(".")[:2]):
+    dtype = _saved_dtype(model, base)
+    for name, module in model.named_modules():
+        if isinstance(module, lora.FrozenLinear) and lora.has_own_forward(module):
+            raise cannot_merge(name)
+    for _, of_one_block in groupby(base.mappings(model), key=lambda mapping: mapping.ours.split(".")[:2]):
         tensors = {}
         for mapping in of_one_block:
             for kind, ours in _plain_tensors(model.get_submodule(mapping.ours), mapping.kinds).items():
@@ -150,6 +203,7 @@ def _their_tensors(model: GPT, base: Checkpoint) -> Iterator[tuple[str, Tensor]]
                     tensors[f"{mapping.theirs}.{kind}"] = tensor.to(dtype) if is_weight else tensor
         for name, tensor in stack_weights(tensors, base.family, model.config):
             yield outer_name(name, base.settings), tensor
+    yield from added_tensors(base.model_class, model).items()
     if is_multimodal(base.settings) or base.family.unused(base.config):
         yield from base.stored_weights().unused()
 
@@ -188,15 +242,16 @@ def _shards(tensors: Iterator[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]
     yield shard
 
 
-def _saved_dtype(model: GPT) -> torch.dtype:
+def _saved_dtype(model: GPT, base: Checkpoint) -> torch.dtype:
     """The widest. Weights that were kept as stored are narrower than those that an adapter was merged into."""
     if _has_unmerged_lora(model):
         return torch.float32
-    return max((parameter.dtype for parameter in model.parameters() if parameter.ndim == 2), key=lambda d: d.itemsize)
+    matrices = [each for name, each in model.named_parameters() if each.ndim == 2 and name not in base.added]
+    return max((each.dtype for each in matrices), key=lambda dtype: dtype.itemsize, default=torch.float32)
 
 
 def _save_settings(model: GPT, base: Checkpoint, folder: Path) -> None:
-    dtype = str(_saved_dtype(model)).removeprefix("torch.")
+    dtype = str(_saved_dtype(model, base)).removeprefix("torch.")
     changes = {
         "vocab_size": model.config.vocab_size,
         "tie_word_embeddings": _saves_tied(model),
@@ -207,7 +262,7 @@ def _save_settings(model: GPT, base: Checkpoint, folder: Path) -> None:
     settings = with_text_settings(base.settings, own if base.family is OWN else changes)
     if dtype != "float32":  # the user chose to round it
         settings.pop(PRECISION_KEY, None)
-    write_json(folder / "config.json", _unquantized(settings))
+    write_json(folder / "config.json", _unquantized(settings) | describe_class(base.model_class, model))
     for name in PROCESSOR_FILES if is_multimodal(settings) else ():
         if (base.folder / name).exists():
             copied = read_json(base.folder / name)
@@ -243,7 +298,7 @@ def save_merged(adapter: Adapter, out_dir: Path, dtype: torch.dtype | None = Non
                 warnings.warn(f"{drift} {kept}.", stacklevel=2)
                 del model
                 model = adapter.load(torch.device("cpu"), torch.float32, drift=(drift := Drift(torch.float32)))
-        if difference := next(differences(model, model.config), None):
+        if difference := next(differences(model, model.config, adapter.base.model_class), None):
             way_out = "An adapter that adds biases (lora_bias) cannot be merged into such a base; run it as an adapter"
             raise LitModelError(f"The merged model cannot be saved: {difference}. {way_out}.")
         save_result(model, adapter.base.as_merged(), tokenizer, folder, defaults=adapter.generation_defaults())

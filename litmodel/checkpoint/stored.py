@@ -15,6 +15,7 @@ from litmodel.checkpoint.families import Family
 from litmodel.checkpoint.quantized import Format
 from litmodel.checkpoint.stacks import unstack_weights
 from litmodel.checkpoint.weights import WeightFiles, WeightMapping, tensors_of
+from litmodel.checkpoint.with_class import PREFIX, read_added
 from litmodel.config import Config
 from litmodel.errors import LitModelError
 from litmodel.model import GPT
@@ -41,6 +42,7 @@ class StoredWeights:
         self._quantized = self._find_quantized()
         grouped = {name for parts in self._quantized.values() for name in parts.values()}
         in_files = [name for name in self._files.shapes if name not in grouped and not _DERIVED.search(name)]
+        in_files = [name for name in in_files if not name.startswith(PREFIX)]
         in_files += self._quantized
         self._unused = [name for name in in_files if is_unused(name)]
 
@@ -86,6 +88,10 @@ class StoredWeights:
     def read_quantized(self, name: str) -> Quantized:
         return self._read_quantized(self.names[name])
 
+    def added(self) -> dict[str, Tensor]:
+        """The tensors of a user's class, by our names."""
+        return read_added(self._files)
+
     def unused(self) -> Iterator[tuple[str, Tensor]]:
         """The tensors that we knowingly skip, such as a vision tower's. A saved model gets them back as they were."""
         for name in self._unused:
@@ -100,6 +106,7 @@ class StoredWeights:
         for name in self.names:
             tensor = torch.atleast_2d(self._files.read(self._first_tensor(name)))
             starts[name] = tensor[0].flatten()[:64].float().tolist()
+        starts |= {PREFIX + name: tensor.flatten()[:64].float().tolist() for name, tensor in self.added().items()}
         return hashlib.sha256(str(sorted(starts.items())).encode()).hexdigest()[:16]
 
     def _read(self, in_file: str) -> Tensor:

@@ -13,7 +13,7 @@ from litmodel import methods
 from litmodel.checkpoint.adapters import Adapter
 from litmodel.checkpoint.peft import PeftSettings
 from litmodel.checkpoint.updates import ModuleUpdate
-from litmodel.checkpoint.weights import WeightMapping, map_weights
+from litmodel.checkpoint.weights import WeightMapping
 from litmodel.devices import Placement
 from litmodel.errors import LitModelError
 from litmodel.lora import TARGETS
@@ -49,9 +49,10 @@ def load_unmerged(adapter: Adapter, placement: Placement, dtype: torch.dtype, **
     """A model that computes what the adapter does, with only the adapter's parameters left to train."""
     method = method_of(adapter)
     start = start_from(adapter, method, {}, trains_vocabulary=False)
-    build = methods.builder(method, start.settings)
+    build = methods.builder(method, start.settings, adapter.base.model_class)
     merged = start.updates if start.trains_vocabulary else {}
-    model = adapter.base.load(placement, dtype, build, vocab_size=start.vocab_size, updates=merged, **options)
+    base = adapter.trained_base()
+    model = base.load(placement, dtype, build, vocab_size=start.vocab_size, updates=merged, **options)
     methods.reset_adapters(model.modules())
     methods.train_only_the_adapter(model, start.also_trained)
     for name in ("wte", "lm_head") if not merged else ():  # so that the base's own rows are there to switch back to
@@ -88,7 +89,8 @@ def start_from(adapter: Adapter, method: str, given: dict[str, Any], trains_voca
 def _from_ours(adapter: Adapter, method: str) -> Start:
     settings, vocab_size = adapter.settings["settings"], adapter.settings["vocab_size"]
     with torch.device("meta"):
-        model = methods.builder(method, settings)(replace(adapter.base.config, vocab_size=vocab_size))
+        build = methods.builder(method, settings, adapter.base.model_class)
+        model = build(replace(adapter.base.config, vocab_size=vocab_size))
     values = adapter.own_tensors(model)
     return Start(settings, vocab_size, "wte.weight" in values, values=values)
 
@@ -108,7 +110,7 @@ def _from_peft(adapter: Adapter, peft: PeftSettings, trains_vocabulary: bool) ->
 
     with torch.device("meta"):
         model = GPT(replace(base.config, vocab_size=vocab_size))
-    mappings = [mapping for mapping in map_weights(base.family, model) if mapping.theirs in updates]
+    mappings = [mapping for mapping in base.mappings(model) if mapping.theirs in updates]
     factors = _factors_by_part(model, mappings, updates, adapter)
     targets = {TARGETS[part] for _, part in factors}
     own_r, own_alpha = peft.rank_and_alpha("")

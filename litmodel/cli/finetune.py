@@ -4,6 +4,7 @@ import shlex
 import sys
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from jsonargparse import Namespace
 
@@ -18,6 +19,7 @@ _SHAPE = {field.name for field in fields(Config)}  # a method's Config inherits 
 def add_arguments(parser: Parser) -> None:
     parser.add_model("A folder or a Hub id: a model, or an adapter to go on from.")
     parser.add_argument("--revision", type=str, help="A branch, tag or commit of a Hub model.")
+    parser.add_model_class()
     parser.add_class_arguments(DataArgs)
     parser.add_class_arguments(ObjectiveArgs)
     about = "Show a few rows as the model will see them, with what it learns marked, and stop. No weights are loaded."
@@ -49,15 +51,21 @@ def run(args: Namespace) -> None:
     from litmodel.train.finetune import finetune  # Lightning takes seconds to import, which --help need not wait for
 
     options = {"quantize": args.get("quantize"), "revision": args.revision, "dry_run": args.dry_run}
+    options |= class_options(args)
     if final := finetune(
         args.model, method=method, settings=settings, data=data, objective=objective, run=run, **options
     ):
-        announce(final)
+        announce(final, args.model_class)
 
 
-def announce(final: Path) -> None:
+def class_options(args: Namespace) -> dict[str, Any]:
+    return {"model_class": args.model_class, "model_config": args.model_config}
+
+
+def announce(final: Path, model_class: str | None) -> None:
     from litmodel.train.distributed import is_first_process
 
     if is_first_process():
-        print(f"Try it: litmodel generate {shlex.quote(str(final))} --prompt ...", file=sys.stderr)
+        words = [str(final), *(["--model_class", model_class] if model_class else [])]
+        print(f"Try it: litmodel generate {shlex.join(words)} --prompt ...", file=sys.stderr)
         print(final)

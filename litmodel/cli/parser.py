@@ -56,6 +56,11 @@ class Parser(ArgumentParser):
         self.usage = "%(prog)s [MODEL] [options]"
         self.add_argument("model", type=str, nargs="?", default=DEFAULT_MODEL, help=about)
 
+    def add_model_class(self) -> None:
+        self.add_argument("--model_class", type=str, help="FILE.py:NAME, your own subclass of GPT. The file is run.")
+        about = """Values for the fields that it adds to Config, such as '{"slope": 0.5}'."""
+        self.add_argument("--model_config", type=dict[str, Any], help=about)
+
     def _get_values(self, action: Action, arg_strings: list[str]) -> Any:
         # argparse would give an absent MODEL its default, and so overwrite the one that --config named.
         absent = not action.option_strings and not arg_strings
@@ -173,7 +178,9 @@ def _repeated_key(node: yaml.Node | None) -> yaml.Node | None:
 def _whole_of(flag: str) -> str:
     """A flag may also set one key of a mapping, or add to a list. This is the flag for all of it."""
     start = flag.partition(".")[0]
-    return start if start in ("--columns", "--adapters", "--chat_template_kwargs") else flag.rstrip("+")
+    return (
+        start if start in ("--columns", "--adapters", "--chat_template_kwargs", "--model_config") else flag.rstrip("+")
+    )
 
 
 def arguments_for(function: Callable[..., Any], args: Namespace) -> dict[str, Any]:

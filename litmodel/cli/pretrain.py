@@ -5,7 +5,7 @@ from typing import Any, get_type_hints
 
 from jsonargparse import ActionParser, ArgumentParser, Namespace
 
-from litmodel.cli.finetune import add_run, announce, read_run
+from litmodel.cli.finetune import add_run, announce, class_options, read_run
 from litmodel.cli.parser import Parser, arguments_for
 from litmodel.config import DEFAULT_MODEL, Config
 from litmodel.train.settings import TextArgs
@@ -18,6 +18,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--tokenizer", type=str, help=f"A folder, a Hub id, or bytes. By default MODEL's, or that of {DEFAULT_MODEL}."
     )
+    parser.add_model_class()
     parser.add_class_arguments(TextArgs)
     about = "The shape of a new model: a YAML file of Config's fields, and flags after it. See litmodel/config.py."
     parser.add_argument("--shape", action=ActionParser(parser=_shape_parser()), title="Shape", description=about)
@@ -43,4 +44,5 @@ def run(args: Namespace) -> None:
 
     from litmodel.train.pretrain import pretrain  # Lightning takes seconds to import, which --help need not wait for
 
-    announce(pretrain(args.model, shape=shape, tokenizer=tokenizer, data=data, run=run, revision=args.revision))
+    options = {"revision": args.revision} | class_options(args)
+    announce(pretrain(args.model, shape=shape, tokenizer=tokenizer, data=data, run=run, **options), args.model_class)

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from litmodel import methods
-from litmodel.config import DEFAULT_MODEL
+from litmodel.config import DEFAULT_MODEL, own_fields
 from litmodel.errors import LitModelError
+from litmodel.model import GPT
 from litmodel.train import finetune as command
 from litmodel.train.settings import DataArgs, EvalArgs, ObjectiveArgs, RunArgs, TrainArgs, check_types
 
@@ -29,6 +30,8 @@ def finetune(
     quantize: str | None = None,
     revision: str | None = None,
     dry_run: bool = False,
+    model_class: type[GPT] | str | None = None,
+    model_config: dict[str, Any] | None = None,
     **options: Any,
 ) -> Path | None:
     """Finetune a model, or go on from an adapter, and return the folder of the result. A dry run returns None.
@@ -40,11 +43,13 @@ def finetune(
         objective: sft, dpo or grpo.
         reward: For grpo: `reward(prompts=, completions=, **columns)` gives a number for each. A list is summed.
         loss_fn: In place of sft's loss: `loss_fn(model, micro_batch)` gives one for each target, or their mean.
+        model_class: Your own subclass of GPT, or FILE.py:NAME. The method goes on top of it.
+        model_config: Values for the fields that it adds to Config.
         options: Any other flag of the command, by its name: `out_dir="out/mine", lora_r=16, train={"lr": 1e-4}`.
     """
     given = _paths_as_text(options | {"data": data, "objective": objective, "reward": reward, "loss_fn": loss_fn})
     classes = DataArgs, ObjectiveArgs, RunArgs
-    of_method = [] if method == "full" else methods.own_fields(methods.module_of(method).Config)
+    of_method = [] if method == "full" else own_fields(methods.module_of(method).Config)
     _refuse_unknown(given, [*of_method, *(name for each in classes for name in _names(each))], "")
 
     for name, kind in (("train", TrainArgs), ("eval", EvalArgs)):
@@ -68,6 +73,8 @@ def finetune(
             quantize=quantize,
             revision=revision,
             dry_run=dry_run,
+            model_class=model_class,
+            model_config=model_config,
         )
 
 

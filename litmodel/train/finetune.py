@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from litmodel.checkpoint import unmerged
-from litmodel.checkpoint.adapters import open_model
+from litmodel.checkpoint.adapters import open_model, use_class
 from litmodel.checkpoint.elsewhere import lines_for_transformers
 from litmodel.checkpoint.hub import check_not_swapped
 from litmodel.devices import Placement
@@ -18,6 +18,7 @@ from litmodel.engine.frontend import Frontend
 from litmodel.errors import LitModelError
 from litmodel.methods import builder
 from litmodel.model import GPT
+from litmodel.model_class import ModelClass
 from litmodel.tokenizer import Tokenizer, open_chat_template
 from litmodel.train import inputs, preview
 from litmodel.train.batches import Schedule
@@ -30,7 +31,7 @@ from litmodel.train.rewards import Rewards
 from litmodel.train.settings import DataArgs, ObjectiveArgs, RunArgs
 from litmodel.train.stopping import settings_for_untrained
 from litmodel.train.trainer import Trainer, frozen_copy, load_for_training
-from litmodel.train.user_code import load_functions, name_of, reference_to
+from litmodel.train.user_code import class_for_run, class_options, load_functions, name_of, reference_to
 
 _LEARNING_RATES = {"lora": 5e-4, "adapter": 2e-2, "adapter_v2": 1e-3, "full": 5e-5}  # dpo and grpo take a tenth
 
@@ -46,6 +47,8 @@ def finetune(
     quantize: str | None = None,
     revision: str | None = None,
     dry_run: bool = False,
+    model_class: type[GPT] | str | None = None,
+    model_config: dict[str, Any] | None = None,
 ) -> Path | None:
     """Train `method` ("full", or one of methods.py, with its `settings`), and return the folder of the result.
 
@@ -57,7 +60,8 @@ def finetune(
     if method == "full" and quantize not in (None, "none"):
         raise LitModelError("Quantised weights cannot be trained. Leave out quantize, or train an adapter.")
     fabric, dtype = make_fabric(run)
-    base, adapter = open_model(source, revision=revision, quantize=quantize)
+    own = None if model_class is None else ModelClass.find(model_class)
+    base, adapter = use_class(*open_model(source, revision=revision, quantize=quantize), own, model_config)
     base = replace(base, quantize_head=False)  # its rows may have to be trained
     if run.strategy == "fsdp":
         _check_can_shard(objective, base.quantize_mode)
@@ -65,8 +69,9 @@ def finetune(
         unmerged.check_method(adapter, method)
     elif method != "full":
         with torch.device("meta"):  # a model with no memory, only to have the settings checked
-            builder(method, settings)(base.config)
+            builder(method, settings, base.model_class)(base.config)
     resumed = state_to_resume(run)
+    base = class_for_run(base, run, resumed, is_saved=bool(base.class_record or (adapter and adapter.class_record)))
 
     # Read the data, and plan the steps.
     template = None if data.chat_template is None else open_chat_template(data.chat_template)
@@ -94,11 +99,14 @@ def finetune(
         if data.add_tokens and tokenizer.vocab_size > start.vocab_size:
             raise LitModelError(f"The vocabulary of {source} cannot grow. Merge it first, or leave out --add_tokens.")
         _check_ids([train, val], tokenizer, start.vocab_size)
+        if not resumed:
+            base = replace(adapter, base=base).trained_base()
         say(f"Going on from {source}")
 
     # Two records are saved with the run. `options` are the flags that repeat it; `identity` is what --resume checks.
     chosen = {"model": absolute(source), **start.settings} | ({} if method == "full" else {"quantize": base.quantize})
     options = chosen | {"revision": revision} | _data_options(data) | _objective_options(objective)
+    options |= class_options(model_class, base)
     if method != "full" and not start.trains_vocabulary:  # a base model may need to learn its chat markers
         may_choose = method == "lora" and settings.get("lora_tokens") is None
         if resumed and may_choose:
@@ -112,7 +120,7 @@ def finetune(
     identity |= _objective_identity(objective, functions) | {"data": train.fingerprint()}
 
     def load(placement: Placement) -> GPT:
-        build = GPT if method == "full" else builder(method, start.settings)
+        build = None if method == "full" else builder(method, start.settings, base.model_class)
         weight_dtype = torch.float32 if method == "full" else dtype  # whatever is trained is in fp32
         needs_plain = method == "full" or run.strategy == "fsdp"  # quantised weights are neither trained nor sharded
         from_start: dict[str, Any] = {"vocab_size": start.vocab_size, "updates": start.updates}

@@ -9,7 +9,6 @@ previous-1/       an earlier run that was started in the same folder
 ```
 """
 
-import copy
 import glob
 import itertools
 import re
@@ -24,10 +23,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-import torch
 import yaml
 from filelock import FileLock, Timeout
-from torch import Tensor, nn
+from torch import Tensor
 
 from litmodel.checkpoint import save
 from litmodel.checkpoint.load import Checkpoint
@@ -160,9 +158,10 @@ class OutDir:
         state |= {"losses": history.losses, "val_losses": history.val_losses, "idle_steps": dict(history.idle_steps)}
         state |= {"identity": self._identity, "settings": self._options}
         state["started"] = (self.tokenizer.now or datetime.now()).isoformat()
+        frozen = gather(trainer, save.frozen_in_result(trainer.model, self.base))
         if self._writes:
             with new_folder(self.checkpoint(step)) as folder:
-                self._write_result(trainer.model, state["weights"], folder)
+                self._write_result(trainer.model, state["weights"] | frozen, folder)
                 write_state(state, folder)
             for old in checkpoints_in(self.path)[: -self._keep] if self._keep else []:
                 if all(_IN_A_RESULT.fullmatch(file.name) for file in old.iterdir()):  # the user has added nothing
@@ -171,7 +170,7 @@ class OutDir:
         trainer.fabric.barrier()
 
     def save_result(self, trainer: TrainerParts) -> None:
-        weights = gather(trainer, trainer.trained)
+        weights = gather(trainer, trainer.trained | save.frozen_in_result(trainer.model, self.base))
         if self._writes:
             with new_folder(self.final) as folder:
                 self._write_result(trainer.model, weights, folder)
@@ -228,18 +227,7 @@ class OutDir:
         return f"The last good checkpoint is {good[-1]}" if good else "No checkpoint was saved"
 
     def _write_result(self, model: GPT, weights: dict[str, Tensor], folder: Path) -> None:
-        """Save through a bare copy that holds only what was trained, as the real model may be wrapped or sharded."""
-        with torch.device("meta"):
-            bare = type(model)(copy.copy(model.config)).requires_grad_(False)
-        for name, weight in weights.items():
-            path, _, kind = name.rpartition(".")
-            setattr(bare.get_submodule(path), kind, nn.Parameter(weight))
-        for name, buffer in list(bare.named_buffers()):  # such as a router's correction, which is saved but not trained
-            path, _, kind = name.rpartition(".")
-            setattr(bare.get_submodule(path), kind, model.get_buffer(name) if buffer.is_meta else buffer)
-        if model.config.tie_embeddings:
-            bare.lm_head.weight = bare.wte.weight
-        save.save_result(bare, self.base, self.tokenizer, folder)
+        save.save_result(save.bare_copy(model, self.base, weights), self.base, self.tokenizer, folder)
 
     def _move_earlier_run_aside(self, new_settings: bytes) -> None:
         """So that nothing here is stale, and nothing is lost."""

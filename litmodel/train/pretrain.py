@@ -10,18 +10,21 @@ import tokenizers
 import torch
 from torch import nn
 
-from litmodel.checkpoint.families import OWN
+from litmodel.checkpoint.adapters import use_class
+from litmodel.checkpoint.families import OWN, own_settings
 from litmodel.checkpoint.hf_config import Settings
 from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.save import to_hf_configs
-from litmodel.config import Config
+from litmodel.checkpoint.with_class import own_settings_in
+from litmodel.config import Config, stock_fields
 from litmodel.data.corpus import Corpus, Windows, find_files
 from litmodel.devices import Placement
 from litmodel.errors import LitModelError
 from litmodel.files import write_json
 from litmodel.logprobs import Example
 from litmodel.model import GPT
+from litmodel.model_class import ModelClass
 from litmodel.tokenizer import Tokenizer
 from litmodel.train.batches import Schedule
 from litmodel.train.distributed import launched, make_fabric, say
@@ -29,6 +32,7 @@ from litmodel.train.objectives import SFT
 from litmodel.train.out_dir import OutDir, absolute, state_to_resume
 from litmodel.train.settings import RunArgs, TextArgs, n_held_out
 from litmodel.train.trainer import Trainer, load_for_training
+from litmodel.train.user_code import class_for_run, class_options
 
 _USUAL_VAL_TOKENS, _MOST_VAL_TOKENS = 2**16, 2**22
 
@@ -41,6 +45,8 @@ def pretrain(
     data: TextArgs,
     run: RunArgs,
     revision: str | None = None,
+    model_class: type[GPT] | str | None = None,
+    model_config: dict[str, Any] | None = None,
 ) -> Path:
     """Continue the model `source`, or start one of this `shape` (Config's fields). Returns the result's folder."""
     if source is not None and shape:
@@ -49,9 +55,10 @@ def pretrain(
         raise LitModelError("Without a MODEL to continue, give a tokenizer and no revision.")
     run = replace(run, out_dir=run.out_dir or "out/pretrain")
     fabric, _ = make_fabric(run)
+    own = None if model_class is None else ModelClass.find(model_class)
     with TemporaryDirectory() as temporary:
         scratch = Path(temporary)
-        given = Checkpoint.open(source, revision) if source is not None else None
+        given = None if source is None else use_class(Checkpoint.open(source, revision), None, own, model_config)[0]
         if resumed := state_to_resume(run):  # it keeps the tokenizer that it began with
             chosen = Tokenizer(resumed.folder)
         elif given and tokenizer is None:
@@ -59,7 +66,8 @@ def pretrain(
         else:
             chosen = _open_tokenizer(str(tokenizer), scratch)
         chosen.chat_template = None  # plain text teaches none
-        base = given or _new_model(shape, chosen, scratch)
+        base = given or _new_model(shape, chosen, scratch, own, model_config)
+        base = class_for_run(base, run, resumed, is_saved=base.class_record is not None)
         if tokenizer is not None and not _keeps_its_ids(chosen, base.settings):
             raise LitModelError(f"{source} works only with a tokenizer of its own family. Leave out --tokenizer.")
         length = run.train.max_seq_length or min(2048, base.config.block_size)
@@ -71,17 +79,17 @@ def pretrain(
 
         named = tokenizer if tokenizer == "bytes" else absolute(tokenizer)
         identity: dict[str, Any] = {"method": "pretrain", "model": absolute(source), "tokenizer": named}
-        shape_by_flag = {f"shape.{name}": value for name, value in asdict(base.config).items()}
+        shape_by_flag = {f"shape.{name}": value for name, value in stock_fields(base.config).items()}
         identity |= {"weights": base.digest()} if given else shape_by_flag
         identity |= {"data": digest, "train.max_seq_length": length, "rows": len(train)}
         options: dict[str, Any] = {"model": absolute(source)} if given else {"shape": shape}
-        options |= {"tokenizer": named, "revision": revision}
+        options |= {"tokenizer": named, "revision": revision} | class_options(model_class, base)
         options |= asdict(replace(data, cache_dir=absolute(data.cache_dir)))
         options |= {key: [absolute(name) for name in listed] for key, listed in data.names().items() if listed}
 
         def load(placement: Placement) -> GPT:
             if given is None:
-                return _random_model(base.config, run.seed, placement)
+                return _random_model(base, run.seed, placement)
             vocab_size = max(base.config.vocab_size, chosen.vocab_size)
             return base.load(placement, torch.float32, dequantize=True, vocab_size=vocab_size)
 
@@ -108,15 +116,21 @@ def _open_tokenizer(name: str, scratch: Path) -> Tokenizer:
     return Tokenizer(scratch)
 
 
-def _new_model(shape: dict[str, Any], tokenizer: Tokenizer, scratch: Path) -> Checkpoint:
+def _new_model(
+    shape: dict[str, Any], tokenizer: Tokenizer, scratch: Path, own: ModelClass | None, model_config: Any
+) -> Checkpoint:
     """A checkpoint without weights, so that the result is saved just as a finetuned one is."""
     if shape.get("vocab_size", tokenizer.vocab_size) < tokenizer.vocab_size:
         say(f"vocab_size grows from {shape['vocab_size']:,} to the tokenizer's {tokenizer.vocab_size:,}")
     shape = shape | {"vocab_size": max(shape.get("vocab_size", 0), tokenizer.vocab_size)}
+    if own:  # its Config may have other defaults, and Python may give its own fields within the shape
+        config = own.make_config(shape, own_settings_in(None, model_config))
+        write_json(scratch / "config.json", own_settings(config) | {"eos_token_id": tokenizer.eos_id})
+        return Checkpoint.open(scratch).with_class(own, own.own_settings(config))
     config = Config(**shape)
     settings = next(each for each in to_hf_configs(config) if _keeps_its_ids(tokenizer, each))
     write_json(scratch / "config.json", settings | {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id})
-    base = Checkpoint.open(scratch)
+    base, _ = use_class(Checkpoint.open(scratch), None, None, model_config)
     if base.family is OWN:
         say("No family in transformers has this shape and tokenizer, so the result will load in litmodel only")
     return base
@@ -127,13 +141,19 @@ def _keeps_its_ids(tokenizer: Tokenizer, settings: Settings) -> bool:
     return settings.get("model_type") != "qwen2" or tokenizer.has_qwen_rules
 
 
-def _random_model(config: Config, seed: int, placement: Placement) -> GPT:
+def _random_model(base: Checkpoint, seed: int, placement: Placement) -> GPT:
     """Drawn on the CPU, so that every process, on any device, starts from the same weights."""
+    config, own = base.config, base.model_class
     with torch.device("meta"):
-        n_bytes = {name: parameter.nbytes for name, parameter in GPT(config).named_parameters()}
+        shapes = own.build(config) if own else GPT(config)
+    n_bytes = {name: parameter.nbytes for name, parameter in shapes.named_parameters()}
     placement.require_fit(n_bytes, config.n_layer)
     torch.manual_seed(seed % 2**64)
-    model, device = GPT(config), placement.devices[0]
+    model, device = base.kind(config), placement.devices[0]
+    if own:
+        own.start(model, own.values)
+        for name in ("", *(f"blocks.{layer}" for layer in range(len(model.blocks)))):
+            own.place(model, name, device, torch.float32)  # `to` would not move a plain attribute
     blocks, model.blocks = model.blocks, nn.ModuleList()
     model.to(device)  # all but the blocks, which FSDP must be able to shard one by one
     model.blocks = blocks

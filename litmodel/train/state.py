@@ -5,7 +5,7 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils import serialization
 
 from litmodel import methods
-from litmodel.config import Config
+from litmodel.config import Config, stock_fields
 from litmodel.errors import LitModelError
 from litmodel.model import GPT
 from litmodel.train.distributed import shard_like, unshard
@@ -140,7 +140,7 @@ def _defaults_of(method: str, base: Config) -> dict[str, Any]:
     """The method's own settings, as they come out for this base when none is given."""
     if method not in methods.SUMMARIES:
         return {}
-    return methods.settings_of(methods.module_of(method).Config(**asdict(base)))
+    return methods.settings_of(method, methods.module_of(method).Config(**stock_fields(base)))
 
 
 def _migrate(content: dict[str, Any]) -> dict[str, Any]:
