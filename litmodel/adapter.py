@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from litmodel import config, model
 from litmodel.errors import LitModelError
-from litmodel.lora import device_of, install
+from litmodel.lora import install
 
 
 @dataclass(kw_only=True)
@@ -53,7 +53,7 @@ class GPT(model.GPT):
         if not isinstance(attention, model.Attention):
             name = type(attention).__name__
             raise LitModelError(f"LLaMA-Adapter needs a subclass of Attention, and {name} is not one. Use LoRA.")
-        with device_of(attention):
+        with self.device:
             prompt = nn.Parameter(torch.empty(config.adapter_prompt_length, config.n_embd))
             gate = nn.Parameter(torch.empty(config.n_head, 1))
         install(attention, Attention, adapter_prompt=prompt, adapter_gate=gate)

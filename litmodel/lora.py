@@ -306,7 +306,8 @@ def adapt_linear(layer: model.Linear, config: Config) -> None:
 def remove_from(layer: Linear) -> None:
     """Undo `adapt_linear`."""
     del layer.lora_A, layer.lora_B, layer.scale, layer.dropout
-    layer.__class__ = next(each for each in type(layer).__mro__ if not issubclass(each, Linear))
+    before: type = next(each for each in type(layer).__mro__ if not issubclass(each, Linear))
+    layer.__class__ = before
 
 
 def has_own_forward(layer: nn.Module) -> bool:

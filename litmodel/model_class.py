@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from litmodel import lora
+from litmodel import adapter, lora
 from litmodel.config import Config, own_fields, stock_fields
 from litmodel.errors import LitModelError
 from litmodel.files import find_in_file
@@ -135,8 +135,12 @@ class ModelClass:
             way_out = "Use numbers, text, lists and dictionaries"
             raise LitModelError(f"The Config of {self.name} cannot be saved: {error}. {way_out}.") from error
 
-    def require_takes_weights(self, source: str) -> None:
-        """Pretrained weights that the class has no place for would be lost."""
+    def require_fits_pretrained(self, source: str) -> None:
+        """Neither a pretrained weight nor a setting of the class's may be dropped in silence."""
+        for name, value in stock_fields(self.config).items():
+            if (default := getattr(self.kind.config_class, name, None)) not in (getattr(Config, name), value):
+                clash = f"The Config of {self.name} has the default {name}={default!r}, but {source} has {value!r}"
+                raise LitModelError(f"{clash}. Remove that default, or overrule the model in __post_init__.")
         for name, what in self.removed.items():
             way_out = "Keep it, and add yours under a new name, or pretrain the class from random weights"
             raise LitModelError(f"{source} has weights for {name}, but {self.name} {what}. {way_out}.")
@@ -145,9 +149,10 @@ class ModelClass:
         """A model for the loader to fill: its large weights have no memory, and its added ones have their values."""
         return _construct(kind or self.kind, config, self.seed, self.own_layers)[0]
 
-    def beneath(self, method: type[GPT]) -> type[GPT]:
+    def beneath(self, method: type) -> type[GPT]:
         """A finetuning method's class on top of this one, so that its `super()` calls reach the user's overrides."""
-        return _on_top(method, self.kind, frozenset(self.added))
+        kind: type = self.kind
+        return _on_top(method, kind, frozenset(self.added))
 
     def build_with(self, method: ModuleType, config: Config, settings: dict[str, Any]) -> GPT:
         """`build`, with a finetuning method on top. `settings` are the method's."""
@@ -156,8 +161,7 @@ class ModelClass:
         present: type = type(config)
         config = lora.combined(method.Config, present)(**asdict(config) | settings)
         model = self.build(config, self.beneath(method.GPT))
-        if getattr(config, "lora_tokens", None):
-            self._require_plain_vocabulary(model)
+        self._require_reached(model)
         with torch.device("meta"):
             self._require_adapted(model, method.GPT(copy(config)))
         return model
@@ -179,16 +183,21 @@ class ModelClass:
                 way_out = "Make that part in make_attention, make_linear or make_embedding"
                 raise LitModelError(f"{self.name} replaces {path} after it is made, and so loses {name}. {way_out}.")
 
-    def _require_plain_vocabulary(self, model: GPT) -> None:
-        """The rows that `lora_tokens` trains would pass by a `forward` of the user's."""
-        for name in ("wte", "lm_head"):
-            if lora.has_own_forward(model.get_submodule(name)):
-                way_out = "Give --lora_tokens []"
-                raise LitModelError(f"lora_tokens cannot train rows of {name}, which {self.name} changes. {way_out}.")
+    def _require_reached(self, model: GPT) -> None:
+        """Refuse a `forward` of the user's that the method would pass by, or that would pass the method by."""
+        for name, layer in model.named_modules():
+            has_lora = isinstance(layer, lora.Embedding | lora.Head | lora.Linear)
+            if name in ("wte", "lm_head") and has_lora and lora.has_own_forward(layer):  # results may hold it merged
+                way_out = "Give --lora_tokens [], and leave out lora_head"
+                raise LitModelError(f"LoRA cannot go on {name}, whose forward {self.name} changes. {way_out}.")
+            is_prompted = isinstance(layer, adapter.Attention) and lora.has_own_forward(layer)
+            if is_prompted and names_used_by(layer).isdisjoint(("attend", "forward")):
+                cause = f"LLaMA-Adapter goes on `attend`, which {name} of {self.name} never calls"
+                raise LitModelError(f"{cause}. Override that in place of `forward`, or use LoRA.")
 
     @torch.no_grad()
     def start(self, model: GPT, values: Mapping[str, Tensor] | None) -> None:
-        """Give a new model the `values` that were saved, if any, and note which of its parameters the class itself froze."""
+        """Mark the parameters that the class itself froze, and give it any `values` that were saved."""
         tensors = dict(tensors_in(model))
         for name in self.added:
             if isinstance(parameter := tensors[name], nn.Parameter) and not parameter.requires_grad:
@@ -279,6 +288,17 @@ def tensor_at(model: nn.Module, name: str) -> Any:
     return reduce(getattr, name.split("."), model)
 
 
+def names_used_by(module: nn.Module) -> set[str]:
+    """The attributes and the functions that the user's own methods of a module mention."""
+    theirs = [kind for kind in type(module).__mro__ if not (lora.is_ours(kind) or kind is nn.Module)]
+    methods = [inspect.unwrap(each) for kind in theirs for name, each in vars(kind).items() if _runs_later(name, each)]
+    return {name for method in methods for name in method.__code__.co_names}
+
+
+def _runs_later(name: str, method: Any) -> bool:
+    return inspect.isfunction(method) and name not in ("__init__", "extra_repr", "reset_parameters")
+
+
 def _construct(kind: type[GPT], config: Config, seed: int, own_layers: Collection[int] = ()) -> tuple[GPT, list[Any]]:
     """The model, and its linear layers and embeddings in the order that they were made.
 
@@ -289,7 +309,7 @@ def _construct(kind: type[GPT], config: Config, seed: int, own_layers: Collectio
     numbers: dict[nn.Module, int] = {}
     thread = threading.get_ident()
 
-    def without_memory(module: nn.Module, name: str, parameter: Tensor) -> nn.Parameter | None:
+    def without_memory(module: nn.Module, name: str, parameter: Tensor) -> Any:
         if threading.get_ident() != thread or name != "weight" or not isinstance(module, Linear | Embedding):
             return None
         if numbers.setdefault(module, len(numbers)) in own_layers or parameter.is_meta:

@@ -3,6 +3,7 @@
 import json
 import shlex
 import shutil
+from dataclasses import dataclass
 
 import peft
 import pytest
@@ -130,7 +131,7 @@ def train(source, out, steps=2, **options):
         seen.append(model)
         return -micro_batch.logprobs(model)
 
-    settings = {"max_steps": steps, "lr": 0.01, "min_lr": 0.01, "warmup_steps": 0, "global_batch_size": 2}
+    settings = {"max_steps": steps, "lr": 0.01, "lr_warmup_steps": 0, "global_batch_size": 2}
     options = QUIET | {"data": ROWS, "loss_fn": loss_fn, "out_dir": out, "train": settings} | options
     return litmodel.finetune(source, **options), seen[-1] if seen else None
 
@@ -197,13 +198,15 @@ def test_a_new_adapter_leaves_every_override_in_effect(llama, Mine, method, tmp_
 
     def loss_fn(model, micro_batch):
         if not seen:
-            seen.append(logits(model))
-            assert_close(seen[0], logits(load(llama, model_class=Mine).model))
-        return -micro_batch.logprobs(model.train())
+            with torch.no_grad():
+                seen.append(model(IDX))
+        return -micro_batch.logprobs(model)
 
     folder, _ = train(llama, tmp_path, 1, method=method, model_class=Mine, loss_fn=loss_fn, seed=0)
-    names = load_file(folder / "adapter_model.safetensors")
-    assert seen and any("lora_B" in name or "adapter_gate" in name for name in names)
+    assert_close(seen[0], logits(load(llama, model_class=Mine).model))
+    saved = load_file(folder / "adapter_model.safetensors")
+    begun_at_zero = [tensor for name, tensor in saved.items() if "lora_B" in name or "adapter_gate" in name]
+    assert begun_at_zero and all(tensor.any() for tensor in begun_at_zero)
 
 
 @pytest.mark.parametrize("method", ["lora", "adapter_v2", "full"])
@@ -239,6 +242,8 @@ def test_resumed_equals_uninterrupted(llama, Mine, file, results, method, tmp_pa
     options = {"method": method, "model_class": Mine, "model_config": {"gain": 0.7}, "resume": True}
     train(llama, tmp_path / "out", 1, **options)
     for change, cause in [
+        ({"model_class": WithoutAttend, "method": "adapter"}, "which blocks.0.attn of WithoutAttend never calls"),
+        ({"model_class": WithNewDefault}, r"has the default rope_layers=\(\), but .* has None"),
         ({"model_config": {"gain": 1}}, "gain was 0.7, and is now 1"),
         ({"model_class": None, "model_config": None}, "made with the class Mine"),
     ]:
@@ -313,6 +318,21 @@ def test_lora_is_never_merged_into_a_layer_that_computes_otherwise(llama, tmp_pa
     assert "q_proj has a forward of its own" in cli("merge_lora", folder, *flags)[2]
 
 
+def test_a_layer_that_reads_its_weight_is_not_quantised(llama):
+    class Direct(Linear):
+        def forward(self, x, batch):
+            return x @ self.weight.T
+
+    class WithDirectLayers(GPT):
+        def make_linear(self, in_features, parts, bias):
+            return Direct(in_features, parts, bias)
+
+    with pytest.raises(LitModelError, match="qkv of WithDirectLayers reads its own weight"):
+        load(llama, model_class=WithDirectLayers, quantize="int8")
+    with pytest.raises(LitModelError, match="LoRA cannot go on lm_head"):
+        load(llama, model_class=WithDirectLayers).add_lora(lora_tokens=[5])
+
+
 def test_is_trainable_narrows_full_finetuning(llama, tmp_path):
     class OnlyNorms(GPT):
         def is_trainable(self, name):
@@ -328,7 +348,7 @@ def test_other_objectives_train_it_in_half_precision(llama, Mine, objective, tmp
     options = {"data": [{"prompt": "Hi", "chosen": "a", "rejected": "b"}] * 2}
     if objective == "grpo":
         options = {"data": [{"prompt": "Hi"}] * 2, "reward": lambda completions, **_: list(range(len(completions)))}
-        options |= {"group_size": 2, "max_new_tokens": 3}
+        options |= {"num_samples": 2, "max_new_tokens": 3}
     options |= {"objective": objective, "loss_fn": None, "precision": "bf16-true"}
     folder, _ = train(llama, tmp_path, 1, model_class=Mine, **options)
     assert load(folder, model_class=Mine).model.shift.any()
@@ -395,6 +415,25 @@ class Swapped(GPT):
     def __init__(self, config):
         super().__init__(config)
         self.blocks[1].attn = Attention(self, 1)
+
+
+class Passing(Attention):
+    def forward(self, x, batch):
+        return x
+
+
+class WithoutAttend(GPT):
+    def make_attention(self, layer):
+        return Passing(self, layer)
+
+
+@dataclass(kw_only=True)
+class NoRope(litmodel.Config):
+    rope_layers: tuple = ()
+
+
+class WithNewDefault(GPT):
+    config_class = NoRope
 
 
 class TwoArguments(GPT):

@@ -77,7 +77,7 @@ def use_class(
         with_class.note_if_changed(record, given, results[-1].source)
     base = base.with_class(given, with_class.own_settings_in(record, model_config))
     if base.model_class and not base.class_record:
-        base.model_class.require_takes_weights(base.source)
+        base.model_class.require_fits_pretrained(base.source)
     return base, adapter and replace(adapter, base=base)
 
 

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import fields, replace
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -59,7 +58,7 @@ def differences(model: GPT, config: Config, model_class: ModelClass | None = Non
 def _within(module: nn.Module, expected: Any, config: Config, stored: set[int]) -> Iterator[str]:
     """The differences in one module's own attributes. Some settings are read only once, when the module is built.
 
-    `stored` has the ids of those tensors of `expected` that have values, and would get others from the files.
+    `stored` has the ids of the buffers that a result stores, whose values may differ as weights' do.
     """
     for name, value in vars(module).items():
         if callable(value) and hasattr(type(module), name):
@@ -85,19 +84,18 @@ def _within(module: nn.Module, expected: Any, config: Config, stored: set[int]) 
             continue
         if not isinstance(found, Tensor) or found.shape != tensor.shape:
             yield f"{name} lacks the shape {tuple(tensor.shape)}, which its config gives"
-        elif tensor.is_meta or id(tensor) in stored:
+        elif tensor.is_meta or isinstance(tensor, nn.Parameter) or id(tensor) in stored:
             continue
         elif not torch.equal(found.cpu(), tensor.to(found.dtype)):  # such as RoPE's frequencies
             yield f"{name} was not worked out from its config as it now is"
 
 
 def _is_other_setting(found: Any, expected: Any) -> bool:
-    """A user's class may also hold tensors, and objects such as a lambda, which no two models have alike."""
-    is_comparable = expected is None or isinstance(expected, int | float | str | dict | FunctionType | list | tuple)
-    if not is_comparable or isinstance(found, Tensor):
+    """A user's class may also hold tensors, which are compared apart, and objects that no two models share."""
+    if isinstance(expected, Tensor) or (expected is None and isinstance(found, Tensor)):
         return False
-    if isinstance(expected, FunctionType):
-        return getattr(found, "__code__", None) is not expected.__code__
+    if expected is not None and type(expected).__eq__ is object.__eq__:  # such as a lambda
+        return (type(found), getattr(found, "__code__", None)) != (type(expected), getattr(expected, "__code__", None))
     try:
         return bool(found != expected)
     except RuntimeError:  # a list of tensors

@@ -11,7 +11,6 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from litmodel import lora
 from litmodel.checkpoint.families import OWN, Family, read_config
 from litmodel.checkpoint.hf_config import GenerationDefaults, Settings
 from litmodel.checkpoint.hub import locate
@@ -26,7 +25,7 @@ from litmodel.devices import Placement
 from litmodel.errors import LitModelError
 from litmodel.files import read_json
 from litmodel.model import GPT, Embedding, Linear
-from litmodel.model_class import ModelClass
+from litmodel.model_class import ModelClass, names_used_by
 from litmodel.quantize import Int4, Int8, concatenate, quantize_linear, quantized_bytes
 from litmodel.tokenizer import Tokenizer, chatglm_version
 
@@ -189,7 +188,7 @@ class Checkpoint:
             plain = GPT(replace(self.config, tie_embeddings=tied))
             model = build(replace(plain.config, vocab_size=vocab_size or self.config.vocab_size))
         if self.model_class:
-            self.model_class.start(model, self._values_for_class(stored, model))
+            self._start_class(self.model_class, model, stored)
         mappings = self.mappings(model)
         stored.check(plain, mappings)
 
@@ -207,17 +206,14 @@ class Checkpoint:
         loader.finish()
         return model.eval()
 
-    def _values_for_class(self, stored: StoredWeights, model: GPT) -> Mapping[str, Tensor] | None:
-        """An adapter's or a resumed run's, or else any that were saved with this model."""
-        assert self.model_class is not None
-        for name, module in model.named_modules() if self.quantize_mode or self.quantization else ():
-            is_quantized = self.quantize_mode_of(name, module) or (self.quantization and _is_quantizable(module, name))
-            if is_quantized and f"{name}.weight" not in self.added and _reads_its_weight(module):
-                cause = f"{name} of {self.model_class.name} reads its own weight, which a quantised layer lacks"
+    def _start_class(self, own: ModelClass, model: GPT, stored: StoredWeights) -> None:
+        """Its tensors get the values of an adapter or a resumed run, or else any that were saved with this model."""
+        for name, module in model.named_modules():
+            comes_quantized = self.quantization and _is_quantizable(module, name) and f"{name}.weight" in own.kept
+            if (comes_quantized or self.quantize_mode_of(name, module)) and "weight" in names_used_by(module):
+                cause = f"{name} of {own.name} reads its own weight, which a quantised layer lacks"
                 raise LitModelError(f"{cause}. Call super().forward there, or use unquantised weights.")
-        if self.model_class.values is not None:
-            return self.model_class.values
-        return stored.added() if self.class_record else None
+        own.start(model, stored.added() if own.values is None and self.class_record else own.values)
 
     def digest(self) -> str:
         """A hash of config.json and of the weights' files."""
@@ -394,7 +390,7 @@ class _Loader:
             own.place(self.model, within, self._device_of(within), self.dtype)
         for path, module in self.model.get_submodule(within).named_modules(prefix=within):
             for name, added in list(module.named_parameters(recurse=False)):
-                if added.is_meta:
+                if added.device.type != self._device_of(path).type:  # the meta device, as a rule
                     setattr(module, name, nn.Parameter(self._empty(path, added)))
 
     def _empty(self, name: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -433,11 +429,6 @@ def _is_quantizable(module: nn.Module, name: str) -> TypeGuard[Linear]:
     if not (name.startswith("blocks.") and isinstance(module, Linear)):
         return False
     return module.parts.keys().isdisjoint(("router", "decay")) and not name.endswith(".kv_up")
-
-
-def _reads_its_weight(layer: nn.Module) -> bool:
-    forwards: list[Any] = [vars(kind).get("forward") for kind in type(layer).__mro__ if not lora.is_ours(kind)]
-    return any("weight" in forward.__code__.co_names for forward in forwards if hasattr(forward, "__code__"))
 
 
 def _oriented(stored: StoredWeights, mapping: WeightMapping, kind: str) -> Tensor:

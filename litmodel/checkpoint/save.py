@@ -7,7 +7,7 @@ from copy import copy
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -65,7 +65,7 @@ def save_result(
         _save_weights(model, saved_as, folder)
         _save_settings(model, saved_as, folder)
     elif methods.method_of(model, base.model_class) == "lora":
-        write_peft(model, base, _changed_vocabulary(model, base, changed), folder)
+        write_peft(cast(lora.GPT, model), base, _changed_vocabulary(model, base, changed), folder)
     else:
         write_own_format(model, base, _changed_vocabulary(model, base, changed), folder)
     (defaults or base.generation_defaults()).write(folder, tokenizer.stop_ids if tokenizer else set())

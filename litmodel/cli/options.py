@@ -19,7 +19,7 @@ from litmodel.tokenizer.conversation import read_tools, read_variables
 def add_loading(parser: Parser, *, many_adapters: bool = True) -> None:
     parser.add_model("A folder or a Hub id: a model, or an adapter, which names its base.")
     by_hand = {"source", "adapter", "adapters", "device", "devices", "draft", "model_class", "model_config"}
-    parser.add_function_arguments(LLM.load, skip=by_hand | {"trainable"})
+    parser.add_function_arguments(LLM.load, skip={*by_hand, "trainable"})
     parser.add_model_class()
     # Unlike `LLM.load`, whose caller may read and write the weights, a command defaults to what saves memory.
     parser.set_defaults(weight_dtype="auto", quantize_head=True)

@@ -30,8 +30,26 @@ CASES = {
     "full": ["finetune_full", "--train.lr", 1e-3],
     "tokens": ["finetune_lora", "--add_tokens", '["ab", "it", "Say"]'],
     "qlora": ["finetune_lora", "--quantize", "int8"],
+    "class": ["finetune_lora"],  # on a user's class, with parameters of its own
     "shared-kv": ["finetune_lora"],  # of Gemma 4, whose blocks pass keys and per-layer inputs on
 }
+CLASS = """
+import torch, litmodel
+
+class Gated(litmodel.model.MLP):
+    def __init__(self, gpt):
+        super().__init__(gpt, gpt.config.intermediate_size)
+        self.gate = torch.nn.Linear(gpt.config.n_embd, 1)
+        self.fixed = torch.nn.Parameter(torch.rand(gpt.config.n_embd), requires_grad=False)
+        self.noise = torch.rand(gpt.config.n_embd)
+
+    def forward(self, x, batch):
+        return super().forward(x, batch) * self.gate(x * self.noise + self.fixed).sigmoid()
+
+class Mine(litmodel.GPT):
+    def make_mlp(self, layer):
+        return Gated(self)
+"""
 CHECKPOINTED = ("adapter_v2", "shared-kv")  # on two processes. The one process that they are compared with is not
 PAIRS = [(case, strategy) for case in CASES for strategy in ("ddp", "fsdp") if (case, strategy) != ("qlora", "fsdp")]
 
@@ -42,6 +60,7 @@ def home(tmp_path_factory):
     save_model("llama", home / "model", tie_word_embeddings=True)
     save_shrunk("gemma-4-E2B", home / "gemma")
     (home / "rows.json").write_text(json.dumps(ROWS))
+    (home / "mine.py").write_text(CLASS)
     for case in CHECKPOINTED:
         shutil.copy(saved_bytes.__file__, home / f"{case}.py")
     return home
@@ -52,6 +71,8 @@ def command(home, case, out, *flags, steps=4):
     model = home / ("gemma" if case == "shared-kv" else "model")
     if case in CHECKPOINTED:
         own += ["--loss_fn", f"{home / case}.py:measured_loss"]
+    if case == "class":
+        own += ["--model_class", f"{home}/mine.py:Mine"]
     where = [model, "--data", home / "rows.json", "--out_dir", home / out]
     return [str(word) for word in (name, *where, *BATCHES, "--train.max_steps", steps, *own, *flags)]
 
