@@ -161,6 +161,9 @@ class ModelClass:
         present: type = type(config)
         config = lora.combined(method.Config, present)(**asdict(config) | settings)
         model = self.build(config, self.beneath(method.GPT))
+        if self.own_layers:  # the method drew numbers for them, and one seed should give one start under any method
+            alone = self.build(copy(config))
+            self.start(model, {name: tensor_at(alone, name).detach() for name in self.added})
         self._require_reached(model)
         with torch.device("meta"):
             self._require_adapted(model, method.GPT(copy(config)))

@@ -418,8 +418,9 @@ def write_own_format(model: GPT, base: Checkpoint, whole: list[str], folder: Pat
 def _check_own_format(settings: Settings, file: Path) -> None:
     """Refuse what we cannot read, before any weights are fetched."""
     if (version := settings["format_version"]) not in (_OWN_VERSION, CLASS_VERSION):
-        reads = f"this litmodel reads {_OWN_VERSION} and {CLASS_VERSION}"
-        raise LitModelError(f"{file} has format_version {version!r}, and {reads}. Upgrade it.")
+        raise LitModelError(
+            f"{file} has format_version {version!r}, and this litmodel reads {_OWN_VERSION}. Upgrade it."
+        )
     for key, kind in _OWN_FIELDS.items():
         if not isinstance(settings.get(key), kind):
             raise LitModelError(f"{file} has no valid {key!r}. Mend it or download it again.")

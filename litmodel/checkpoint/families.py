@@ -886,7 +886,7 @@ FAMILIES = {
 # Our own format, for a shape that is none of these: Config's fields as they are, and our module names after "model."
 
 _OWN_TYPE, _OWN_VERSION = "litmodel", 1
-CLASS_VERSION = 2  # for the result of a user's class, which an earlier release would run as the stock model
+CLASS_VERSION = "1+class"  # for the result of a user's class, so that an earlier release refuses it
 
 
 def own_settings(config: Config) -> Settings:
@@ -895,8 +895,7 @@ def own_settings(config: Config) -> Settings:
 
 def _own(hf: Settings) -> Values:
     if (version := hf["format_version"]) not in (_OWN_VERSION, CLASS_VERSION):
-        reads = f"this litmodel reads {_OWN_VERSION} and {CLASS_VERSION}"
-        raise LitModelError(f"config.json has format_version {version!r}; {reads}. Upgrade.")
+        raise LitModelError(f"config.json has format_version {version!r}; this litmodel reads {_OWN_VERSION}. Upgrade.")
     if unknown := sorted(hf["config"].keys() - {field.name for field in fields(Config)}):
         raise LitModelError(
             f"config.json sets {', '.join(unknown)}, which this litmodel's Config lacks. "

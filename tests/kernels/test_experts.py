@@ -257,7 +257,11 @@ EDITS = {
     "a forward": lambda expert: setattr(expert.down, "forward", lambda x, batch: x.new_ones(len(x), 40)),
     "a config": lambda expert: setattr(expert, "config", tiny_config(activation="relu")),
     "another module": lambda expert: setattr(
-        expert, "down", randomise(adapter_v2.Linear(28, {"down": 40}, False)).to(DEVICE)
+        expert,
+        "down",
+        randomise(adapter_v2.GPT(adapter_v2.Config(**vars(tiny_config()))).make_linear(28, {"down": 40}, False)).to(
+            DEVICE
+        ),
     ),
     "a bias": lambda expert: setattr(expert.down, "bias", nn.Parameter(torch.ones(40, device=DEVICE))),
     "a parametrization": lambda expert: nn.utils.parametrize.register_parametrization(
