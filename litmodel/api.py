@@ -139,7 +139,7 @@ class LLM:
             elif trainable:
                 model = checkpoint.load(placement, dtype, dequantize=True)
                 for name, parameter in model.named_parameters():
-                    parameter.requires_grad = methods.is_trained(model, name, parameter)
+                    parameter.requires_grad = methods.is_trained(model, name)
             else:
                 model = opened.load(placement, dtype, as_stored=as_stored).requires_grad_(False)
         llm = cls(model)

@@ -71,9 +71,9 @@ def reset_adapters(modules: Iterable["nn.Module"]) -> None:
             reset_adapter()
 
 
-def is_trained(model: "GPT", name: str, parameter: "nn.Parameter") -> bool:
-    """A parameter that a user's class made with requires_grad=False is marked `is_fixed`, and stays so."""
-    return model.is_trainable(name) and not hasattr(parameter, "is_fixed")
+def is_trained(model: "GPT", name: str) -> bool:
+    """Never if a user's class made the parameter with requires_grad=False, as `ModelClass.start` notes."""
+    return model.is_trainable(name) and name not in getattr(model, "fixed_names", ())
 
 
 def train_only_the_adapter(model: "GPT", also_trained: Collection[str] = (), part: str = "") -> None:
@@ -81,7 +81,7 @@ def train_only_the_adapter(model: "GPT", also_trained: Collection[str] = (), par
     import torch  # only now, as in `module_of`
 
     for name, parameter in model.get_submodule(part).named_parameters(prefix=part):
-        parameter.requires_grad = is_trained(model, name, parameter) or name in also_trained
+        parameter.requires_grad = is_trained(model, name) or name in also_trained
         # In half precision, a small update would round to nothing.
         if parameter.requires_grad and parameter.dtype != torch.float32:
             parameter.data = parameter.data.float()

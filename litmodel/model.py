@@ -213,7 +213,7 @@ class GPT(nn.Module):
     def init_weights(self) -> None:
         """Small random weights. 2 * n_layer layers add to the stream, so theirs are smaller."""
         for name, module in self.named_modules():
-            if isinstance(module, Linear | Embedding):
+            if isinstance(module, Linear | Embedding) and not module.weight.is_meta:
                 writes_to_stream = name.endswith((".proj", ".down"))
                 depth = 2 * self.config.n_layer if writes_to_stream else 1
                 nn.init.normal_(module.weight, std=0.02 / math.sqrt(depth))

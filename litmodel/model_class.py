@@ -200,11 +200,9 @@ class ModelClass:
 
     @torch.no_grad()
     def start(self, model: GPT, values: Mapping[str, Tensor] | None) -> None:
-        """Mark the parameters that the class itself froze, and give it any `values` that were saved."""
+        """Note which parameters the class itself froze, and give it any `values` that were saved."""
         tensors = dict(tensors_in(model))
-        for name in self.added:
-            if isinstance(parameter := tensors[name], nn.Parameter) and not parameter.requires_grad:
-                vars(parameter)["is_fixed"] = True
+        vars(model)["fixed_names"] = {name for name in self.added if not tensors[name].requires_grad}
         if values is None:
             return
         for name in (*self.added, *values):
