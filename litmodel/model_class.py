@@ -29,6 +29,7 @@ from litmodel.errors import LitModelError
 from litmodel.files import find_in_file
 from litmodel.model import GPT, Embedding, Linear
 
+_WITH_LORA = lora.Linear, lora.Embedding, lora.Head
 _TORCH_LAYERS = nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.PReLU
 
 
@@ -145,6 +146,10 @@ class ModelClass:
             way_out = "Keep it, and add yours under a new name, or pretrain the class from random weights"
             raise LitModelError(f"{source} has weights for {name}, but {self.name} {what}. {way_out}.")
 
+    def owns(self, name: str) -> bool:
+        """Whether it added this tensor or tied it to another. Such a weight is never quantised."""
+        return name in self.added or name in self.shared or name in self.shared.values()
+
     def build(self, config: Config, kind: type[GPT] | None = None) -> GPT:
         """A model for the loader to fill: its large weights have no memory, and its added ones have their values."""
         return _construct(kind or self.kind, config, self.seed, self.own_layers)[0]
@@ -187,10 +192,15 @@ class ModelClass:
                 raise LitModelError(f"{self.name} replaces {path} after it is made, and so loses {name}. {way_out}.")
 
     def _require_reached(self, model: GPT) -> None:
-        """Refuse a `forward` of the user's that the method would pass by, or that would pass the method by."""
+        """Refuse what a method cannot go on, or what would pass it by."""
+        for name, first in self.shared.items():  # LoRA that was merged into one layer would change the other too
+            layers = {model.get_submodule(each.rpartition(".")[0]) for each in (name, first)}
+            if len(layers) > 1 and any(isinstance(layer, _WITH_LORA) for layer in layers):
+                way_out = "Share the whole layer, or leave it out of LoRA's targets"
+                raise LitModelError(f"LoRA cannot go on {first}, which {self.name} ties to {name}. {way_out}.")
         for name, layer in model.named_modules():
-            has_lora = isinstance(layer, lora.Embedding | lora.Head | lora.Linear)
-            if name in ("wte", "lm_head") and has_lora and lora.has_own_forward(layer):  # results may hold it merged
+            may_be_merged = name in ("wte", "lm_head") and isinstance(layer, _WITH_LORA)  # as a result is saved
+            if may_be_merged and lora.has_own_forward(layer):
                 way_out = "Give --lora_tokens [], and leave out lora_head"
                 raise LitModelError(f"LoRA cannot go on {name}, whose forward {self.name} changes. {way_out}.")
             is_prompted = isinstance(layer, adapter.Attention) and lora.has_own_forward(layer)

@@ -400,6 +400,8 @@ def test_pretraining_makes_a_result_that_loads_and_resumes(file, name, tmp_path,
         assert model.config.gain == 2.5 and model.blocks[0].attn.steps >= 2
     else:
         assert model.blocks[1].attn.proj.weight is model.blocks[0].attn.proj.weight
+        with pytest.raises(LitModelError, match="which WithOwnMLP ties to blocks.1.attn.proj.weight"):
+            load(out.strip(), model_class=reference, quantize="int8").add_lora()
     try_it = shlex.split(err.partition("Try it: litmodel ")[2].splitlines()[0])
     assert cli(*try_it, "--max_new_tokens", 1, "--kernels", "torch")[0] == 0
 

@@ -111,7 +111,7 @@ class Checkpoint:
 
     def quantize_mode_of(self, name: str, module: nn.Module) -> str | None:
         """How `load` quantises one of our modules, if it does."""
-        if f"{name}.weight" in self.added:
+        if self.model_class and self.model_class.owns(f"{name}.weight"):
             return None
         if name == "lm_head":
             return "int8" if self.quantize_mode and self.quantize_head else None

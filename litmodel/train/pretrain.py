@@ -123,14 +123,14 @@ def _new_model(
     if shape.get("vocab_size", tokenizer.vocab_size) < tokenizer.vocab_size:
         say(f"vocab_size grows from {shape['vocab_size']:,} to the tokenizer's {tokenizer.vocab_size:,}")
     shape = shape | {"vocab_size": max(shape.get("vocab_size", 0), tokenizer.vocab_size)}
-    if own:  # its Config may have other defaults, and Python may give its own fields within the shape
+    if own:  # no family is sought for it, and its Config may have other defaults
         config = own.make_config(shape, own_settings_in(None, model_config))
         write_json(scratch / "config.json", own_settings(config) | {"eos_token_id": tokenizer.eos_id})
         return Checkpoint.open(scratch).with_class(own, own.own_settings(config))
     config = Config(**shape)
     settings = next(each for each in to_hf_configs(config) if _keeps_its_ids(tokenizer, each))
     write_json(scratch / "config.json", settings | {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id})
-    base, _ = use_class(Checkpoint.open(scratch), None, None, model_config)
+    base, _ = use_class(Checkpoint.open(scratch), None, None, model_config)  # this refuses any model_config
     if base.family is OWN:
         say("No family in transformers has this shape and tokenizer, so the result will load in litmodel only")
     return base
