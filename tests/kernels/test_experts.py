@@ -250,19 +250,18 @@ class Positive(nn.Module):
         return weight.abs()
 
 
+def scaled_linear():
+    gpt = adapter_v2.GPT(adapter_v2.Config(**vars(tiny_config())))
+    return randomise(gpt.make_linear(28, {"down": 40}, False)).to(DEVICE)
+
+
 EDITS = {
     "a hook": lambda expert: expert.register_forward_hook(lambda module, inputs, y: 2 * y),
     "a hook within": lambda expert: expert.down.register_forward_pre_hook(lambda module, xs: (-xs[0], xs[1])),
     "a subclass": lambda expert: setattr(expert, "__class__", Doubled),
     "a forward": lambda expert: setattr(expert.down, "forward", lambda x, batch: x.new_ones(len(x), 40)),
     "a config": lambda expert: setattr(expert, "config", tiny_config(activation="relu")),
-    "another module": lambda expert: setattr(
-        expert,
-        "down",
-        randomise(adapter_v2.GPT(adapter_v2.Config(**vars(tiny_config()))).make_linear(28, {"down": 40}, False)).to(
-            DEVICE
-        ),
-    ),
+    "another module": lambda expert: setattr(expert, "down", scaled_linear()),
     "a bias": lambda expert: setattr(expert.down, "bias", nn.Parameter(torch.ones(40, device=DEVICE))),
     "a parametrization": lambda expert: nn.utils.parametrize.register_parametrization(
         expert.down, "weight", Positive()
