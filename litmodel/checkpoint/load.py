@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from litmodel.checkpoint.families import Family, read_config
+from litmodel.checkpoint.families import OWN, Family, read_config
 from litmodel.checkpoint.hf_config import GenerationDefaults, Settings
 from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.multimodal import text_settings
@@ -19,11 +19,13 @@ from litmodel.checkpoint.quantized import Format, read_format
 from litmodel.checkpoint.stored import StoredWeights
 from litmodel.checkpoint.updates import ModuleUpdate
 from litmodel.checkpoint.weights import ADAPTER_CONFIG, WeightMapping, map_weights, tensors_of
+from litmodel.checkpoint.with_class import record_in, require_class
 from litmodel.config import Config
 from litmodel.devices import Placement
 from litmodel.errors import LitModelError
 from litmodel.files import read_json
 from litmodel.model import GPT, Embedding, Linear
+from litmodel.model_class import ModelClass, names_used_by
 from litmodel.quantize import Int4, Int8, concatenate, quantize_linear, quantized_bytes
 from litmodel.tokenizer import Tokenizer, chatglm_version
 
@@ -47,6 +49,7 @@ class Checkpoint:
     quantize: str | None = None
     quantize_head: bool = False  # with them, the head: always to int8, as its errors go straight into the logits
     fingerprint: str | None = None  # that which its weights must have, as an adapter was trained on them
+    model_class: ModelClass | None = None  # the user's, in place of GPT. `config` then has its fields too
 
     @staticmethod
     def open(source: str | Path, revision: str | None = None) -> "Checkpoint":
@@ -71,11 +74,45 @@ class Checkpoint:
         return str(self.folder.resolve()) if self.folder == Path(self.source).expanduser() else self.source
 
     @property
+    def class_record(self) -> Settings | None:
+        """What it records of the class that it was made with, if any."""
+        return record_in(self.settings, self.source) if self.family is OWN else None
+
+    @property
+    def kind(self) -> type[GPT]:
+        return self.model_class.kind if self.model_class else GPT
+
+    @property
+    def added(self) -> Collection[str]:
+        """The names of the tensors that the user's class adds."""
+        return self.model_class.added if self.model_class else ()
+
+    def with_class(self, model_class: ModelClass, own: Mapping[str, Any]) -> "Checkpoint":
+        """`own` has values for the fields that the class adds to Config."""
+        fitted = model_class.fitted(self.config, own)
+        return replace(self, config=fitted.config, model_class=fitted)
+
+    def mappings(self, model: GPT) -> list[WeightMapping]:
+        """`map_weights`, without what the user's class has added or removed, whatever its names are."""
+        mappings = map_weights(self.family, model)
+        if not (own := self.model_class):
+            return mappings
+        kept = {name.rpartition(".")[0] for name in own.kept}
+        others = {*own.added, *own.derived, *own.shared, *own.removed}
+        return [
+            replace(each, kinds=tuple(kind for kind in each.kinds if f"{each.ours}.{kind}".lstrip(".") not in others))
+            for each in mappings
+            if each.ours in kept
+        ]
+
+    @property
     def quantize_mode(self) -> str | None:
         return None if self.quantize == "none" else self.quantize
 
     def quantize_mode_of(self, name: str, module: nn.Module) -> str | None:
         """How `load` quantises one of our modules, if it does."""
+        if self.model_class and self.model_class.owns(f"{name}.weight"):
+            return None
         if name == "lm_head":
             return "int8" if self.quantize_mode and self.quantize_head else None
         return self.quantize_mode if _is_quantizable(module, name) else None
@@ -119,7 +156,7 @@ class Checkpoint:
         self,
         device: torch.device | Placement,
         dtype: torch.dtype,
-        build: Callable[[Config], GPT] = GPT,
+        build: Callable[[Config], GPT] | None = None,
         *,
         dequantize: bool = False,
         as_stored: bool = False,
@@ -133,6 +170,7 @@ class Checkpoint:
             device: Where it goes.
             dtype: The type of its parameters.
             build: May make a subclass. The parameters that it adds get memory but no values: the caller sets them.
+                Those of `model_class` keep the values that it gives them, or get those that were saved.
             dequantize: Give plain weights in `dtype`, with the values that the quantised ones would have.
             as_stored: Keep each matrix in the type that it is stored in, where that is narrower than `dtype`.
             vocab_size: Resizes the embedding and the head. New rows start as the mean of the old.
@@ -143,6 +181,7 @@ class Checkpoint:
             raise LitModelError(
                 f"{self.source} comes quantised, and would lose more by a second rounding. Leave out quantize."
             )
+        require_class(self.class_record, self.model_class, self.source)
         stored = self.stored_weights()
         if self.fingerprint and self.fingerprint != stored.fingerprint():
             raise LitModelError(
@@ -151,10 +190,13 @@ class Checkpoint:
                 "replaced is in a folder such as previous-1, and a Hub model's earlier commit needs --revision."
             )
         tied = self.config.tie_embeddings and stored.tie_head()
+        build = build or (self.model_class.build if self.model_class else GPT)
         with torch.device("meta"):  # shapes without values: no memory, and no random initialisation
             plain = GPT(replace(self.config, tie_embeddings=tied))
             model = build(replace(plain.config, vocab_size=vocab_size or self.config.vocab_size))
-        mappings = map_weights(self.family, model)
+        if self.model_class:
+            self._start_class(self.model_class, model, stored)
+        mappings = self.mappings(model)
         stored.check(plain, mappings)
 
         placement = device if isinstance(device, Placement) else Placement((device,))
@@ -171,6 +213,15 @@ class Checkpoint:
         loader.finish()
         return model.eval()
 
+    def _start_class(self, own: ModelClass, model: GPT, stored: StoredWeights) -> None:
+        """Its tensors get the values of an adapter or a resumed run, or else any that were saved with this model."""
+        for name, module in model.named_modules():
+            comes_quantized = self.quantization and _is_quantizable(module, name) and f"{name}.weight" in own.kept
+            if (comes_quantized or self.quantize_mode_of(name, module)) and "weight" in names_used_by(module):
+                cause = f"{name} of {own.name} reads its own weight, which a quantised layer lacks"
+                raise LitModelError(f"{cause}. Call super().forward there, or use unquantised weights.")
+        own.start(model, stored.added() if own.values is None and self.class_record else own.values)
+
     def digest(self) -> str:
         """A hash of config.json and of the weights' files."""
         digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode())
@@ -184,7 +235,7 @@ class Checkpoint:
         """Those of a loaded model's that no longer have the values in the files. Quantised weights are passed over."""
         stored, changed = self.stored_weights(), []
         stored.tie_head()
-        for mapping in map_weights(self.family, model):
+        for mapping in self.mappings(model):
             for kind, parameter in tensors_of(model.get_submodule(mapping.ours), mapping.kinds).items():
                 now, name = torch.atleast_1d(parameter)[mapping.rows].cpu(), f"{mapping.theirs}.{kind}"
                 then = torch.atleast_1d(_oriented(stored, mapping, kind)) if name in stored.names else None
@@ -243,8 +294,14 @@ class _Loader:
         for pieces in modules:
             self._fill_module(pieces, skip_weight=skip_head and pieces[0].ours == "lm_head")
             if (block := _block_of(pieces[0].ours)) and pieces is last_of[block]:
-                self._allocate_added(block)
-                self.placement.block_loaded(self.model, block)
+                self._hand_over(block)
+        for layer in range(len(self.model.blocks)):  # a user's block may have no stock layer at all
+            if (block := f"blocks.{layer}") not in last_of:
+                self._hand_over(block)
+
+    def _hand_over(self, block: str) -> None:
+        self._allocate_added(block)
+        self.placement.block_loaded(self.model, block)
 
     def finish(self) -> None:
         model = self.model
@@ -336,9 +393,11 @@ class _Loader:
 
     def _allocate_added(self, within: str) -> None:
         """Give memory to the parameters that a subclass added, which no file has."""
+        if own := self.checkpoint.model_class:
+            own.place(self.model, within, self._device_of(within), self.dtype)
         for path, module in self.model.get_submodule(within).named_modules(prefix=within):
             for name, added in list(module.named_parameters(recurse=False)):
-                if added.is_meta:
+                if added.device.type != self._device_of(path).type:  # the meta device, as a rule
                     setattr(module, name, nn.Parameter(self._empty(path, added)))
 
     def _empty(self, name: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:

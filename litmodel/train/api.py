@@ -12,9 +12,10 @@ import torch
 import yaml
 
 from litmodel import methods
-from litmodel.config import DEFAULT_MODEL, Config
+from litmodel.config import DEFAULT_MODEL, Config, own_fields
 from litmodel.errors import LitModelError
 from litmodel.files import read_text
+from litmodel.model import GPT
 from litmodel.train import finetune as finetuning
 from litmodel.train import pretrain as pretraining
 from litmodel.train.settings import (
@@ -42,6 +43,8 @@ def finetune(
     quantize: str | None = None,
     revision: str | None = None,
     dry_run: bool = False,
+    model_class: type[GPT] | str | None = None,
+    model_config: dict[str, Any] | None = None,
     **options: Any,
 ) -> Path | None:
     """Finetune a model, or go on from an adapter, and return the folder of the result. A dry run returns None.
@@ -53,12 +56,14 @@ def finetune(
         objective: sft, dpo or grpo.
         reward: For grpo: `reward(prompts=, completions=, **columns)` gives a number for each. A list is summed.
         loss_fn: In place of sft's loss: `loss_fn(model, micro_batch)` gives one for each target, or their mean.
+        model_class: Your own subclass of GPT, or FILE.py:NAME. The method goes on top of it.
+        model_config: Values for the fields that it adds to Config.
         options: Any other flag of the command, by its name: `out_dir="out/mine", lora_r=16, train={"lr": 1e-4}`.
             `optimizer` and `lr_scheduler` take a class, its path, or `{"class_path": ..., "init_args": {...}}`.
     """
     given = _paths_as_text(options | {"data": data, "objective": objective, "reward": reward, "loss_fn": loss_fn})
     classes = DataArgs, ObjectiveArgs, RunArgs
-    of_method = [] if method == "full" else methods.own_fields(methods.module_of(method).Config)
+    of_method = [] if method == "full" else own_fields(methods.module_of(method).Config)
     _refuse_unknown(given, [*of_method, *(name for each in classes for name in _names(each))], "")
     data_args, objective_args, run = _make(DataArgs, given), _make(ObjectiveArgs, given), _run(given)
     settings = {name: given[name] for name in of_method if name in given}
@@ -76,6 +81,8 @@ def finetune(
             quantize=quantize,
             revision=revision,
             dry_run=dry_run,
+            model_class=model_class,
+            model_config=model_config,
         )
 
 
@@ -86,6 +93,8 @@ def pretrain(
     tokenizer: str | Path | None = None,
     data: str | Path | list[str | Path] | None = None,
     revision: str | None = None,
+    model_class: type[GPT] | str | None = None,
+    model_config: dict[str, Any] | None = None,
     **options: Any,
 ) -> Path:
     """Train a model on plain text, from random weights or from a checkpoint, and return the folder of the result.
@@ -95,6 +104,8 @@ def pretrain(
         shape: That of a new model: a `Config`, a dictionary of its fields, or a YAML file of them.
         tokenizer: A folder, a Hub id, or "bytes". By default the source's, or the default model's.
         data: What `--data` takes: a file, a folder, a pattern or a Hub data set, or a list of them.
+        model_class: Your own subclass of GPT, or FILE.py:NAME.
+        model_config: Values for the fields that it adds to Config.
         options: Any other flag of the command, by its name: `out_dir="out/mine", train={"max_steps": 100}`.
     """
     given = _paths_as_text(options | {"data": data})
@@ -108,7 +119,14 @@ def pretrain(
         tokenizer = DEFAULT_MODEL
     with _training():
         return pretraining.pretrain(
-            _as_text(source), shape=_shape(shape), tokenizer=_as_text(tokenizer), data=text, run=run, revision=revision
+            _as_text(source),
+            shape=_shape(shape),
+            tokenizer=_as_text(tokenizer),
+            data=text,
+            run=run,
+            revision=revision,
+            model_class=model_class,
+            model_config=model_config,
         )
 
 
@@ -118,11 +136,11 @@ def _training() -> Iterator[None]:
         yield
 
 
-def _shape(shape: Any, kind: type = Config) -> dict[str, Any]:
-    """The fields of `kind` that it sets."""
+def _shape(shape: Any) -> dict[str, Any]:
+    """The fields of Config that it sets."""
     if isinstance(shape, Config):
         values = {name: getattr(shape, name) for name in _names(shape)}
-        shape = {name: value for name, value in values.items() if value != getattr(kind, name, ...)}
+        shape = {name: value for name, value in values.items() if value != getattr(Config, name, ...)}
         shape["vocab_size"] = values["vocab_size"]  # even at its default, as leaving it out means the tokenizer's
     elif isinstance(shape, str | Path):
         shape = _read_shape(str(shape))
@@ -131,8 +149,8 @@ def _shape(shape: Any, kind: type = Config) -> dict[str, Any]:
             f"shape must be a Config, a dictionary of its fields or a YAML file of them, not {shape!r}."
         )
     shape = {name: value for name, value in (shape or {}).items() if value is not None}
-    _refuse_unknown(shape, _names(kind), "shape.")
-    check_types(kind, shape, "shape.")
+    _refuse_unknown(shape, _names(Config), "shape.")
+    check_types(Config, shape, "shape.")
     return shape
 
 
