@@ -93,12 +93,11 @@ class EngineLM(TemplateLM):
         return self._tokenizer.chat_template if chat_template else None
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        try:
-            return self._render(chat_history, add_generation_prompt)
-        except LitModelError:
-            text = self._render([turn for turn in chat_history if turn["role"] != "system"], add_generation_prompt)
+        chat, others = self._tokenizer.chat_format, [turn for turn in chat_history if turn["role"] != "system"]
+        if others != chat_history and chat.template_with_system != chat.template:  # as lm-eval does, so scores compare
             warnings.warn("The chat template refuses system messages, so the task's is left out.", stacklevel=1)
-            return text
+            return self._render(others, add_generation_prompt)
+        return self._render(chat_history, add_generation_prompt)
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """If the answer merges into the question's last token, lm-eval leaves it none. That token is then scored."""
