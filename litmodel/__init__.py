@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from litmodel.engine.tracing import Trace
     from litmodel.logprobs import MicroBatch
     from litmodel.model import GPT, KVCache
+    from litmodel.mods import TokenValues
     from litmodel.ops import op, use_kernels
     from litmodel.sampling import SamplingParams
     from litmodel.train.api import finetune, pretrain
@@ -29,6 +30,7 @@ __all__ = [
     "ModelServer",
     "Request",
     "SamplingParams",
+    "TokenValues",
     "Trace",
     "finetune",
     "op",
@@ -40,6 +42,7 @@ __all__ = [
 _HOMES = {
     "GPT": "model",
     "KVCache": "model",
+    "TokenValues": "mods",
     "LLM": "api",
     "Completion": "engine.request",
     "SamplingParams": "sampling",

@@ -24,7 +24,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from litmodel import spans
+from litmodel import mods, spans
 from litmodel.config import Config
 from litmodel.errors import LitModelError
 from litmodel.ops import checkpointed, op, with_own_kernels
@@ -47,6 +47,8 @@ class KVCache:
     v: list[Tensor]
     # A recurrent layer keeps a state in place of keys and values.
     states: dict[int, tuple[Tensor, ...]] = field(default_factory=dict, kw_only=True)
+    # By layer, any `TokenValues` that its mods read. They are laid out as keys are.
+    token_values: dict[int, Tensor] = field(default_factory=dict, kw_only=True)
 
     @property
     def row_length(self) -> int:
@@ -97,6 +99,7 @@ class Batch:
     tokens_each: int | None = None  # T, unless the batch is ragged
     inputs_embeds: Tensor | None = None  # (N, n_embd)
     state_rows: Tensor | None = None  # (S,)
+    token_values: Tensor | None = None  # those of the layer that is running, if it has any
     ids: Tensor | None = None  # (N,) the tokens, for a layer that looks them up again
     extras: Any = field(default_factory=spans.Extras)  # what one layer leaves for later ones
     moved_by: int = 0  # how far this block stands from where it was built, if blocks were added or removed
@@ -236,6 +239,7 @@ class GPT(nn.Module):
             like = torch.empty(batch_size, 0, max_seq_length, 0, dtype=self.dtype, device=device)
             extend_cache = getattr(block.attn, "extend_cache", Attention.extend_cache)
             extend_cache(cache, self.config, layer_of(block, place), like, n_states or batch_size)
+            mods.add_token_values(cache, block, place, like)
         return cache
 
     # Within a call of the model, or of either half of it, operations take the choice in `self.kernels`.
@@ -427,11 +431,20 @@ class Attention(nn.Module):
         return batch.local_rope if self.window else batch.rope
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        """Override this to change what tokens see.
+        """With a cache, k and v are this layer's whole buffers, which already hold the new tokens."""
+        rule = self.scale, self.window, self.config.attention_softcap, self.sinks
+        return attention(q, k, v, batch, *rule, *mods.unless_idle(self.score_mod, self.mask_mod))
 
-        With a cache, k and v are this layer's whole buffers, which already hold the new tokens.
+    def score_mod(self, score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        """Override this to change one score: that of a query for a key, in head h of sequence b.
+
+        As in FlexAttention, all five are single numbers. The kernels compile what you write.
         """
-        return attention(q, k, v, batch, self.scale, self.window, self.config.attention_softcap, self.sinks)
+        return score
+
+    def mask_mod(self, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor | bool:
+        """Likewise, whether the query sees the key. It narrows the causal mask and the window."""
+        return True
 
     def extra_repr(self) -> str:
         names = "n_head", "n_query_groups", "head_size"
@@ -472,6 +485,8 @@ def attention(
     window: int | None,
     softcap: float | None,
     sinks: Tensor | None = None,
+    score_mod: mods.Mod | None = None,
+    mask_mod: mods.Mod | None = None,
 ) -> Tensor:
     """softmax(q kᵀ * scale) v. Each query reads its own sequence, up to its own position.
 
@@ -489,17 +504,24 @@ def attention(
         keys, values = sequence.read(k)[:, filled], sequence.read(v)[:, filled]
 
         scores = torch.einsum("tghd,gld->ghtl", queries.to(dtype), keys.to(dtype)) * scale
-        scores = soft_cap(scores, softcap)
+        scores = soft_cap(scores.flatten(0, 1), softcap)  # (n_head, T, L)
 
         # A query may not see the keys that come after it, nor those that have left its window.
         distance = sequence.query_pos[:, None] - sequence.key_pos[filled]  # (T, L)
         masked = (distance < 0) | (distance >= (window or math.inf))
+        if mask_mod:
+            masked = masked | ~mods.keeps(mask_mod, masked, len(scores), sequence, batch)
+        if score_mod:
+            scores = mods.modified(score_mod, scores, masked, sequence, batch)
         scores = scores.masked_fill(masked, -math.inf)
 
         weights = scores.softmax(dim=-1)
+        if mask_mod:  # a query that is left with no key at all reads nothing
+            weights = weights.masked_fill(masked, 0)
         if sinks is not None:
             # A sink is one more score, of a key with no value: Z / (Z + e^sink) = sigmoid(log Z - sink)
-            weights = weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.view(k.size(1), -1, 1, 1))
+            weights = weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.view(-1, 1, 1))
+        weights = weights.unflatten(0, (k.size(1), -1))
         outputs.append(torch.einsum("ghtl,gld->tghd", weights, values.to(dtype)))
     return torch.cat(outputs).flatten(1, 2).to(q.dtype)
 

@@ -52,6 +52,7 @@ def plan() -> list[Part]:
         Part("decode-1b", 60, f"{decode} llama-3.2-1b --quantize --peers transformers"),
         # These get the time that is left. Ours runs again in each, so that every ratio comes from one run.
         Part("host", 40, "scripts/bench_host.py --shape llama-3.1-8b"),
+        Part("mods", 90, "scripts/bench_mods.py --shape llama-3.2-1b --tokens 4096", "--tokens 24 --new_tokens 4"),
         Part("decode-1b-peers", 100, f"{decode} llama-3.2-1b --quantize --peers compiled litgpt"),
         Part("decode-8b-peers", 160, f"{decode} llama-3.1-8b --quantize --peers compiled litgpt"),
         Part("batch-peers", 160, f"{batch} --repeats 1 --peers continuous"),

@@ -80,15 +80,27 @@ def test_python_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.real
 @each(EDITS)
-def test_an_edit_works_from_end_to_end(page, tmp_path):
+def test_an_edit_works_from_end_to_end(page, tmp_path, request):
     """Follows the page, word for word, on a copy of the package."""
     if "litmodel kernels" in page.read_text():
         pytest.importorskip("triton")
-    shutil.copytree(ROOT / "litmodel", tmp_path / "litmodel")
+    for folder in "litmodel", "config_hub":
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path), "no_proxy": "*"}, "text": True}
 
     def python(*arguments):
-        env = os.environ | {"PYTHONPATH": str(tmp_path)}
-        return subprocess.run([sys.executable, *arguments], cwd=tmp_path, env=env, capture_output=True, text=True)
+        return subprocess.run([sys.executable, *arguments], capture_output=True, **options)
+
+    def start_server(command):
+        """On a free port. Returns its URL."""
+        server = subprocess.Popen([sys.executable, "-m", *command, "--port=0"], stderr=subprocess.PIPE, **options)
+        request.addfinalizer(server.communicate)
+        request.addfinalizer(server.kill)
+        for line in server.stderr:
+            assert not re.search("falls back|not replayed|cannot be recorded", line)
+            if found := re.search(r"http://127\S+/v1", line):
+                return found[0]
+        pytest.fail("The server did not start.")
 
     # Blocks of one kind that follow one another are joined, so those of Python share a process and their names.
     for (kind, note), alike in groupby(blocks(page), key=lambda block: block[:2]):
@@ -102,9 +114,14 @@ def test_an_edit_works_from_end_to_end(page, tmp_path):
                 source = (file := tmp_path / name.strip()).read_text()
                 assert source.count(old) == 1, old
                 file.write_text(source.replace(old, new))
+        elif note == "background":
+            url = start_server(shlex.split(text))
         elif kind in ("python", "bash"):
+            text = text.replace("http://127.0.0.1:8000/v1", url) if note == "needs-server" else text
             commands = [["-c", text]] if kind == "python" else [["-m", *shlex.split(c)] for c in text.splitlines()]
             for command in commands:
                 result = python(*command)
                 assert result.returncode == (note == "fails"), result.stdout + result.stderr
                 assert note != "fails" or re.search("over the limit|is not renewed", result.stderr), result.stderr
+                assert "```diff" in page.read_text() or "falls back" not in result.stderr, result.stderr
+    assert all((tmp_path / plot).exists() for plot in re.findall(r"--plot (\S+)", page.read_text()))

@@ -118,7 +118,7 @@ def assert_same_logits(model, reference, length=23):
 
 def poisoned_cache(model, rows, length):
     cache = model.make_kv_cache(rows, length)
-    for buffer in chain(cache.k, cache.v, *cache.states.values()):
+    for buffer in chain(cache.k, cache.v, cache.token_values.values(), *cache.states.values()):
         buffer.fill_(torch.nan)
     return cache
 

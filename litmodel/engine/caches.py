@@ -17,8 +17,9 @@ from litmodel.model import KVCache
 
 
 def kv_buffers(cache: KVCache) -> list[Tensor]:
-    """Those that hold keys or values, each once."""
-    return list({id(buffer): buffer for buffer in (*cache.k, *cache.v) if buffer.numel()}.values())
+    """Those that have a slot for each token, each once."""
+    buffers = *cache.k, *cache.v, *cache.token_values.values()
+    return list({id(buffer): buffer for buffer in buffers if buffer.numel()}.values())
 
 
 def state_buffers(cache: KVCache) -> list[Tensor]:
@@ -34,7 +35,8 @@ def bytes_by_device(buffers: Iterable[Tensor]) -> Counter[torch.device]:
 
 def layout(cache: KVCache) -> Hashable:
     """Two caches with the same layout can stand in for each other."""
-    return type(cache), *((each.shape, each.dtype, each.device) for each in (*cache.k, *cache.v, *state_buffers(cache)))
+    buffers = *cache.k, *cache.v, *cache.token_values.values(), *state_buffers(cache)
+    return type(cache), *cache.token_values, *((each.shape, each.dtype, each.device) for each in buffers)
 
 
 def is_small(cache: KVCache) -> bool:

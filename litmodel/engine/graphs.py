@@ -1,7 +1,8 @@
 """Record a decode step once, and replay it: its hundreds of kernels are quicker to run than for Python to launch.
 
 On a GPU the recording is a CUDA graph, and on a CPU a list of calls (ops/replay.py). Either way a replay runs
-none of the step's Python, so it is used only while all of that Python is litmodel's own, unedited and without hooks.
+none of the step's Python, so it is used only while all of that Python is litmodel's own, unedited and without hooks,
+or is that of a class which says `safe_to_replay = True`.
 """
 
 import gc
@@ -200,8 +201,11 @@ def can_replay(model: GPT, cache: KVCache) -> bool:
 
     if REPLAY.allows(model, cache):
         return True
-    if device.type == "cuda" and not REPLAY.knows(model, cache):  # where it costs the most
-        note_once("The model has a hook, or a class or method of your own, so no CUDA graph replays its steps.")
+    if device.type == "cuda" and not REPLAY.trusts(model, cache):  # where it costs the most
+        note_once(
+            "The model has a hook, or a class or method of your own, so no CUDA graph replays its steps. "
+            "A class can allow that with `safe_to_replay = True`."
+        )
     return False
 
 

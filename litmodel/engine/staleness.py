@@ -17,8 +17,8 @@ from litmodel.ops.backends import choice_for
 from litmodel.ops.dispatch import OPS
 from litmodel.ops.watcher import Watcher
 
-# A replayed step runs none of its Python, so all of that Python must be known. See graphs.py.
-REPLAY = Shortcut("replay", __name__, "Decode steps are not replayed")
+# A replayed step runs none of its Python, so all of that Python must be known, or promise to be safe. See graphs.py.
+REPLAY = Shortcut("replay", __name__, "Decode steps are not replayed", promise="safe_to_replay")
 
 _GRID_WIDTH = 1024
 

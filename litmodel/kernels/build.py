@@ -33,17 +33,21 @@ FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in matmu
 # Apple's clang has no runtime of its own, and takes the flag only by way of its preprocessor.
 _OPENMP = ("-Xpreprocessor -fopenmp -undefined dynamic_lookup" if sys.platform == "darwin" else "-fopenmp").split()
 
+# As in PyTorch, whole numbers wrap around and arithmetic sets no flags. That also lets both sides of a ?: be vectors.
+_FOR_GENERATED_C = ["-fwrapv", "-fno-math-errno", "-fno-trapping-math"]
+
 
 class BuildError(RuntimeError):
     """The kernels cannot be had on this machine. The message says why."""
 
 
-def call(name: str, *arguments: Tensor | float | None) -> None:
-    """Run a C function on torch's threads. A tensor becomes a pointer, an int an int64_t and a float a double."""
-    function = getattr(library(), name)
+def call(name: str, *arguments: Tensor | float | bytes | None, source: str | None = None) -> None:
+    """Run a C function on torch's threads. A tensor or bytes become a pointer, an int an int64_t, a float a double."""
+    function = getattr(library(source) if source else library(), name)
     values = [x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in (*arguments, torch.get_num_threads())]
     if function.argtypes is None:
-        function.argtypes = [ctypes.c_double if isinstance(x, float) else ctypes.c_int64 for x in (*arguments, 0)]
+        kinds = {float: ctypes.c_double, bytes: ctypes.c_char_p}
+        function.argtypes = [kinds.get(type(x), ctypes.c_int64) for x in (*arguments, 0)]
         function.restype = None
     if has_torch_function_unary(arguments[0]):  # a step is being recorded: see ops/replay.py
         handle_torch_function(function, arguments[:1], *values)
@@ -75,11 +79,12 @@ def by_token(x: Tensor) -> tuple[Tensor, int]:
 
 
 @cache
-def library() -> ctypes.CDLL:
-    """The compiled kernels."""
-    command = _compiler_command()
+def library(source: str | None = None) -> ctypes.CDLL:
+    """All the compiled kernels, or else this C, which may include any of their files."""
+    command = _compiler_command() + (_FOR_GENERATED_C if source else [])
+    files = [f"-I{SOURCES}", "-x", "c", "-"] if source else [str(file) for file in sorted(SOURCES.rglob("*.c"))]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "litmodel", "kernels").expanduser()
-    key = _cache_key(command)
+    key = _cache_key(command, source)
     if file := _find(folder, key):
         return _load(file)
     try:
@@ -94,8 +99,8 @@ def library() -> ctypes.CDLL:
         else:
             command += _OPENMP
         if not (file := _find(folder, key)):
-            with compiling("the CPU kernels"):
-                _run([*command, "-shared", *map(str, sorted(SOURCES.rglob("*.c"))), "-o", str(built), "-lm"])
+            with compiling("the CPU kernels for this model's attention" if source else "the CPU kernels"):
+                _run([*command, "-shared", *files, "-o", str(built), "-lm"], source or "")
             file = built.replace(folder / _name(key, built))  # in one step, so another process sees all of it or none
     if reason:
         note_once(f"The CPU kernels use only one thread, as OpenMP does not work ({reason}). Install gcc or libomp.")
@@ -122,10 +127,10 @@ def _why_no_openmp(command: list[str], file: Path) -> str | None:
     return None
 
 
-def _cache_key(command: list[str]) -> str:
+def _cache_key(command: list[str], source: str | None) -> str:
     """The compiler's macros name its version and every instruction set in use, so unlike processors share no file."""
     macros = _run([*command, "-dM", "-E", "-x", "c", "-"])
-    sources = [file.read_bytes() for file in sorted(SOURCES.rglob("*.[ch]"))]
+    sources = [source, *(file.read_bytes() for file in sorted(SOURCES.rglob("*.[ch]")))]
     return hashlib.sha256(repr((command, _OPENMP, sorted(macros.splitlines()), sources)).encode()).hexdigest()[:24]
 
 

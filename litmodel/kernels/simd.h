@@ -196,6 +196,3 @@ INLINE floats sigmoid(floats x) {
   floats small = exp_lanes(-abs_lanes(x));
   return where(x < 0, small, full(1)) / (1 + small);
 }
-
-// cap tanh(x / cap), where tanh(u) is 2 sigmoid(2u) - 1.
-INLINE floats soft_cap(floats x, float cap) { return cap * (2 * sigmoid(x * (2 / cap)) - 1); }

@@ -3,6 +3,9 @@
 It obeys a kernel's rules. Every module must be of a class that its trials have, with no hooks, and the lines that it
 skips must be those that it was checked against. A constructor may read a setting too, and no trace would show that. So
 a setting that is new since the record was made must be at its default, until some trial has moved it.
+
+A shortcut may also take a user's word. A class that sets the attribute which `promise` names answers for itself and for
+the modules within it. A class that only builds parts needs to promise nothing.
 """
 
 import sys
@@ -20,15 +23,16 @@ from litmodel.ops.stock import is_stock
 Function = TypeVar("Function", bound=Callable)
 
 _CONTAINERS = {object, nn.Module, nn.ModuleList, nn.ParameterDict}
+_NOT_IN_A_PASS = "__init__", "__dict__", "__weakref__", "init_weights", "is_trainable", "extra_repr"
 _FSDP = "torch.distributed"  # it gives a block a subclass, which does its work by hooks
 
 SHORTCUTS: dict[str, "Shortcut"] = {}
 
 
 class Shortcut:
-    def __init__(self, name: str, module: str, note: str) -> None:
+    def __init__(self, name: str, module: str, note: str, promise: str | None = None) -> None:
         """`module` is where it is defined, and `note` is what to say when an edit turns it off."""
-        self.name, self._note = name, note
+        self.name, self._note, self._promise = name, note, promise
         self.fingerprint = Fingerprint(name, sys.modules[module])
         self.case_makers: list[Callable[[], Iterable]] = []
         # While its trials run it is always allowed, and this gathers their "classes" and their "settings".
@@ -42,11 +46,15 @@ class Shortcut:
 
     def knows(self, *things: object) -> bool:
         """Whether they, and the modules within them, are all unmodified and of classes that it was checked with."""
-        return self._known_classes(things) is not None
+        return self._known_classes(things, (), promise=None) is not None
+
+    def trusts(self, *things: object) -> bool:
+        """Likewise, but a class's promise counts too."""
+        return self._known_classes(things, (), self._promise) is not None
 
     def allows(self, *things: object, within: Iterable[object] = ()) -> bool:
-        """Whether it knows them, and none of their lines has been edited. Of `within`, only the classes count."""
-        if (classes := self._known_classes(things, within)) is None:
+        """Whether it trusts them, and none of their lines has been edited. Of `within`, only the classes count."""
+        if (classes := self._known_classes(things, within, self._promise)) is None:
             return False
         moved = _moved_settings(things)
         if self.on_trial is not None:
@@ -63,19 +71,41 @@ class Shortcut:
                 return False
         return True
 
-    def _known_classes(self, things: tuple[object, ...], within: Iterable[object] = ()) -> set[str] | None:
+    def _known_classes(self, things: tuple, within: Iterable[object], promise: str | None) -> set[str] | None:
         if not all(map(is_stock, things)):
             return None
         parts = [*_parts_of(things), *within]
-        bases = {base for kind in set(map(type, parts)) for base in kind.__mro__} - _CONTAINERS
-        # A plain function may stand where a module would, as in a block that lacks a norm.
-        functions = {each for part in parts for each in vars(part).values() if type(each) is FunctionType}
-        named = (each for each in bases | functions if not each.__module__.startswith(_FSDP))
-        classes = {f"{each.__module__}:{each.__qualname__}" for each in named}
+        classes = _classes_of(parts)
         if self.on_trial is not None:
             self.on_trial["classes"] |= classes
             return classes
-        return classes if classes <= set(self.fingerprint.record.get("classes", ())) else None
+        unknown = classes - set(self.fingerprint.record.get("classes", ()))
+        if unknown and promise:
+            promised = {id(each) for part in parts if _promises(type(part), promise) for each in _parts_of((part,))}
+            others = [part for part in parts if id(part) not in promised or getattr(part, promise, None) is False]
+            unknown &= _classes_of(others, but_for=_only_builds)
+        return None if unknown else classes
+
+
+def _classes_of(parts: list[Any], but_for: Callable[[type], bool] = lambda _: False) -> set[str]:
+    bases = {base for kind in set(map(type, parts)) for base in kind.__mro__ if not but_for(base)} - _CONTAINERS
+    # A plain function may stand where a module would, as in a block that lacks a norm.
+    functions = {each for part in parts for each in vars(part).values() if type(each) is FunctionType}
+    named = (each for each in bases | functions if not each.__module__.startswith(_FSDP))
+    return {f"{each.__module__}:{each.__qualname__}" for each in named}
+
+
+def _promises(kind: type, promise: str) -> bool:
+    """A subclass that adds code of its own is not covered by its parent's word."""
+    theirs = (base for base in kind.__mro__ if not base.__module__.startswith("litmodel."))
+    last_word = next(base for base in theirs if promise in vars(base) or not _only_builds(base))
+    return vars(last_word).get(promise) is True
+
+
+def _only_builds(kind: type) -> bool:
+    """Whether none of the functions that this very class defines runs in a forward pass."""
+    functions = (name for name, value in vars(kind).items() if hasattr(type(value), "__get__"))
+    return all(name.startswith("make_") or name in _NOT_IN_A_PASS for name in functions)
 
 
 def _parts_of(things: tuple[object, ...]) -> Iterator[Any]:

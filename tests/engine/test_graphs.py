@@ -7,6 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from forgetting import Forgetting
 from tiny import DEVICE, assert_close, randomise, tiny_config, tiny_gpt
 
 from litmodel import LLM, SamplingParams, adapter_v2, lora, model
@@ -196,3 +197,57 @@ def test_live_runners_never_record_on_the_same_stream(made_up_cuda):
         runner_of(None)._record_on_cuda(tuple)
     lasting._record_on_cuda(tuple)
     assert [index for index, stream in enumerate(made_up_cuda) if stream == made_up_cuda[0]] == [0, 41]
+
+
+class Sloped(model.Attention):
+    safe_to_replay = True
+
+    def score_mod(self, score, b, h, q_idx, kv_idx):
+        return score + (kv_idx - q_idx) / (h + 1)
+
+
+class Inheriting(Sloped):
+    def mask_mod(self, b, h, q_idx, kv_idx):
+        return kv_idx != 1
+
+
+class Refusing(Inheriting):
+    safe_to_replay = False
+
+
+def with_attention(kind, **of_the_model):
+    mine = type("Mine", (model.GPT,), {"make_attention": lambda gpt, layer: kind(gpt, layer), **of_the_model})
+    return randomise(mine(tiny_config())).to(DEVICE).requires_grad_(False)
+
+
+@pytest.mark.filterwarnings("ignore:.*no CUDA graph")
+@pytest.mark.parametrize(
+    ("kind", "of_the_model", "is_replayed"),
+    [
+        (Sloped, {}, True),
+        (Inheriting, {}, False),
+        (Inheriting, {"safe_to_replay": True}, True),
+        (Forgetting, {"safe_to_replay": True}, True),
+        (Refusing, {"safe_to_replay": True}, False),
+        (Sloped, {"predict": lambda gpt, x, batch: 2 * model.GPT.predict(gpt, x, batch)}, False),
+    ],
+)
+def test_a_class_of_ones_own_is_replayed_only_on_its_word(kind, of_the_model, is_replayed, replays):
+    gpt = with_attention(kind, **of_the_model)
+    assert_close(written(gpt, "auto"), written(gpt, "torch"))
+    assert len(replays) >= 20 if is_replayed else not replays
+
+
+def test_a_false_word_is_found_out_by_the_first_replay(first_use):
+    class Counting(model.Attention):
+        safe_to_replay, calls = True, []
+
+        def score_mod(self, score, b, h, q_idx, kv_idx):
+            return score * len(self.calls)
+
+        def forward(self, x, batch):
+            self.calls.append(None)
+            return super().forward(x, batch)
+
+    with pytest.warns(UserWarning, match="differs from the eager one"):
+        written(with_attention(Counting), "auto")

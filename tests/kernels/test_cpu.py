@@ -224,7 +224,7 @@ def rotate_into(cache, slots, x):
 
 
 def decode(q, k, v, *where):
-    return native_attention.decode_attention(q, k, v, *where, scale=1.0, window=None, softcap=None)
+    return native_attention.decode_attention(q, k, v, *where, native_attention.Rule(scale=1.0))
 
 
 def test_tensors_that_do_not_fit_never_reach_the_c():

@@ -14,12 +14,14 @@ from litmodel.ops import is_stock
 FEW_QUERIES = 8
 
 
-def takes(q: Tensor, k: Tensor, v: Tensor, batch: Batch, scale: Any, window: Any, softcap: Any, sinks: Any) -> bool:
+def takes(
+    q: Tensor, k: Tensor, v: Tensor, batch: Batch, scale: Any, window: Any, softcap: Any, sinks: Any, *mods: Any
+) -> bool:
     if isinstance(scale, Tensor) or isinstance(softcap, Tensor) or q.size(-1) != v.size(-1):
         return False
     if (cache := batch.kv_cache) is None:
         return True
-    if batch.page_table is not None:
+    if batch.page_table is not None or any(mods):
         return is_stock(cache, KVCache.slots, KVCache.key_positions)
     # The kernels take a slot's number for its position. That does no harm if a query sees every filled slot.
     return (batch.decoding and not window) or is_stock(cache, KVCache.key_positions)
@@ -35,13 +37,27 @@ def by_slot(batch: Batch) -> Batch:
 
 def shrink(q: Tensor, k: Tensor, v: Tensor, batch: Batch, *rule: Any) -> tuple:
     tokens, sequences, small = ragged.cut(by_slot(batch))
+    values = batch.token_values
     if batch.kv_cache is None:
-        return q[tokens], k[tokens], v[tokens], small, *rule
+        return (
+            q[tokens],
+            k[tokens],
+            v[tokens],
+            replace(small, token_values=values if values is None else values[tokens]),
+            *rule,
+        )
     page_table = None if batch.page_table is None else batch.page_table[sequences]
     if page_table is None:  # the rows become a cache of their own. k and v may be one tensor
-        rows = {id(x): x[:, :, : int(small.input_pos_maxp1.max())][sequences] for x in (k, v)}
-        k, v = rows[id(k)], rows[id(v)]
-    return q[tokens], k, v, replace(small, kv_cache=KVCache([k], [v]), page_table=page_table), *rule
+        length = int(small.input_pos_maxp1.max())
+        rows = {id(x): x[:, :, :length][sequences] for x in (k, v, values) if x is not None}
+        k, v, values = rows[id(k)], rows[id(v)], rows.get(id(values))
+    return (
+        q[tokens],
+        k,
+        v,
+        replace(small, kv_cache=KVCache([k], [v]), page_table=page_table, token_values=values),
+        *rule,
+    )
 
 
 def join(ys: list[Tensor]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -10,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from litmodel.kernels.attention import FEW_QUERIES
+from litmodel.kernels.attention import FEW_QUERIES, expressions
 from litmodel.kernels.models import LLAMA_1B, LLAMA_8B, QWEN_06B, SMOL_17B, SMOL_135M, heads
 from litmodel.kernels.ragged import batch_of
 from litmodel.model import Batch, KVCache, attention
+from litmodel.mods import Mod, TokenValues
 from litmodel.ops import Case, Draw, Tolerance, Work
 from litmodel.ops.cases import Pass
 
@@ -79,27 +81,54 @@ def _arguments(
     batch = batch_of(draw.device, new, lengths, kv_cache=KVCache([k], [v]) if lengths else None, page_table=table)
     # The sinks are large enough to take a fair share from a hundred keys. A load of 2 bytes would look misaligned.
     sinks = 3 + draw.normal(heads[0]).float() if rule.get("sinks") else None
-    return q, k, v, batch, heads[2] ** -0.5, rule.get("window"), rule.get("softcap"), sinks
+    mods: list[Mod | None] = [None, None]
+    if rule.get("mods"):
+        batch, *mods = _mods(draw, batch, heads[0])
+    return q, k, v, batch, heads[2] ** -0.5, rule.get("window"), rule.get("softcap"), sinks, *mods
 
 
-def _launch_decode(n_splits: int | None, q: Tensor, k: Tensor, v: Tensor, batch: Batch, *rule: Any) -> Tensor:
-    """Triton's decode kernel, with this many splits."""
-    from litmodel.kernels.attention import decode, flash  # these need Triton, and the other back ends do not
+def _mods(draw: Draw, batch: Batch, n_head: int) -> tuple[Batch, Mod, Mod]:
+    """A bias from a table and from `TokenValues`, and a mask that empties whole tiles, and some whole rows."""
+    cache, values = batch.kv_cache, TokenValues(0, n_head)
+    places = (len(batch.input_pos),) if cache is None else (len(cache.k[0]), 1, cache.row_length)
+    table = draw.normal(n_head, 16).detach()
 
-    y, cu_seqlens = q.new_empty(q.shape), None if batch.decoding else batch.cu_seqlens
-    where = flash.Where(cu_seqlens, batch.input_pos, batch.input_pos_maxp1, batch.page_table)
-    decode.decode_into(
-        y, q, k, v, rule[3], where, flash.Rule(*rule[:3]), 1 if batch.decoding else FEW_QUERIES, n_splits
-    )
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        bucket = ((q_idx - kv_idx) // 3).clamp(max=15)
+        return score + table[h, bucket] + values[b, h, kv_idx] * values[b, 0, q_idx].sigmoid()
+
+    def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
+        return ((q_idx - kv_idx < 20 + h) | (kv_idx < 2 + b)) & (q_idx % 29 != 7)
+
+    return replace(batch, token_values=draw.normal(*places, n_head).float()), score_mod, mask_mod
+
+
+def _launch_with_triton(launch: Callable, q: Tensor, k: Tensor, v: Tensor, batch: Batch, *others: Any) -> Tensor:
+    """One of Triton's two kernels, whatever the sequences' lengths."""
+    from litmodel.kernels.attention import flash, prefill  # these need Triton, and the other back ends do not
+
+    scale, window, softcap, sinks, *mods = others
+    rule = flash.Rule(scale, window, expressions.trace(q, batch, softcap, *mods))
+    if batch.kv_cache is None:
+        return prefill.without_cache(q, k, v, sinks, batch.cu_seqlens, rule)
+    y = q.new_empty(q.shape)
+    where = flash.Where(batch.cu_seqlens, batch.input_pos, batch.input_pos_maxp1, batch.page_table)
+    launch(batch.decoding, y, q, k, v, sinks, where, rule)
     return y
 
 
-def _launch_prefill(q: Tensor, k: Tensor, v: Tensor, batch: Batch, *rule: Any) -> Tensor:
-    """Triton's prefill kernel, for the short sequences too."""
-    from litmodel.kernels.attention.prefill import prefill_attention
+def _launch_decode(n_splits: int | None, decoding: bool, *arguments: Any) -> None:
+    from litmodel.kernels.attention.decode import decode_into
 
-    where = batch.cu_seqlens, batch.input_pos, batch.input_pos_maxp1, batch.page_table
-    return prefill_attention(q, k, v, *where, **dict(zip(("scale", "window", "softcap", "sinks"), rule, strict=True)))
+    *tensors, where, rule = arguments
+    where = where._replace(cu_seqlens=None) if decoding else where
+    decode_into(*tensors, where, rule, 1 if decoding else FEW_QUERIES, n_splits)  # type: ignore[call-arg]
+
+
+def _launch_prefill(decoding: bool, *arguments: Any) -> None:
+    from litmodel.kernels.attention.prefill import prefill_into
+
+    prefill_into(*arguments)
 
 
 def _decode(
@@ -125,7 +154,7 @@ def _decode(
     n_seen = sum(min(length, rule.get("window", length)) for length in lengths)
     n_read = (1 if rule.get("latent") else 2) * n_seen * n_groups * head_size
     work = Work(bytes=(n_read + 2 * q.numel()) * q.element_size())
-    launcher = partial(_launch_decode, n_splits) if draw.backend == "triton" else None
+    launcher = partial(_launch_with_triton, partial(_launch_decode, n_splits)) if draw.backend == "triton" else None
     return Case(label, arguments, {"fwd": work}, tolerance=TOLERANCE, baselines=baselines, launcher=launcher)
 
 
@@ -156,7 +185,7 @@ def _prefill(
         work["bwd"] = Work(flops=5 * product)
     plain = not (cached or rule) and len(set(new)) == 1  # all that SDPA does fast
     baselines = sdpa_baselines(arrange, is_causal=True) if plain else {}
-    launcher = _launch_prefill if draw.backend == "triton" and not routed else None
+    launcher = partial(_launch_with_triton, _launch_prefill) if draw.backend == "triton" and not routed else None
     return Case(label, arguments, work, tolerance=TOLERANCE, baselines=baselines, launcher=launcher)
 
 
@@ -180,6 +209,8 @@ def decode(draw: Draw) -> Iterator[Case]:
             "2 splits, sinks": {"lengths": [1, 70], "n_splits": 2, "sinks": True},
             "few queries, window 4": {"lengths": [70, 1, 5], "new": [8, 0, 5], "n_splits": 2, "window": 4},
             "few queries, sinks": {"lengths": [70], "new": [5], "heads": (7, 1, 16), "n_splits": 2, "sinks": True},
+            "mods, 2 splits": {"lengths": [8, 150], "n_splits": 2, "mods": True},
+            "mods, few queries, pages": {"lengths": [150, 9], "new": [2, 3], "page_size": 12, "mods": True},
             "latent of 576, pages": {
                 "lengths": [37],
                 "heads": (2, 1, 576),
@@ -193,6 +224,7 @@ def decode(draw: Draw) -> Iterator[Case]:
             "1B, 32k tokens": {"lengths": [32768], "heads": heads(LLAMA_1B)},
             "0.6B, 256 x 1k paged": {"lengths": [1024] * 256, "heads": heads(QWEN_06B), "page_size": 16},
             "8B, 32k, 8 queries": {"lengths": [32768], "new": [8], "heads": heads(LLAMA_8B), "page_size": 16},
+            "1B, 32k, mods": {"lengths": [32768], "heads": heads(LLAMA_1B), "page_size": 16, "mods": True},
             "gpt-oss, 256 x 1k": {"lengths": [1024] * 256, "page_size": 16, **GPT_OSS},
             "Gemma 4, 128 x 4k": {"lengths": [4096] * 128, "heads": GEMMA_4, "page_size": 16},
             "DeepSeek, 4 x 32k": {"lengths": [32768] * 4, "heads": DEEPSEEK, "page_size": 16, "latent": True},
@@ -235,12 +267,16 @@ def prefill(draw: Draw) -> Iterator[Case]:
                 "sinks": True,
                 "routed": True,
             },
+            "mods": {"new": [3, 200], "mods": True},
+            "mods, cap, sinks, window": {"new": [70], "mods": True, "softcap": 1.5, "sinks": True, "window": 50},
+            "mods, on pages": {**_CHUNKS, "page_size": 12, "mods": True},
             "a head of 192": {"new": [19], "heads": (1, 1, 192)},
             "latent of 576, pages": {"new": [9], "cached": [20], "heads": (1, 1, 576), "page_size": 16, "latent": True},
         },
         gpu={
             "8B, 8k tokens": {"new": [8192], "heads": heads(LLAMA_8B)},
             "1B, 2 x 4k": {"new": [4096] * 2, "heads": heads(LLAMA_1B)},
+            "1B, 2 x 4k, mods": {"new": [4096] * 2, "heads": heads(LLAMA_1B), "mods": True},
             "8B, 8k cached": {"new": [8192], "cached": [0], "heads": heads(LLAMA_8B)},
             "0.6B, 8 x 1k paged": {"new": [1024] * 8, "cached": [0] * 8, "heads": heads(QWEN_06B), "page_size": 16},
             "gpt-oss, 4k cached": {"new": [4096], "cached": [0], **GPT_OSS},

@@ -1,11 +1,13 @@
 // Attention for single queries, against a dense or paged cache.
 //
-//     y = Σ_j softmax_j(cap(q · k_j * scale)) v_j        over  p - window < j <= p  and  j < input_pos_maxp1
+//     y = Σ_j softmax_j(score_mod(q · k_j * scale)) v_j
+//
+// over  p - window < j <= p  and  j < input_pos_maxp1,  where mask_mod keeps j.
 //
 // The keys are walked a tile at a time with an online softmax (see flash.py). All the heads of a query group use a tile
 // while it is in the processor's cache, so it is read from memory once. If there are too few groups to keep the threads
 // busy, each one's keys are split among them, and the parts are merged at the end (Flash-Decoding).
-#include "../simd.h"
+#include "mods.h"
 
 #define TILE 32  // keys
 
@@ -20,9 +22,19 @@ INLINE Softmax *softmax_at(float *partial, i64 index, i64 head_size) {
   return (Softmax *)(partial + index * (2 + head_size));
 }
 
+// Which of `count` keys the mask keeps, from key `first.kv_idx` on. Returns whether it keeps any.
+INLINE int32_t find_kept(int32_t *kept, const Mods *mods, At first, i64 count) {
+  int32_t any = 0;
+  EACH_LANE for (int j = 0; j < count; j++)
+    any |= kept[j] = mask_mod(mods, (At){first.b, first.h, first.q_idx, first.kv_idx + j});
+  return any;
+}
+
 // Fold `count` keys and values into a head's softmax. slots[j] says where the j-th starts in k and in v.
 INLINE void attend(Softmax *state, const float *q, const float *k, const float *v, const i64 *slots, i64 count,
-                   i64 head_size, float scale, float softcap) {
+                   i64 head_size, float scale, const Mods *mods, At first) {
+  int32_t kept[TILE];
+  if (HAS_MASK_MOD && !find_kept(kept, mods, first, count)) return;
   float scores[TILE] = {0};
   for (i64 j = 0; j < count; j++) {
     floats products = {0};
@@ -30,8 +42,10 @@ INLINE void attend(Softmax *state, const float *q, const float *k, const float *
       products += load(q + c, head_size - c) * load(k + slots[j] + c, head_size - c);
     scores[j] = sum_lanes(products) * scale;
   }
-  for (i64 j = 0; j < count && softcap; j += LANES)
-    store(scores + j, soft_cap(load(scores + j, LANES), softcap), LANES);
+  EACH_LANE for (int j = 0; j < count; j++) {
+    float score = score_mod(mods, (At){first.b, first.h, first.q_idx, first.kv_idx + j}, scores[j]);
+    scores[j] = !HAS_MASK_MOD || kept[j] ? score : -INFINITY;
+  }
 
   float max = state->max, weights[TILE];
   for (i64 j = 0; j < count; j++) max = MAX(scores[j], max);
@@ -75,12 +89,12 @@ static void merge(float *partial, i64 n_splits, i64 head_size, float sink, float
 
 // q and y are (N, n_head, head_size), and k and v are (n_rows, n_groups, row_length, head_size).
 // Query n belongs to sequence sequences[n]. Without a page table, a sequence is the row of that number.
-// `partial` has room for (N, n_head, n_splits) softmaxes. A window or a softcap of 0 is none.
+// `partial` has room for (N, n_head, n_splits) softmaxes. A window of 0 is none.
 // `sinks` is (n_head,), or NULL.
 void decode_attention(const float *q, const float *k, const float *v, float *y, float *partial, const i64 *sequences,
                       const i64 *input_pos, const i64 *input_pos_maxp1, const i64 *page_table, i64 n_pages, i64 N,
                       i64 n_head, i64 n_groups, i64 head_size, i64 n_rows, i64 row_length, i64 n_splits, double scale,
-                      i64 window, double softcap, const float *sinks, i64 threads) {
+                      i64 window, const float *sinks, const Mods *mods, i64 threads) {
   i64 group_size = n_head / n_groups;
 #pragma omp parallel num_threads(threads)
   {
@@ -101,9 +115,14 @@ void decode_attention(const float *q, const float *k, const float *v, float *y, 
           i64 n_keys = MAX(last - first, 0);
           i64 start = first + n_keys * split / n_splits, end = first + n_keys * (split + 1) / n_splits;
 
-          i64 page = start / row_length, offset = start % row_length;
           for (; start < end; start += TILE) {
             i64 slots[TILE], count = MIN(TILE, end - start);
+            int32_t kept[TILE], is_wanted = !HAS_MASK_MOD;
+            for (i64 h = group * group_size; h < (group + 1) * group_size && !is_wanted; h++)
+              is_wanted = find_kept(kept, mods, (At){sequence, h, input_pos[n], start}, count);
+            if (!is_wanted) continue;  // so these keys are never fetched
+
+            i64 page = start / row_length, offset = start % row_length;
             for (i64 j = 0; j < count; j++) {
               i64 row = page_table ? page_table[sequence * n_pages + page] : sequence;
               row = MIN(MAX(row, 0), n_rows - 1);  // never read outside the cache
@@ -116,7 +135,8 @@ void decode_attention(const float *q, const float *k, const float *v, float *y, 
             }
             for (i64 head = first_head; head < first_head + group_size; head++) {
               Softmax *state = softmax_at(partial, head * n_splits + split, head_size);
-              attend(state, q + head * head_size, k, v, slots, count, head_size, scale, softcap);
+              At at = {sequence, head - n * n_head, input_pos[n], start};
+              attend(state, q + head * head_size, k, v, slots, count, head_size, scale, mods, at);
             }
           }
         }

@@ -1,6 +1,8 @@
 """Attention for one query a sequence, or a few, against a cache (Flash-Decoding).
 
-    y = Σ_j softmax_j(cap(q · k_j * scale)) v_j        over  p - window < j <= p  and  j < input_pos_maxp1
+    y = Σ_j softmax_j(score_mod(q · k_j * scale)) v_j
+
+over  p - window < j <= p  and  j < input_pos_maxp1,  where mask_mod keeps j.
 
 All the time goes into reading the cache, so the heads of a query group, of all a sequence's queries, are the rows of
 one tile, and read their key/value head once. A small batch would leave most of a GPU idle, so the keys are split among
@@ -18,7 +20,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from litmodel.kernels.attention import flash
+from litmodel.kernels.attention import expressions, flash
 from litmodel.ops.arguments import needs_grad
 from litmodel.ops.launch import cdiv, empty_like, hardware, next_power_of_2
 
@@ -53,6 +55,7 @@ def decode_kernel(
     maxp1_stride: tl.tensor,
     page_table: tl.tensor,
     table_stride: tl.tensor,
+    mods: tl.tuple,
     MOST: tl.constexpr,
     spec: tl.constexpr,
 ) -> None:
@@ -79,7 +82,8 @@ def decode_kernel(
     queries = flash.load_heads(flash.select(q, first + query, head).pointer, mask, spec)
     kv = flash.select_kv(k, v, sequence, kv_head, page_table, table_stride)
     state = flash.start_softmax(sinks, head, split == 0, spec)
-    state = flash.attend(state, queries, position, kv, start, end, spec, EDGE=True)
+    queries_at = sequence, head[:, None], position[:, None]
+    state = flash.attend(state, queries, queries_at, kv, start, end, mods, spec, EDGE=True)
 
     output, row_lse = flash.finish_softmax(state)
     if partial is None:
@@ -146,7 +150,7 @@ def decode_attention(
         n_splits: How many programs share a sequence's keys. Default: enough for two on each multiprocessor.
     """
     y, where = empty_like(q), flash.Where(None, input_pos, input_pos_maxp1, page_table)
-    rule = flash.Rule(scale, window, softcap)
+    rule = flash.Rule(scale, window, expressions.of_soft_cap(q, softcap))
     decode_into(y, q, k, v, flash.checked_sinks(sinks, q), where, rule, n_splits=n_splits)
     return flash.NoGradient.apply(y, q, k, v, sinks) if needs_grad(q, k, v, sinks) else y
 
@@ -169,7 +173,7 @@ def decode_into(
     capacity = row_length * (1 if where.page_table is None else where.page_table.size(1))
     n_keys, n_programs = min(capacity, rule.window or capacity), 2 * hardware(q.device).multiprocessors
     sizes = N, S, n_head // n_groups, n_groups, most_queries, n_keys
-    tiles, grid = _plan(flash.choose_tiles("decode", q, paged), *sizes, n_programs, n_splits)
+    tiles, grid = _plan(flash.choose_tiles("decode", q, rule, paged), *sizes, n_programs, n_splits)
 
     partial = lse = None
     if (n_splits := grid[2]) > 1:
@@ -177,7 +181,8 @@ def decode_into(
         partial = lse.new_empty((S, most_queries, n_head, n_splits, head_size))
     inputs, output = (flash.strided(q), flash.strided(k), flash.strided(v)), flash.strided(y)
     constants = flash.constants(q, k, v, rule, tiles, paged)
-    decode_kernel[grid](*inputs, output, sinks, partial, lse, *where.arguments(), most_queries, **constants)
+    mods = flash.mods_of(rule.expression)
+    decode_kernel[grid](*inputs, output, sinks, partial, lse, *where.arguments(), mods, most_queries, **constants)
     if n_splits > 1:
         splits, channels = next_power_of_2(n_splits), min(next_power_of_2(head_size), MAX_CHANNELS)
         grid = S * most_queries, n_head, cdiv(head_size, channels)

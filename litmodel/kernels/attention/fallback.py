@@ -1,4 +1,4 @@
-"""Attention by PyTorch's `scaled_dot_product_attention` (SDPA): for training on a CPU, Apple's GPUs, or no compiler."""
+"""Attention by PyTorch's `scaled_dot_product_attention` (SDPA): for Apple's GPUs, half precision on a CPU, or no C."""
 
 import math
 
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from litmodel.kernels.attention import by_slot, join, shrink, takes
 from litmodel.model import Batch, attention
+from litmodel.mods import Mod
 from litmodel.spans import Span
 
 _QUERIES_AT_ONCE = 256  # under a window
@@ -23,8 +24,10 @@ def with_sdpa(
     window: int | None,
     softcap: float | None,
     sinks: Tensor | None,
+    score_mod: Mod | None,
+    mask_mod: Mod | None,
 ) -> Tensor | None:
-    if softcap is not None or not q.dtype == k.dtype == v.dtype:
+    if softcap is not None or score_mod or mask_mod or not q.dtype == k.dtype == v.dtype:
         return None
     return join([attend(q, k, v, sinks, span, scale, window) for span in by_slot(batch).spans])
 

@@ -14,8 +14,10 @@ A Triton block's sides are powers of two. So a tile of heads is a tuple of block
 sizes, and two where that saves padding, as for 192 = 128 + 64 channels, or 576 = 512 + 64.
 """
 
+import linecache
 import math
 from functools import cache, lru_cache
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +26,10 @@ import triton.language as tl
 from torch import Tensor
 
 from litmodel.errors import LitModelError
+from litmodel.kernels.attention.expressions import Expression
+from litmodel.kernels.attention.expressions.graph import Graph
+from litmodel.kernels.attention.expressions.printing import as_triton
+from litmodel.ops.fingerprints import short_hash
 from litmodel.ops.launch import Hardware, hardware, next_power_of_2
 
 # The running max before any key. With -inf, a tile in which a query sees nothing would give 2^(-inf + inf) = NaN.
@@ -95,9 +101,12 @@ SMALL_TILES = {
 }
 
 
-def choose_tiles(kernel: str, q: Tensor, paged: bool = False) -> Tiles:
+def choose_tiles(kernel: str, q: Tensor, rule: "Rule", paged: bool = False) -> Tiles:
     """Look the tiles up. A table, unlike autotuning, costs nothing at start-up and gives the same bits every run."""
-    return _choose_tiles(kernel, hardware(q.device), q.size(-1), q.element_size(), paged)
+    tiles = _choose_tiles(kernel, hardware(q.device), q.size(-1), q.element_size(), paged)
+    if kernel in ("prefill", "dq") and rule.expression and rule.expression.tensors and tiles.keys > 16:
+        return tiles._replace(keys=tiles.keys // 2)  # an address for each score needs registers
+    return tiles
 
 
 @cache
@@ -129,7 +138,52 @@ class Rule(NamedTuple):
 
     scale: float
     window: int | None
-    softcap: float | None
+    expression: Expression | None = None  # the traced soft cap, score_mod and mask_mod
+
+
+class Mods(NamedTuple):
+    """An expression, as the kernels take it. expressions/printing.py writes the four functions."""
+
+    score_mod: Any  # (mods, at, score) -> the modified score
+    mask_mod: Any  # (mods, at) -> whether the key is kept
+    score_gradient: Any  # (mods, at, score, d_result) -> the gradient of the score, given that of the modified one
+    add_gradients: Any  # (mods, at, score, d_result, visible) adds to `gradients`
+    tensors: Any
+    numbers: Any
+    gradients: Any  # one for each of the tensors
+
+
+class At(NamedTuple):
+    """The indices of a tile of scores. They broadcast to its shape."""
+
+    b: Any
+    h: Any
+    q_idx: Any
+    kv_idx: Any
+
+
+def mods_of(expression: Expression | None, gradients: tuple = ()) -> Mods | None:
+    if expression is None:
+        return None
+    numbers = tuple(node.detail for node in expression.graph.numbers)
+    return Mods._make([*_functions_of(expression.graph), expression.tensors, numbers, gradients])
+
+
+@lru_cache(256)
+def _functions_of(graph: Graph) -> tuple:
+    module = _run_module(as_triton(graph))
+    return tuple(getattr(module, name, None) for name in Mods._fields[:4])
+
+
+@cache
+def _run_module(source: str) -> ModuleType:
+    """Triton compiles a function from its source, which it asks `linecache` for."""
+    module = ModuleType(f"attention_mods_{short_hash(source)}")
+    file = f"<{module.__name__}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    module.__dict__.update(triton=triton, tl=tl, add_into=add_into)
+    exec(compile(source, file, "exec"), vars(module))
+    return module
 
 
 class Where(NamedTuple):
@@ -161,23 +215,27 @@ class Spec(NamedTuple):
     k_is_v: bool  # one cache is both, as in latent attention
     scale: float
     window: int | None
-    softcap: float | None
-    to_base_2: float  # turns what `raw_scores` returns into scores in base 2
+    has_score_mod: bool
+    has_mask_mod: bool
+    to_base_2: float  # turns what `modified` returns into scores in base 2
 
 
 def constants(q: Tensor, k: Tensor, v: Tensor, rule: Rule, tiles: Tiles, paged: bool = False) -> dict[str, Any]:
     """The keyword arguments of an attention kernel's launch."""
     (_, n_head, head_size), k_shape = q.shape, k.shape
     page_size, k_is_v = k_shape[2] if paged else None, k is v and len(k_shape) == 4
-    return dict(_constants(n_head, k_shape[1], head_size, page_size, k_is_v, rule, tiles))
+    graph = rule.expression and rule.expression.graph
+    weighing = rule.scale, rule.window, bool(graph and graph.score), bool(graph and graph.mask)
+    return dict(_constants(n_head, k_shape[1], head_size, page_size, k_is_v, weighing, tiles))
 
 
 @lru_cache(256)
 def _constants(
-    n_head: int, n_groups: int, head_size: int, page_size: int | None, k_is_v: bool, rule: Rule, tiles: Tiles
+    n_head: int, n_groups: int, head_size: int, page_size: int | None, k_is_v: bool, weighing: tuple, tiles: Tiles
 ) -> dict[str, Any]:
     """Every layer asks for the same, so the host works them out once."""
     block_d, block_rest = _channel_blocks(head_size)
+    scale, window, has_score_mod, has_mask_mod = weighing
     spec = Spec(
         n_head=n_head,
         group=n_head // n_groups,
@@ -188,8 +246,11 @@ def _constants(
         block_k=tiles.keys,
         page_size=page_size,
         k_is_v=k_is_v,
-        to_base_2=(rule.softcap or rule.scale) * math.log2(math.e),
-        **rule._asdict(),
+        scale=scale,
+        window=window,
+        has_score_mod=has_score_mod,
+        has_mask_mod=has_mask_mod,
+        to_base_2=(1 if has_score_mod else scale) * math.log2(math.e),
     )
     return {"spec": spec, "num_warps": tiles.warps, "num_stages": tiles.stages}
 
@@ -347,21 +408,40 @@ def load_kv(kv: tl.tuple, start: tl.tensor, end: tl.tensor, spec: tl.constexpr, 
 
 
 @triton.jit
-def raw_scores(a: tl.tuple, b: tl.tuple, spec: tl.constexpr) -> tl.tensor:
-    """a bᵀ, or tanh(a bᵀ * scale / softcap). The last factor, `to_base_2`, is left to fuse with a subtraction."""
-    scores = dot_heads(a, b)
-    if spec.softcap is not None:
-        scores = 2 * tl.sigmoid(scores * (2 * spec.scale / spec.softcap)) - 1
-    return scores
+def modified(products: tl.tensor, mods: tl.tuple, at: tl.tuple, spec: tl.constexpr) -> tl.tensor:
+    """The scores, from the products q kᵀ. The last factor, `to_base_2`, is left to fuse with a subtraction."""
+    if spec.has_score_mod:  # adding zeros gives a tile, whatever the mod returns
+        products = mods.score_mod(mods, at, products * spec.scale) + tl.zeros_like(products)
+    return products
 
 
 @triton.jit
-def sees(position: tl.tensor, slot: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """The mask: position - window < slot <= position."""
-    visible = slot <= position
+def sees(mods: tl.tuple, at: tl.tuple, spec: tl.constexpr) -> tl.tensor:
+    """The mask: q_idx - window < kv_idx <= q_idx, and whatever `mask_mod` asks."""
+    visible = at.kv_idx <= at.q_idx
     if spec.window is not None:
-        visible = visible & (slot > position - spec.window)
+        visible = visible & (at.kv_idx > at.q_idx - spec.window)
+    if spec.has_mask_mod:
+        visible = visible & mods.mask_mod(mods, at)
     return visible
+
+
+@triton.jit
+def is_needed(visible: tl.tensor) -> tl.tensor:
+    """Whether any of a tile's queries sees any of its keys. If none does, they are not even loaded."""
+    return tl.max(visible.to(tl.int32)) > 0
+
+
+@triton.jit
+def add_into(pointers: tl.tensor, values: tl.tensor, visible: tl.tensor) -> None:
+    """*pointers += values, where visible. What goes to one place from a whole row or column is summed first."""
+    pointers += tl.zeros((1, 1), tl.int32)
+    values = tl.where(visible, values, 0.0)
+    if pointers.shape[0] == 1:
+        values = tl.sum(values, 0, keep_dims=True)
+    if pointers.shape[1] == 1:
+        values = tl.sum(values, 1, keep_dims=True)
+    tl.atomic_add(pointers, values, mask=values != 0, sem="relaxed")
 
 
 @triton.jit
@@ -415,28 +495,40 @@ def start_softmax(sinks: tl.tensor, head: tl.tensor, is_first: tl.tensor, spec: 
 def attend(
     state: tl.tuple,
     q: tl.tuple,
-    position: tl.tensor,
+    queries_at: tl.tuple,
     kv: tl.tuple,
     start: tl.tensor,
     end: tl.tensor,
+    mods: tl.tuple,
     spec: tl.constexpr,
     EDGE: tl.constexpr,
 ) -> tl.tuple:
-    """Fold slots start:end into the state. Unless this is an EDGE, they are whole tiles that every query sees."""
-    running_max, running_sum, acc = state
+    """Fold slots start:end into the state. Unless this is an EDGE, they are whole tiles, before every query.
+
+    `queries_at` is the queries' sequence, head and position.
+    """
     for tile_start in range(start, end, spec.block_k):
-        k, v = load_kv(kv, tile_start, end, spec, EDGE)
-        scores = raw_scores(q, k, spec)  # (block_q, block_k)
-        if EDGE:
-            slot = tile_start + tl.arange(0, spec.block_k)[None, :]
-            scores = tl.where(sees(position[:, None], slot, spec) & (slot < end), scores, float("-inf"))
-        new_max = tl.maximum(running_max, tl.max(scores, 1) * spec.to_base_2)
-        weights = tl.exp2(scores * spec.to_base_2 - new_max[:, None])
-        rescale = tl.exp2(running_max - new_max)
-        running_sum = running_sum * rescale + tl.sum(weights, 1)
-        acc = add_weighted(times(acc, rescale[:, None]), weights, v)
-        running_max = new_max
-    return running_max, running_sum, acc
+        at = At(queries_at[0], queries_at[1], queries_at[2], tile_start + tl.arange(0, spec.block_k)[None, :])
+        visible = sees(mods, at, spec) & (at.kv_idx < end)
+        if is_needed(visible) if spec.has_mask_mod else True:
+            k, v = load_kv(kv, tile_start, end, spec, EDGE)
+            scores = modified(dot_heads(q, k), mods, at, spec)  # (block_q, block_k)
+            if EDGE or spec.has_mask_mod:
+                scores = tl.where(visible, scores, float("-inf"))
+            state = fold(state, scores, v, spec)
+    return state
+
+
+@triton.jit
+def fold(state: tl.tuple, scores: tl.tensor, v: tl.tuple, spec: tl.constexpr) -> tl.tuple:
+    """One step of the online softmax."""
+    running_max, running_sum, acc = state
+    new_max = tl.maximum(running_max, tl.max(scores, 1) * spec.to_base_2)
+    weights = tl.exp2(scores * spec.to_base_2 - new_max[:, None])
+    rescale = tl.exp2(running_max - new_max)
+    running_sum = running_sum * rescale + tl.sum(weights, 1)
+    acc = add_weighted(times(acc, rescale[:, None]), weights, v)
+    return new_max, running_sum, acc
 
 
 @triton.jit

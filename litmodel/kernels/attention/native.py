@@ -1,19 +1,39 @@
-"""The Python side of decode.c and prefill.c."""
+"""The Python side of decode.c, prefill.c and backward.c."""
 
+import struct
+from functools import lru_cache
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from litmodel.kernels.attention import FEW_QUERIES, by_slot, join, shrink, takes
+from litmodel.errors import LitModelError
+from litmodel.kernels.attention import FEW_QUERIES, by_slot, expressions, join, shrink, takes
+from litmodel.kernels.attention.expressions import Expression
+from litmodel.kernels.attention.expressions.graph import Graph
+from litmodel.kernels.attention.expressions.printing import C_ELEMENTS, as_c
 from litmodel.kernels.build import are_fp32, call, fp32, int64, is_cache
 from litmodel.model import Batch, attention
+from litmodel.mods import Mod
+from litmodel.ops.arguments import needs_grad
+from litmodel.ops.replay import replayed_as_python
+from litmodel.spans import Span
 
-_WIDEST_HEAD = 576  # prefill.c keeps a tile of queries on its thread's stack
+_WIDEST_HEAD = 576  # tiles.h keeps a tile of queries on its thread's stack
 
 
-@attention.kernel("native", when=takes, shrink=shrink, training=False)
+class Rule(NamedTuple):
+    """How queries weigh keys."""
+
+    scale: float
+    window: int | None = None
+    sinks: Tensor | None = None
+    expression: Expression | None = None
+
+
+@attention.kernel("native", when=takes, shrink=shrink)
 def with_c(
     q: Tensor,
     k: Tensor,
@@ -23,23 +43,41 @@ def with_c(
     window: int | None,
     softcap: float | None,
     sinks: Tensor | None,
+    score_mod: Mod | None,
+    mask_mod: Mod | None,
 ) -> Tensor | None:
+    try:
+        expression = expressions.trace(q, batch, softcap, score_mod, mask_mod)
+    except expressions.Untraceable:
+        return None
+    if q.size(1) % k.size(1) or (sinks is not None and sinks.shape != (q.size(1),)):
+        return None
+    rule, read = Rule(scale, window, sinks, expression), expression.tensors if expression else ()
+    if not needs_grad(q, k, v, sinks, read):
+        y = _forward(q, k, v, by_slot(batch), rule)
+    elif batch.kv_cache is None and _fit(q, k.transpose(0, 1), v.transpose(0, 1)):
+        y = _Differentiable.apply(batch.spans, rule, q, k, v, sinks, *read)
+    else:
+        return None
+    if y is not None and expression and expression.graph.checks:
+        _refuse_failed_checks(y, q, read)
+    return y
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, batch: Batch, rule: Rule) -> Tensor | None:
     """The engine puts a batch's decoding sequences first. One call takes all those, and then one each prompt."""
-    batch = by_slot(batch)
-    rule: dict[str, Any] = {"scale": scale, "window": window, "softcap": softcap, "sinks": sinks}
     where = batch.input_pos_maxp1, batch.page_table
     if batch.decoding:
-        return decode_attention(q, k, v, batch.sequence_ids, batch.input_pos, *where, **rule)
+        return decode_attention(q, k, v, batch.sequence_ids, batch.input_pos, *where, rule)
 
     short, ys = [], []
     if batch.kv_cache is not None:
         short = list(takewhile(lambda span: len(span.positions) <= FEW_QUERIES, batch.spans))
     if short:
         n = short[-1].tokens.stop
-        ys.append(decode_attention(q[:n], k, v, batch.sequence_ids[:n], batch.input_pos[:n], *where, **rule))
+        ys.append(decode_attention(q[:n], k, v, batch.sequence_ids[:n], batch.input_pos[:n], *where, rule))
     for span in batch.spans[len(short) :]:
-        positions = torch.tensor(span.positions)
-        ys.append(prefill_attention(q[span.tokens], *span.filled(k, v), positions, **rule))
+        ys.append(prefill_attention(q[span.tokens], *span.filled(k, v), span, rule))
     taken = [y for y in ys if y is not None]
     return join(taken) if len(taken) == len(ys) else None
 
@@ -52,17 +90,11 @@ def decode_attention(
     input_pos: Tensor,
     input_pos_maxp1: Tensor,
     page_table: Tensor | None,
-    *,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    sinks: Tensor | None = None,
+    rule: Rule,
 ) -> Tensor | None:
     """Attention for N single queries. `sequences` (N,) says whose each is; the rest is as in decode.py."""
     N, n_head, head_size = q.shape
-    if q.dtype != torch.float32 or not is_cache(k, v, head_size) or n_head % k.size(1):
-        return None
-    if not sequences.shape == input_pos.shape == (N,) or (sinks is not None and sinks.shape != (n_head,)):
+    if q.dtype != torch.float32 or not is_cache(k, v, head_size) or not sequences.shape == input_pos.shape == (N,):
         return None
     if page_table is not None and len(page_table) < len(input_pos_maxp1):
         return None
@@ -74,36 +106,116 @@ def decode_attention(
     pages = (None, 1) if page_table is None else (int64(page_table), page_table.size(1))
     where = int64(sequences), int64(input_pos), int64(input_pos_maxp1), *pages
     sizes = N, n_head, n_groups, head_size, n_rows, row_length, n_splits
-    options = float(scale), window, float(softcap or 0), None if sinks is None else fp32(sinks)
-    call("decode_attention", fp32(q), k, v, y, partial, *where, *sizes, *options)
+    mods = _Mods(rule.expression, "decode.c")
+    options = float(rule.scale), rule.window, _sinks(rule), mods.fields
+    call("decode_attention", fp32(q), k, v, y, partial, *where, *sizes, *options, source=mods.source)
     return y
 
 
 def prefill_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    input_pos: Tensor,
-    *,
-    scale: float,
-    window: int | None,
-    softcap: float | None,
-    sinks: Tensor | None = None,
+    q: Tensor, k: Tensor, v: Tensor, span: Span, rule: Rule, lse: Tensor | None = None
 ) -> Tensor | None:
     """Attention within one sequence. q is (T, n_head, head_size), and k and v are (n_groups, L, head_size)."""
+    if not _fit(q, k, v) or len(span.positions) != len(q):
+        return None
     (T, n_head, head_size), (n_groups, L, _) = q.shape, k.shape
-    if not are_fp32(q, k, v) or not k.shape == v.shape == (n_groups, L, head_size):
-        return None
-    if n_head % n_groups or input_pos.shape != (T,) or head_size > _WIDEST_HEAD:
-        return None
-    if sinks is not None and sinks.shape != (n_head,):
-        return None
-
-    y = q.new_empty(q.shape)
-    k, v = (x if x.stride(2) == 1 else x.contiguous() for x in (k, v))
-    keys = k, k.stride(0), k.stride(1)
-    values = v, v.stride(0), v.stride(1)
-    sizes = T, L, n_head, n_groups, head_size
-    options = float(scale), window, float(softcap or 0), None if sinks is None else fp32(sinks)
-    call("prefill_attention", fp32(q), *keys, *values, y, int64(input_pos), *sizes, *options)
+    y, mods = q.new_empty(q.shape), _Mods(rule.expression, "prefill.c")
+    tensors = fp32(q), *_with_strides(k), *_with_strides(v), y, lse, torch.tensor(span.positions)
+    options = float(rule.scale), rule.window, _sinks(rule), mods.fields, span.sequence
+    call("prefill_attention", *tensors, T, L, n_head, n_groups, head_size, *options, source=mods.source)
     return y
+
+
+class _Differentiable(torch.autograd.Function):
+    """As in prefill.py, it saves one number a query and head, from which backward.c rebuilds the weights."""
+
+    @staticmethod
+    def forward(ctx: Any, spans: list[Span], rule: Rule, *inputs: Any) -> Tensor:
+        q, k, v, *_ = inputs
+        lses = [q.new_empty(q.size(1), len(span.positions)) for span in spans]
+        ys: list[Any] = [
+            prefill_attention(q[span.tokens], *span.filled(k, v), span, rule, lse)
+            for span, lse in zip(spans, lses, strict=True)
+        ]
+        y = join(ys)
+        ctx.save_for_backward(y, torch.cat(lses, dim=1), *inputs)
+        ctx.spans, ctx.rule, ctx.graph = spans, rule[:2], rule.expression and rule.expression.graph
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        y, lse, q, k, v, sinks, *read = ctx.saved_tensors
+        (_, n_head, head_size), n_groups, (scale, window) = q.shape, k.size(1), ctx.rule
+        mods = _Mods(ctx.graph and Expression(ctx.graph, tuple(read)), "backward.c", n_head)
+        delta = (y * dy).sum(dim=-1).T  # (n_head, N)
+        dq, dkv = q.new_empty(q.shape), q.new_empty(2, *k.shape)
+        for span in ctx.spans:
+            own, T, padded = span.tokens, len(span.positions), -(-head_size // 64) * 64
+            keys, values = map(_with_strides, span.filled(k, v))
+            by_head = q.new_zeros(2, n_head, T, padded)  # each head's own dk and dv
+            given = fp32(q[own]), *keys, *values, fp32(dy[own]), fp32(lse[:, own]), fp32(delta[:, own])
+            sizes = padded, torch.arange(T), T, n_head, n_groups, head_size
+            options = float(scale), window, mods.fields, span.sequence
+            call("attention_backward", *given, dq[own], *by_head, *sizes, *options, source=mods.source)
+            dkv[:, own] = by_head[..., :head_size].unflatten(1, (n_groups, -1)).sum(dim=2).transpose(1, 2)
+        d_sinks = None if sinks is None else -((sinks[:, None] - lse).exp() * delta).sum(dim=1)
+        return None, None, dq, *dkv, d_sinks, *(x if x is None else x.sum(dim=0) for x in mods.gradients)
+
+
+class _Mods:
+    """An expression, as one of the C files takes it. With no expression, the stock kernel runs.
+
+    Attributes:
+        source: That file, with the expression's functions in front.
+        fields: The bytes of its `struct Mods`.
+        gradients: For backward.c, one for each trained tensor, with a first axis that is still to be summed.
+    """
+
+    def __init__(self, expression: Expression | None, file: str, n_head: int = 0) -> None:
+        self.source, self.fields, self.gradients = None, None, []
+        if expression is None:
+            return
+        graph, tensors = expression
+        self.source = _source(graph, len(tensors), file)
+        self._tensors = [
+            x if x.dtype in C_ELEMENTS else fp32(x) if x.is_floating_point() else int64(x) for x in tensors
+        ]
+        fields = [x.data_ptr() for x in self._tensors] + [node.detail for node in graph.numbers]
+        for number, x in enumerate(tensors if file == "backward.c" else ()):
+            axes = {load.detail.head_axis for load in graph.gradients[1] if load.detail.tensor == number}
+            # Threads take different heads. Unless each head has a part of the tensor to itself, each gets a copy.
+            n_copies = 1 if len(axes) == 1 and None not in axes else n_head
+            gradient = x.new_zeros(n_copies, *x.shape, dtype=torch.float64) if axes else None
+            fields += [0, 0] if gradient is None else [gradient.data_ptr(), x.numel() * (n_copies > 1)]
+            self.gradients.append(gradient)
+        self.fields = b"".join(struct.pack("d" if isinstance(x, float) else "q", x) for x in [*fields, 0])
+
+
+@lru_cache(256)
+def _source(graph: Graph, n_tensors: int, file: str) -> str:
+    return f'{as_c(graph, n_tensors, backward=file == "backward.c")}\n#include "attention/{file}"\n'
+
+
+@replayed_as_python
+def _refuse_failed_checks(y: Tensor, q: Tensor, read: tuple[Tensor, ...]) -> None:
+    """Where PyTorch would have raised an error, the kernel made NaN. Only on a CPU is it cheap to look."""
+    if y.sum().isnan() and q.isfinite().all():
+        shapes = ", ".join(str(tuple(x.shape)) for x in read)
+        raise LitModelError(
+            "Attention gave NaN. If score_mod or mask_mod reads past the end of a tensor, clamp the index; their "
+            f"tensors' shapes are {shapes}. With kernels=torch, PyTorch names the line."
+        )
+
+
+def _fit(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return are_fp32(q, k, v) and k.shape == v.shape and q.size(2) == k.size(2) <= _WIDEST_HEAD
+
+
+def _with_strides(x: Tensor) -> tuple[Tensor, int, int]:
+    x = x if x.stride(2) == 1 else x.contiguous()
+    return x, x.stride(0), x.stride(1)
+
+
+def _sinks(rule: Rule) -> Tensor | None:
+    return None if rule.sinks is None else fp32(rule.sinks)

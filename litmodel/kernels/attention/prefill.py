@@ -1,6 +1,8 @@
 """Flash attention for many queries a sequence: prompts, chunks on top of a cache, and training.
 
-    y_p = Σ_j softmax_j(cap(q_p · k_j * scale)) v_j        over  p - window < j <= p  and  j < input_pos_maxp1
+    y_p = Σ_j softmax_j(score_mod(q_p · k_j * scale)) v_j
+
+over  p - window < j <= p  and  j < input_pos_maxp1,  where mask_mod keeps j.
 
 One program takes a tile of one sequence's queries, for one head, and walks only the keys that they can see:
 
@@ -15,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from litmodel.kernels.attention import flash
+from litmodel.kernels.attention import expressions, flash
 from litmodel.kernels.attention.prefill_backward import prefill_backward, sinks_backward
 from litmodel.ops.arguments import needs_grad
 from litmodel.ops.launch import cdiv
@@ -51,6 +53,7 @@ def prefill_kernel(
     n_sequences: tl.tensor,
     N: tl.tensor,
     skip_up_to: tl.tensor,
+    mods: tl.tuple,
     CACHED: tl.constexpr,
     spec: tl.constexpr,
 ) -> None:
@@ -74,11 +77,11 @@ def prefill_kernel(
     kv = flash.select_kv(k, v, sequence if CACHED else first, head // spec.group, page_table, table_stride)
     queries = flash.load_heads(flash.head_tile(q, first, head, start, spec.block_q), mask, spec)
     window_edge, inner, diagonal, end = flash.key_parts(lowest, highest, end, spec)
-    state = flash.start_softmax(sinks, head, True, spec)
+    state, queries_at = flash.start_softmax(sinks, head, True, spec), (sequence, head, position[:, None])
     if spec.window is not None:
-        state = flash.attend(state, queries, position, kv, window_edge, inner, spec, EDGE=True)
-    state = flash.attend(state, queries, position, kv, inner, diagonal, spec, EDGE=False)
-    state = flash.attend(state, queries, position, kv, diagonal, end, spec, EDGE=True)
+        state = flash.attend(state, queries, queries_at, kv, window_edge, inner, mods, spec, EDGE=True)
+    state = flash.attend(state, queries, queries_at, kv, inner, diagonal, mods, spec, EDGE=False)
+    state = flash.attend(state, queries, queries_at, kv, diagonal, end, mods, spec, EDGE=True)
 
     output, row_lse = flash.finish_softmax(state)
     flash.store_heads(flash.head_tile(y, first, head, start, spec.block_q), output, mask, spec)
@@ -113,14 +116,25 @@ def prefill_attention(
         page_table: (S, pages), the cache rows that make up each sequence. Default: sequence s is row s.
         sinks: (n_head,), a score that each head adds to its softmax, for a key whose value is zero.
     """
-    rule, training = flash.Rule(scale, window, softcap), needs_grad(q, k, v, sinks)
-    is_cached, sinks = k.ndim == 4, flash.checked_sinks(sinks, q)
-    if training and not is_cached:
-        return _Differentiable.apply(q, k, v, sinks, cu_seqlens, rule)
-    where = flash.Where(cu_seqlens, input_pos, input_pos_maxp1, page_table) if is_cached else flash.Where(cu_seqlens)
+    rule = flash.Rule(scale, window, expressions.of_soft_cap(q, softcap))
+    sinks = flash.checked_sinks(sinks, q)
+    if k.ndim == 3:
+        return without_cache(q, k, v, sinks, cu_seqlens, rule)
     y = q.new_empty(q.shape)
-    prefill_into(y, q, k, v, sinks, where, rule)
-    return flash.NoGradient.apply(y, q, k, v, sinks) if training else y
+    prefill_into(y, q, k, v, sinks, flash.Where(cu_seqlens, input_pos, input_pos_maxp1, page_table), rule)
+    return flash.NoGradient.apply(y, q, k, v, sinks) if needs_grad(q, k, v, sinks) else y
+
+
+def without_cache(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, cu_seqlens: Tensor, rule: flash.Rule
+) -> Tensor:
+    """Gradients reach the tensors that the mods read, too."""
+    read = rule.expression.tensors if rule.expression else ()
+    if needs_grad(q, k, v, sinks, read):
+        return _Differentiable.apply(cu_seqlens, rule, q, k, v, sinks, *read)
+    y = q.new_empty(q.shape)
+    prefill_into(y, q, k, v, sinks, flash.Where(cu_seqlens), rule)
+    return y
 
 
 def prefill_into(
@@ -138,31 +152,37 @@ def prefill_into(
     assert where.cu_seqlens is not None
     (N, n_head, _), S = q.shape, where.cu_seqlens.size(0) - 1
     paged = where.page_table is not None
-    tiles = flash.choose_tiles("prefill", q, paged)
+    tiles = flash.choose_tiles("prefill", q, rule, paged)
     grid = ((cdiv(N, tiles.queries) + S) * n_head,)
     tensors = *map(flash.strided, (q, k, v, y)), sinks, lse
     constants = flash.constants(q, k, v, rule, tiles, paged)
-    prefill_kernel[grid](*tensors, *where.arguments(), S, N, skip_up_to, CACHED=k.ndim == 4, **constants)
+    mods = flash.mods_of(rule.expression)
+    prefill_kernel[grid](*tensors, *where.arguments(), S, N, skip_up_to, mods, CACHED=k.ndim == 4, **constants)
 
 
 class _Differentiable(torch.autograd.Function):
     """Saves one number a query and head, from which the backward pass rebuilds the attention weights."""
 
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, cu_seqlens: Tensor, rule: flash.Rule
-    ) -> Tensor:
+    def forward(ctx: Any, cu_seqlens: Tensor, rule: flash.Rule, *inputs: Any) -> Tensor:
+        q, k, v, sinks, *_ = inputs
         y = q.new_empty(q.shape)
         lse = q.new_empty(q.size(1), q.size(0), dtype=torch.float32)  # (n_head, N)
         prefill_into(y, q, k, v, sinks, flash.Where(cu_seqlens), rule, lse)
-        ctx.save_for_backward(q, k, v, sinks, y, lse, cu_seqlens)
-        ctx.rule = rule
+        ctx.save_for_backward(y, lse, cu_seqlens, *inputs)
+        # The expression's tensors are among those saved, which checkpointing may drop.
+        ctx.rule, ctx.graph = rule._replace(expression=None), rule.expression and rule.expression.graph
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, sinks, y, lse, cu_seqlens = ctx.saved_tensors
-        dq, dk, dv, delta = prefill_backward(q, k, v, y, dy, lse, cu_seqlens, ctx.rule)
-        d_sinks = sinks_backward(sinks, lse, delta) if ctx.needs_input_grad[3] else None
-        return dq, dk, dv, d_sinks, None, None
+        y, lse, cu_seqlens, q, k, v, sinks, *read = ctx.saved_tensors
+        rule = ctx.rule._replace(expression=ctx.graph and expressions.Expression(ctx.graph, tuple(read)))
+        d_read = tuple(
+            torch.zeros_like(x, dtype=torch.float32) if is_wanted else None
+            for x, is_wanted in zip(read, ctx.needs_input_grad[6:], strict=True)
+        )
+        dq, dk, dv, delta = prefill_backward(q, k, v, y, dy, lse, cu_seqlens, rule, d_read)
+        d_sinks = sinks_backward(sinks, lse, delta) if ctx.needs_input_grad[5] else None
+        return None, None, dq, dk, dv, d_sinks, *d_read
