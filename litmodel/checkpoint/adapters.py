@@ -25,12 +25,12 @@ from litmodel.checkpoint.multimodal import text_settings
 from litmodel.checkpoint.peft import ON_A_CLASS, PeftSettings, read_updates
 from litmodel.checkpoint.trained_beside import as_trained, describe_base, recorded_fingerprint, weights_of
 from litmodel.checkpoint.updates import ModuleUpdate
-from litmodel.checkpoint.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WeightFiles, write_tensors
+from litmodel.checkpoint.weights import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WeightFiles, WeightMapping, write_tensors
 from litmodel.devices import Placement
 from litmodel.errors import LitModelError
 from litmodel.files import read_json, write_json
 from litmodel.lora import Factors, FrozenLinear, WeightAndBias, device_of, has_own_forward, install
-from litmodel.model import GPT, Embedding, Linear
+from litmodel.model import GPT, Embedding, Linear, layer_of
 from litmodel.model_class import ModelClass, tensor_at
 from litmodel.tokenizer import Tokenizer, read_chat_template
 
@@ -191,7 +191,7 @@ class Adapter:
         if any(".experts." in name for name in unmerged):
             way_out = "Merged by `litmodel merge_lora`, they are faster"
             warnings.warn(f"Experts with LoRA that is not merged run one by one. {way_out}.", stacklevel=2)
-        for name, (A, B) in _fused_factors(model, base, unmerged).items():
+        for name, (A, B) in _fused_factors(model, base.mappings(model), unmerged).items():
             layer = model.get_submodule(name)  # the adapter's own scale is already in B
             install(layer, FrozenLinear, A=nn.Buffer(A), B=nn.Buffer(B.T), scale=1.0, dropout=0.0)
         return model
@@ -334,13 +334,13 @@ def _take_factors(
     return taken
 
 
-def _fused_factors(model: GPT, base: Checkpoint, updates: dict[str, ModuleUpdate]) -> dict[str, Factors]:
+def _fused_factors(model: GPT, mappings: list[WeightMapping], updates: dict[str, ModuleUpdate]) -> dict[str, Factors]:
     """Our linear layer's name -> A of (r, in) and B of (r, out), scaled, so that it adds x Aᵀ B.
 
     Where one of ours is several of theirs, their ranks lie side by side, and each writes only to its own outputs.
     """
     found = {}
-    for ours, group in groupby(base.mappings(model), key=lambda mapping: mapping.ours):
+    for ours, group in groupby(mappings, key=lambda mapping: mapping.ours):
         module, As, Bs = model.get_submodule(ours), [], []
         for mapping in group:
             update = updates.get(mapping.theirs, ModuleUpdate())
@@ -376,18 +376,29 @@ def _split_for_a_shared_batch(
             bias = update.apply("bias", bias)
         modules_to_save[ours] = weight.to(model.dtype), None if bias is None else bias.to(model.dtype)
 
-    linears = {
-        mapping.theirs
-        for mapping in checkpoint.mappings(model)
-        if isinstance(model.get_submodule(mapping.ours), Linear)
-    }
-    for name, update in updates.items():
-        if not update.is_plain or name not in linears:
+    mappings = [mapping for mapping in _follow_blocks(model, checkpoint) if mapping.theirs in updates]
+    layers = dict(model.named_modules(remove_duplicate=False))
+    for mapping in mappings:
+        name, update = mapping.theirs, updates[mapping.theirs]
+        if not update.is_plain:
             kind = "DoRA" if update.magnitude is not None else "more than LoRA (a bias, or a weight of its own)"
             raise LitModelError(f"it has {kind} on {name}")
+        if not isinstance(layers.get(mapping.ours), Linear):
+            raise LitModelError(f"it has LoRA on {name}, and the model's {mapping.ours} is not a linear layer")
         if not all(factor is not None and factor.isfinite().all() for factor in (update.A, update.B)):
             raise LitModelError(f"its weights for {name} are not finite, and would spoil the others' results")
-    return _fused_factors(model, checkpoint, updates), modules_to_save
+    return _fused_factors(model, mappings, updates), modules_to_save
+
+
+def _follow_blocks(model: GPT, base: Checkpoint) -> list[WeightMapping]:
+    """The base's mappings, to wherever its blocks now stand. So LoRA goes on the weights that it was trained beside."""
+    with torch.device("meta"):
+        as_built = base.mappings(GPT(base.config))
+    found = [mapping for mapping in as_built if not mapping.ours.startswith("blocks.")]
+    for place, block in enumerate(model.blocks):
+        then, now = f"blocks.{layer_of(block, place)}.", f"blocks.{place}."
+        found += [replace(m, ours=m.ours.replace(then, now, 1)) for m in as_built if m.ours.startswith(then)]
+    return found
 
 
 # Our own format, for the methods that PEFT has no equal of: the trained tensors under our names, and a versioned JSON

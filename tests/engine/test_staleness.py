@@ -317,6 +317,16 @@ def test_named_adapters_follow_blocks_that_are_copied_and_moved(llama, adapters)
     assert llm.model.blocks[-1].attn.qkv.loras.A.numel() == 0
 
 
+@pytest.mark.parametrize("order", [[1, 0], [1], [0, 1, 0]], ids=str)
+def test_an_adapter_goes_on_the_blocks_that_it_was_trained_on_wherever_they_stand(llama, adapters, order):
+    folder = adapters["small"][0]
+    llm, merged = load(llama), load(llama, adapter=folder)
+    for each in (llm, merged):
+        each.model.blocks = torch.nn.ModuleList(copy.deepcopy(each.model.blocks[layer]) for layer in order)
+    llm.add_adapter("small", folder)
+    assert_close(llm.logits([PROMPT], adapter_name="small"), merged.logits([PROMPT]))
+
+
 def test_weights_are_freed_with_their_model_and_need_no_garbage_collection():
     make_llm().generate(PROMPT, **GREEDY)  # the kernels' first uses
     gc.disable()
