@@ -221,7 +221,7 @@ class ModelClass:
                 then, now = ("absent" if each is None else tuple(each.shape) for each in (found, wanted))
                 way_out = "Give the class and the model_config that it was saved with"
                 raise LitModelError(f"{name} is {then} in the saved result, and {now} in {self.name}. {way_out}.")
-            wanted.data = found.to(wanted.dtype, copy=True)
+            wanted.data = found.to(wanted.device, wanted.dtype, copy=True)
 
     def place(self, model: GPT, within: str, device: torch.device, dtype: torch.dtype) -> None:
         """Move the class's own tensors in one block to its device. With "", those that are in no block.

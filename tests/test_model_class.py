@@ -18,6 +18,8 @@ import litmodel
 from litmodel import GPT, LitModelError
 from litmodel.files import import_file
 from litmodel.model import MLP, Attention, Linear
+from litmodel.train.dpo import DPO
+from litmodel.train.grpo import GRPO
 
 SOURCE = """
 from dataclasses import dataclass
@@ -341,15 +343,62 @@ def test_is_trainable_narrows_full_finetuning(llama, tmp_path):
     assert torch.equal(logits(loaded), logits(trained)) and torch.equal(loaded.wte.weight, load(llama).model.wte.weight)
 
 
-@pytest.mark.parametrize("objective", ["dpo", "grpo"])
-def test_other_objectives_train_it_in_half_precision(llama, Mine, objective, tmp_path):
+@pytest.mark.parametrize(("objective", "method"), [("dpo", "lora"), ("grpo", "lora"), ("grpo", "full")])
+def test_other_objectives_train_it_in_half_precision(llama, Mine, objective, method, tmp_path):
     options = {"data": [{"prompt": "Hi", "chosen": "a", "rejected": "b"}] * 2}
     if objective == "grpo":
         options = {"data": [{"prompt": "Hi"}] * 2, "reward": lambda completions, **_: list(range(len(completions)))}
         options |= {"num_samples": 2, "max_new_tokens": 3}
-    options |= {"objective": objective, "loss_fn": None, "precision": "bf16-true"}
+    options |= {"objective": objective, "method": method, "loss_fn": None, "precision": "bf16-true"}
     folder, _ = train(llama, tmp_path, 1, model_class=Mine, **options)
     assert load(folder, model_class=Mine).model.shift.any()
+
+
+class Drifting(GPT):
+    """Each training pass changes a buffer, a frozen parameter and a setting, and each of those moves the logits."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.gate = nn.Parameter(torch.zeros(config.vocab_size))
+        self.frozen = nn.Parameter(torch.zeros(()), requires_grad=False)
+        self.register_buffer("passes", torch.zeros(()))
+        self.is_annealed, self.kept = False, {"n": 0}
+
+    def transform(self, *args, **kwargs):
+        x = super().transform(*args, **kwargs)
+        if self.training and torch.is_grad_enabled():
+            self.passes += 1
+            self.frozen += 1
+            self.kept = self.kept | {"n": self.kept["n"] + self.is_annealed, "activations": x}
+        return x * (1 + (self.passes + self.frozen + self.kept["n"]).to(x.dtype) / 4) + self.gate[0].to(x.dtype)
+
+
+def test_the_reference_model_stays_as_it_was_at_step_0_also_after_resuming(llama, tmp_path, monkeypatch):
+    references, loss = [], DPO.loss
+    monkeypatch.setattr(DPO, "loss", lambda self, *args: references.append(self.reference) or loss(self, *args))
+    options = {"data": [{"prompt": "Hi", "chosen": "a", "rejected": "b"}] * 2, "objective": "dpo", "loss_fn": None}
+    for steps in (1, 2):
+        folder, _ = train(llama, tmp_path / "out", steps, model_class=Drifting, resume=True, **options)
+        assert_close(logits(references[-1]), logits(load(llama).model))
+    assert load(folder, model_class=Drifting).model.passes == 2
+
+
+def test_full_grpo_in_half_precision_samples_from_the_model_as_it_now_is(llama, tmp_path, monkeypatch):
+    seen, make_batch = [], GRPO.make_batch
+
+    def watched(self, rows, step):
+        self.model.is_annealed = True
+        batch = make_batch(self, rows, step)
+        sampler = self.frontend.model
+        assert sampler.dtype == torch.bfloat16 and torch.equal(sampler.gate, self.model.gate)
+        seen.append([float(sampler.passes), float(sampler.frozen), sampler.kept["n"]])
+        return batch
+
+    monkeypatch.setattr(GRPO, "make_batch", watched)
+    options = {"data": [{"prompt": "Hi"}] * 2, "reward": lambda completions: list(range(len(completions)))}
+    options |= {"objective": "grpo", "loss_fn": None, "num_samples": 2, "max_new_tokens": 2}
+    train(llama, tmp_path, 2, model_class=Drifting, method="full", precision="bf16-true", **options)
+    assert seen == [[0, 0, 0], [1, 1, 1]]
 
 
 def test_the_commands_take_it(file, Mine, results, tmp_path, cli):

@@ -72,7 +72,14 @@ def finetune(
         with torch.device("meta"):  # a model with no memory, only to have the settings checked
             builder(method, settings, base.model_class)(base.config)
     resumed = state_to_resume(run)
+    first_values = base.model_class and base.model_class.values
     base = class_for_run(base, run, resumed, is_saved=bool(base.class_record or (adapter and adapter.class_record)))
+
+    # The reference model has a class's tensors as they were at step 0. The checkpoint's go in once it is made.
+    resumed_values = None
+    if resumed and base.model_class and objective.objective != "sft":
+        resumed_values = base.model_class.values
+        base = replace(base, model_class=replace(base.model_class, values=first_values))
 
     # Read the data, and plan the steps.
     template = None if data.chat_template is None else open_chat_template(data.chat_template)
@@ -101,7 +108,7 @@ def finetune(
         if data.add_tokens and tokenizer.vocab_size > start.vocab_size:
             raise LitModelError(f"The vocabulary of {source} cannot grow. Merge it first, or leave out --add_tokens.")
         _check_ids([train, val], tokenizer, start.vocab_size)
-        if not resumed:
+        if not resumed or resumed_values:
             base = replace(adapter, base=base).trained_base()
         say(f"Going on from {source}")
 
@@ -129,13 +136,17 @@ def finetune(
         return base.load(placement, weight_dtype, build, dequantize=needs_plain, **from_start)
 
     def make_objective(model: GPT) -> SFT:
+        if objective.objective == "sft":
+            return UserLoss(*functions) if functions else SFT()
+        reference = frozen_copy(model) if objective.objective == "dpo" or objective.beta else None
+        if base.model_class and resumed_values:
+            base.model_class.start(model, resumed_values)
         if objective.objective == "dpo":
-            return DPO(frozen_copy(model), objective.beta or 0)
-        if objective.objective == "grpo":
-            frontend = Frontend(model, tokenizer)
-            frontend.max_seq_length = max_length
-            return GRPO(fabric, frontend, frozen_copy(model) if objective.beta else None, rewards, objective, run.seed)
-        return UserLoss(*functions) if functions else SFT()
+            assert reference
+            return DPO(reference, objective.beta or 0)
+        frontend = Frontend(model, tokenizer)
+        frontend.max_seq_length = max_length
+        return GRPO(fabric, frontend, reference, rewards, objective, run.seed, base.model_class)
 
     # Load the model, and train it.
     with OutDir(run, schedule, base, tokenizer, resumed, identity=identity, settings=options) as out:

@@ -19,13 +19,16 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.fabric import Fabric
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from litmodel.data.examples import PromptRow
 from litmodel.engine.frontend import Frontend
 from litmodel.engine.request import RequestState
 from litmodel.logprobs import Example, MicroBatch
 from litmodel.model import GPT
+from litmodel.model_class import ModelClass
+from litmodel.ops.watcher import Watcher
 from litmodel.sampling import BAD_LOGITS, SamplingParams
 from litmodel.tokenizer.reply import ReplyFormat
 from litmodel.train import distributed
@@ -45,21 +48,20 @@ class GRPO(SFT):
     rewards: Rewards
     args: ObjectiveArgs
     seed: int
+    model_class: ModelClass | None = None  # the user's
 
     def __post_init__(self) -> None:
         self.main_metric, self.n_updates = "reward", self.args.num_iterations
         if self.n_updates == 1 and (self.args.epsilon_high or self.args.epsilon != ObjectiveArgs.epsilon):
             warnings.warn("epsilon and epsilon_high have no effect unless --num_iterations is 2 or more.", stacklevel=2)
         self.model = self.frontend.model
-        if (dtype := distributed.arithmetic_dtype(self.fabric)) != self.model.dtype:
-            self.frontend.replace_model(_rounded_copy(self.model, dtype))
+        self._copied_layout: object = None
 
     def make_batch(self, rows: list[PromptRow], step: int) -> list[Rollout]:
         """Each process samples and scores its share of the prompts. Step 0 is validation, which needs no groups."""
         group_size = self.args.num_samples if step else 1
-        if self.frontend.model is not self.model:
-            for rounded, trained in zip(self.frontend.model.parameters(), self.model.parameters(), strict=True):
-                rounded.copy_(trained.detach())
+        if (dtype := distributed.arithmetic_dtype(self.fabric)) != self.model.dtype:
+            self._round_for_sampling(dtype)
 
         def sample_and_score(share: list[PromptRow]) -> list[list[Rollout]]:
             groups = self._sample(share, group_size, step)
@@ -100,6 +102,18 @@ class GRPO(SFT):
             sums["kl"] = (ratio * (log_r.exp() - log_r - 1)).sum()
             sums["loss"] = sums["loss"] + args.beta * sums["kl"]
         return sums
+
+    def _round_for_sampling(self, dtype: torch.dtype) -> None:
+        """If only the values of tensors have changed, the copy is kept, and so are the engine's recorded steps."""
+        watcher = Watcher.of(self.model)
+        watcher.look()
+        if watcher.layout is self._copied_layout and not self.model_class:  # a class may keep what no watcher sees
+            for rounded, trained in zip(self.frontend.model.parameters(), self.model.parameters(), strict=True):
+                rounded.copy_(trained.detach())
+            return
+        self.frontend.replace_model(self.model)  # frees the last copy first
+        self.frontend.replace_model(_rounded_copy(self.model, dtype, self.model_class))
+        self._copied_layout = watcher.layout
 
     def _sample(self, rows: list[PromptRow], group_size: int, step: int) -> list[list[Rollout]]:
         """A group's requests start alike, so prefix caching gives them the same pages of the KV cache."""
@@ -151,9 +165,23 @@ class GRPO(SFT):
         return row.ids
 
 
-def _rounded_copy(model: GPT, dtype: torch.dtype) -> GPT:
-    """The model as it would load in that precision. Buffers, such as RoPE's frequencies, keep their own."""
-    rounded = {id(each): nn.Parameter(each.detach().to(dtype), requires_grad=False) for each in model.parameters()}
-    twin = copy.deepcopy(model, memo=rounded).eval()
+def _rounded_copy(model: GPT, dtype: torch.dtype, own: ModelClass | None) -> GPT:
+    """The model as it would load in that precision, where buffers and the parameters that a class adds keep theirs."""
+    parameters = {}
+    for name, parameter in model.named_parameters():
+        values = parameter.detach() if own and name in own.added else parameter.detach().to(dtype)
+        parameters[id(parameter)] = nn.Parameter(values, requires_grad=False)
+    with _SharingTensors():
+        twin = copy.deepcopy(model, memo=parameters).eval()
     twin.dtype_holder = twin.dtype_holder.to(dtype)
+    if own:
+        for within in ("", *(f"blocks.{layer}" for layer in range(len(twin.blocks)))):
+            own.place(twin, within, twin.device, dtype)
     return twin
+
+
+class _SharingTensors(TorchFunctionMode):
+    """Under it, `deepcopy` shares the memory of tensors. So a copy sees a buffer change as the model trains."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach() if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from lightning.fabric import Fabric
-from torch import nn
+from torch import Tensor, nn
 
 from litmodel.devices import Placement
 from litmodel.logprobs import pack
@@ -194,8 +194,13 @@ class _ModelWithLoss(nn.Module):
 
 
 def frozen_copy(model: GPT) -> GPT:
-    """A reference model, which training will not change. It shares all that is frozen, and copies only the rest."""
-    frozen = [tensor for tensor in (*model.parameters(), *model.buffers()) if not tensor.requires_grad]
+    """A reference model, which training will not change. It shares the frozen weights, and copies the rest.
+
+    A buffer has no gradient, but a model may update it as it trains. So may a class, with a parameter that it froze.
+    """
+    fixed = getattr(model, "fixed_names", ())
+    frozen: list[Tensor] = [p for name, p in model.named_parameters() if not p.requires_grad and name not in fixed]
+    frozen += [buffer for name, buffer in model.named_buffers() if ".quantized." in name]
     return copy.deepcopy(model, memo={id(tensor): tensor for tensor in frozen}).requires_grad_(False).eval()
 
 
