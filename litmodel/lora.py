@@ -14,7 +14,7 @@ In the code each token is a row of x, so W x is written x Wᵀ.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, is_dataclass
 from functools import cache
@@ -274,8 +274,17 @@ def combined(ours: type, present: type) -> type:
         return ours
     if issubclass(present, ours):
         return present
-    both = type(ours.__name__, (ours, present), {})
+    both = type(ours.__name__, (ours, present), {"__reduce_ex__": pickled_through(combined, ours, present)})
     return dataclass(kw_only=True)(both) if is_dataclass(ours) else both  # a Config keeps the fields of each
+
+
+def pickled_through(make_class: Callable[..., type], *arguments: Any) -> Callable:
+    """A `__reduce_ex__` for a class that is made as the program runs, which pickle cannot find by its name."""
+    return lambda self, protocol: (_new_instance, (make_class, arguments), self.__getstate__())
+
+
+def _new_instance(make_class: Callable[..., type], arguments: tuple) -> Any:
+    return object.__new__(make_class(*arguments))
 
 
 def check_can_install(gpt: model.GPT, names: Iterable[str]) -> None:

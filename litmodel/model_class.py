@@ -256,6 +256,8 @@ class ModelClass:
 @cache
 def _on_top(method: type[GPT], kind: type[GPT], added: frozenset[str]) -> type[GPT]:
     class OnTop(method, kind):  # type: ignore[valid-type, misc]
+        __reduce_ex__ = lora.pickled_through(_on_top, method, kind, added)
+
         def __init__(self, config: Config) -> None:
             super().__init__(config)
             _settle_lora(self, added)

@@ -1,6 +1,7 @@
 """A user's own class goes wherever the stock model does, and is what runs."""
 
 import json
+import pickle
 import shlex
 import shutil
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from tiny import DEVICE, assert_close, load, oracle
+from tiny import DEVICE, assert_close, load, oracle, randomise
 from tiny_adapters import save_adapter
 from torch import nn
 
@@ -399,6 +400,23 @@ def test_full_grpo_in_half_precision_samples_from_the_model_as_it_now_is(llama, 
     options |= {"objective": "grpo", "loss_fn": None, "num_samples": 2, "max_new_tokens": 2}
     train(llama, tmp_path, 2, model_class=Drifting, method="full", precision="bf16-true", **options)
     assert seen == [[0, 0, 0], [1, 1, 1]]
+
+
+class WithOwnLayers(GPT):
+    def make_linear(self, *args, **kwargs):
+        return OwnLinear(*args, **kwargs)
+
+
+class OwnLinear(Linear):
+    pass
+
+
+def test_it_can_be_pickled_with_an_adapter_on_it(llama):
+    llm = load(llama, model_class=WithOwnLayers)
+    llm.add_lora(lora_r=2)
+    randomise(llm.model)
+    twin = pickle.loads(pickle.dumps(llm))
+    assert type(twin.model) is type(llm.model) and torch.equal(logits(twin.model), logits(llm.model))
 
 
 def test_the_commands_take_it(file, Mine, results, tmp_path, cli):
