@@ -88,6 +88,7 @@ class PromptRow(NamedTuple):
     prompt: Any  # this and the columns are for the reward function
     columns: dict[str, Any]
     continues: bool = False  # the ids end with the start of the reply
+    tools: list[Any] | None = None  # their schemas give the types of a call's arguments
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,8 @@ class Prompts:
     def __getitem__(self, index: int) -> PromptRow:
         row_index = int(self.examples.row_indices[index])
         row: Any = self.rows[row_index]
-        return PromptRow(row_index, self.examples[index][0].tolist(), row.prompt, row.columns, row.continues)
+        ids = self.examples[index][0].tolist()
+        return PromptRow(row_index, ids, row.prompt, row.columns, row.continues, row.conversation.tools)
 
 
 def encode_rows(rows: Rows, tokenizer: Tokenizer, max_seq_length: int) -> Examples:

@@ -130,13 +130,12 @@ class GRPO(SFT):
             )
             # Text that continues other text is decoded after its end, or some tokenizers would drop the leading space.
             context = row.ids[-4:] if row.continues or not tokenizer.chat_format.closing_text else []
-            return RequestState(
-                row.ids, params, tokenizer, tokenizer.stop_ids, text_context=context, reply_format=reply
-            )
+            stop_ids = tokenizer.chat_format.stop_ids
+            return RequestState(row.ids, params, tokenizer, stop_ids, text_context=context, reply_format=reply)
 
         groups = []
         for row in rows:
-            reply = reply_format(tokenizer, row.ids)
+            reply = reply_format(tokenizer, row)
             groups.append([request(row, reply, sample) for sample in range(group_size)])
         for finished in self.frontend.run_batch([each for group in groups for each in group], _ROLLOUTS_AT_ONCE):
             if str(finished.error) == BAD_LOGITS:

@@ -77,20 +77,23 @@ class Rewards:
             rollout.rewards = {"reward": sum(own.values())} | (own if len(scores) > 1 else {}) | metrics
 
 
-def reply_format(tokenizer: Tokenizer, prompt: list[int]) -> ReplyFormat:
+def reply_format(tokenizer: Tokenizer, row: PromptRow) -> ReplyFormat:
     """What to look for in a reply: its reasoning and its tool calls, where special tokens mark them.
 
     A special token has no text, so a reward would see such parts run together. Other markers stay in the content.
     """
     special = {token: name for name, token in tokenizer.added_tokens.items() if not tokenizer.token_bytes(token)}
     names, chat = tuple(special.values()), tokenizer.chat_format
-    calls = chat.call_format if chat.call_format and chat.call_format.start.startswith(names) else None
+    calls = chat.call_format if chat.call_format and set(names) & set(chat.call_format.markers) else None
+    tools = {tool["function"]["name"]: tool["function"] for tool in row.tools or ()}
     if chat.think_markers is None or not chat.think_markers[0].startswith(names):
-        return ReplyFormat(calls=calls)
-    last = next((special[token] for token in reversed(prompt) if token in special), None)
+        return ReplyFormat(calls=calls, tools=tools)
+    last = next((special[token] for token in reversed(row.ids) if token in special), None)
     is_open = last is not None and chat.think_markers[0].startswith(last)
     is_answering = last == "<|message|>"  # in harmony, the prompt has begun the final message
-    return ReplyFormat(think=chat.think_markers, starts_thinking=is_open, may_think=not is_answering, calls=calls)
+    return ReplyFormat(
+        chat.think_markers, starts_thinking=is_open, may_think=not is_answering, calls=calls, tools=tools
+    )
 
 
 def _like(prompt: Any, completion: Completion) -> Any:

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 import transformers
 import trl
 from safetensors.torch import load_file, save_file
-from tiny import TEMPLATE, assert_close, load, oracle, save_model
+from tiny import TEMPLATE, assert_close, edit_json, load, oracle, save_model
 from tiny_adapters import finetune as random_adapter
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -500,3 +500,34 @@ def test_a_reward_can_tell_reasoning_from_the_answer(pieces, special, opening, p
         reciter = save_reciter(tmp_path / "base", pieces, special, opening)
         run(reciter, objective="grpo", data=rows, num_samples=2, reward=look, train={"max_steps": 1})
     assert given.count("".join(pieces).removeprefix(opening)) == given.count([{"role": "assistant"} | parts]) == 2
+
+
+@pytest.mark.parametrize(
+    ("template", "pieces"),
+    [
+        (
+            "gptoss",
+            [" to=functions.f", "<|channel|>", "commentary json", "<|message|>", '{"zip": "40213"}', "<|call|>"],
+        ),
+        ("glm4_7", ["</think>", "<tool_call>", "f<arg_key>zip</arg_key><arg_value>40213</arg_value>", "</tool_call>"]),
+    ],
+)
+def test_a_reward_gets_the_tool_call_that_generating_gives(template, pieces, run, tmp_path):
+    special = [each for each in pieces if re.fullmatch(r"<\S+>", each)]
+    reciter, given = save_reciter(tmp_path / "base", pieces, special, ""), []
+    text = (Path(trl.__file__).with_name("chat_templates") / f"{template}.jinja").read_text()
+    (reciter / "chat_template.jinja").write_text(text)
+    edit_json(reciter / "config.json", max_position_embeddings=2048)
+    schema = {"type": "object", "properties": {"zip": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "f", "description": "F.", "parameters": schema}}]
+
+    def look(completions, completion_ids):
+        given.extend(zip(completions, completion_ids, strict=True))
+        return [0, 0]
+
+    rows, once = [{"prompt": message("user", "Hi"), "tools": tools}], {"max_steps": 1, "global_batch_size": 1}
+    with pytest.raises(LitModelError, match="Nothing was learned"):
+        run(reciter, objective="grpo", data=rows, num_samples=2, max_new_tokens=12, reward=look, train=once)
+    (reply,), ids = given[0]
+    assert [call["function"] for call in reply["tool_calls"]] == [{"name": "f", "arguments": {"zip": "40213"}}]
+    assert ids == load(reciter).generate("Hi", tools=tools, max_new_tokens=12).tokens
