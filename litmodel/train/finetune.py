@@ -72,7 +72,7 @@ def finetune(
         with torch.device("meta"):  # a model with no memory, only to have the settings checked
             builder(method, settings, base.model_class)(base.config)
     resumed = state_to_resume(run)
-    first_values = base.model_class and base.model_class.values
+    first_values = base.model_class.values if base.model_class else None
     base = class_for_run(base, run, resumed, is_saved=bool(base.class_record or (adapter and adapter.class_record)))
 
     # The reference model has a class's tensors as they were at step 0. The checkpoint's go in once it is made.
