@@ -7,7 +7,19 @@ import torch
 import torch.nn.functional as F
 from answered import answered_by
 from forgetting import Mine
-from tiny import DEVICE, VOCAB, assert_close, in_chunks, load, oracle, randomise, save_model, tiny_config, tokens
+from tiny import (
+    DEVICE,
+    VOCAB,
+    assert_close,
+    in_chunks,
+    load,
+    oracle,
+    randomise,
+    save_model,
+    tiny_config,
+    tiny_gpt,
+    tokens,
+)
 
 from litmodel import GPT, LLM, LitModelError, TokenValues
 from litmodel.model import Attention, attention
@@ -128,3 +140,15 @@ def test_misused_token_values_are_refused_by_name():
     model.blocks[0].attn.forward = lambda x, batch: Attention.forward(model.blocks[0].attn, x, batch)
     with pytest.raises(LitModelError, match="attend with the batch that"):
         model(idx)
+
+
+@pytest.mark.parametrize("kernels", ["torch", "native"], indirect=True)
+@torch.no_grad()
+def test_latent_attention_obeys_a_mod(kernels):
+    """With one layer, a query that sees only its own key gives what that token gives alone."""
+    sizes = {"kv_latent_size": 12, "latent_key_size": 8, "latent_value_size": 8, "n_query_groups": 4}
+    model, idx = tiny_gpt(kernels, n_layer=1, **sizes), tokens(1, 6)
+    alone = model(idx.T).transpose(0, 1)
+    model.blocks[0].attn.mask_mod = lambda b, h, q_idx, kv_idx: q_idx == kv_idx
+    assert_close(model(idx), alone)
+    assert_close(in_chunks(model, idx, [5, 1]), alone)

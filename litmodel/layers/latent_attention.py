@@ -15,12 +15,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from litmodel import mods
 from litmodel.config import Config
-from litmodel.model import GPT, Batch, KVCache, Linear, Norm, apply_rope, attention, rotate_and_cache
+from litmodel.model import GPT, Attention, Batch, KVCache, Linear, Norm, apply_rope, attention, rotate_and_cache
 from litmodel.ops import op
 
 
 class LatentAttention(nn.Module):
+    score_mod = Attention.score_mod  # a subclass overrides these as it would for the usual attention
+    mask_mod = Attention.mask_mod
+
     def __init__(self, gpt: GPT, layer: int) -> None:
         super().__init__()
         self.config = config = gpt.config
@@ -78,7 +82,7 @@ class LatentAttention(nn.Module):
         k = torch.cat([k, k_rope.expand(-1, config.n_head, -1)], dim=-1)
         width = max(k.size(2), v.size(2))  # the kernels take keys and values of one width, and zeros change nothing
         q, k, v = (F.pad(each, (0, width - each.size(2))) for each in (q, k, v))
-        return attention(q, k, v, batch, self.scale, None, None)[..., : config.latent_value_size]
+        return self.attend(q, k, v, batch)[..., : config.latent_value_size]
 
     def attend_absorbed(self, q: Tensor, q_rope: Tensor, latents: Tensor, batch: Batch) -> Tensor:
         """Attend to the cached latents themselves. Only the result is turned into each head's values."""
@@ -88,8 +92,12 @@ class LatentAttention(nn.Module):
         q = _einsum_by_adapter("nhk,hkc->nhc", q, matrices, key_rows)  # Wᵀ q: the query, in the latent's space
         q = torch.cat([q, q_rope], dim=-1)
         q, latents, _ = rotate_and_cache(q, latents, latents, None, False, self.layer + batch.moved_by, batch)
-        y = attention(q, latents, latents, batch, self.scale, None, None)[..., : config.kv_latent_size]
+        y = self.attend(q, latents, latents, batch)[..., : config.kv_latent_size]
         return _einsum_by_adapter("nhc,hvc->nhv", y, matrices, value_rows)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        """Both ways give the same scores, so a mod means the same in each."""
+        return attention(q, k, v, batch, self.scale, None, None, None, *mods.unless_idle(self.score_mod, self.mask_mod))
 
     def up_matrices(self, like: Tensor, batch: Batch) -> list[tuple[Tensor | None, Tensor]]:
         """`kv_up` as (n_head, key + value size, kv_latent_size): one for all tokens, or one for each adapter's."""
