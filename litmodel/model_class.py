@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from litmodel import adapter, lora
+from litmodel import adapter, lora, mods
 from litmodel.config import Config, own_fields, stock_fields
 from litmodel.errors import LitModelError
 from litmodel.files import find_in_file
@@ -282,8 +282,9 @@ class CastOnUse(nn.Module):
     activations_dtype: torch.dtype
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if not x.is_floating_point():  # an embedding's ids
-            return super().forward(x, *args, **kwargs).to(self.activations_dtype)
+        if isinstance(self, nn.Embedding):
+            rows = super().forward(x, *args, **kwargs)
+            return rows if mods.is_running() else rows.to(self.activations_dtype)  # a mod works in fp32
         return super().forward(x.to(self.weight.dtype), *args, **kwargs).to(x.dtype)
 
 

@@ -113,6 +113,11 @@ def reading(batch: Batch) -> Iterator[None]:
         _batch.reset(token)
 
 
+def is_running() -> bool:
+    """Whether the caller is within a mod."""
+    return _batch.get(None) is not None
+
+
 def unless_idle(score_mod: Mod, mask_mod: Mod) -> tuple[Mod | None, Mod | None]:
     """Each of them, or None if it changes nothing, as in the stock model."""
     changes_scores = _result_of(score_mod, _SCORE, _INDEX, _INDEX, _INDEX, _INDEX) is not _SCORE

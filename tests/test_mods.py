@@ -22,6 +22,7 @@ from tiny import (
 )
 
 from litmodel import GPT, LLM, LitModelError, TokenValues
+from litmodel.kernels.ragged import batch_of
 from litmodel.model import Attention, attention
 
 
@@ -152,3 +153,30 @@ def test_latent_attention_obeys_a_mod(kernels):
     model.blocks[0].attn.mask_mod = lambda b, h, q_idx, kv_idx: q_idx == kv_idx
     assert_close(model(idx), alone)
     assert_close(in_chunks(model, idx, [5, 1]), alone)
+
+
+class Buckets(Attention):
+    def __init__(self, gpt, layer):
+        super().__init__(gpt, layer)
+        self.bias = torch.nn.Embedding(4, gpt.config.n_head)
+
+    def score_mod(self, score, b, h, q_idx, kv_idx):
+        return score + self.bias((q_idx - kv_idx).clamp(max=3))[h]
+
+
+class WithBuckets(GPT):
+    def make_attention(self, layer):
+        return Buckets(self, layer)
+
+
+@pytest.mark.parametrize("kernels", ["torch", "native"], indirect=True)
+@torch.no_grad()
+def test_an_embedding_in_a_mod_stays_fp32_and_compiles_in_a_half_precision_model(llama, kernels, unchecked):
+    layer = load(llama, model_class=WithBuckets, precision="bf16-true").model.blocks[0].attn
+    q, k, v = torch.randn(3, 5, 6, 16, device=DEVICE)
+    with answered_by(kernels, attention):
+        y = layer.attend(q, k, v, batch_of(DEVICE, [5]))
+    distance = torch.arange(5, device=DEVICE)[:, None] - torch.arange(5, device=DEVICE)
+    bias = layer.bias.weight.T[:, distance.clamp(0, 3)].masked_fill(distance < 0, -math.inf)
+    expected = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), bias, scale=layer.scale)
+    assert_close(y, expected.transpose(0, 1))

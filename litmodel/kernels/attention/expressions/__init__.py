@@ -66,8 +66,8 @@ def of_soft_cap(q: Tensor, softcap: float | None) -> Expression | None:
 
 def _line_of(error: Exception, mod: mods.Mod | None) -> str:
     """The last line that ran in the user's code, or else the mod's first."""
-    ours = *Path(__file__).parent.glob("*.py"), Path(mods.__file__)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) not in ours]
+    ours = Path(mods.__file__).parent
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if ours not in Path(each.filename).parents]
     if frame := next(
         (each for each in reversed(frames) if not is_library(each.filename)), frames[0] if frames else None
     ):
