@@ -223,3 +223,13 @@ def test_what_cannot_be_compiled_runs_in_pytorch_with_a_note_of_its_line(kernels
 def test_a_mod_that_returns_the_wrong_thing_is_refused(kernels, first_use, score_mod, mask_mod, message):
     with warnings.catch_warnings(action="ignore"), pytest.raises(LitModelError, match=message):
         attend(kernels, *qkv(5), score_mod, mask_mod)
+
+
+@pytest.mark.parametrize("kernels", ["native", "triton"], indirect=True)
+def test_what_a_mod_divides_for_a_masked_key_does_no_harm(kernels, unchecked):
+    def score_mod(score, b, h, q_idx, kv_idx):
+        n_keys = q_idx - kv_idx + 1  # for keys after the query it is 0, and then -1, whose log is NaN
+        return score + (9 * n_keys.log()).long() // n_keys
+
+    q, k, v = (x.detach() for x in qkv(5))
+    assert_close(attend(kernels, q, k, v, score_mod), attend("torch", q, k, v, score_mod))

@@ -69,7 +69,7 @@ def _divide(x: Any, y: Any, *, rounding_mode: str | None = None) -> Any:
         return of_floats("div", x, y)
     if common_kind(x, y) == "float":
         return (_floor if rounding_mode == "floor" else _trunc)(of_floats("div", x, y))
-    x, y = symbol(x), _divisor(y)
+    x, y = _safe_to_divide(x, y)
     quotient = binary("quotient", x, y)  # C and Triton round towards zero
     return quotient if rounding_mode == "trunc" else quotient - _rounds_up(x, y)
 
@@ -77,14 +77,16 @@ def _divide(x: Any, y: Any, *, rounding_mode: str | None = None) -> Any:
 def _remainder(x: Any, y: Any) -> Any:
     if common_kind(x, y) == "float":
         return x - _divide(x, y, rounding_mode="floor") * y
-    x, y = symbol(x), _divisor(y)
+    x, y = _safe_to_divide(x, y)
     return binary("rest", x, y) + y * _rounds_up(x, y)
 
 
-def _divisor(y: Any) -> Any:
-    """To divide by a literal is a quick multiplication. To divide by zero would crash the process."""
-    y = literal(y) if isinstance(y, int) else y
-    return y if y.node.low > 0 or y.node.high < 0 else checked(where(y == 0, 1, y), y != 0)
+def _safe_to_divide(x: Any, y: Any) -> tuple[Any, Any]:
+    """To divide by zero would crash the process. So would -2**63 / -1, and NaN.long() is -2**63 on x86."""
+    x, y = symbol(x), literal(y) if isinstance(y, int) else y  # to divide by a literal is a quick multiplication
+    if x.node.low == -(2**63) and y.node.low < 0:
+        x = maximum(x, literal(1 - 2**63))
+    return x, y if y.node.low > 0 or y.node.high < 0 else checked(where(y == 0, 1, y), y != 0)
 
 
 def _rounds_up(x: Any, y: Any) -> Any:
