@@ -513,10 +513,11 @@ def attention(
             masked = masked | ~mods.keeps(mask_mod, masked, len(scores), sequence, batch)
         if score_mod:
             scores = mods.modified(score_mod, scores, masked, sequence, batch)
+            masked = masked | scores.isneginf()
         scores = scores.masked_fill(masked, -math.inf)
 
         weights = scores.softmax(dim=-1)
-        if mask_mod:  # a query that is left with no key at all reads nothing
+        if mask_mod or score_mod:  # a query that is left with no key at all reads nothing
             weights = weights.masked_fill(masked, 0)
         if sinks is not None:
             # A sink is one more score, of a key with no value: Z / (Z + e^sink) = sigmoid(log Z - sink)

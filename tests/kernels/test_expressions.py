@@ -233,3 +233,11 @@ def test_what_a_mod_divides_for_a_masked_key_does_no_harm(kernels, unchecked):
 
     q, k, v = (x.detach() for x in qkv(5))
     assert_close(attend(kernels, q, k, v, score_mod), attend("torch", q, k, v, score_mod))
+
+
+def test_a_score_of_minus_infinity_hides_a_key_as_a_mask_does(kernels, unchecked):
+    inputs, results = qkv(5), []
+    by_score = lambda score, b, h, q, kv: score + torch.where(q > kv, 0, -math.inf)  # noqa: E731
+    for y in attend(kernels, *inputs, by_score), attend("torch", *inputs, None, lambda b, h, q, kv: q > kv):
+        results.append((y, *torch.autograd.grad(y.square().sum(), inputs)))
+    assert_close(*results)
