@@ -39,11 +39,11 @@ def modified(score_mod: Mod, scores: Tensor, masked: Tensor, sequence: Span, bat
 
 def _indices(masked: Tensor, n_head: int, sequence: Span, batch: Batch) -> tuple[Tensor, ...]:
     """b, h, q_idx and kv_idx, each with an axis for heads, one for queries and one for keys."""
-    b = batch.sequence_ids[sequence.tokens].clone()  # a mod may change its arguments in place
+    b = batch.sequence_ids[sequence.tokens]
     if batch.kv_cache is None:
         q_idx = torch.arange(len(batch.input_pos), device=b.device)[sequence.tokens] - batch.cu_seqlens[b]
     else:
-        q_idx = sequence.query_pos.clone()
+        q_idx = sequence.query_pos
 
     # A mod need not make sense for a key that is masked anyway, as log(q_idx - kv_idx + 1) does not.
     # So in place of such a key it is asked about the query's own.
@@ -68,13 +68,22 @@ def _for_each_score(mod: Mod, arguments: tuple[Tensor, ...], batch: Batch) -> Te
             raise LitModelError(f"{getattr(mod, '__qualname__', 'A mod')} must return one number, not {got}.")
         return result.reshape(())
 
+    try:
+        return _mapped(for_one_score, arguments)
+    except RuntimeError:
+        # `keep &= ...` cannot give `keep` an axis that it lacks. So let all have every axis, which takes more memory.
+        return _mapped(for_one_score, torch.broadcast_tensors(*arguments))
+
+
+def _mapped(for_one_score: Callable, arguments: tuple[Tensor, ...]) -> Tensor:
     def along(function: Callable, axis: int) -> Callable:
         size = max(x.size(axis) for x in arguments)
         varies = [x.size(axis) == size for x in arguments]
         mapped = torch.vmap(function, tuple(0 if each else None for each in varies), randomness="different")
         return lambda *xs: mapped(*(x if each else x[0] for x, each in zip(xs, varies, strict=True)))
 
-    return along(along(along(for_one_score, axis=2), axis=1), axis=0)(*arguments)
+    copies = [x.clone() for x in arguments]  # a mod may change its arguments in place
+    return along(along(along(for_one_score, axis=2), axis=1), axis=0)(*copies)
 
 
 class _SingleNumbers(TorchFunctionMode):

@@ -241,3 +241,20 @@ def test_a_score_of_minus_infinity_hides_a_key_as_a_mask_does(kernels, unchecked
     for y in attend(kernels, *inputs, by_score), attend("torch", *inputs, None, lambda b, h, q, kv: q > kv):
         results.append((y, *torch.autograd.grad(y.square().sum(), inputs)))
     assert_close(*results)
+
+
+@pytest.mark.parametrize("kernels", ["torch", "native"], indirect=True)
+def test_a_mod_may_use_in_place_operators(kernels, unchecked):
+    def score_mod(score, b, h, q_idx, kv_idx):
+        score *= 2
+        q_idx -= kv_idx
+        return score - q_idx
+
+    def mask_mod(b, h, q_idx, kv_idx):
+        keep = q_idx < 4
+        keep |= q_idx - kv_idx < h
+        return keep
+
+    inputs = [x.detach() for x in qkv(7)]
+    plain = (lambda score, b, h, q, kv: 2 * score - (q - kv)), (lambda b, h, q, kv: (q < 4) | (q - kv < h))
+    assert_close(attend(kernels, *inputs, score_mod, mask_mod), attend("torch", *inputs, *plain))
