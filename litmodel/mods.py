@@ -160,6 +160,7 @@ class TokenValues(nn.Module):
         self.decay[b, column, kv_idx]          in a mod
 
     With `running_sum`, a mod reads the sum of a sequence's values up to that position, inclusive.
+    Before position 0, it reads zeros.
     """
 
     def __init__(self, layer: int, width: int, *, running_sum: bool = False) -> None:
@@ -190,10 +191,12 @@ class TokenValues(nn.Module):
                 "the batch that `values(x, batch)` returns."
             )
         b, column, position = index
+        exists = position >= 0  # before a sequence lies another's value, or a slot that was never written
+        position = position * exists
         if batch.kv_cache is None:
-            return batch.token_values[batch.cu_seqlens[b] + position, column]
+            return batch.token_values[batch.cu_seqlens[b] + position, column] * exists
         row, offset = batch.kv_cache.slots(b, position, batch.page_table)
-        return batch.token_values[row, 0, offset, column]
+        return batch.token_values[row, 0, offset, column] * exists
 
     def extra_repr(self) -> str:
         return f"{self.width}, running_sum={self.running_sum}"

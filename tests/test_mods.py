@@ -180,3 +180,15 @@ def test_an_embedding_in_a_mod_stays_fp32_and_compiles_in_a_half_precision_model
     bias = layer.bias.weight.T[:, distance.clamp(0, 3)].masked_fill(distance < 0, -math.inf)
     expected = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), bias, scale=layer.scale)
     assert_close(y, expected.transpose(0, 1))
+
+
+@pytest.mark.parametrize("kernels", ["torch", "native"], indirect=True)
+@torch.no_grad()
+def test_token_values_before_a_sequence_are_zeros(kernels):
+    model, idx = randomise(Mine(tiny_config(n_layer=1))).to(DEVICE), tokens(2, 6)
+    layer, model.kernels = model.blocks[0].attn, "torch"
+    layer.score_mod = lambda score, b, h, q, kv: score - (kv > 0) * layer.decay[b, h, (kv - 1).clamp(min=0)]
+    expected, model.kernels = model(idx), kernels
+    layer.score_mod = lambda score, b, h, q, kv: score - layer.decay[b, h, kv - 1]
+    assert_close(model(idx), expected)
+    assert_close(in_chunks(model, idx, [5, 1]), expected)

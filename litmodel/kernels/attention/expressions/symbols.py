@@ -260,6 +260,8 @@ def common_kind(*xs: Any) -> str:
 
 def binary(op: str, x: Any, y: Any) -> Any:
     x, y, kind = symbol(x), symbol(y), common_kind(x, y)
+    if op == "mul" and y.node.detail is True:
+        return x
     if kind == "bool" and op in _AS_LOGIC:
         return Symbol(Node(_AS_LOGIC[op], (x.node, y.node), "bool"))
     if kind == "float":
@@ -305,6 +307,8 @@ _RANGES: dict[str, Callable[[Node, Node], tuple[int, int]]] = {
 
 def compare(op: str, x: Any, y: Any) -> Any:
     kind = common_kind(x, y).replace("bool", "int32")
+    if op == "le" and isinstance(x, int) and x == 0 and kind != "float" and symbol(y).node.low >= 0:
+        return symbol(True)  # so `TokenValues` pays nothing to look for a position below zero
     return Symbol(Node(op, (cast(x, kind).node, cast(y, kind).node), "bool"))
 
 
