@@ -75,7 +75,7 @@ class ModelRunner:
 
     def free_cache(self) -> None:
         """Make room for another runner. This one cannot run again."""
-        for buffers in (self.cache.k, self.cache.v, self.cache.states):
+        for buffers in (self.cache.k, self.cache.v, self.cache.states, self.cache.token_values):
             buffers.clear()
         self.graphs.forget()
 
