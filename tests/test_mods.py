@@ -143,12 +143,11 @@ def test_misused_token_values_are_refused_by_name():
         model(idx)
 
 
-@pytest.mark.parametrize("kernels", ["torch", "native"], indirect=True)
 @torch.no_grad()
-def test_latent_attention_obeys_a_mod(kernels):
+def test_latent_attention_obeys_a_mod():
     """With one layer, a query that sees only its own key gives what that token gives alone."""
     sizes = {"kv_latent_size": 12, "latent_key_size": 8, "latent_value_size": 8, "n_query_groups": 4}
-    model, idx = tiny_gpt(kernels, n_layer=1, **sizes), tokens(1, 6)
+    model, idx = tiny_gpt(n_layer=1, **sizes), tokens(1, 6)
     alone = model(idx.T).transpose(0, 1)
     model.blocks[0].attn.mask_mod = lambda b, h, q_idx, kv_idx: q_idx == kv_idx
     assert_close(model(idx), alone)

@@ -235,6 +235,7 @@ def test_what_a_mod_divides_for_a_masked_key_does_no_harm(kernels, unchecked):
     assert_close(attend(kernels, q, k, v, score_mod), attend("torch", q, k, v, score_mod))
 
 
+@pytest.mark.parametrize("kernels", ["torch", "triton"], indirect=True)
 def test_a_score_of_minus_infinity_hides_a_key_as_a_mask_does(kernels, unchecked):
     inputs, results = qkv(5), []
     by_score = lambda score, b, h, q, kv: score + torch.where(q > kv, 0, -math.inf)  # noqa: E731
@@ -243,7 +244,7 @@ def test_a_score_of_minus_infinity_hides_a_key_as_a_mask_does(kernels, unchecked
     assert_close(*results)
 
 
-@pytest.mark.parametrize("kernels", ["torch", "native"], indirect=True)
+@pytest.mark.parametrize("kernels", ["torch", "triton"], indirect=True)
 def test_a_mod_may_use_in_place_operators(kernels, unchecked):
     def score_mod(score, b, h, q_idx, kv_idx):
         score *= 2
