@@ -22,8 +22,8 @@ from litmodel.ops import op
 
 
 class LatentAttention(nn.Module):
-    score_mod = Attention.score_mod  # a subclass overrides these as it would for the usual attention
-    mask_mod = Attention.mask_mod
+    score_mod: mods.Mod = Attention.score_mod  # a subclass overrides these, as it would the usual attention's
+    mask_mod: mods.Mod = Attention.mask_mod
 
     def __init__(self, gpt: GPT, layer: int) -> None:
         super().__init__()

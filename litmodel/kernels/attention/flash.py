@@ -166,7 +166,8 @@ def mods_of(expression: Expression | None, gradients: tuple = ()) -> Mods | None
     if expression is None:
         return None
     numbers = tuple(node.detail for node in expression.graph.numbers)
-    return Mods._make([*_functions_of(expression.graph), expression.tensors, numbers, gradients])
+    fields = [*_functions_of(expression.graph), expression.tensors, numbers, gradients]
+    return Mods(*fields)
 
 
 @lru_cache(256)
