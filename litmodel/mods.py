@@ -46,11 +46,15 @@ def _indices(masked: Tensor, n_head: int, sequence: Span, batch: Batch) -> tuple
         q_idx = sequence.query_pos
 
     # A mod need not make sense for a key that is masked anyway, as log(q_idx - kv_idx + 1) does not.
-    # So in place of such a key it is asked about the query's own.
+    # Its NaN would still reach the gradients, so it is asked about a key that is kept. A query with
+    # no such key borrows another query's place.
+    has_key, kept_key = (~masked).max(dim=2, keepdim=True)
+    own_place = torch.arange(len(q_idx), device=b.device)[:, None]
+    query = torch.where(has_key, own_place, has_key.max(dim=1, keepdim=True).indices)
     distance = sequence.query_pos[:, None] - sequence.key_pos[..., : masked.size(-1)]
-    kv_idx = q_idx[:, None] - torch.where(masked, 0, distance)
+    kv_idx = q_idx[query] - torch.where(masked, distance[query, kept_key.gather(1, query)], distance)
     h = torch.arange(n_head, device=b.device)
-    return b[None, :, None], h[:, None, None], q_idx[None, :, None], kv_idx
+    return b[query], h[:, None, None], q_idx[query], kv_idx
 
 
 def _for_each_score(mod: Mod, arguments: tuple[Tensor, ...], batch: Batch) -> Tensor:

@@ -259,3 +259,14 @@ def test_a_mod_may_use_in_place_operators(kernels, unchecked):
     inputs = [x.detach() for x in qkv(7)]
     plain = (lambda score, b, h, q, kv: 2 * score - (q - kv)), (lambda b, h, q, kv: (q < 4) | (q - kv < h))
     assert_close(attend(kernels, *inputs, score_mod, mask_mod), attend("torch", *inputs, *plain))
+
+
+def test_a_mod_need_not_make_sense_for_a_querys_own_key_if_that_is_masked():
+    inputs, slope = qkv(5), torch.ones((), device=DEVICE, requires_grad=True)
+
+    def gradient(score_mod):
+        y = attend("torch", *inputs, score_mod, lambda b, h, q, kv: q - kv > h)
+        return torch.autograd.grad(y.square().sum(), slope)
+
+    safe = gradient(lambda score, b, h, q, kv: score - slope * (q - kv).clamp(min=1).log())
+    assert_close(gradient(lambda score, b, h, q, kv: score - slope * (q - kv).log()), safe)
