@@ -39,18 +39,22 @@ def modified(score_mod: Mod, scores: Tensor, masked: Tensor, sequence: Span, bat
 
 def _indices(masked: Tensor, n_head: int, sequence: Span, batch: Batch) -> tuple[Tensor, ...]:
     """b, h, q_idx and kv_idx, each with an axis for heads, one for queries and one for keys."""
-    b = batch.sequence_ids[sequence.tokens].clone()  # a mod may change its arguments in place
+    b = batch.sequence_ids[sequence.tokens]
     if batch.kv_cache is None:
         q_idx = torch.arange(len(batch.input_pos), device=b.device)[sequence.tokens] - batch.cu_seqlens[b]
     else:
-        q_idx = sequence.query_pos.clone()
+        q_idx = sequence.query_pos
 
     # A mod need not make sense for a key that is masked anyway, as log(q_idx - kv_idx + 1) does not.
-    # So in place of such a key it is asked about the query's own.
+    # Its NaN would still reach the gradients, so it is asked about a key that is kept. A query with
+    # no such key borrows another query's place.
+    has_key, kept_key = (~masked).max(dim=2, keepdim=True)
+    own_place = torch.arange(len(q_idx), device=b.device)[:, None]
+    query = torch.where(has_key, own_place, has_key.max(dim=1, keepdim=True).indices)
     distance = sequence.query_pos[:, None] - sequence.key_pos[..., : masked.size(-1)]
-    kv_idx = q_idx[:, None] - torch.where(masked, 0, distance)
+    kv_idx = q_idx[query] - torch.where(masked, distance[query, kept_key.gather(1, query)], distance)
     h = torch.arange(n_head, device=b.device)
-    return b[None, :, None], h[:, None, None], q_idx[None, :, None], kv_idx
+    return b[query], h[:, None, None], q_idx[query], kv_idx
 
 
 def _for_each_score(mod: Mod, arguments: tuple[Tensor, ...], batch: Batch) -> Tensor:
@@ -68,13 +72,22 @@ def _for_each_score(mod: Mod, arguments: tuple[Tensor, ...], batch: Batch) -> Te
             raise LitModelError(f"{getattr(mod, '__qualname__', 'A mod')} must return one number, not {got}.")
         return result.reshape(())
 
+    try:
+        return _mapped(for_one_score, arguments)
+    except RuntimeError:
+        # `keep &= ...` cannot give `keep` an axis that it lacks. So let all have every axis, which takes more memory.
+        return _mapped(for_one_score, torch.broadcast_tensors(*arguments))
+
+
+def _mapped(for_one_score: Callable, arguments: tuple[Tensor, ...]) -> Tensor:
     def along(function: Callable, axis: int) -> Callable:
         size = max(x.size(axis) for x in arguments)
         varies = [x.size(axis) == size for x in arguments]
         mapped = torch.vmap(function, tuple(0 if each else None for each in varies), randomness="different")
         return lambda *xs: mapped(*(x if each else x[0] for x, each in zip(xs, varies, strict=True)))
 
-    return along(along(along(for_one_score, axis=2), axis=1), axis=0)(*arguments)
+    copies = [x.clone() for x in arguments]  # a mod may change its arguments in place
+    return along(along(along(for_one_score, axis=2), axis=1), axis=0)(*copies)
 
 
 class _SingleNumbers(TorchFunctionMode):
@@ -113,6 +126,11 @@ def reading(batch: Batch) -> Iterator[None]:
         _batch.reset(token)
 
 
+def is_running() -> bool:
+    """Whether the caller is within a mod."""
+    return _batch.get(None) is not None
+
+
 def unless_idle(score_mod: Mod, mask_mod: Mod) -> tuple[Mod | None, Mod | None]:
     """Each of them, or None if it changes nothing, as in the stock model."""
     changes_scores = _result_of(score_mod, _SCORE, _INDEX, _INDEX, _INDEX, _INDEX) is not _SCORE
@@ -146,6 +164,7 @@ class TokenValues(nn.Module):
         self.decay[b, column, kv_idx]          in a mod
 
     With `running_sum`, a mod reads the sum of a sequence's values up to that position, inclusive.
+    Before position 0, it reads zeros.
     """
 
     def __init__(self, layer: int, width: int, *, running_sum: bool = False) -> None:
@@ -176,10 +195,12 @@ class TokenValues(nn.Module):
                 "the batch that `values(x, batch)` returns."
             )
         b, column, position = index
+        exists = position >= 0  # before a sequence lies another's value, or a slot that was never written
+        position = position * exists
         if batch.kv_cache is None:
-            return batch.token_values[batch.cu_seqlens[b] + position, column]
+            return batch.token_values[batch.cu_seqlens[b] + position, column] * exists
         row, offset = batch.kv_cache.slots(b, position, batch.page_table)
-        return batch.token_values[row, 0, offset, column]
+        return batch.token_values[row, 0, offset, column] * exists
 
     def extra_repr(self) -> str:
         return f"{self.width}, running_sum={self.running_sum}"

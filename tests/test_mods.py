@@ -7,9 +7,22 @@ import torch
 import torch.nn.functional as F
 from answered import answered_by
 from forgetting import Mine
-from tiny import DEVICE, VOCAB, assert_close, in_chunks, load, oracle, randomise, save_model, tiny_config, tokens
+from tiny import (
+    DEVICE,
+    VOCAB,
+    assert_close,
+    in_chunks,
+    load,
+    oracle,
+    randomise,
+    save_model,
+    tiny_config,
+    tiny_gpt,
+    tokens,
+)
 
 from litmodel import GPT, LLM, LitModelError, TokenValues
+from litmodel.kernels.ragged import batch_of
 from litmodel.model import Attention, attention
 
 
@@ -128,3 +141,53 @@ def test_misused_token_values_are_refused_by_name():
     model.blocks[0].attn.forward = lambda x, batch: Attention.forward(model.blocks[0].attn, x, batch)
     with pytest.raises(LitModelError, match="attend with the batch that"):
         model(idx)
+
+
+@torch.no_grad()
+def test_latent_attention_obeys_a_mod():
+    """With one layer, a query that sees only its own key gives what that token gives alone."""
+    sizes = {"kv_latent_size": 12, "latent_key_size": 8, "latent_value_size": 8, "n_query_groups": 4}
+    model, idx = tiny_gpt(n_layer=1, **sizes), tokens(1, 6)
+    alone = model(idx.T).transpose(0, 1)
+    model.blocks[0].attn.mask_mod = lambda b, h, q_idx, kv_idx: q_idx == kv_idx
+    assert_close(model(idx), alone)
+    assert_close(in_chunks(model, idx, [5, 1]), alone)
+
+
+class Buckets(Attention):
+    def __init__(self, gpt, layer):
+        super().__init__(gpt, layer)
+        self.bias = torch.nn.Embedding(4, gpt.config.n_head)
+
+    def score_mod(self, score, b, h, q_idx, kv_idx):
+        return score + self.bias((q_idx - kv_idx).clamp(max=3))[h]
+
+
+class WithBuckets(GPT):
+    def make_attention(self, layer):
+        return Buckets(self, layer)
+
+
+@pytest.mark.parametrize("kernels", ["torch", "native"], indirect=True)
+@torch.no_grad()
+def test_an_embedding_in_a_mod_stays_fp32_and_compiles_in_a_half_precision_model(llama, kernels, unchecked):
+    layer = load(llama, model_class=WithBuckets, precision="bf16-true").model.blocks[0].attn
+    q, k, v = torch.randn(3, 5, 6, 16, device=DEVICE)
+    with answered_by(kernels, attention):
+        y = layer.attend(q, k, v, batch_of(DEVICE, [5]))
+    distance = torch.arange(5, device=DEVICE)[:, None] - torch.arange(5, device=DEVICE)
+    bias = layer.bias.weight.T[:, distance.clamp(0, 3)].masked_fill(distance < 0, -math.inf)
+    expected = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), bias, scale=layer.scale)
+    assert_close(y, expected.transpose(0, 1))
+
+
+@pytest.mark.parametrize("kernels", ["torch", "native"], indirect=True)
+@torch.no_grad()
+def test_token_values_before_a_sequence_are_zeros(kernels):
+    model, idx = randomise(Mine(tiny_config(n_layer=1))).to(DEVICE), tokens(2, 6)
+    layer, model.kernels = model.blocks[0].attn, "torch"
+    layer.score_mod = lambda score, b, h, q, kv: score - (kv > 0) * layer.decay[b, h, (kv - 1).clamp(min=0)]
+    expected, model.kernels = model(idx), kernels
+    layer.score_mod = lambda score, b, h, q, kv: score - layer.decay[b, h, kv - 1]
+    assert_close(model(idx), expected)
+    assert_close(in_chunks(model, idx, [5, 1]), expected)

@@ -223,3 +223,50 @@ def test_what_cannot_be_compiled_runs_in_pytorch_with_a_note_of_its_line(kernels
 def test_a_mod_that_returns_the_wrong_thing_is_refused(kernels, first_use, score_mod, mask_mod, message):
     with warnings.catch_warnings(action="ignore"), pytest.raises(LitModelError, match=message):
         attend(kernels, *qkv(5), score_mod, mask_mod)
+
+
+@pytest.mark.parametrize("kernels", ["native", "triton"], indirect=True)
+def test_what_a_mod_divides_for_a_masked_key_does_no_harm(kernels, unchecked):
+    def score_mod(score, b, h, q_idx, kv_idx):
+        n_keys = q_idx - kv_idx + 1  # for keys after the query it is 0, and then -1, whose log is NaN
+        return score + (9 * n_keys.log()).long() // n_keys
+
+    q, k, v = (x.detach() for x in qkv(5))
+    assert_close(attend(kernels, q, k, v, score_mod), attend("torch", q, k, v, score_mod))
+
+
+@pytest.mark.parametrize("kernels", ["torch", "triton"], indirect=True)
+def test_a_score_of_minus_infinity_hides_a_key_as_a_mask_does(kernels, unchecked):
+    inputs, results = qkv(5), []
+    by_score = lambda score, b, h, q, kv: score + torch.where(q > kv, 0, -math.inf)  # noqa: E731
+    for y in attend(kernels, *inputs, by_score), attend("torch", *inputs, None, lambda b, h, q, kv: q > kv):
+        results.append((y, *torch.autograd.grad(y.square().sum(), inputs)))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("kernels", ["torch", "triton"], indirect=True)
+def test_a_mod_may_use_in_place_operators(kernels, unchecked):
+    def score_mod(score, b, h, q_idx, kv_idx):
+        score *= 2
+        q_idx -= kv_idx
+        return score - q_idx
+
+    def mask_mod(b, h, q_idx, kv_idx):
+        keep = q_idx < 4
+        keep |= q_idx - kv_idx < h
+        return keep
+
+    inputs = [x.detach() for x in qkv(7)]
+    plain = (lambda score, b, h, q, kv: 2 * score - (q - kv)), (lambda b, h, q, kv: (q < 4) | (q - kv < h))
+    assert_close(attend(kernels, *inputs, score_mod, mask_mod), attend("torch", *inputs, *plain))
+
+
+def test_a_mod_need_not_make_sense_for_a_querys_own_key_if_that_is_masked():
+    inputs, slope = qkv(5), torch.ones((), device=DEVICE, requires_grad=True)
+
+    def gradient(score_mod):
+        y = attend("torch", *inputs, score_mod, lambda b, h, q, kv: q - kv > h)
+        return torch.autograd.grad(y.square().sum(), slope)
+
+    safe = gradient(lambda score, b, h, q, kv: score - slope * (q - kv).clamp(min=1).log())
+    assert_close(gradient(lambda score, b, h, q, kv: score - slope * (q - kv).log()), safe)
