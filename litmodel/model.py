@@ -239,7 +239,7 @@ class GPT(nn.Module):
             like = torch.empty(batch_size, 0, max_seq_length, 0, dtype=self.dtype, device=device)
             extend_cache = getattr(block.attn, "extend_cache", Attention.extend_cache)
             extend_cache(cache, self.config, layer_of(block, place), like, n_states or batch_size)
-            mods.add_token_values(cache, block, place, like)
+            mods.add_token_values(cache, block.attn, place, like)
         return cache
 
     # Within a call of the model, or of either half of it, operations take the choice in `self.kernels`.

@@ -158,7 +158,7 @@ _SCORE, _INDEX = _Untouchable(), _Untouchable()
 
 
 class TokenValues(nn.Module):
-    """`width` numbers for each token, cached beside its key, for a mod to read. A layer may have one.
+    """`width` numbers for each token, cached beside its key, for a mod to read. An attention may have one.
 
         batch = self.decay(values, batch)      in `forward`, with values of shape (N, width)
         self.decay[b, column, kv_idx]          in a mod
@@ -178,7 +178,10 @@ class TokenValues(nn.Module):
         values = values.to(torch.promote_types(values.dtype, torch.float32))
         buffer = batch.kv_cache and batch.kv_cache.token_values.get(self.layer + batch.moved_by)
         if batch.kv_cache and buffer is None:
-            raise LitModelError("The cache has no place for TokenValues. Make it with `model.make_kv_cache`.")
+            raise LitModelError(
+                "The cache has no place for TokenValues. Keep them within a block's attention, and make the cache "
+                "with `model.make_kv_cache`."
+            )
         if self.running_sum:
             values = _running_sums(values, buffer, batch)
         if buffer is None:
@@ -206,9 +209,10 @@ class TokenValues(nn.Module):
         return f"{self.width}, running_sum={self.running_sum}"
 
 
-def add_token_values(cache: Any, block: nn.Module, place: int, like: Tensor) -> None:
-    """Add a buffer for the block's `TokenValues`, if it has any. It is shaped as keys are, with one head."""
-    found = [module for module in block.modules() if isinstance(module, TokenValues)]
+def add_token_values(cache: Any, attention: nn.Module, place: int, like: Tensor) -> None:
+    """Add a buffer for an attention's `TokenValues`, if it has any. It is shaped as keys are, with one head."""
+    parts = attention.modules() if isinstance(attention, nn.Module) else ()
+    found = [part for part in parts if isinstance(part, TokenValues)]
     if len(found) > 1:
         raise LitModelError(f"Block {place} has {len(found)} TokenValues. Use one, with more columns.")
     for values in found:

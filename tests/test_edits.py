@@ -531,24 +531,16 @@ def ablated(draw):
 def test_an_ablation_behind_a_flag_is_not_renewed_until_a_case_tries_it(copy, tmp_path):
     edit, run = copy
     edit("config.py", "    n_head: int = 12\n", "    n_head: int = 12\n    ablate: bool = False\n")
-    edit(
-        "model.py",
-        "    sinks: Tensor | None = None,\n",
-        "    sinks: Tensor | None = None,\n    ablate: bool = False,\n",
-    )
-    edit("model.py", "self.config.attention_softcap, self.sinks)", "None, self.sinks, self.config.ablate)")
+    last = "    mask_mod: mods.Mod | None = None,\n"
+    edit("model.py", last, f"{last}    ablate: bool = False,\n")
+    edit("model.py", "self.score_mod, self.mask_mod))", "self.score_mod, self.mask_mod), self.config.ablate)")
     edit(
         "model.py",
         "        scores = soft_cap(",
         "        if ablate:\n            scores = 0 * scores\n        scores = soft_cap(",
     )
     # The kernel takes the new argument, and ignores it.
-    edit(
-        "kernels/attention/native.py",
-        "    sinks: Tensor | None,\n) ->",
-        "    sinks: Tensor | None,\n    ablate: bool,\n) ->",
-    )
-    edit("kernels/attention/__init__.py", "sinks: Any) -> bool:\n", "sinks: Any, ablate: bool) -> bool:\n    pass\n")
+    edit("kernels/attention/native.py", "    mask_mod: Mod | None,\n", "    mask_mod: Mod | None,\n    ablate: bool,\n")
     line = 1 + (tmp_path / "litmodel/model.py").read_text().splitlines().index("            scores = 0 * scores")
 
     status, out, err = run("kernels", "check", "attention", "--renew", "--kernels", "native")
@@ -560,7 +552,7 @@ def test_an_ablation_behind_a_flag_is_not_renewed_until_a_case_tries_it(copy, tm
     # With a case that tries it, the kernel fails. Once it leaves the ablation to the reference, it has the rest back.
     (tmp_path / "more.py").write_text(ABLATED_CASE)
     assert "over the limit" in run("kernels", "check", "more.py", "--renew", "--kernels", "native")[2]
-    edit("kernels/attention/__init__.py", "    pass\n", "    if ablate:\n        return False\n")
+    edit("kernels/attention/__init__.py", "    if isinstance(scale,", "    if mods[-1] or isinstance(scale,")
     assert "Renewed: CPU attention" in run("kernels", "check", "more.py", "--renew", "--kernels", "native")[2]
     assert run("-c", ABLATION)[:2] == (0, "12\n")
 

@@ -141,6 +141,8 @@ MAY_NOT = {
     "optimizer": "torch.optim.SGD",
     "lr_scheduler": "torch.optim.lr_scheduler.ConstantLR",
     "revision": "v2",
+    "model_class": "{tmp}/mine.py:Mine",
+    "model_config": '{{"gain": 2}}',
     "quantize": "int8",
     "data": "{tmp}/other.json",
     "val_data": "{tmp}/other.json",
@@ -171,7 +173,9 @@ def test_resuming_with_any_one_setting_changed_runs_to_the_end_or_names_it(cli, 
     assert {flag[2:].rstrip("+") for flag in parser.flags()} - not_of_a_run == {*MAY_CHANGE, *MAY_NOT}
 
     (tmp_path / "other.json").write_text(json.dumps([{"prompt": "a", "completion": "b"}] * 20))
-    (tmp_path / "mine.py").write_text("def loss(model, batch): return -batch.logprobs(model)")
+    (tmp_path / "mine.py").write_text(
+        "from litmodel import GPT\nclass Mine(GPT): pass\ndef loss(model, batch): return -batch.logprobs(model)"
+    )
     cli(*command, "--train.max_steps", 2)
     saved = (tmp_path / "out").rename(tmp_path / "saved")
     for name, value in (MAY_CHANGE | MAY_NOT).items():

@@ -21,7 +21,7 @@ FP32_FALLBACKS = {"matmul", "chunked_loss"}
 NO_GRADIENT = {"decode", "sampler"}
 TRAINED_CASES = {  # the others have a cache, or are forward-only to save time
     "rope": 5,
-    "prefill": 7,
+    "prefill": 9,
     "causal_conv": 2,
     "delta_rule": 3,
     "experts": 4,
@@ -43,14 +43,14 @@ def is_declined(suite, label, dtype):
             DEVICE != "cpu" or format not in ("int8", "int4", "uint4") or shape not in ("17 x 64 x 96", "1 x 32 x 128")
         )
     if backend == "fallback" and name in ("prefill", "decode"):
-        return label.endswith("cap")
+        return "cap" in label or "mods" in label
     return "LayerNorm" in label
 
 
 def n_backward_passes(suite, n_cases):
-    if not suite.kernel.training or suite.name in NO_GRADIENT:
+    if not suite.kernel.training or suite.name in NO_GRADIENT or not n_cases:
         return 0
-    return TRAINED_CASES.get(suite.name, n_cases) - (suite.title == "fallback prefill")  # one of those has a cap
+    return TRAINED_CASES.get(suite.name, n_cases) - 3 * (suite.title == "fallback prefill")  # with a cap or mods
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -91,7 +91,7 @@ def _mods(draw: Draw, batch: Batch, n_head: int) -> tuple[Batch, Mod, Mod]:
     """A bias from a table and from `TokenValues`, and a mask that empties whole tiles, and some whole rows."""
     cache, values = batch.kv_cache, TokenValues(0, n_head)
     places = (len(batch.input_pos),) if cache is None else (len(cache.k[0]), 1, cache.row_length)
-    table = draw.normal(n_head, 16).detach()
+    table = draw.normal(n_head, 16).float()
 
     def score_mod(score: Tensor, b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         bucket = ((q_idx - kv_idx) // 3).clamp(max=15)
