@@ -212,6 +212,17 @@ def test_what_cannot_be_compiled_runs_in_pytorch_with_a_note_of_its_line(kernels
     assert_close(y, expected.transpose(0, 1))
 
 
+@pytest.mark.parametrize("kernels", ["native"], indirect=True)
+def test_a_division_that_the_kernels_would_round_otherwise_is_left_to_pytorch(kernels, first_use):
+    def score_mod(score, b, h, q_idx, kv_idx):
+        return score + (q_idx - kv_idx) // 0.1 % 2
+
+    inputs = [x.detach() for x in qkv(9)]
+    with use_kernels(kernels), pytest.warns(UserWarning, match="a number such as 8"):
+        y = attention(*inputs, batch_of(DEVICE, [9]), SIZE**-0.5, None, None, None, score_mod)
+    assert_close(y, attend("torch", *inputs, score_mod))
+
+
 @pytest.mark.parametrize(
     ("score_mod", "mask_mod", "message"),
     [

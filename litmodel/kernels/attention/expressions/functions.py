@@ -68,6 +68,9 @@ def _divide(x: Any, y: Any, *, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
         return of_floats("div", x, y)
     if common_kind(x, y) == "float":
+        # PyTorch finds the exact remainder first. To round the quotient instead would make 1 // 0.1 into 10, not 9.
+        if not isinstance(y, int | float) or y * 1024 % 1:
+            raise Untraceable("the kernels take `//` and `%` of floats only by a number such as 8 or 0.25")
         return (_floor if rounding_mode == "floor" else _trunc)(of_floats("div", x, y))
     x, y = _safe_to_divide(x, y)
     quotient = binary("quotient", x, y)  # C and Triton round towards zero
