@@ -209,7 +209,7 @@ class TokenValues(nn.Module):
         return f"{self.width}, running_sum={self.running_sum}"
 
 
-def add_token_values(cache: Any, attention: nn.Module, place: int, like: Tensor) -> None:
+def add_token_values(cache: Any, attention: Any, place: int, like: Tensor) -> None:
     """Add a buffer for an attention's `TokenValues`, if it has any. It is shaped as keys are, with one head."""
     parts = attention.modules() if isinstance(attention, nn.Module) else ()
     found = [part for part in parts if isinstance(part, TokenValues)]
