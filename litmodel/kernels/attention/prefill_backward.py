@@ -125,7 +125,7 @@ def dkdv_kernel(
             products = flash.dot_heads(keys, queries)  # (block_k, block_q)
             p = tl.exp2(flash.modified(products, mods, at, spec) * spec.to_base_2 - row_lse[None, :])
             # Only the diagonal and the window's edge need a mask. But a mod may make NaN of any score that is not seen.
-            if mods is not None:
+            if spec.has_score_mod or spec.has_mask_mod:
                 p = tl.where(flash.sees(mods, at, spec) & mask[None, :], p, 0)
             elif (query_start < last_slot) | (query_start + spec.block_q > start + reach):
                 p = tl.where(flash.sees(mods, at, spec), p, 0)
