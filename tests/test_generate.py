@@ -83,7 +83,10 @@ def decode_step(model, cache_length):
     token, input_pos = torch.tensor([[3], [7]], device=model.device)
     seen = torch.zeros(1, model.config.vocab_size, dtype=torch.bool, device=model.device)
     settings = SamplingMetadata.of([SAMPLED], model.device)
-    return partial(decode, model, model.make_kv_cache(1, cache_length), settings, seen, token, input_pos), input_pos
+    cache = model.make_kv_cache(1, cache_length)
+    for buffer in (*cache.k, *cache.v):  # the step reads earlier slots, which would hold whatever was in memory
+        buffer.zero_()
+    return partial(decode, model, cache, settings, seen, token, input_pos), input_pos
 
 
 class Recorder(TorchDispatchMode):
