@@ -46,13 +46,18 @@ def call(name: str, *arguments: Tensor | float | bytes | None, source: str | Non
     function = getattr(library(source) if source else library(), name)
     values = [x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in (*arguments, torch.get_num_threads())]
     if function.argtypes is None:
-        kinds = {float: ctypes.c_double, bytes: ctypes.c_char_p}
-        function.argtypes = [kinds.get(type(x), ctypes.c_int64) for x in (*arguments, 0)]
+        function.argtypes = [_c_type(x) for x in (*arguments, 0)]
         function.restype = None
     if has_torch_function_unary(arguments[0]):  # a step is being recorded: see ops/replay.py
         handle_torch_function(function, arguments[:1], *values)
     else:
         function(*values)
+
+
+def _c_type(argument: object) -> type:
+    if isinstance(argument, bytes):
+        return ctypes.c_char_p
+    return ctypes.c_double if isinstance(argument, float) else ctypes.c_int64
 
 
 def are_fp32(*tensors: Tensor) -> bool:
