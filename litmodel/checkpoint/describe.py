@@ -14,7 +14,8 @@ from litmodel.checkpoint.load import PRECISION_KEY, Checkpoint, is_tied
 from litmodel.checkpoint.multimodal import text_settings, with_text_settings
 from litmodel.config import Config
 from litmodel.errors import LitModelError
-from litmodel.model import GPT, Attention, Norm
+from litmodel.lora import is_ours
+from litmodel.model import GPT, Attention, Norm, layer_of
 from litmodel.model_class import ModelClass, tensor_at
 
 _LISTS_OF_LAYERS = "sliding_layers", "rope_layers", "expert_layers", "recurrent_layers"
@@ -24,7 +25,7 @@ _NOT_COMPARED = "training", "kernels", "activation_checkpointing", "dropout", "q
 
 def config_of(model: GPT) -> Config:
     """Its Config, with the blocks as they now stand. A block that was copied or moved takes its settings along."""
-    built_as = [getattr(getattr(block, "attn", None), "layer", place) for place, block in enumerate(model.blocks)]
+    built_as = [layer_of(block, place) for place, block in enumerate(model.blocks)]
     changes: dict[str, Any] = {"n_layer": len(built_as), "tie_embeddings": is_tied(model)}
     for name in _LISTS_OF_LAYERS:
         if (listed := getattr(model.config, name)) is not None:
@@ -48,7 +49,7 @@ def differences(model: GPT, config: Config, model_class: ModelClass | None = Non
             continue
         # Ours, such as LoRA's, are saved or merged. Anyone else's may compute anything.
         added = [kind for kind in type(modules[name]).__mro__ if kind not in type(expected).__mro__]
-        foreign = [kind for kind in added if not kind.__module__.startswith("litmodel.")]
+        foreign = [kind for kind in added if not is_ours(kind)]
         if foreign or not isinstance(modules[name], type(expected)):
             yield f"{name} is a {(foreign or [type(modules[name])])[0].__name__}, and files cannot hold a class"
         else:

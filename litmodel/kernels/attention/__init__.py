@@ -39,25 +39,15 @@ def shrink(q: Tensor, k: Tensor, v: Tensor, batch: Batch, *rule: Any) -> tuple:
     tokens, sequences, small = ragged.cut(by_slot(batch))
     values = batch.token_values
     if batch.kv_cache is None:
-        return (
-            q[tokens],
-            k[tokens],
-            v[tokens],
-            replace(small, token_values=values if values is None else values[tokens]),
-            *rule,
-        )
+        small = replace(small, token_values=None if values is None else values[tokens])
+        return q[tokens], k[tokens], v[tokens], small, *rule
     page_table = None if batch.page_table is None else batch.page_table[sequences]
     if page_table is None:  # the rows become a cache of their own. k and v may be one tensor
         length = int(small.input_pos_maxp1.max())
         rows = {id(x): x[:, :, :length][sequences] for x in (k, v, values) if x is not None}
         k, v, values = rows[id(k)], rows[id(v)], rows.get(id(values))
-    return (
-        q[tokens],
-        k,
-        v,
-        replace(small, kv_cache=KVCache([k], [v]), page_table=page_table, token_values=values),
-        *rule,
-    )
+    small = replace(small, kv_cache=KVCache([k], [v]), page_table=page_table, token_values=values)
+    return q[tokens], k, v, small, *rule
 
 
 def join(ys: list[Tensor]) -> Tensor:

@@ -40,9 +40,9 @@ class Graph:
         """`given` is the score that the mod was given."""
         self.given = given
         # A failed check must not go unseen, so it makes the score NaN, and the mask does not hide it.
-        self.checks = [node for node in in_order([score, mask]) if node.op == "checked"]
-        if mask is not None:
-            mask = (Symbol(mask) | ~_all_pass(in_order([mask]))).node if _has_check(mask) else mask
+        self.checks = _checks_in([score, mask])
+        if mask is not None and (of_the_mask := _checks_in([mask])):
+            mask = (Symbol(mask) | ~_all_pass(of_the_mask)).node
         if self.checks:
             score = where(_all_pass(self.checks), Symbol(score), math.nan).node
         self.score, self.mask = None if score is given else score, mask
@@ -95,12 +95,12 @@ def depends_on(node: Node, name: str) -> bool:
     return any(each.op == "input" and each.detail == name for each in in_order([node]))
 
 
-def _has_check(node: Node) -> bool:
-    return any(each.op == "checked" for each in in_order([node]))
+def _checks_in(results: Iterable[Node | None]) -> list[Node]:
+    return [node for node in in_order(results) if node.op == "checked"]
 
 
-def _all_pass(nodes: list[Node]) -> Any:
+def _all_pass(checks: list[Node]) -> Any:
     passes = symbol(True)
-    for node in nodes:
-        passes = passes & Symbol(node.inputs[1]) if node.op == "checked" else passes
+    for check in checks:
+        passes = passes & Symbol(check.inputs[1])
     return passes
