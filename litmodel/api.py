@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from litmodel import lora, methods
+from litmodel.caches import CacheSettings
 from litmodel.checkpoint.adapters import Adapter, open_model, use_class
 from litmodel.checkpoint.hub import check_not_swapped
 from litmodel.checkpoint.load import Checkpoint
@@ -28,7 +29,7 @@ from litmodel.engine.speculation import check_can_rewind
 from litmodel.engine.tracing import Trace, trace
 from litmodel.errors import LitModelError
 from litmodel.logprobs import pack
-from litmodel.model import GPT, linear
+from litmodel.model import GPT, KVCache, linear
 from litmodel.model_class import ModelClass
 from litmodel.ops.backends import backends_for, use_kernels
 from litmodel.tokenizer import Tokenizer, open_chat_template
@@ -74,6 +75,9 @@ class LLM:
         draft: str | Path | None = None,
         model_class: type[GPT] | str | None = None,
         model_config: Mapping[str, Any] | None = None,
+        kv_dtype: str | None = None,
+        cache: type[KVCache] | str | None = None,
+        cache_budget: int | None = None,
     ) -> "LLM":
         """Load a Hugging Face model, or an adapter with its base.
 
@@ -98,11 +102,15 @@ class LLM:
             draft: For speculative decoding, which leaves the text as it is: ngram, or a smaller model.
             model_class: Your own subclass of GPT, or FILE.py:NAME, to run in place of the stock model.
             model_config: Values for the fields that it adds to Config. By default, those that were saved.
+            kv_dtype: bf16, fp16 or int8, for the KV cache. By default, the dtype of the activations.
+            cache: A policy that evicts tokens: sinks, h2o or snapkv. Or a cache class of your own, or FILE.py:NAME.
+            cache_budget: The most tokens that the policy keeps for each head.
         """
         check_not_swapped(source, quantize)
         placement = Placement.choose(device, devices)
         device = placement.devices[0]
         pick_dtype(precision, device)  # a wrong name is refused before anything is fetched
+        cache_settings = CacheSettings.read(kv_dtype, cache, cache_budget)
         as_stored = _keeps_stored_dtype(weight_dtype, kernels, device)
         if "triton" in backends_for(kernels, device) and device.type == "cpu":
             warnings.warn("On a CPU, Triton kernels run in an interpreter: for study, not speed.", stacklevel=2)
@@ -142,6 +150,8 @@ class LLM:
                     parameter.requires_grad = methods.is_trained(model, name)
             else:
                 model = opened.load(placement, dtype, as_stored=as_stored).requires_grad_(False)
+        if cache_settings != CacheSettings():
+            cache_settings.apply_to(model)
         llm = cls(model)
         llm._checkpoint = checkpoint.as_merged() if adapter_files else checkpoint
         llm._has_adapter = adapter_files is not None
@@ -190,6 +200,16 @@ class LLM:
     def remove_adapter(self, name: str) -> None:
         """Forget an adapter. Requests that already have it finish with it."""
         self.frontend.remove_adapter(name)
+
+    def set_cache(
+        self,
+        cache: type[KVCache] | str | None = None,
+        *,
+        cache_budget: int | None = None,
+        kv_dtype: str | None = None,
+    ) -> None:
+        """From now on, use the cache that `load` would give for these. With none of them, it keeps every token."""
+        CacheSettings.read(kv_dtype, cache, cache_budget).apply_to(self.model)
 
     def generate(
         self, prompt: Prompt, *, adapter_name: str | None = None, raw: bool = False, **options: Any

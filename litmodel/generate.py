@@ -22,11 +22,10 @@ def prefill(model: GPT, cache: KVCache, prompt: list[int], n_cached: int = 0) ->
     idx = torch.tensor([prompt], device=model.device)
     length = torch.tensor(len(prompt), device=model.device)  # RoPE may scale by the whole length.
 
-    start = n_cached
+    start = n_cached if cache.history.can_resume_at(n_cached) else 0  # It may have dropped those.
     while start < len(prompt):
-        # Once a cache that evicts is full, tokens go in one by one.
-        n_free = max(1, cache.row_length - start)
-        end = min(start + PREFILL_CHUNK, start + n_free, len(prompt))
+        n_free = cache.make_room(start)  # This is where a cache with a budget evicts.
+        end = int(min(start + PREFILL_CHUNK, start + n_free, len(prompt)))
         input_pos = torch.arange(start, end, device=model.device)
         input_pos_maxp1 = input_pos[-1] + 1
         # Only the prompt's last token needs logits.
@@ -110,4 +109,5 @@ def generate(
         tokens.append(token)
         if token in eos_ids or len(tokens) == max_length:
             return
+        cache.make_room(len(tokens) - 1)
         token, logprob = decoder.step(tokens)

@@ -15,7 +15,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
@@ -24,7 +25,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from litmodel import mods, spans
+from litmodel import buffers, mods, spans, windows
 from litmodel.config import Config
 from litmodel.errors import LitModelError
 from litmodel.ops import checkpointed, op, with_own_kernels
@@ -40,19 +41,30 @@ class KVCache:
     or, with a page table, one page of a sequence. Slots that were never written hold garbage, and
     are never read.
 
-    A token's slot is its position. To evict tokens, override `room`, `slots` and `key_positions`.
+    A token's slot is its position, with two exceptions. A layer with a window writes over the keys
+    that have left it (windows.py), and a subclass may evict tokens to stay within a budget (caches/).
     """
 
     k: list[Tensor]
     v: list[Tensor]
+    _: KW_ONLY
     # A recurrent layer keeps a state in place of keys and values.
-    states: dict[int, tuple[Tensor, ...]] = field(default_factory=dict, kw_only=True)
+    states: dict[int, tuple[Tensor, ...]] = field(default_factory=dict)
     # By layer, any `TokenValues` that its mods read. They are laid out as keys are.
-    token_values: dict[int, Tensor] = field(default_factory=dict, kw_only=True)
+    token_values: dict[int, Tensor] = field(default_factory=dict)
+    # In the engine, which of the page tables each layer with a window has.
+    page_groups: dict[int, int] = field(default_factory=dict)
+    history: windows.History = field(default_factory=windows.History)
+    budget: int | None = None  # the most tokens that a head keeps, if a policy evicts the rest
+
+    @classmethod
+    def for_model(cls, gpt: GPT, plain: KVCache) -> KVCache:
+        """A cache of this class, on the buffers that the model's layers have asked for."""
+        return cls(plain.k, plain.v, states=plain.states, token_values=plain.token_values)
 
     @property
     def row_length(self) -> int:
-        return self.k[0].size(2)
+        return max([k.size(2) for k in self.k])
 
     def room(self, n_sequences: int, page_table: Tensor | None) -> int:
         """The capacity: how many tokens each sequence of a batch can hold."""
@@ -73,9 +85,28 @@ class KVCache:
     def write(self, layer: int, slots: tuple[Tensor, ...], k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Store N tokens' k and v at their slots, and return the layer's whole buffers."""
         rows, offsets = slots
-        self.k[layer][rows, :, offsets] = k.to(self.k[layer].dtype)
-        self.v[layer][rows, :, offsets] = v.to(self.v[layer].dtype)
+        self.k[layer][rows, :, offsets] = buffers.encode(k, self.k[layer].dtype)
+        self.v[layer][rows, :, offsets] = buffers.encode(v, self.v[layer].dtype)
         return self.k[layer], self.v[layer]
+
+    def read(self, layer: int, keys: Tensor, values: Tensor, sequence: spans.Span) -> tuple[Tensor, Tensor]:
+        """From what one sequence has stored, (n_query_groups, L, ...), to what it attends to."""
+        return buffers.decode(keys), buffers.decode(values)
+
+    # These three do nothing here. They are where a policy comes in: see caches/policy.py.
+
+    def make_room(self, position: int) -> float:
+        """Call it before the token at `position` is run. Returns how many tokens that call may have."""
+        writes_over_tokens = self.room(1, None) > self.row_length  # then one may evict what the next needs
+        return max(1, self.row_length - position) if writes_over_tokens else math.inf
+
+    def slot_of(self, input_pos: Tensor) -> Tensor:
+        """How many of the tokens before each position are still kept."""
+        return input_pos
+
+    def received_in(self, layer: int) -> spans.Received | None:
+        """Where to add up the attention that this layer's keys receive."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -103,6 +134,13 @@ class Batch:
     ids: Tensor | None = None  # (N,) the tokens, for a layer that looks them up again
     extras: Any = field(default_factory=spans.Extras)  # what one layer leaves for later ones
     moved_by: int = 0  # how far this block stands from where it was built, if blocks were added or removed
+    block_size: int = 0  # the model's context
+    page_tables: Tensor | None = None  # (groups, S, pages), if layers with a window have their own
+
+    # `in_layer` sets these for the layer that is running.
+    layer: int = 0  # its place in the cache
+    windowed: spans.Windowed | None = None
+    received: spans.Received | None = None
 
     @staticmethod
     def gather(
@@ -121,16 +159,22 @@ class Batch:
         """Flatten the arguments of `GPT.forward`, and fill in the rest. On a GPU it never syncs."""
         tokens = spans.tokens_of(idx, inputs_embeds, gpt.config.n_embd)  # (B, T)
         where = spans.locate(tokens, input_pos, input_pos_maxp1, cu_seqlens)
-        capacity = kv_cache.room(len(where.input_pos_maxp1), page_table) if kv_cache else math.inf
+        page_tables = None
+        if page_table is not None and page_table.ndim == 3:
+            page_tables, page_table = page_table, page_table[0]
+        capacity = windows.admit(gpt, kv_cache, where, page_table) if kv_cache else math.inf
         spans.check_positions(where.input_pos, min(gpt.config.block_size, capacity))
+        slots = kv_cache.slots(where.sequence_ids, kv_cache.slot_of(where.input_pos), page_table) if kv_cache else ()
         rope = gpt.rope(where, rope_length, gpt.dtype)
         return Batch(
             **where._asdict(),
             rope=rope,
             local_rope=gpt.local_rope(where, rope_length, gpt.dtype) if gpt.local_rope else rope,
             kv_cache=kv_cache,
-            cache_slots=kv_cache.slots(where.sequence_ids, where.input_pos, page_table) if kv_cache else (),
+            cache_slots=slots,
             page_table=page_table,
+            page_tables=page_tables,
+            block_size=gpt.config.block_size,
             adapter_ids=None if adapter_ids is None else spans.by_token(adapter_ids, tokens),
             decoding=kv_cache is not None and where.tokens_each == 1,
             inputs_embeds=None if inputs_embeds is None else inputs_embeds.flatten(0, 1),
@@ -152,6 +196,12 @@ class Batch:
         layer = layer_of(block, place)
         return self if layer == place else replace(self, moved_by=place - layer)
 
+    def in_layer(self, layer: int, window: int | None) -> AbstractContextManager[Batch]:
+        """For a `with` block: the batch, with the places that this layer's keys have in the cache."""
+        if self.kv_cache is None or (type(self.kv_cache) is KVCache and not window):
+            return nullcontext(self)
+        return windows.view(self, layer + self.moved_by, window)
+
 
 Layer = Callable[[Tensor, Batch], Tensor]
 
@@ -161,6 +211,11 @@ class GPT(nn.Module):
 
     config_class: type[Config] = Config  # a subclass with settings of its own names their dataclass here
     dtype_holder: Tensor
+
+    # What `make_kv_cache` makes. `LLM.load` sets them from `kv_dtype`, `cache` and `cache_budget`.
+    kv_dtype: torch.dtype | None = None  # None is the activations' dtype
+    cache_class: type[KVCache] = KVCache
+    cache_budget: int | None = None
 
     def __init__(self, config: Config) -> None:
         super().__init__()
@@ -233,14 +288,15 @@ class GPT(nn.Module):
 
     def make_kv_cache(self, batch_size: int, max_seq_length: int, n_states: int | None = None) -> KVCache:
         """An empty cache for `batch_size` sequences, or of that many pages for `n_states` of them."""
-        cache = KVCache([], [])
+        cache, row_lengths = KVCache([], []), windows.row_lengths(self, max_seq_length)
         for place, block in enumerate(self.blocks):
             device = next(block.parameters()).device
-            like = torch.empty(batch_size, 0, max_seq_length, 0, dtype=self.dtype, device=device)
+            like = torch.empty(batch_size, 0, row_lengths[place], 0, dtype=self.dtype, device=device)
             extend_cache = getattr(block.attn, "extend_cache", Attention.extend_cache)
             extend_cache(cache, self.config, layer_of(block, place), like, n_states or batch_size)
+            buffers.store_last_layer_as(cache, self.kv_dtype)
             mods.add_token_values(cache, block.attn, place, like)
-        return cache
+        return self.cache_class.for_model(self, cache)
 
     # Within a call of the model, or of either half of it, operations take the choice in `self.kernels`.
     __call__ = with_own_kernels(nn.Module.__call__)
@@ -394,8 +450,9 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.project(x, batch)
-        q, k, v = self.rotate(q, k, v, batch)
-        y = self.attend(q, k, v, batch)  # (N, n_head, head_size)
+        with batch.in_layer(self.layer, self.window) as own:
+            q, k, v = self.rotate(q, k, v, own)
+            y = self.attend(q, k, v, own)  # (N, n_head, head_size)
         return self.proj(y.flatten(1), batch)
 
     def project(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
@@ -502,6 +559,8 @@ def attention(
         # far, and not with the cache. The keys and values become (groups, L, head_size).
         filled = slice(0, sequence.input_pos_maxp1)
         keys, values = sequence.read(k)[:, filled], sequence.read(v)[:, filled]
+        if batch.kv_cache is not None:
+            keys, values = batch.kv_cache.read(batch.layer, keys, values, sequence)
 
         scores = torch.einsum("tghd,gld->ghtl", queries.to(dtype), keys.to(dtype)) * scale
         scores = soft_cap(scores.flatten(0, 1), softcap)  # (n_head, T, L)
@@ -523,6 +582,8 @@ def attention(
             # A sink is one more score, of a key with no value: Z / (Z + e^sink) = sigmoid(log Z - sink)
             weights = weights * torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.view(-1, 1, 1))
         weights = weights.unflatten(0, (k.size(1), -1))
+        if batch.received:  # a cache that evicts may want to know which keys are in use
+            batch.received.add(weights, sequence)
         outputs.append(torch.einsum("ghtl,gld->tghd", weights, values.to(dtype)))
     return torch.cat(outputs).flatten(1, 2).to(q.dtype)
 

@@ -1,5 +1,7 @@
 """The bookkeeping behind `Batch`: which of its tokens belong to which sequence, and where their keys are."""
 
+from copy import copy
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +27,13 @@ class Layout(NamedTuple):
     cu_seqlens: Tensor
     sequence_ids: Tensor
     tokens_each: int | None
+
+
+class Windowed(NamedTuple):
+    """Marks a batch whose layer keeps only a window. Its page table is right only for the keys within that."""
+
+    window: int
+    page_size: int
 
 
 def tokens_of(idx: Tensor | None, inputs_embeds: Tensor | None, n_embd: int) -> Tensor:
@@ -64,6 +73,42 @@ def locate(idx: Tensor, input_pos: Tensor | None, input_pos_maxp1: Tensor | None
     return Layout(input_pos, input_pos_maxp1.expand(S), cu_seqlens, sequence_ids, tokens_each)
 
 
+def first_and_end(where: Layout | Batch) -> tuple[Tensor, Tensor]:
+    """For each sequence, its first new position and the one after its last. Both are 0 if it has no new tokens."""
+    if where.tokens_each:
+        by_row = where.input_pos.view(-1, where.tokens_each)
+        return by_row[:, 0], by_row[:, -1] + 1
+    starts, ends = where.cu_seqlens[:-1], where.cu_seqlens[1:]
+    first, last = where.input_pos[starts.clamp(max=len(where.input_pos) - 1)], where.input_pos[ends - 1]
+    return first * (ends > starts), (last + 1) * (ends > starts)
+
+
+def memo_of(batch: Batch) -> dict[Any, Any]:
+    """What has been worked out from a batch's places, so that the layers of one call can share it."""
+    return vars(batch).setdefault("_memo", {})
+
+
+def alike(batch: Batch, **changes: Any) -> Batch:
+    """Like `replace`, for changes that leave the tokens' places as they are. The two share their memo."""
+    if torch.compiler.is_compiling():
+        return replace(batch, **changes)
+    memo_of(batch)
+    other = copy(batch)
+    vars(other).update(changes)
+    return other
+
+
+def by_slot(batch: Batch) -> Batch:
+    """Under a policy, the batch as it would be had the evicted tokens never been there. The order is the same."""
+    cache = batch.kv_cache
+    if cache is None or batch.windowed or not cache.budget:
+        return batch
+    if "by slot" not in (memo := memo_of(batch)):
+        input_pos, maxp1 = cache.slot_of(batch.input_pos), cache.slot_of(batch.input_pos_maxp1 - 1) + 1
+        memo["by slot"] = {"input_pos": input_pos, "input_pos_maxp1": maxp1, "_memo": {}}
+    return alike(batch, **memo["by slot"])
+
+
 _counts: dict[tuple[int, torch.device], Tensor] = {}
 
 
@@ -89,6 +134,7 @@ class Span(NamedTuple):
     where: int | Tensor | None  # the keys are in this row of the cache, in these slots of it, or in the batch itself
     input_pos_maxp1: int | None = None  # its length so far. Under torch.compile, masks do the work of this number
     sequence: int = 0  # its number in the batch
+    first_key: int = 0  # the position of the first key that it reads. Those before it have left a window
 
     def read(self, kv: Tensor) -> Tensor:
         """Its slots of k or v, filled or not: (n_query_groups, slots, head_size)."""
@@ -97,22 +143,45 @@ class Span(NamedTuple):
         if isinstance(self.where, int):
             return kv[self.where, :, : self.key_pos.size(0)]
         rows, offsets = self.where.to(kv.device)
-        _, n_groups, row_length, _ = kv.shape
+        _, n_groups, row_length, *_ = kv.shape
         groups = torch.arange(n_groups, device=kv.device)[:, None]
-        return F.embedding((rows * n_groups + groups) * row_length + offsets, kv.flatten(0, 2))
+        if kv.ndim == 4 and kv.is_contiguous():  # the same, sooner
+            return F.embedding((rows * n_groups + groups) * row_length + offsets, kv.flatten(0, 2))
+        return kv[rows, groups, offsets]
 
-    def filled(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        """Its keys and values so far, for a kernel that takes one sequence at a time."""
-        return self.read(k)[:, : self.input_pos_maxp1], self.read(v)[:, : self.input_pos_maxp1]
+    def filled(self, *buffers: Tensor) -> tuple[Tensor, ...]:
+        """Its filled slots of each, such as k and v: (n_query_groups, L, ...)."""
+        return tuple(self.read(buffer)[:, : self.input_pos_maxp1] for buffer in buffers)
+
+
+class Received(NamedTuple):
+    """Where `attention` adds up the weight that each key gets, from the queries in slot `first_query` and later."""
+
+    totals: Tensor  # laid out as keys are, with one fp32 a slot
+    first_query: int
+
+    def add(self, weights: Tensor, sequence: Span) -> None:
+        """`weights` is (n_query_groups, heads a group, T, L). The first query that counts starts the sums anew."""
+        if max(sequence.positions) < self.first_query:
+            return
+        sums = weights.detach()[:, :, sequence.query_pos >= self.first_query].sum(dim=(1, 2)).float()
+        if (n_old := min(sequence.positions)) > self.first_query:
+            sums[:, :n_old] += sequence.read(self.totals)[:, :n_old, 0]
+        if isinstance(sequence.where, Tensor):
+            rows, offsets = sequence.where.to(sums.device)
+            self.totals[rows, :, offsets, 0] = sums.T
+        else:
+            self.totals[sequence.where, :, : sums.size(1), 0] = sums
 
 
 def split(batch: Batch) -> list[Span]:
     """The sequences that have tokens."""
     if torch.compiler.is_compiling():
         return _split_while_compiling(batch)
-    if "_spans" not in batch.__dict__:  # this copies the lengths to the host, so the layers of one call share it
-        batch.__dict__["_spans"] = _split_on_the_host(batch)
-    return batch.__dict__["_spans"]
+    batch = by_slot(batch)
+    if "spans" not in (memo := memo_of(batch)):  # this copies the lengths to the host
+        memo["spans"] = _split_on_the_host(batch)
+    return memo["spans"]
 
 
 def _split_on_the_host(batch: Batch) -> list[Span]:
@@ -136,17 +205,20 @@ def _split_while_compiling(batch: Batch) -> list[Span]:
         query_pos = key_pos = torch.arange(len(batch.input_pos), device=device)
         owner, where = batch.sequence_ids, None
     else:
-        if sum("key_positions" in kind.__dict__ for kind in type(cache).__mro__) > 1:
+        if cache.budget or sum("key_positions" in kind.__dict__ for kind in type(cache).__mro__) > 1:
             raise LitModelError("torch.compile cannot follow a KVCache that evicts.")
         capacity = cache.row_length * (1 if batch.page_table is None else batch.page_table.size(1))
-        query_pos, slots = batch.input_pos, torch.arange(capacity, device=device)
+        first = torch.zeros_like(batch.input_pos_maxp1)
+        if batch.windowed:
+            capacity = batch.windowed.window + (T or len(batch.input_pos))
+            first = (first_and_end(batch)[0] - batch.windowed.window + 1).clamp(min=0)
+        query_pos, slots = batch.input_pos, first[:, None] + torch.arange(capacity, device=device)
         # An empty slot may hold NaN, so the last filled one is read in its place. Its position then masks it.
-        wheres = [_slots(batch, s, slots.minimum(batch.input_pos_maxp1[s] - 1)) for s in sequences]
+        wheres = [_slots(batch, s, slots[s].minimum(batch.input_pos_maxp1[s] - 1)) for s in sequences]
         if T is not None:
-            return [
-                Span(slice(T * s, T * (s + 1)), [], query_pos[T * s : T * (s + 1)], slots, wheres[s]) for s in sequences
-            ]
-        key_pos, where = slots.repeat(len(sequences)), torch.cat(wheres, dim=1)
+            tokens = [slice(T * s, T * (s + 1)) for s in sequences]
+            return [Span(tokens[s], [], query_pos[tokens[s]], slots[s], wheres[s]) for s in sequences]
+        key_pos, where = slots.flatten(), torch.cat(wheres, dim=1)
         owner = torch.arange(len(key_pos), device=device) // capacity
 
     # A ragged batch is one span, in which the keys of other sequences seem to come after every query.
@@ -159,6 +231,10 @@ def _span(batch: Batch, sequence: int, tokens: slice, positions: list[int], leng
     if batch.kv_cache is None:
         in_order = torch.arange(query_pos.size(0), device=query_pos.device)
         return Span(tokens, positions, in_order, in_order, None, in_order.size(0), sequence)
+    if batch.windowed:
+        first = max(0, min(positions) - batch.windowed.window + 1)
+        key_pos = torch.arange(min(first, length), length, device=query_pos.device)
+        return Span(tokens, positions, query_pos, key_pos, _slots(batch, sequence, key_pos), length, sequence, first)
     key_pos = batch.kv_cache.key_positions(sequence, length).to(query_pos.device)
     if batch.page_table is not None:  # only the pages that are in use are gathered
         return Span(tokens, positions, query_pos, key_pos, _slots(batch, sequence, key_pos), length, sequence)
@@ -169,6 +245,9 @@ def _span(batch: Batch, sequence: int, tokens: slice, positions: list[int], leng
 
 def _slots(batch: Batch, sequence: int, positions: Tensor) -> Tensor:
     """(2, length): the cache's row, and the offset in it, of each of a sequence's keys."""
+    if batch.windowed:
+        page_size = batch.windowed.page_size
+        return torch.stack([batch.page_table[sequence, positions // page_size].long(), positions % page_size])
     return torch.stack(batch.kv_cache.slots(torch.full_like(positions, sequence), positions, batch.page_table))
 
 

@@ -12,7 +12,7 @@ PACKAGE = Path(__file__).parent.parent / "litmodel"
 LAYERS = [  # from the bottom up. A part may import from its own line and from those before it
     "errors",
     "ops",
-    "config files spans mods",
+    "config files spans mods buffers windows",
     "model",
     "layers caches lora adapter adapter_v2 methods quantize sampling logprobs devices tokenizer",
     "generate kernels",

@@ -19,7 +19,7 @@ from litmodel.tokenizer.conversation import read_tools, read_variables
 def add_loading(parser: Parser, *, many_adapters: bool = True) -> None:
     parser.add_model("A folder or a Hub id: a model, or an adapter, which names its base.")
     by_hand = {"source", "adapter", "adapters", "device", "devices", "draft", "model_class", "model_config"}
-    parser.add_function_arguments(LLM.load, skip={*by_hand, "trainable"})
+    parser.add_function_arguments(LLM.load, skip={*by_hand, "cache", "trainable"})
     parser.add_model_class()
     # Unlike `LLM.load`, whose caller may read and write the weights, a command defaults to what saves memory.
     parser.set_defaults(weight_dtype="auto", quantize_head=True)
@@ -27,6 +27,8 @@ def add_loading(parser: Parser, *, many_adapters: bool = True) -> None:
     parser.add_argument(
         "--draft", type=str, help="Faster, with the same text: ngram, or a smaller model, guesses ahead."
     )
+    about = "A policy that keeps --cache_budget tokens a head: sinks, h2o, snapkv, or FILE.py:NAME for your own."
+    parser.add_argument("--cache", type=str, help=about)
     if many_adapters:
         about = """LoRA adapters for requests to choose from, such as '{"sql": "owner/sql", "mine": "out/final"}'."""
         parser.add_argument("--adapters", type=dict[str, str], help=about)

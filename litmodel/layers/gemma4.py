@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from litmodel import model
+from litmodel import model, spans
 from litmodel.config import Config
 from litmodel.errors import LitModelError
 from litmodel.layers.experts import MixtureOfExperts, run_experts
@@ -85,7 +85,7 @@ class Attention(model.Attention):
         heads = self.qkv(x, batch).view(x.size(0), -1, config.head_size)
         q = self.q_norm(heads[:, : config.n_head], batch)
         if config.shares_kv(self.layer):
-            k, v = getattr(batch.extras, self.kind)
+            k, v, _ = getattr(batch.extras, self.kind)
             return q, k.to(x.device), v.to(x.device)
         k = heads[:, config.n_head : config.n_head + config.n_query_groups]
         v = heads[:, -config.n_query_groups :]  # with no value projection, these are the same heads as k
@@ -97,8 +97,14 @@ class Attention(model.Attention):
             return q if rope is None else apply_rope(q, *rope, self.config.rope_interleaved).to(q.dtype), k, v
         q, k, v = super().rotate(q, k, v, batch)
         if self.config.n_kv_shared_layers:
-            setattr(batch.extras, self.kind, (k, v))
+            setattr(batch.extras, self.kind, (k, v, {"kv_cache": batch.kv_cache, "layer": batch.layer}))
         return q, k, v
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        if self.config.shares_kv(self.layer):  # a cache's own `read` needs the layer that wrote these keys
+            *_, owner = getattr(batch.extras, self.kind)
+            batch = spans.alike(batch, **owner)
+        return super().attend(q, k, v, batch)
 
 
 class Experts(MixtureOfExperts):

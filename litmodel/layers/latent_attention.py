@@ -91,8 +91,9 @@ class LatentAttention(nn.Module):
         key_rows, value_rows = slice(config.latent_key_size), slice(config.latent_key_size, None)
         q = _einsum_by_adapter("nhk,hkc->nhc", q, matrices, key_rows)  # Wᵀ q: the query, in the latent's space
         q = torch.cat([q, q_rope], dim=-1)
-        q, latents, _ = rotate_and_cache(q, latents, latents, None, False, self.layer + batch.moved_by, batch)
-        y = self.attend(q, latents, latents, batch)[..., : config.kv_latent_size]
+        with batch.in_layer(self.layer, window=None) as own:
+            q, latents, _ = rotate_and_cache(q, latents, latents, None, False, self.layer + batch.moved_by, own)
+            y = self.attend(q, latents, latents, own)[..., : config.kv_latent_size]
         return _einsum_by_adapter("nhc,hvc->nhv", y, matrices, value_rows)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:

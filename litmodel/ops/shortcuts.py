@@ -32,7 +32,7 @@ SHORTCUTS: dict[str, "Shortcut"] = {}
 class Shortcut:
     def __init__(self, name: str, module: str, note: str, promise: str | None = None) -> None:
         """`module` is where it is defined, and `note` is what to say when an edit turns it off."""
-        self.name, self._note, self._promise = name, note, promise
+        self.name, self.note, self._promise = name, note, promise
         self.fingerprint = Fingerprint(name, sys.modules[module])
         self.case_makers: list[Callable[[], Iterable]] = []
         # While its trials run it is always allowed, and this gathers their "classes" and their "settings".
@@ -61,15 +61,24 @@ class Shortcut:
             self.on_trial["settings"] |= moved
             return True
         if untried := sorted(moved - set(self.fingerprint.record["settings"])):
-            note_once(f"{self._note}: {untried[0]} is set, and `litmodel kernels check --renew` has not tried that.")
+            note_once(f"{self.note}: {untried[0]} is set, and `litmodel kernels check --renew` has not tried that.")
             return False
         # An edit to a kind of layer that this model lacks is of no concern.
         absent = _files_of(self.fingerprint.record["classes"]) - _files_of(classes)
         for name in self.fingerprint.changes():
             if name.partition(":")[0] not in absent:
-                note_once(f"{self._note}: {self.fingerprint.explain(name)}.")
+                note_once(f"{self.note}: {self.fingerprint.explain(name)}.")
                 return False
         return True
+
+    def is_unedited(self) -> bool:
+        """Whether none of its lines has been edited, for a shortcut that asks nothing of a model's classes."""
+        if self.on_trial is not None:
+            self.on_trial["classes"].add("builtins:object")  # any will do
+            return True
+        if changes := self.fingerprint.changes():
+            note_once(f"{self.note}: {self.fingerprint.explain(changes[0])}.")
+        return not changes
 
     def _known_classes(self, things: tuple, within: Iterable[object], promise: str | None) -> set[str] | None:
         if not all(map(is_stock, things)):

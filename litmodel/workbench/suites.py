@@ -51,6 +51,7 @@ def find(name: str | None = None) -> tuple[list[Suite], list[Shortcut]]:
         why_unavailable(backend, "cpu")  # the kernels register
     kernels.import_each("cases")
     import_module("litmodel.engine.replay_cases")
+    import_module("litmodel.engine.window_cases")
     if name is not None and (name.endswith(".py") or "/" in name):
         return _in_file(Path(name).expanduser().resolve()), []
 

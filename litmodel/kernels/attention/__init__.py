@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from litmodel import spans
 from litmodel.kernels import ragged
 from litmodel.model import Batch, KVCache
 from litmodel.ops import is_stock
@@ -21,6 +22,10 @@ def takes(
         return False
     if (cache := batch.kv_cache) is None:
         return True
+    if not is_stock(cache, KVCache.read) or batch.received or k.dtype != q.dtype:
+        return False
+    if batch.windowed:
+        return True
     if batch.page_table is not None or any(mods):
         return is_stock(cache, KVCache.slots, KVCache.key_positions)
     # The kernels take a slot's number for its position. That does no harm if a query sees every filled slot.
@@ -29,8 +34,8 @@ def takes(
 
 def by_slot(batch: Batch) -> Batch:
     """For a cache that evicts: the batch as it would be if each query were in its sequence's last filled slot."""
-    if batch.kv_cache is None or is_stock(batch.kv_cache, KVCache.key_positions):
-        return batch
+    if batch.kv_cache is None or batch.windowed or is_stock(batch.kv_cache, KVCache.key_positions):
+        return spans.by_slot(batch)
     n_filled = batch.input_pos_maxp1.clamp(max=batch.kv_cache.row_length)
     return replace(batch, input_pos=n_filled - 1, input_pos_maxp1=n_filled)
 
