@@ -22,6 +22,7 @@ from litmodel.checkpoint.save import save_model
 from litmodel.checkpoint.trained_beside import shared_base, weights_of
 from litmodel.checkpoint.unmerged import load_unmerged
 from litmodel.devices import Devices, Placement, explain_out_of_memory, for_inference, pick_dtype
+from litmodel.engine.caches import attention_totals
 from litmodel.engine.frontend import Frontend
 from litmodel.engine.inputs import CHAT_OPTIONS, InputProcessor, Prompt
 from litmodel.engine.request import Completion, RequestState
@@ -152,6 +153,10 @@ class LLM:
                 model = opened.load(placement, dtype, as_stored=as_stored).requires_grad_(False)
         if cache_settings != CacheSettings():
             cache_settings.apply_to(model)
+        if draft is not None and attention_totals(model.make_kv_cache(1, 1)):
+            cause = f"{model.cache_class.__name__} adds up attention, and that of a wrong guess cannot be taken back"
+            warnings.warn(f"The draft will not be used: {cause}.", stacklevel=2)
+            draft = small = None
         llm = cls(model)
         llm._checkpoint = checkpoint.as_merged() if adapter_files else checkpoint
         llm._has_adapter = adapter_files is not None

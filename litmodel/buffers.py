@@ -72,7 +72,7 @@ class Buffer:
         if cache is None:
             return self
         with torch.inference_mode(False):  # so that it can be written to in any mode, as k can
-            vars(cache)[self._name] = [k.new_zeros(*k.shape[:3], self.width, dtype=self.dtype) for k in cache.k]
+            cache.__dict__[self._name] = [k.new_zeros(*k.shape[:3], self.width, dtype=self.dtype) for k in cache.k]
         return vars(cache)[self._name]
 
 

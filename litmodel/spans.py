@@ -85,7 +85,7 @@ def first_and_end(where: Layout | Batch) -> tuple[Tensor, Tensor]:
 
 def memo_of(batch: Batch) -> dict[Any, Any]:
     """What has been worked out from a batch's places, so that the layers of one call can share it."""
-    return vars(batch).setdefault("_memo", {})
+    return batch.__dict__.setdefault("_memo", {})
 
 
 def alike(batch: Batch, **changes: Any) -> Batch:

@@ -36,8 +36,10 @@ SPARE_SLOTS = 16  # a ring is this much longer than its window, so that a draft'
 FORGETTING = Shortcut("windows", __name__, "Layers with a window keep every token")
 
 
-def window_of(block: nn.Module) -> int | None:
-    return getattr(getattr(block, "attn", None), "window", None)
+def window_of(gpt: GPT, block: nn.Module) -> int | None:
+    """A window as long as the context is none."""
+    window = getattr(getattr(block, "attn", None), "window", None)
+    return window if window and window < gpt.config.block_size else None
 
 
 def unusual_method(attention: Any) -> str | None:
@@ -64,8 +66,7 @@ def _only_calls_forward(method: Any) -> bool:
 
 def forgetful_layers(gpt: GPT) -> dict[int, int]:
     """The window of each layer that keeps no more. It is all of those that have one, or none, as some share keys."""
-    windows = {place: window_of(block) for place, block in enumerate(gpt.blocks)}
-    found = {place: window for place, window in windows.items() if window and window < gpt.config.block_size}
+    found = {place: window for place, block in enumerate(gpt.blocks) if (window := window_of(gpt, block))}
     for place in found:
         attention = gpt.blocks[place].attn
         if method := unusual_method(attention):
@@ -150,9 +151,11 @@ def admit(gpt: GPT, cache: KVCache, where: Layout, page_table: Tensor | None) ->
     room = cache.room(len(where.input_pos_maxp1), page_table)
     if page_table is not None:
         return room
-    layers = [(k, window_of(block)) for k, block in zip(cache.k, gpt.blocks, strict=False)]
+    layers = [(k, window_of(gpt, block)) for k, block in zip(cache.k, gpt.blocks, strict=False)]
     smallest_window = min((window or 0 for k, window in layers if _is_ring(k, window)), default=0)
     cache.history.note_call(where, smallest_window, len(cache.k[0]))
+    if cache.budget:
+        return min([room, *(k.size(2) for k, window in layers if window and not _is_ring(k, window))])
     if room != cache.row_length:  # the cache has a rule of its own
         return room
     return min((k.size(2) for k, window in layers if not _is_ring(k, window)), default=math.inf)
@@ -163,16 +166,17 @@ def view(batch: Batch, layer: int, window: int | None) -> Iterator[Batch]:
     """The batch, with the page table and the slots of this layer."""
     cache = batch.kv_cache
     k, n_tokens = cache.k[layer], batch.tokens_each or len(batch.input_pos)
-    if window and layer in cache.page_groups and batch.page_tables is not None:
+    if window and layer in cache.page_groups:
         yield spans.alike(_through(batch, Windowed(window, k.size(2)), cache.page_groups[layer]), layer=layer)
-    elif not window or not _is_ring(k, window):
+    elif not window or window >= batch.block_size or not (_is_ring(k, window) or cache.budget):
         yield spans.alike(batch, layer=layer, received=cache.received_in(layer))
     elif batch.page_table is not None:
-        raise LitModelError(f"Layer {layer} keeps a ring of {k.size(2)} tokens, which is no page. Use smaller pages.")
-    elif n_tokens <= SPARE_SLOTS:
+        cause = "it has a policy" if cache.budget else f"layer {layer} has a ring. Make its rows shorter"
+        raise LitModelError(f"One page table cannot serve this cache of a model with windows, as {cause}.")
+    elif n_tokens <= SPARE_SLOTS or not _is_ring(k, window):  # a row that is shorter than a ring never comes round
         yield spans.alike(_through(batch, Windowed(window, k.size(2))), layer=layer)
     else:
-        length = 2 ** math.ceil(math.log2(k.size(2) + n_tokens))  # Triton compiles anew for each length
+        length = 1 << (k.size(2) + n_tokens).bit_length()  # Triton compiles anew for each length
         with _longer_ring(batch, layer, length) as longer:
             yield spans.alike(_through(batch, Windowed(window, length)), layer=layer, kv_cache=longer)
 

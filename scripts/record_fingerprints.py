@@ -13,8 +13,10 @@ from dataclasses import fields
 from litmodel import methods
 from litmodel.config import Config
 from litmodel.errors import LitModelError
+from litmodel.ops.fingerprints import Fingerprint
 from litmodel.workbench import commands, renew, suites
 from litmodel.workbench.check import check_shortcut
+from litmodel.workbench.coverage import Coverage
 
 
 def _settings() -> set[str]:
@@ -28,18 +30,20 @@ def main() -> None:
         commands.check_kernels(found, shortcuts, renewing=False)
     except LitModelError as error:
         sys.exit(f"Nothing was recorded. {error}")
-    kernels = dict.fromkeys(suite.kernel for suite in found)
-    records = [(kernel.fingerprint, renew.cover_kernel(kernel), {}) for kernel in kernels]
-    for shortcut in shortcuts:
+    for kernel in dict.fromkeys(suite.kernel for suite in found):
+        _record(kernel.fingerprint, renew.cover_kernel(kernel), {})
+    for shortcut in shortcuts:  # one by one, as the trials of a later one may take an earlier one
         known = check_shortcut(shortcut)[1]
         for name in sorted(_settings() - set(known["settings"])):
             print(f"Untried for {shortcut.name}: no trial sets {name}")
         known["settings"] = sorted(_settings())
-        records.append((shortcut.fingerprint, renew.cover_shortcut(shortcut), known))
-    for fingerprint, coverage, more in records:
-        for gap in coverage.gaps():
-            print(f"Untried for {fingerprint.key}: {gap}")
-        fingerprint.renew(coverage.record() | more)
+        _record(shortcut.fingerprint, renew.cover_shortcut(shortcut), known)
+
+
+def _record(fingerprint: Fingerprint, coverage: Coverage, more: dict[str, list[str]]) -> None:
+    for gap in coverage.gaps():
+        print(f"Untried for {fingerprint.key}: {gap}")
+    fingerprint.renew(coverage.record() | more)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -24,6 +24,8 @@ from torch import Tensor
 from litmodel import buffers, mods, spans, windows
 from litmodel.errors import LitModelError
 from litmodel.model import GPT, KVCache
+
+_TIE = 4e-6  # scores that differ by a smaller share than this count as equal
 
 
 @dataclass(frozen=True)
@@ -167,24 +169,24 @@ class Policy(KVCache):
 
     def evict(self, position: int, sequence: int, page_table: Tensor | None = None) -> None:
         """Drop `stride` tokens of a sequence that has filled its slots, before the token at `position`."""
-        n_kept = self.budget - self.stride
+        n_kept, span = self.budget - self.stride, None
+        new = slice(0 if position == self.budget else n_kept, None)  # the tokens that have come since the last time
         for layer, positions in self.positions.items():
-            slot = torch.arange(self.budget, device=positions.device)
-            table = None if page_table is None else page_table.to(slot.device)
-            rows, offsets = self.slots(torch.full_like(slot, sequence), slot, table)
-            span = spans.Span(slice(0), [], slot[:0], slot, torch.stack([rows, offsets]), self.budget, sequence)
-
-            # Note the positions of the tokens that have come since the last eviction.
-            new = slice(0 if position == self.budget else n_kept, None)
+            if span is None or span.key_pos.device != positions.device:
+                slot = torch.arange(self.budget, device=positions.device)
+                table = None if page_table is None else page_table.to(slot.device)
+                rows, offsets = where = torch.stack(self.slots(torch.full_like(slot, sequence), slot, table))
+                span = spans.Span(slice(0), [], slot[:0], slot, where, self.budget, sequence)
             positions[rows[new], :, offsets[new], 0] = (slot[new, None] + position - self.budget).int()
 
             kept = self._choose(Held(layer, span.read(positions)[..., 0].long(), span.read, self, span))
             heads = torch.arange(len(kept), device=slot.device)[:, None]
+            sources, targets = (rows[kept], heads, offsets[kept]), (rows[:n_kept], heads, offsets[:n_kept])
             for name, buffer in buffers.of_layer(self, layer).items():
                 if buffer.size(1) != len(kept):
                     raise LitModelError(f"Each KV head keeps its own tokens, so `{name}` needs an entry for each.")
                 if name != "v" or buffer is not self.k[layer]:
-                    buffer[rows[:n_kept], heads, offsets[:n_kept]] = buffer[rows[kept], heads, offsets[kept]]
+                    buffer[targets] = buffer[sources]
 
     def _choose(self, held: Held) -> Tensor:
         """The slots that each head keeps, in order: (n_query_groups, budget - stride)."""
@@ -196,6 +198,9 @@ class Policy(KVCache):
         scores = scores.to(held.positions.device).expand(shape)[:, self.n_first : self.budget - self.n_recent]
         if scores.is_cpu and scores.isnan().any():  # to look on a GPU would be a sync
             raise LitModelError(f"{name}.score returned NaN in layer {held.layer}.")
+        if scores.is_floating_point():  # or rounding, which differs from kernel to kernel, would break the ties
+            cut = scores.sort(dim=1).values[:, self.stride - 1, None]
+            scores = torch.where(scores.isclose(cut, rtol=_TIE, atol=0), cut, scores)
         worst = self.n_first + scores.argsort(dim=1, stable=True)[:, : self.stride]
         is_evicted = torch.zeros_like(held.positions).scatter_(1, worst, 1)
         return is_evicted.argsort(dim=1, stable=True)[:, : -self.stride]
@@ -203,14 +208,14 @@ class Policy(KVCache):
 
 def _check_can_evict(name: str, gpt: GPT, layer: int) -> None:
     """Whatever takes a key's slot for its position would go wrong in silence."""
-    attention = gpt.blocks[layer].attn
+    attention: Any = gpt.blocks[layer].attn
     kind = type(attention).__name__
-    if (window := windows.window_of(gpt.blocks[layer])) and window < gpt.config.block_size:
-        cause = "it has a window, and keeps every token all the same"
-    elif any(mods.unless_idle(attention.score_mod, attention.mask_mod)) if hasattr(attention, "score_mod") else False:
-        cause = f"{kind} has a score_mod or a mask_mod, which needs each key's position"
-    elif method := windows.unusual_method(attention):
+    if method := windows.unusual_method(attention):
         cause = f"{kind} has its own `{method}`. If that leaves k and v to ours, say `attends_as_usual = True`"
+    elif hasattr(attention, "score_mod") and any(mods.unless_idle(attention.score_mod, attention.mask_mod)):
+        cause = f"{kind} has a score_mod or a mask_mod, which needs each key's position"
+    elif windows.window_of(gpt, gpt.blocks[layer]):
+        cause = "it has a window, but an edit or a class of yours makes it keep every token"
     else:
         return
     raise LitModelError(f"Layer {layer} cannot take {name}: {cause}.")

@@ -1,6 +1,6 @@
 """From `kv_dtype`, `cache` and `cache_budget`, as a user gives them, to a model that makes such caches."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,10 +30,10 @@ class CacheSettings(NamedTuple):
         kv_dtype: str | torch.dtype | None = None, cache: type[KVCache] | str | None = None, budget: int | None = None
     ) -> "CacheSettings":
         """All that can be checked before there is a model."""
-        dtype = KV_DTYPES.get(kv_dtype, kv_dtype) if isinstance(kv_dtype, str) else kv_dtype
+        dtype: Any = KV_DTYPES.get(kv_dtype, kv_dtype) if isinstance(kv_dtype, str) else kv_dtype
         if dtype is not None and dtype not in KV_DTYPES.values():
             raise LitModelError(f"kv_dtype must be {', '.join(KV_DTYPES)} or null, not {kv_dtype!r}.")
-        kind = KVCache if cache is None else _find_class(cache)
+        kind: Any = KVCache if cache is None else _find_class(cache)
         if not issubclass(kind, Policy):
             if budget is not None:
                 raise LitModelError(f"cache_budget needs a policy as `cache`: {', '.join(POLICIES)}, or a Policy.")

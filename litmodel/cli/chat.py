@@ -12,7 +12,7 @@ from litmodel.api import LLM
 from litmodel.cli import options
 from litmodel.cli.parser import Parser
 from litmodel.devices import explain_out_of_memory
-from litmodel.engine.caches import kv_buffers, state_buffers
+from litmodel.engine.caches import can_rewind, grown
 from litmodel.errors import LitModelError
 from litmodel.model import KVCache
 
@@ -33,6 +33,7 @@ class Conversation:
         self.llm = llm
         self.messages: list[dict[str, Any]] = [] if sys_prompt is None else [{"role": "system", "content": sys_prompt}]
         self._cache: KVCache | None = None
+        self._capacity = 0  # the length that it was made for
         self._cached: list[int] = []  # the tokens whose keys and values are in the cache
         self._pieces: Generator[str, None, None] | None = None
 
@@ -70,15 +71,19 @@ class Conversation:
         # A template may rewrite earlier turns, so compare tokens. The last is always run again, for its logits.
         pairs = takewhile(lambda pair: pair[0] == pair[1], zip(self._cached, ids[:-1], strict=False))
         same = [token for token, _ in pairs]
-        return [] if config.is_recurrent and same != self._cached else same  # a state cannot be rewound
+        return same if same == self._cached or self._can_rewind() else []
+
+    def _can_rewind(self) -> bool:
+        """Not a recurrent state, for one. If a window or a budget has dropped what is needed, `prefill` sees to it."""
+        return self._cache is None or can_rewind(self._cache)
 
     @contextmanager
     def _forgetting_if_broken(self) -> Iterator[None]:
-        """A step that is broken off leaves a recurrent model's state part of the way through a token."""
+        """A step that is broken off leaves such a cache part of the way through a token."""
         try:
             yield
         except (Exception, KeyboardInterrupt):
-            if self.llm.model.config.is_recurrent:
+            if not self._can_rewind():
                 self._cached = []
             raise
 
@@ -90,16 +95,11 @@ class Conversation:
 
     def _grow_cache(self, length: int) -> None:
         """Grow by doubling: a cache for the whole of a long context can be larger than the model."""
-        old, n = self._cache, len(self._cached)
-        if old and old.row_length >= length:
-            return
-        with explain_out_of_memory():
-            self._cache = new = self.llm.model.make_kv_cache(1, min(2 * length, self.llm.max_seq_length))
-        if old:
-            for source, target in zip(kv_buffers(old), kv_buffers(new), strict=True):
-                target[:, :, :n] = source[:, :, :n]
-            for source, target in zip(state_buffers(old), state_buffers(new), strict=True):
-                target.copy_(source)
+        if length > self._capacity:
+            capacity = min(2 * length, self.llm.max_seq_length)
+            with explain_out_of_memory():
+                longer = self.llm.model.make_kv_cache(1, capacity)
+            self._cache, self._capacity = grown(self._cache, longer) if self._cache else longer, capacity
 
 
 def add_arguments(parser: Parser) -> None:

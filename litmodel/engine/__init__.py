@@ -10,6 +10,7 @@ server.py              ModelServer: the engine on a thread of its own
 engine.py              one step: schedule, run, choose tokens
 scheduler.py           who runs in this step, and who is pre-empted
 block_manager.py       the pages of the KV cache, and prefix caching
+paging.py              which pages a sequence needs, when layers keep a window or a budget
 caches.py              what is in a KV cache, whatever kinds of layer made it
 staleness.py           whether the model has changed under a cache, a recording or a stream
 runner.py              from scheduled sequences to one model call

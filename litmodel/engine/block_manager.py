@@ -6,6 +6,7 @@ gone, until its memory is needed. So a later prompt that starts the same way fin
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Hashable
 from hashlib import blake2b
 
 PAGE_SIZE = 16
@@ -24,8 +25,8 @@ class BlockManager:
         self.n_pages = n_pages
         self.ref_count = [0] * n_pages  # how many sequences use each page
         self._free = OrderedDict.fromkeys(range(n_pages))  # pages with no hash first, then the least recently used
-        self._page_of: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self.cached: dict[Hashable, int] = {}  # the page that is filed under each hash
+        self._hash_of: dict[int, Hashable] = {}
 
     @property
     def n_free(self) -> int:
@@ -35,7 +36,7 @@ class BlockManager:
         """A page to write to."""
         page, _ = self._free.popitem(last=False)
         if page in self._hash_of:
-            del self._page_of[self._hash_of.pop(page)]
+            del self.cached[self._hash_of.pop(page)]
         self.ref_count[page] = 1
         return page
 
@@ -50,14 +51,15 @@ class BlockManager:
             self._free[page] = None
             self._free.move_to_end(page, last=page in self._hash_of)
 
-    def find_cached(self, page_hash: bytes) -> int | None:
-        return self._page_of.get(page_hash)
+    def is_private(self, page: int) -> bool:
+        """Whether its one user may write to it."""
+        return self.ref_count[page] == 1 and page not in self._hash_of
 
-    def cache(self, page: int, page_hash: bytes) -> None:
-        if page_hash not in self._page_of:
-            self._page_of[page_hash] = page
+    def cache(self, page: int, page_hash: Hashable) -> None:
+        if page_hash not in self.cached:
+            self.cached[page_hash] = page
             self._hash_of[page] = page_hash
 
     def reset_prefix_cache(self) -> None:
-        self._page_of.clear()
+        self.cached.clear()
         self._hash_of.clear()

@@ -8,7 +8,6 @@ the request, the step that was already launched from it is simply not used.
 import math
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import islice
 from traceback import clear_frames
 
@@ -19,8 +18,9 @@ from torch import Tensor
 from litmodel.devices import explain_out_of_memory, for_inference, free_memory
 from litmodel.engine.beams import BeamSearch
 from litmodel.engine.block_manager import PAGE_SIZE, pages_for
-from litmodel.engine.caches import bytes_by_device, kv_buffers, layout, state_buffers
+from litmodel.engine.caches import bytes_by_device, kv_buffers, state_buffers
 from litmodel.engine.lora_manager import LoRAManager
+from litmodel.engine.paging import Paging
 from litmodel.engine.request import PENDING, RequestState, Sequence, TokenLogprobs
 from litmodel.engine.runner import Draw, ModelRunner, Output
 from litmodel.engine.scheduler import Plan, Scheduler
@@ -41,7 +41,8 @@ class Engine:
         max_length: The most tokens that any request will have.
         max_batch_size: The most sequences in a step.
         max_batch_tokens: The most tokens in a step; longer prompts go in chunks.
-        kv_cache_tokens: The size of the cache. By default, what a full batch could use, if free memory allows.
+        kv_cache_tokens: The cache has the memory of this many tokens in every layer. By default, what a full batch
+            could use, if free memory allows.
         model_may_change: False, from a caller that runs no code of the user's between steps, saves a check at each.
     """
 
@@ -62,24 +63,34 @@ class Engine:
         with explain_out_of_memory(_USE_LESS):
             # This also stacks the experts, while there is still the memory to do so.
             self.changes = ChangeDetector(model, may_change=model_may_change)
-        max_batch_size, most_pages = _sizes_that_fit(model, max_batch_size, max_batch_size * pages_for(max_length))
         if kv_cache_tokens is not None:
             _require_positive("kv_cache_tokens", kv_cache_tokens)
-            n_pages = pages_for(kv_cache_tokens)
-        else:
-            n_pages = min(most_pages, max_batch_size * pages_for(max_length))
         self.model, self.loras = model, loras
-        self.capacity = min(n_pages * PAGE_SIZE, max_length)  # the most tokens that one sequence can cache
+        self._max_length, self._kv_cache_tokens = max_length, kv_cache_tokens
+        max_batch_size = _sequences_that_fit(model, max_batch_size)
         tokens_a_step = max_batch_tokens or max(max_batch_size, 512 if model.device.type == "cpu" else 4096)
         rows_a_step = max(max_batch_size, _LOGITS_A_STEP // model.config.vocab_size)
-        self.scheduler = Scheduler(n_pages, max_batch_size, tokens_a_step, rows_a_step, model.config.is_recurrent)
-        self._make_runner = partial(ModelRunner, model, loras, n_pages, max_batch_size, self.capacity)
+        self.scheduler = Scheduler(max_batch_size, tokens_a_step, rows_a_step, model.config.is_recurrent)
         with explain_out_of_memory(_USE_LESS):
-            self.runner = self._make_runner()
+            self._make_cache()
         self._made_for: Hashable = buffers_of(model)
         self.requests: dict[RequestState, list[Sequence]] = {}  # those that are not done
         self._searches: dict[RequestState, BeamSearch] = {}
         self._in_flight: list[Draw] = []  # of a step that the device may still be running
+
+    def _make_cache(self) -> None:
+        paging, scheduler = Paging(self.model), self.scheduler
+        n_groups, n_sequences = len(paging.windows), scheduler.max_batch_size
+        if self._kv_cache_tokens is None:
+            for_a_chunk = sum(map(bool, paging.windows)) * pages_for(scheduler.max_batch_tokens)
+            wanted = n_sequences * paging.pages_to_run(self._max_length) + for_a_chunk
+            if_all_were_kept = n_sequences * n_groups * pages_for(self._max_length)
+            n_pages = _pages_that_fit(paging, n_sequences, min(wanted, if_all_were_kept))
+        else:
+            n_pages = n_groups * pages_for(self._kv_cache_tokens)
+        self.capacity = paging.longest_in(n_pages, self._max_length)  # the most tokens that one sequence can run
+        scheduler.give_pages(paging, n_pages)
+        self.runner = ModelRunner(self.model, self.loras, paging, n_pages, n_sequences, self.capacity)
 
     def check(self, request: RequestState) -> None:
         """A request that fits the cache alone always finishes, since the oldest may pre-empt all the others."""
@@ -167,8 +178,10 @@ class Engine:
             for sequence in self.scheduler.sequences:
                 self.scheduler.evict(sequence)
             self.runner.free_cache()
-            self.runner = self._make_runner()
+            self._make_cache()
         self._made_for = needed
+        for request in self.requests:  # the new cache may hold less
+            self.check(request)
 
     def _drop_done(self, sequences: list[Sequence]) -> list[RequestState]:
         """Returns the requests of all these sequences, each once."""
@@ -182,6 +195,8 @@ class Engine:
         output = self.runner.run(plan)
         for sequence, n_tokens in plan.work.items():
             sequence.n_cached += n_tokens - len(sequence.guesses)
+            if n_tokens > 1 + len(sequence.guesses):
+                self.scheduler.tidy(sequence)
         for draw in output.draws:
             self._append_pending(draw)
         return output
@@ -332,7 +347,7 @@ class Engine:
 
 def buffers_of(model: GPT) -> Hashable:
     """What an engine's cache and tables are made for."""
-    return layout(model.make_kv_cache(1, 1)), model.config.vocab_size
+    return Paging(model).key, model.config.vocab_size
 
 
 def _require_positive(name: str, size: object) -> None:
@@ -365,17 +380,20 @@ def _top_logprobs(logprobs: Tensor, count: int) -> list[TokenLogprobs]:
     return [list(zip(*row, strict=True)) for row in zip(tokens.tolist(), values.tolist(), strict=True)]
 
 
-def _sizes_that_fit(model: GPT, n_sequences: int, n_pages: int) -> tuple[int, int]:
-    """As many of each as fit. The states of recurrent layers, one a sequence, may take up to half of the memory.
+def _memory_for_the_cache(device: torch.device) -> int:
+    """It leaves room for the activations and, on a CPU, for everything else that the machine is doing."""
+    return int((0.8 if device.type == "cuda" else 0.25) * free_memory(device))
 
-    It leaves room for the activations and, on a CPU, for everything else that the machine is doing.
-    """
-    one = model.make_kv_cache(1, PAGE_SIZE, 1)
-    page_bytes, state_bytes = bytes_by_device(kv_buffers(one)), bytes_by_device(state_buffers(one))
-    share = 0.8 if model.device.type == "cuda" else 0.25
-    budget = {device: int(share * free_memory(device)) for device in page_bytes + state_bytes}
-    for device, size in state_bytes.items():
-        n_sequences = max(1, min(n_sequences, budget[device] // 2 // size))
-    for device, size in page_bytes.items():
-        n_pages = max(1, min(n_pages, (budget[device] - n_sequences * state_bytes[device]) // size))
-    return n_sequences, n_pages
+
+def _sequences_that_fit(model: GPT, wanted: int) -> int:
+    """The states of recurrent layers, one a sequence, may take up to half of that memory."""
+    sizes = bytes_by_device(state_buffers(model.make_kv_cache(1, PAGE_SIZE, 1)))
+    return max(1, min([wanted, *(_memory_for_the_cache(device) // 2 // size for device, size in sizes.items())]))
+
+
+def _pages_that_fit(paging: Paging, n_sequences: int, wanted: int) -> int:
+    one = paging.make_cache(1, 1)
+    for device, size in bytes_by_device(kv_buffers(one)).items():
+        for_states = n_sequences * bytes_by_device(state_buffers(one))[device]
+        wanted = min(wanted, (_memory_for_the_cache(device) - for_states) // size)
+    return max(len(paging.windows), wanted)

@@ -13,7 +13,8 @@ from weakref import WeakKeyDictionary, finalize, proxy
 import torch
 from torch import Tensor
 
-from litmodel.engine.caches import is_small, kv_buffers, layout, state_buffers
+from litmodel.caches import Policy
+from litmodel.engine.caches import can_rewind, is_ours, is_small, kv_buffers, layout, state_buffers
 from litmodel.engine.graphs import GraphRunner, Outputs, Pending
 from litmodel.model import GPT, KVCache
 from litmodel.ops import is_stock
@@ -72,7 +73,7 @@ def make_cache(model: GPT, length: int) -> KVCache:
     spare, key = _kept.setdefault(model, _Kept()).caches, layout(cache)
     cache = spare.pop(key, cache)
     spare.clear()
-    if type(cache) is not KVCache or not is_small(cache):
+    if not is_ours(cache) or not is_small(cache):
         return cache
     lent = copy(cache)
     finalize(lent, spare.__setitem__, key, cache)  # the buffers come back when the caller lets go of them
@@ -82,10 +83,10 @@ def make_cache(model: GPT, length: int) -> KVCache:
 def _recording_for(
     decode: Decode, model: GPT, cache: KVCache, settings: SamplingMetadata, seen: Tensor | None
 ) -> _Recording:
-    if type(cache) is not KVCache:
+    if not is_ours(cache):
         return _Recording(decode, model, cache, settings, seen)
     addresses = tuple(buffer.data_ptr() for buffer in kv_buffers(cache) + state_buffers(cache))
-    key = decode, layout(cache), addresses, None if seen is None else seen.shape
+    key = decode, layout(cache), addresses, cache.history, None if seen is None else seen.shape
     recordings = _kept.setdefault(model, _Kept()).recordings
     if recording := recordings.get(key):
         recording.start_again(settings)
@@ -101,8 +102,8 @@ class FastDecode:
     """`decode(model, cache, settings, seen, token, input_pos)`, from Python numbers to Python numbers.
 
     A GPU is given the next step, on the token that it has just chosen, before the host waits for that token, so it
-    never stands idle (overlap scheduling). No position from `end` on is run, and a recurrent model never runs ahead,
-    as it could not take that step back.
+    never stands idle (overlap scheduling). No position from `end` on is run, nor one that must wait for an eviction.
+    A cache that could not take the step back, such as a recurrent model's, never runs ahead.
     """
 
     def __init__(
@@ -110,7 +111,8 @@ class FastDecode:
     ) -> None:
         self._step, self._seen = _recording_for(decode, model, cache, settings, seen), seen
         self._on_gpu = _is_gpu(model)
-        self._end = end if self._on_gpu and not cache.states else 0
+        self._end = end if self._on_gpu and can_rewind(cache) else 0
+        self._evicts_before = cache.evicts_before if isinstance(cache, Policy) else lambda position: False
         self._ahead: dict[tuple[int, int], Pending] = {}  # the step that is already running, by its inputs
 
     def __call__(self, token: int, position: int) -> tuple[int, float]:
@@ -119,7 +121,7 @@ class FastDecode:
             pending = Pending(*self._run(token, position)[:2])
 
         following = None
-        if step.runner.replays and position + 1 < self._end:
+        if step.runner.replays and position + 1 < self._end and not self._evicts_before(position + 1):
             step.token.copy_(pending.on_device.clamp(min=0))  # -1 marks bad logits, which the host has not seen yet
             step.input_pos.fill_(position + 1)
             following = Pending(*step.runner()[:2])

@@ -7,6 +7,7 @@ from functools import partial
 from torch import Tensor
 
 from litmodel import generate as plain
+from litmodel.engine.caches import attention_totals
 from litmodel.engine.fast_decode import FastDecode, make_cache
 from litmodel.engine.logits_processors import LogitsProcessors
 from litmodel.engine.speculation import Draft
@@ -33,8 +34,8 @@ def fast_generate(
 
     Args:
         cache: One from an earlier call, such as the last turn of a chat.
-        n_cached: How many of the prompt's first tokens `cache` holds; the last is always run. A recurrent state cannot
-            be rewound, so with one this is either 0 or all that the cache has seen.
+        n_cached: How many of the prompt's first tokens `cache` holds; the last is always run. Unless the cache
+            `can_rewind`, this is either 0 or all that it has seen.
         processors: By default, those that `params` asks for. Only a grammar has to be given.
         draft: For speculative decoding. It changes the speed, and never the tokens.
         model_may_change: False, from a caller that runs no code of the user's between tokens, saves a check at each.
@@ -104,8 +105,9 @@ class FastDecoder(plain.Decoder):
         """The (vocab_size,) logits after `tokens`, or None if the draft has no guess and a usual step should run."""
         if (logits := draft.verify(tokens[-1])) is not None:
             return logits
-        # A cache that evicts could not take a wrong guess back, so guesses go only into slots that are still free.
-        n_free = min(self._end, self.cache.row_length) - len(tokens)
+        # A wrong guess must be taken back. So guesses go only into free slots, and not where attention is added up.
+        n_free = 0 if attention_totals(self.cache) else self.cache.make_room(len(tokens) - 1) - 1
+        n_free = int(min(n_free, self._end - len(tokens)))
         if not (guesses := draft.guess(self.model, tokens, n_free, self._params)):
             return None
         rows = self._decode.logits_after_each([tokens[-1], *guesses], len(tokens) - 1)

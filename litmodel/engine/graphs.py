@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from litmodel.engine.caches import is_small, state_buffers
+from litmodel.engine.caches import attention_totals, class_in_a_step, is_small, state_buffers
 from litmodel.engine.staleness import REPLAY, surroundings
 from litmodel.layers.delta_net import delta_rule
 from litmodel.layers.experts import run_experts
@@ -41,7 +41,8 @@ class GraphRunner:
 
     A recording repeats the same kernels on the same addresses. So `step` must read its inputs from tensors that outlive
     it, never look at their values on the host, and do no harm if it is run twice. The cache's recurrent states are the
-    exception: their `state_rows` are put back before a second run. Each `sizes` has its own recording.
+    exception: their `state_rows` are put back before a second run, and so are a policy's totals of attention. Each
+    `sizes` has its own recording.
 
     It does not look at the model. Its owner asks a `ChangeDetector` before each step, and calls `revalidate`.
     """
@@ -67,7 +68,7 @@ class GraphRunner:
         if now != (self._layout, self._surroundings) or not self._graphs:
             self.forget()
         self._layout, self._surroundings = now
-        key = can_replay, self._surroundings, type(cache), is_stock(cache)
+        key = can_replay, self._surroundings, class_in_a_step(cache), is_stock(cache)
         self._allowed = watcher.once(key, lambda: can_replay(model, cache))
         self._checked = set()
 
@@ -94,13 +95,14 @@ class GraphRunner:
 
     def _save_states(self, rows: Tensor | slice) -> Callable[[], None]:
         """Returns a function that puts them back. Many states wait on the host, as they may fill half of a GPU."""
-        buffers = state_buffers(self._cache)
-        device = "cpu" if buffers and not is_small(self._cache) else self._model.device
-        saved = [(buffer, buffer[rows].to(device, copy=True)) for buffer in buffers]
+        parts = [(buffer, rows) for buffer in state_buffers(self._cache)]
+        parts += [(buffer, slice(None)) for buffer in attention_totals(self._cache)]
+        device = "cpu" if parts and not is_small(self._cache) else self._model.device
+        saved = [buffer[own].to(device, copy=True) for buffer, own in parts]
 
         def restore() -> None:
-            for buffer, before in saved:
-                buffer[rows] = before.to(buffer.device)
+            for (buffer, own), before in zip(parts, saved, strict=True):
+                buffer[own] = before.to(buffer.device)
 
         return restore
 
@@ -199,6 +201,8 @@ def can_replay(model: GPT, cache: KVCache) -> bool:
     if any(parameter.device != device for parameter in model.parameters()):
         return False  # a graph is for one device
 
+    if (kind := class_in_a_step(cache)) is not type(cache):
+        cache = object.__new__(kind)
     if REPLAY.allows(model, cache):
         return True
     if device.type == "cuda" and not REPLAY.trusts(model, cache):  # where it costs the most

@@ -156,7 +156,8 @@ class Sequence:
     request: RequestState
     tokens: list[int]
     n_cached: int = 0  # the keys and values of this many tokens are in `pages`
-    pages: list[int] = field(default_factory=list)
+    pages: dict[tuple[int, int], int] = field(default_factory=dict)  # by group and entry of its table (paging.py)
+    room_until: int = 0  # before this position, its tokens go on pages that are already its own
     state_row: int | None = None  # its row of the recurrent layers' states, while it has pages
     hashes: list[bytes] = field(default_factory=list)  # of its full pages, for prefix caching
     salt: bytes = b""  # all that keys and values depend on besides the tokens
@@ -165,7 +166,7 @@ class Sequence:
     priority: int = 0  # its place in the line: the lowest goes first
     guesses: list[int] = field(default_factory=list)  # a draft's, which this step runs after the tokens
     slot: int | None = None  # its row of the tables on the device (tables.py)
-    slot_pages: list[int] = field(default_factory=list)  # its pages, as that row has them
+    slot_pages: dict[tuple[int, int], int] = field(default_factory=dict)  # its pages, as that row has them
 
     # Every step asks these of every sequence, so they are worked out once.
     adapter_id: int = field(init=False)
@@ -181,6 +182,11 @@ class Sequence:
         chooses_on_host = request.logits_processors or request.params.num_beams > 1
         self.needs_logits = bool(scores or request.n_top_logprobs or chooses_on_host)
         self.max_length = request.max_length
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it has been admitted. With a window of one token, it may still hold no page between two steps."""
+        return self.n_cached > 0 or bool(self.pages)
 
     @property
     def first_wanted(self) -> int:

@@ -12,11 +12,12 @@ from weakref import proxy
 import torch
 from torch import Tensor
 
+from litmodel.caches import Policy
 from litmodel.devices import upload
-from litmodel.engine.block_manager import PAGE_SIZE
 from litmodel.engine.caches import check_has_pages, copy_rows, kv_buffers, state_buffers
 from litmodel.engine.graphs import GraphRunner, Pending
 from litmodel.engine.lora_manager import LoRAManager
+from litmodel.engine.paging import Paging
 from litmodel.engine.request import PENDING, Sequence
 from litmodel.engine.scheduler import Plan
 from litmodel.engine.speculation import FEW_SEQUENCES, MOST_GUESSES
@@ -43,12 +44,14 @@ class Output:
 
 
 class ModelRunner:
-    def __init__(self, model: GPT, loras: LoRAManager, n_pages: int, max_batch_size: int, max_length: int) -> None:
+    def __init__(
+        self, model: GPT, loras: LoRAManager, paging: Paging, n_pages: int, max_batch_size: int, max_length: int
+    ) -> None:
         self.model, self.loras = model, loras
         # The extra page and the extra state take what padding rows write.
-        self.cache = model.make_kv_cache(n_pages + 1, PAGE_SIZE, max_batch_size + 1)
+        self.cache = paging.make_cache(n_pages + 1, max_batch_size + 1)
         check_has_pages(self.cache, n_pages + 1, max_length)
-        self.tables = SequenceTables(model, max_batch_size, max_length, spare_page=n_pages)
+        self.tables = SequenceTables(model, paging, max_batch_size, max_length, spare_page=n_pages)
         self.graphs = DecodeGraphs(model, self.cache, self.tables)
 
     def run(self, plan: Plan) -> Output:
@@ -56,6 +59,10 @@ class ModelRunner:
             copy_rows(kv_buffers(self.cache), upload(plan.copies, self.model.device))
             copy_rows(state_buffers(self.cache), upload(plan.state_copies, self.model.device))
         self.tables.update(plan)
+        if isinstance(self.cache, Policy):
+            for sequence in plan.work:
+                if self.cache.evicts_before(sequence.n_cached):
+                    self.cache.evict(sequence.n_cached, sequence.slot or 0, self.tables.page_tables[0])
         decoding = [sequence for sequence in plan.work if sequence.n_cached == len(sequence.tokens) - 1]
 
         output = Output()
@@ -75,8 +82,7 @@ class ModelRunner:
 
     def free_cache(self) -> None:
         """Make room for another runner. This one cannot run again."""
-        for buffers in (self.cache.k, self.cache.v, self.cache.states, self.cache.token_values):
-            buffers.clear()
+        vars(self.cache).clear()
         self.graphs.forget()
 
     def draw(self, sequences: list[Sequence], logits: Tensor, processed: Tensor | None = None) -> Draw:
@@ -138,7 +144,7 @@ class ModelRunner:
             tensor([s.n_cached + n for s, n in work.items()]),
             kv_cache=self.cache,
             cu_seqlens=tensor([0, *accumulate(work.values())]),
-            page_table=self.tables.page_table[tensor([s.slot for s in work])],
+            page_table=self.tables.page_table(tensor([s.slot for s in work])),
             adapter_ids=tensor(adapter_ids) if any(adapter_ids) else None,
             logits_at=tensor([*drawing.values(), *(row for rows in wanted.values() for row in rows)]),
             **extra,
@@ -211,7 +217,7 @@ class DecodeGraphs:
             input_pos[:, None],
             input_pos_maxp1,
             kv_cache=self.cache,
-            page_table=self.tables.page_table[slots],
+            page_table=self.tables.page_table(slots),
             adapter_ids=self.tables.adapter_id[slots, None] if has_adapters else None,
             **({"state_rows": state_rows} if self.cache.states else {}),
         )[:, 0]

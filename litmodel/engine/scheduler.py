@@ -12,13 +12,16 @@ scored needs one for every token, and each is as wide as the vocabulary.
 
 In a model with recurrent layers, a sequence also has a row of their states, which it gains and loses with its pages.
 A state exists only for the newest token, so no other prompt could start from a page, and there is no prefix caching.
+
+Which pages a sequence needs, with a window or a budget, is for paging.py to say.
 """
 
 from bisect import insort
 from dataclasses import dataclass, field
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
-from litmodel.engine.block_manager import PAGE_SIZE, BlockManager, hash_page, pages_for
+from litmodel.engine.block_manager import PAGE_SIZE, BlockManager, hash_page
+from litmodel.engine.paging import Paging
 from litmodel.engine.request import PENDING, Sequence
 
 
@@ -31,15 +34,16 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(
-        self, n_pages: int, max_batch_size: int, max_batch_tokens: int, max_logit_rows: int, is_recurrent: bool
-    ) -> None:
-        self.blocks = BlockManager(n_pages)
+    def __init__(self, max_batch_size: int, max_batch_tokens: int, max_logit_rows: int, is_recurrent: bool) -> None:
         self.states = BlockManager(max_batch_size) if is_recurrent else None
         self.max_batch_size, self.max_batch_tokens = max_batch_size, max_batch_tokens
         self.max_logit_rows = max_logit_rows
         self.sequences: list[Sequence] = []  # in line
         self.n_preemptions = self._n_arrivals = 0
+
+    def give_pages(self, paging: Paging, n_pages: int) -> None:
+        """Call it before the first plan, and for any new cache, once every sequence has been evicted."""
+        self.paging, self.blocks = paging, BlockManager(n_pages)
 
     def add(self, sequence: Sequence) -> None:
         if sequence.request.sibling_number == 0:  # those sent together count as one arrival
@@ -50,36 +54,40 @@ class Scheduler:
     def plan(self) -> Plan:
         plan = Plan()
         tokens_left, rows_left = self.max_batch_tokens, self.max_logit_rows
-        unfinished: list[list[int]] = []  # the starts of prompts that this step leaves part of
+        unfinished: list[list[int]] = []  # the starts of prompts that have more pages to share after this step
         for sequence in self.sequences:
             if sequence.paused:
                 continue
-            if not sequence.pages and self._should_wait(sequence, unfinished):
+            if not sequence.is_running and self._should_wait(sequence, unfinished):
                 continue
             if tokens_left == 0 or rows_left == 0 or len(plan.work) == self.max_batch_size:
                 break
-            if self._has_room_to_decode(sequence):  # most sequences, in most steps
+            is_decoding = sequence.n_cached == len(sequence.tokens) - 1
+            if is_decoding and sequence.n_cached < sequence.room_until and not sequence.guesses:  # the usual case
                 plan.work[sequence] = 1
                 tokens_left, rows_left = tokens_left - 1, rows_left - 1
                 continue
-            if not sequence.pages and not self._admit(sequence, plan):
+            if not sequence.is_running and not self._admit(sequence, plan):
                 break
 
+            self.tidy(sequence)
             without_logits = sequence.first_wanted - sequence.n_cached  # these tokens only fill the cache
             n_left = len(sequence.tokens) - sequence.n_cached
             n_tokens = min(n_left, tokens_left, without_logits + rows_left)
             if n_tokens < n_left and sequence is not self.sequences[-1]:
                 n_tokens = max(1, n_tokens // 2)
-                unfinished.append(sequence.tokens[: sequence.n_cached + n_tokens + PAGE_SIZE])
+            n_tokens = self._shorten_to_fit(sequence, n_tokens)
             self._trim_guesses(sequence, budget=min(tokens_left, rows_left) - 1)
-            if not self._allocate(sequence, n_tokens + len(sequence.guesses), plan):
+            if not self._allocate(sequence, n_tokens, plan):
                 break
 
             # A prompt's pages are hashed before they are written, so that like prompts share them even within one
             # step. That is safe, as a layer writes all its keys before it reads any. Decode tokens may run in a
-            # separate call, so their page is hashed only after it has been written.
-            n_written = sequence.n_cached + (n_tokens if n_tokens > 1 else 0)
-            self._cache_full_pages(sequence, n_written)
+            # separate call, and a policy may copy pages before the step, so there the hash waits for the write.
+            n_hashed = sequence.n_cached + (n_tokens if n_tokens > 1 and not self.paging.policy else 0)
+            self._cache_full_pages(sequence, n_hashed)
+            if n_left > 1 and n_hashed + PAGE_SIZE <= min(len(sequence.tokens), self.paging.n_shareable):
+                unfinished.append(sequence.tokens[: n_hashed + PAGE_SIZE])
 
             n_tokens += len(sequence.guesses)
             plan.work[sequence] = n_tokens
@@ -87,14 +95,23 @@ class Scheduler:
             rows_left -= max(0, n_tokens - without_logits)
         return plan
 
+    def tidy(self, sequence: Sequence) -> None:
+        """Offer the pages that have been filled to other prompts, and give back those that have left a window."""
+        self._cache_full_pages(sequence, sequence.n_cached)
+        for group, window in enumerate(self.paging.windows):
+            entry = self.paging.first_needed(group, sequence.n_cached) - 1
+            while window and (group, entry) in sequence.pages:
+                self.blocks.release(sequence.pages.pop((group, entry)))
+                entry -= 1
+
     def evict(self, sequence: Sequence) -> None:
         """Take a sequence's pages back; the last first, so that the start of a prompt is remembered the longest."""
-        for page in reversed(sequence.pages):
-            self.blocks.release(page)
+        for place in sorted(sequence.pages, key=itemgetter(1), reverse=True):
+            self.blocks.release(sequence.pages[place])
         if self.states and sequence.state_row is not None:
             self.states.release(sequence.state_row)
-        sequence.pages, sequence.hashes, sequence.n_cached, sequence.state_row = [], [], 0, None
-        sequence.is_stale = False
+        sequence.pages, sequence.hashes, sequence.n_cached, sequence.state_row = {}, [], 0, None
+        sequence.is_stale, sequence.room_until = False, 0
 
     def forget_keys(self) -> None:
         """Forget every cached page, and have the running sequences start again from their tokens.
@@ -112,8 +129,8 @@ class Scheduler:
     def fork(self, parent: Sequence, token: int) -> Sequence:
         """A sequence that continues `parent` and shares its pages and its state."""
         child = Sequence(parent.request, [*parent.tokens, token], parent.n_cached, salt=parent.salt)
-        child.pages, child.hashes = [self.blocks.share(page) for page in parent.pages], list(parent.hashes)
-        child.is_stale = parent.is_stale
+        child.pages = {place: self.blocks.share(page) for place, page in parent.pages.items()}
+        child.hashes, child.is_stale, parent.room_until = list(parent.hashes), parent.is_stale, 0
         if self.states and parent.state_row is not None:
             child.state_row = self.states.share(parent.state_row)
         return child
@@ -133,56 +150,81 @@ class Scheduler:
             return True
         return not self.states and any(sequence.tokens[: len(start)] == start for start in unfinished)
 
-    def _has_room_to_decode(self, sequence: Sequence) -> bool:
-        """Whether it has just one token to run, and a place for it on a page that is already its own."""
-        if sequence.n_cached != len(sequence.tokens) - 1 or sequence.guesses:
-            return False
-        return sequence.n_cached % PAGE_SIZE != 0 and self.blocks.ref_count[sequence.pages[-1]] == 1
+    def _n_wanted(self, sequence: Sequence, n_tokens: int) -> int:
+        """How many free pages its next tokens would take: for those that it lacks, and those that it shares."""
+        places = self.paging.written(sequence.n_cached, sequence.n_cached + n_tokens)
+        return sum(each not in sequence.pages or self.blocks.ref_count[sequence.pages[each]] > 1 for each in places)
+
+    def _shorten_to_fit(self, sequence: Sequence, n_tokens: int) -> int:
+        """A layer with a window needs pages for a whole chunk, but only during the step. A shorter one needs fewer."""
+        n_tokens = int(min(n_tokens, self.paging.longest_chunk(sequence.n_cached)))
+        while (
+            self.paging.has_windows and n_tokens > PAGE_SIZE and self._n_wanted(sequence, n_tokens) > self.blocks.n_free
+        ):
+            n_tokens = max(PAGE_SIZE, n_tokens // 2)
+        return n_tokens
 
     def _trim_guesses(self, sequence: Sequence, budget: int) -> None:
         """A draft's guesses get only what is spare. They never pre-empt, and their pages are never hashed."""
         is_decoding = sequence.n_cached == len(sequence.tokens) - 1
-        n_spare = (len(sequence.pages) + self.blocks.n_free) * PAGE_SIZE - len(sequence.tokens)
-        n_kept = max(0, min(budget, n_spare)) if is_decoding else 0
-        del sequence.guesses[n_kept:]
+        n_kept = max(0, min(budget, self.paging.most_guesses(sequence.n_cached))) if is_decoding else 0
+        del sequence.guesses[int(n_kept) :]
+        while sequence.guesses and self._n_wanted(sequence, 1 + len(sequence.guesses)) > self.blocks.n_free:
+            sequence.guesses.pop()
 
     def _admit(self, sequence: Sequence, plan: Plan) -> bool:
         """Start a sequence from its longest cached prefix, if the rest will fit without pre-empting anyone."""
-        while sequence.n_cached + PAGE_SIZE <= sequence.first_wanted:
-            page_hash = self._next_hash(sequence)
-            if (page := self.blocks.find_cached(page_hash)) is None:
-                break
-            sequence.pages.append(self.blocks.share(page))
-            sequence.hashes.append(page_hash)
-            sequence.n_cached += PAGE_SIZE
-        needed = pages_for(len(sequence.tokens)) - len(sequence.pages)
-        if plan.work and needed + len(plan.work) > self.blocks.n_free:  # those already running keep room to grow
+        self._find_prefix(sequence)
+        for group in range(len(self.paging.windows)):
+            for entry in range(self.paging.first_needed(group, sequence.n_cached), len(sequence.hashes)):
+                sequence.pages[group, entry] = self.blocks.share(self.blocks.cached[sequence.hashes[entry], group])
+        needed = self.paging.pages_to_run(len(sequence.tokens)) - len(sequence.pages)
+        to_grow = len(plan.work) * len(self.paging.windows)  # those already running keep room for that
+        if plan.work and needed + to_grow > self.blocks.n_free:
             self.evict(sequence)
             return False
         return True
 
+    def _find_prefix(self, sequence: Sequence) -> None:
+        """Set its `hashes` and `n_cached`. A group with a window needs only the last pages of a prefix."""
+        windows, n_found = self.paging.windows, 0
+        last_missing: dict[int, int] = {}  # by group
+        for entry in range(int(min(sequence.first_wanted, self.paging.n_shareable)) // PAGE_SIZE):
+            sequence.hashes.append(page_hash := self._next_hash(sequence))
+            last_missing |= {each: entry for each in range(len(windows)) if (page_hash, each) not in self.blocks.cached}
+            if 0 in last_missing and windows[0] is None:
+                break
+            end = (entry + 1) * PAGE_SIZE
+            if all(missing < self.paging.first_needed(group, end) for group, missing in last_missing.items()):
+                n_found = entry + 1
+        del sequence.hashes[n_found:]
+        sequence.n_cached = n_found * PAGE_SIZE
+
     def _allocate(self, sequence: Sequence, n_tokens: int, plan: Plan) -> bool:
-        """Give a sequence pages of its own for its next tokens, pre-empting others if need be."""
-        missing = max(0, pages_for(sequence.n_cached + n_tokens) - len(sequence.pages))
+        """Give a sequence pages of its own for its next tokens and its guesses, pre-empting others if need be."""
+        n_run = n_tokens + len(sequence.guesses)
 
-        def must_copy() -> bool:  # copy-on-write: beams share their last page until one of them writes to it
-            return sequence.n_cached % PAGE_SIZE != 0 and self.blocks.ref_count[sequence.pages[-1]] > 1
-
-        def lacks_state() -> bool:  # they share their state in the same way
+        def lacks_state() -> bool:  # beams share their state until one of them writes to it
             row = sequence.state_row
             return self.states is not None and (row is None or self.states.ref_count[row] > 1)
 
         victims = (other for other in reversed(self.sequences) if other.pages and other not in plan.work)
-        while missing + must_copy() > self.blocks.n_free or (self.states and lacks_state() > self.states.n_free):
+        while self._n_wanted(sequence, n_run) > self.blocks.n_free or (
+            self.states and lacks_state() > self.states.n_free
+        ):
             if (victim := next((other for other in victims if other is not sequence), None)) is None:
                 return False
             self.evict(victim)
             self.n_preemptions += 1
-        if must_copy():
-            shared, sequence.pages[-1] = sequence.pages[-1], self.blocks.allocate()
-            plan.copies.append((shared, sequence.pages[-1]))
-            self.blocks.release(shared)
-        sequence.pages += [self.blocks.allocate() for _ in range(missing)]
+
+        for place in self.paging.written(sequence.n_cached, sequence.n_cached + n_run):
+            if (page := sequence.pages.get(place)) is None:
+                sequence.pages[place] = self.blocks.allocate()
+            elif not self.blocks.is_private(page):  # copy-on-write: other beams or prompts must find it as it is
+                self.blocks.release(page)
+                sequence.pages[place] = self.blocks.allocate()
+                plan.copies.append((page, sequence.pages[place]))
+        sequence.room_until = self.paging.same_pages_until(sequence.n_cached + n_tokens - 1)
         if self.states and lacks_state():
             shared_row, sequence.state_row = sequence.state_row, self.states.allocate()
             if shared_row is not None:
@@ -192,11 +234,12 @@ class Scheduler:
         return True
 
     def _cache_full_pages(self, sequence: Sequence, n_tokens: int) -> None:
-        if self.states or sequence.is_stale:  # no other prompt could start from these pages
+        if self.states or sequence.is_stale or n_tokens > self.paging.n_shareable:  # no prompt could start from these
             return
-        for page in sequence.pages[len(sequence.hashes) : n_tokens // PAGE_SIZE]:
+        for entry in range(len(sequence.hashes), n_tokens // PAGE_SIZE):
             sequence.hashes.append(self._next_hash(sequence))
-            self.blocks.cache(page, sequence.hashes[-1])
+            for group in range(len(self.paging.windows)):
+                self.blocks.cache(sequence.pages[group, entry], (sequence.hashes[-1], group))
 
     @staticmethod
     def _next_hash(sequence: Sequence) -> bytes:

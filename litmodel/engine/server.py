@@ -80,7 +80,8 @@ class ModelServer:
         llm: An `LLM`. Adapters may be added to it and removed while the server runs.
         max_batch_size: The most sequences that run in one step. Other requests wait their turn.
         max_batch_tokens: The most tokens in one step; longer prompts go in chunks. By default 512, or 4,096 on a GPU.
-        kv_cache_tokens: The size of the KV cache. By default, what a full batch could use, if free memory allows.
+        kv_cache_tokens: The KV cache has the memory of this many tokens in every layer. By default, what a full batch
+            could use, if free memory allows.
     """
 
     def __init__(

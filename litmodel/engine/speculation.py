@@ -131,19 +131,23 @@ class ModelDraft(Draft):
     def __init__(self, model: GPT) -> None:
         super().__init__()
         check_can_rewind(model.config, "draft model")
+        if model.cache_budget:
+            raise LitModelError("A draft model must take wrong guesses back, so it cannot have a cache that evicts.")
         self._model = model
         self._cached: list[int] = []
+        self._max_length = 0  # of its cache
         self._running: tuple[KVCache, FastDecode, ChangeDetector] | None = None
 
     def propose(self, tokens: list[int], count: int, params: SamplingParams) -> list[int]:
         model = self._model
         if self._running is None or self._running[2].has_changed():
             self._running, self._cached, changes = None, [], ChangeDetector(model)
-            cache = make_cache(model, min(len(tokens) + params.max_new_tokens, model.config.block_size))
+            self._max_length = min(len(tokens) + params.max_new_tokens, model.config.block_size)
+            cache = make_cache(model, self._max_length)
             settings = SamplingMetadata.of([params], model.device)
             self._running = cache, FastDecode(decode, model, cache, settings, None, end=0), changes
         cache, step_once, changes = self._running
-        if len(tokens) + count > cache.row_length or max(tokens) >= model.config.vocab_size:
+        if len(tokens) + count > self._max_length or max(tokens) >= model.config.vocab_size:
             return []
 
         # Catch up with the tokens that it has not seen, or had guessed wrongly.

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from litmodel.devices import upload
 from litmodel.engine.block_manager import pages_for
+from litmodel.engine.paging import Paging
 from litmodel.engine.request import Sequence
 from litmodel.engine.scheduler import Plan
 from litmodel.model import GPT
@@ -23,7 +24,7 @@ from litmodel.sampling import SamplingMetadata, SamplingParams, sample
 
 
 class SequenceTables:
-    def __init__(self, model: GPT, n_slots: int, max_length: int, spare_page: int) -> None:
+    def __init__(self, model: GPT, paging: Paging, n_slots: int, max_length: int, spare_page: int) -> None:
         self._model, self._device = model, model.device
         self.spare = n_slots  # one more slot, for the rows that pad a batch
         self.max_vocab_size = model.config.vocab_size  # an adapter may have more tokens
@@ -32,7 +33,9 @@ class SequenceTables:
         def table(*shape: int, value: int = 0) -> Tensor:
             return torch.full((n_slots + 1, *shape), value, device=self._device)
 
-        self.page_table = table(pages_for(max_length), value=spare_page)
+        n_slots_each = max_length if paging.has_windows or not paging.policy else min(max_length, paging.policy.budget)
+        self.page_tables = table(pages_for(n_slots_each), value=spare_page).repeat(len(paging.windows), 1, 1)
+        self._has_windows = paging.has_windows
         self.adapter_id, self.last_token, self._vocab_size = table(), table(), table(value=self.max_vocab_size)
         self._settings = SamplingMetadata.of([SamplingParams(temperature=0, seed=0)] * (n_slots + 1), self._device)
         self._seen: Tensor | None = None  # the tokens that a repetition penalty falls on, once any request has one
@@ -42,6 +45,10 @@ class SequenceTables:
         if arrivals := [sequence for sequence in plan.work if sequence.slot is None]:
             self._assign(arrivals, plan.work)
         self._write_pages(arrivals + plan.allocated)
+
+    def page_table(self, slots: Tensor) -> Tensor:
+        """For `GPT.forward`: (S, pages) or, if some layers give their old pages back, (groups, S, pages)."""
+        return self.page_tables[:, slots] if self._has_windows else self.page_tables[0][slots]
 
     def clear(self) -> None:
         """Let go of the sequences. Any that runs again is an arrival."""
@@ -81,7 +88,7 @@ class SequenceTables:
         for slot, sequence in zip(free, arrivals, strict=True):
             if owner := self._owners[slot]:
                 owner.slot = None
-            self._owners[slot], sequence.slot, sequence.slot_pages = sequence, slot, []
+            self._owners[slot], sequence.slot, sequence.slot_pages = sequence, slot, {}
 
         requests = [sequence.request for sequence in arrivals]
         vocab_sizes = [each.adapter.vocab_size if each.adapter else self._model.config.vocab_size for each in requests]
@@ -101,12 +108,11 @@ class SequenceTables:
                 self._seen[slot].zero_().scatter_(0, upload(sequence.tokens, self._device), True)
 
     def _write_pages(self, sequences: list[Sequence]) -> None:
-        entries: list[tuple[Any, int, int]] = []  # a slot, a place in its page table, and the page
+        entries: list[tuple[Any, int, int, int]] = []  # a slot, a group, an entry of its page table, and the page
         for sequence in sequences:
-            pages, n_written = sequence.pages, len(sequence.slot_pages)
-            first = n_written if pages[:n_written] == sequence.slot_pages else 0  # nearly always, it has one more
-            entries += [(sequence.slot, place, pages[place]) for place in range(first, len(pages))]
-            sequence.slot_pages = list(pages)
+            changed = sequence.pages.items() - sequence.slot_pages.items()
+            entries += [(sequence.slot, *place, page) for place, page in changed]
+            sequence.slot_pages = dict(sequence.pages)
         if entries:
-            slots, places, new_pages = upload(entries, self._device).T
-            self.page_table[slots, places] = new_pages
+            slots, groups, places, pages = upload(entries, self._device).T
+            self.page_tables[groups, slots, places] = pages

@@ -20,7 +20,7 @@ _CHUNKS = 20, 1, 3, 30, 1, 1
 def trials() -> Iterator[Trial]:
     for label, settings in SETTINGS.items():
         if "kv_latent_size" not in settings:
-            gpt = tiny_model(**settings | {"sliding_window": 5, "block_size": 64})
+            gpt = tiny_model(None, **settings | {"sliding_window": 5, "block_size": 64})
             for block in gpt.blocks:
                 _hide_linear_layers(block.attn)
             yield Trial(label, partial(_run, gpt, torch.randint(gpt.config.vocab_size, (2, 64))), (Attention.forward,))

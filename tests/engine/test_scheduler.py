@@ -90,7 +90,7 @@ def test_arrivals_cancellations_and_preemption(kind, monkeypatch):
             assert has_work == bool(moved or engine._in_flight) or overlaps  # while anything waits, something runs
             finished.update(job for job in moved if job.done)
             n_overlapped[0] += bool(moved and engine._in_flight)
-            held = Counter(page for sequence in scheduler.sequences for page in sequence.pages)
+            held = Counter(page for sequence in scheduler.sequences for page in sequence.pages.values())
             assert held == {page: users for page, users in enumerate(scheduler.blocks.ref_count) if users}
             assert scheduler.blocks.n_free == n_pages - len(held)
 
