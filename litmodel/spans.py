@@ -164,7 +164,7 @@ class Received(NamedTuple):
         """`weights` is (n_query_groups, heads a group, T, L). The first query that counts starts the sums anew."""
         if max(sequence.positions) < self.first_query:
             return
-        sums = weights.detach()[:, :, sequence.query_pos >= self.first_query].sum(dim=(1, 2)).float()
+        sums = weights.detach()[:, :, sequence.query_pos >= self.first_query].sum(dim=(1, 2)).to(self.totals.dtype)
         if (n_old := min(sequence.positions)) > self.first_query:
             sums[:, :n_old] += sequence.read(self.totals)[:, :n_old, 0]
         if isinstance(sequence.where, Tensor):
