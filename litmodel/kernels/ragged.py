@@ -41,3 +41,11 @@ def cut(batch: Batch) -> tuple[Tensor, list[int], Batch]:
     where = _layout(index.device, list(map(len, tokens)), lengths)
     where |= {"tokens_each": 1 if batch.decoding else None, "page_table": None, "state_rows": None}
     return index, sequences, replace(batch, **where)
+
+
+def small_cache(like: Tensor, n_rows: int, row_length: int) -> Tensor:
+    """Zeros, laid out as this buffer of a cache is: with any padding after a slot, and any gap after a row."""
+    _, n_groups, _, width = like.shape
+    has_gaps = like.stride(0) > n_groups * like.stride(1)
+    memory = like.new_zeros(n_rows, 1 + has_gaps, n_groups, row_length, max(width, like.stride(2)))
+    return memory[:, 0, :, :, :width]

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from litmodel.buffers import KV_DTYPES, encode
 from litmodel.kernels.attention import FEW_QUERIES, expressions
 from litmodel.kernels.models import LLAMA_1B, LLAMA_8B, QWEN_06B, SMOL_17B, SMOL_135M, heads
 from litmodel.kernels.ragged import batch_of
@@ -18,6 +19,7 @@ from litmodel.model import Batch, KVCache, attention
 from litmodel.mods import Mod, TokenValues
 from litmodel.ops import Case, Draw, Tolerance, Work
 from litmodel.ops.cases import Pass
+from litmodel.spans import Received, Windowed
 
 Heads = tuple[int, int, int]  # n_head, n_query_groups, head_size
 
@@ -37,23 +39,42 @@ def fused_qkv(draw: Draw, n_tokens: int, heads: Heads) -> tuple[Tensor, ...]:
 
 
 def draw_cache(draw: Draw, *shape: int) -> Tensor:
-    """The CPU kernels take only a contiguous cache, such as `make_kv_cache` makes."""
+    """The CPU kernels take only a cache whose rows are contiguous, such as `make_kv_cache` makes."""
     return draw.normal(*shape).contiguous() if draw.backend == "native" else draw.normal(*shape)
 
 
+def stored_as(draw: Draw, x: Tensor, kv_dtype: str | None, arena: bool) -> Tensor:
+    """A buffer with x in it. In an `arena`, as in the engine, other layers' pages lie between its own."""
+    if not (kv_dtype or arena):
+        return x
+    x = encode(x, KV_DTYPES[kv_dtype]) if kv_dtype else x
+    n_rows, n_groups, row_length, width = x.shape
+    padding = -width % 16 if kv_dtype == "int8" and draw.backend == "triton" else 0  # as on a GPU
+    others = -1 if kv_dtype == "int8" else math.nan  # four bytes of -1 are a NaN too
+    memory = x.new_full((n_rows, 1 + arena, n_groups, row_length, width + padding), others)
+    return memory[:, -1, :, :, :width].copy_(x)
+
+
 def filled_cache(
-    draw: Draw, lengths: list[int], heads: Heads, page_size: int | None
+    draw: Draw, held: list[range], heads: Heads, page_size: int | None, ring: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """k, v and any page table. Unused slots hold NaN, pages are shuffled, and unused entries point far outside."""
+    """k, v and any page table, for sequences that hold these positions. In a `ring`, all of one's pages are one row.
+
+    Other slots hold NaN, pages are shuffled, and unused entries point far outside.
+    """
     _, n_groups, head_size = heads
-    row_length = page_size or max(lengths) + 16
-    counts = [math.ceil(length / row_length) for length in lengths]
-    rows = (torch.randperm(sum(counts)) if page_size else torch.arange(len(lengths))).split(counts)
+    row_length = page_size or max(own.stop for own in held) + 16
+    n_pages = [math.ceil(own.stop / row_length) for own in held]
+    counts = [1] * len(held) if ring else n_pages
+    rows = (torch.randperm(sum(counts)) if page_size else torch.arange(len(held))).split(counts)
+    table = torch.full((len(held), max(n_pages) + 1), 2**30)
+    is_unused = torch.ones(sum(counts), 1, row_length, 1, dtype=torch.bool)
+    for sequence, own in enumerate(held):
+        table[sequence, : n_pages[sequence]] = rows[sequence]
+        positions = torch.arange(own.start, own.stop)
+        is_unused[table[sequence, positions // row_length], :, positions % row_length] = False
     kv = draw_cache(draw, 2, sum(counts), n_groups, row_length, head_size)
-    table = torch.full((len(lengths), max(counts) + 1), 2**30)
-    for sequence, (own, length) in enumerate(zip(rows, lengths, strict=True)):
-        table[sequence, : len(own)] = own
-        kv[:, int(own[-1]), :, (length - 1) % row_length + 1 :] = math.nan
+    kv.masked_fill_(is_unused.to(draw.device), math.nan)
     return kv[0], kv[1], draw.ints(table, torch.int32) if page_size else None
 
 
@@ -70,15 +91,33 @@ def sdpa_baselines(arrange: Callable[..., tuple[Tensor, ...]], is_causal: bool) 
     return {name: partial(run, backend) for name, backend in backends.items()}
 
 
+def _on_a_cache(
+    draw: Draw, new: list[int], lengths: list[int], heads: Heads, page_size: int | None, **rule: Any
+) -> tuple[Tensor, Tensor, Batch]:
+    """If `forgets` is "ring" or "pages", it holds only the window. With `first_query`, it adds up what keys receive."""
+    forgets, arena = rule.get("forgets"), rule.get("arena", False)
+    reach = rule["window"] - 1 if forgets else max(lengths)
+    held = [range(max(0, length - n - reach), length) for n, length in zip(new, lengths, strict=True)]
+    k, v, table = filled_cache(draw, held, heads, page_size, ring=forgets == "ring")
+    k = stored_as(draw, k, rule.get("kv_dtype"), arena)
+    v = k if rule.get("latent") else stored_as(draw, v, rule.get("kv_dtype"), arena)
+    batch = batch_of(draw.device, new, lengths, kv_cache=KVCache([k], [v]), page_table=table)
+    if forgets:
+        batch = replace(batch, windowed=Windowed(rule["window"], k.size(2)))
+    if "first_query" in rule:
+        totals = torch.rand(*k.shape[:3], 1, device=draw.device) / 16  # about as large as what is added to them
+        batch = replace(batch, received=Received(stored_as(draw, totals, None, arena), rule["first_query"]))
+    return k, v, batch
+
+
 def _arguments(
     draw: Draw, new: list[int], lengths: list[int] | None, heads: Heads, page_size: int | None, **rule: Any
 ) -> tuple:
     """With `lengths`, the keys are in a cache. If it is `latent`, they are the values too."""
-    (q, k, v), table = fused_qkv(draw, sum(new), heads), None
+    q, k, v = fused_qkv(draw, sum(new), heads)
+    batch = batch_of(draw.device, new)
     if lengths:
-        k, v, table = filled_cache(draw, lengths, heads, page_size)
-    v = k if rule.get("latent") else v
-    batch = batch_of(draw.device, new, lengths, kv_cache=KVCache([k], [v]) if lengths else None, page_table=table)
+        k, v, batch = _on_a_cache(draw, new, lengths, heads, page_size, **rule)
     # The sinks are large enough to take a fair share from a hundred keys. A load of 2 bytes would look misaligned.
     sinks = 3 + draw.normal(heads[0]).float() if rule.get("sinks") else None
     mods: list[Mod | None] = [None, None]
@@ -142,8 +181,7 @@ def _decode(
     **rule: Any,
 ) -> Case:
     """`new` is how many queries each sequence has. By default it has one."""
-    _, n_groups, head_size = heads
-    arguments = q, _, _, batch, *_ = _arguments(draw, new or [1] * len(lengths), lengths, heads, page_size, **rule)
+    arguments = q, k, _, batch, *_ = _arguments(draw, new or [1] * len(lengths), lengths, heads, page_size, **rule)
 
     @cache  # SDPA knows no pages, so it gets a dense copy, made in the warm-up and not charged to it
     def dense(x: Tensor) -> Tensor:
@@ -152,8 +190,8 @@ def _decode(
     plain = not (rule or new) and len(set(lengths)) == 1
     baselines = sdpa_baselines(lambda q, k, v: (q[:, :, None], dense(k), dense(v)), is_causal=False) if plain else {}
     n_seen = sum(min(length, rule.get("window", length)) for length in lengths)
-    n_read = (1 if rule.get("latent") else 2) * n_seen * n_groups * head_size
-    work = Work(bytes=(n_read + 2 * q.numel()) * q.element_size())
+    n_read = (1 if rule.get("latent") else 2) * n_seen * k.size(1) * k.size(3)
+    work = Work(bytes=n_read * k.element_size() + 2 * q.nbytes)
     launcher = partial(_launch_with_triton, partial(_launch_decode, n_splits)) if draw.backend == "triton" else None
     return Case(label, arguments, {"fwd": work}, tolerance=TOLERANCE, baselines=baselines, launcher=launcher)
 
@@ -191,6 +229,9 @@ def _prefill(
 
 _LENGTHS = [1, 64, 259]
 _CHUNKS: dict[str, Any] = {"new": [40, 1, 7], "cached": [220, 69, 0], "heads": (4, 2, 16)}
+_INT8: dict[str, Any] = {"kv_dtype": "int8"}
+_RING: dict[str, Any] = {"forgets": "ring", "window": 21}
+_STALE_PAGES: dict[str, Any] = {"forgets": "pages", "window": 21, "page_size": 16, "arena": True}
 
 
 @attention.cases
@@ -218,6 +259,29 @@ def decode(draw: Draw) -> Iterator[Case]:
                 "n_splits": 2,
                 "latent": True,
             },
+            "bf16 cache": {"lengths": [1, 70], "heads": (6, 2, 24), "kv_dtype": "bf16"},
+            "fp16 cache, arena": {"lengths": [1, 70], "page_size": 16, "kv_dtype": "fp16", "arena": True},
+            "int8 cache, 2 splits": {"lengths": [1, 70], "heads": (6, 2, 20), "n_splits": 2, **_INT8},
+            "int8 cache, latent": {"lengths": [37], "heads": (2, 1, 576), "page_size": 16, "latent": True, **_INT8},
+            "ring, 2 splits": {"lengths": [5, 80, 131], "page_size": 37, "n_splits": 2, **_RING},
+            "ring, few queries, mods": {"lengths": [80, 131], "new": [8, 3], "page_size": 37, "mods": True, **_RING},
+            "stale pages, int8 cache": {"lengths": [5, 80], **_STALE_PAGES, **_INT8},
+            "received, 3 splits": {"lengths": [1, 70], "n_splits": 3, "first_query": 0},
+            "received, pages, cap, sinks": {
+                "lengths": [40, 41, 70],
+                "page_size": 16,
+                "softcap": 1.5,
+                "sinks": True,
+                "first_query": 40,
+            },
+            "received, few queries, int8 cache": {
+                "lengths": [38, 1, 43, 70],
+                "new": [2, 0, 8, 3],
+                "page_size": 16,
+                "arena": True,
+                "first_query": 40,
+                **_INT8,
+            },
         },
         gpu={
             "8B, 32k tokens": {"lengths": [32768], "heads": heads(LLAMA_8B)},
@@ -228,9 +292,20 @@ def decode(draw: Draw) -> Iterator[Case]:
             "gpt-oss, 256 x 1k": {"lengths": [1024] * 256, "page_size": 16, **GPT_OSS},
             "Gemma 4, 128 x 4k": {"lengths": [4096] * 128, "heads": GEMMA_4, "page_size": 16},
             "DeepSeek, 4 x 32k": {"lengths": [32768] * 4, "heads": DEEPSEEK, "page_size": 16, "latent": True},
+            "8B, 32k, int8 cache": {"lengths": [32768], "heads": heads(LLAMA_8B), "page_size": 16, **_INT8},
+            "8B, 64 x 2k, received": {
+                "lengths": [2048] * 64,
+                "heads": heads(LLAMA_8B),
+                "page_size": 16,
+                "first_query": 0,
+            },
+            "gpt-oss, 32k, ring": {"lengths": [32768], "page_size": 144, "forgets": "ring", **GPT_OSS},
         },
         cpu={
             "135M, 2k tokens": {"lengths": [2048], "heads": heads(SMOL_135M)},
+            "135M, 2k, received": {"lengths": [2048], "heads": heads(SMOL_135M), "first_query": 0},
+            "1.7B, 2k, bf16 cache": {"lengths": [2048], "heads": heads(SMOL_17B), "kv_dtype": "bf16"},
+            "1.7B, 2k, int8 cache": {"lengths": [2048], "heads": heads(SMOL_17B), **_INT8},
             "1.7B, 2k tokens": {"lengths": [2048], "heads": heads(SMOL_17B)},
             "135M, 32 x 128 paged": {"lengths": [128] * 32, "heads": heads(SMOL_135M), "page_size": 16},
         },
@@ -272,6 +347,31 @@ def prefill(draw: Draw) -> Iterator[Case]:
             "mods, on pages": {**_CHUNKS, "page_size": 12, "mods": True},
             "a head of 192": {"new": [19], "heads": (1, 1, 192)},
             "latent of 576, pages": {"new": [9], "cached": [20], "heads": (1, 1, 576), "page_size": 16, "latent": True},
+            "bf16 cache": {"new": [19], "cached": [50], "heads": (2, 1, 24), "kv_dtype": "bf16"},
+            "fp16 cache, arena": {"new": [19], "cached": [50], "page_size": 16, "kv_dtype": "fp16", "arena": True},
+            "int8 cache": {"new": [19, 9], "cached": [50, 0], "heads": (4, 2, 20), **_INT8},
+            "int8 cache, latent": {"new": [9], "cached": [20], "heads": (1, 1, 576), "latent": True, **_INT8},
+            "ring": {**_CHUNKS, "page_size": 64, **_RING},
+            "ring, mods": {"new": [16], "cached": [131], "page_size": 37, "mods": True, **_RING},
+            "stale pages, int8 cache": {**_CHUNKS, "routed": True, **_STALE_PAGES, **_INT8},
+            "received": {"new": [70, 19], "cached": [0, 50], "heads": (4, 2, 16), "first_query": 0, "routed": True},
+            "received, pages, cap, sinks": {
+                "new": [3, 20, 100, 12, 12],
+                "cached": [70, 30, 0, 70, 71],
+                "page_size": 16,
+                "softcap": 1.5,
+                "sinks": True,
+                "first_query": 70,
+                "routed": True,
+            },
+            "received, int8 cache": {
+                **_CHUNKS,
+                "page_size": 16,
+                "arena": True,
+                "first_query": 4,
+                "routed": True,
+                **_INT8,
+            },
         },
         gpu={
             "8B, 8k tokens": {"new": [8192], "heads": heads(LLAMA_8B)},
@@ -282,9 +382,19 @@ def prefill(draw: Draw) -> Iterator[Case]:
             "gpt-oss, 4k cached": {"new": [4096], "cached": [0], **GPT_OSS},
             "Gemma 4, 4k tokens": {"new": [4096], "heads": GEMMA_4},
             "DeepSeek, 4k cached": {"new": [4096], "cached": [0], "heads": DEEPSEEK, "latent": True},
+            "8B, 8k, int8 cache": {"new": [8192], "cached": [0], "heads": heads(LLAMA_8B), **_INT8},
+            "8B, 2k, received": {
+                "new": [2048],
+                "cached": [0],
+                "heads": heads(LLAMA_8B),
+                "first_query": 0,
+                "routed": True,
+            },
         },
         cpu={
             "135M, 2k tokens": {"new": [2048], "heads": heads(SMOL_135M)},
             "1.7B, 512 tokens": {"new": [512], "heads": heads(SMOL_17B)},
+            "135M, 2k, int8 cache": {"new": [2048], "cached": [0], "heads": heads(SMOL_135M), **_INT8},
+            "135M, 2k, received": {"new": [2048], "cached": [0], "heads": heads(SMOL_135M), "first_query": 0},
         },
     )

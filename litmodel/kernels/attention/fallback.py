@@ -1,20 +1,28 @@
 """Attention by PyTorch's `scaled_dot_product_attention` (SDPA): for Apple's GPUs, half precision on a CPU, or no C."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from litmodel.kernels.attention import by_slot, join, shrink, takes
-from litmodel.model import Batch, attention
+from litmodel.kernels.attention import by_slot, join, knows_positions, shrink
+from litmodel.model import Batch, KVCache, attention
 from litmodel.mods import Mod
-from litmodel.spans import Span
+from litmodel.ops import is_stock
 
 _QUERIES_AT_ONCE = 256  # under a window
 
 
-@attention.kernel("fallback", when=takes, shrink=shrink)
+def _takes(q: Tensor, k: Tensor, v: Tensor, batch: Batch, *rule: Any) -> bool:
+    """It calls a cache's own `read`, unless `by_slot` would give that other positions than the reference does."""
+    cache = batch.kv_cache
+    can_read = cache is None or is_stock(cache, KVCache.read) or is_stock(cache, KVCache.key_positions)
+    return can_read and not batch.received and knows_positions(batch, *rule)
+
+
+@attention.kernel("fallback", when=_takes, shrink=shrink)
 def with_sdpa(
     q: Tensor,
     k: Tensor,
@@ -27,19 +35,29 @@ def with_sdpa(
     score_mod: Mod | None,
     mask_mod: Mod | None,
 ) -> Tensor | None:
-    if softcap is not None or score_mod or mask_mod or not q.dtype == k.dtype == v.dtype:
+    if softcap is not None or score_mod or mask_mod:
         return None
-    return join([attend(q, k, v, sinks, span, scale, window) for span in by_slot(batch).spans])
+    ys = []
+    for span in by_slot(batch).spans:
+        keys, values = span.filled(k, v)
+        if batch.kv_cache is not None:
+            keys, values = batch.kv_cache.read(batch.layer, keys, values, span)
+        if values.size(-1) != q.size(-1):
+            return None
+        dtype = torch.promote_types(q.dtype, torch.promote_types(keys.dtype, values.dtype))  # so that none is rounded
+        queries = q[span.tokens].transpose(0, 1)
+        positions = [position - span.first_key for position in span.positions]
+        ys.append(attend(queries.to(dtype), keys.to(dtype), values.to(dtype), sinks, positions, scale, window))
+    return join(ys).to(q.dtype)
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, span: Span, scale: float, window: int | None
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, query_pos: list[int], scale: float, window: int | None
 ) -> Tensor:
-    """Attention within one sequence of a batch."""
-    q, k, v = q[span.tokens].transpose(0, 1), *span.filled(k, v)  # (heads, tokens, head_size) each
+    """Attention within one sequence. q, k and v are (heads, tokens, head_size), and the first key has position 0."""
     (n_head, T, head_size), (n_groups, L, _) = q.shape, k.shape
     n_sinks = 0 if sinks is None else 1
-    if T == L and (window or L) >= L and span.positions == list(range(L)):
+    if T == L and (window or L) >= L and query_pos == list(range(L)):
         # A whole prompt: PyTorch knows this triangular mask, and skips the half that it hides.
         if sinks is not None:
             q, k, v = _with_sink_key(q, k, v, sinks, scale)
@@ -50,7 +68,7 @@ def attend(
     # SDPA keeps a mask for its backward pass. Under a window, a few queries at a time need only a small one.
     ys, step = [], _QUERIES_AT_ONCE if window else T
     for start, queries in zip(range(0, T, step), q.split(step, dim=1), strict=True):
-        positions = span.positions[start : start + step]
+        positions = query_pos[start : start + step]
         first = max(0, min(positions) - window + 1) if window else 0  # no window reaches back past this key
         end = min(max(positions) + 1, L)
         keys, values = k[:, first:end], v[:, first:end]

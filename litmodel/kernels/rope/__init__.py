@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from litmodel.kernels import ragged
 from litmodel.model import Batch, KVCache, Rope
 from litmodel.ops import is_stock
 from litmodel.ops.arguments import needs_grad
@@ -26,9 +27,19 @@ def buffers_of(batch: Batch, layer: int) -> tuple[Tensor, Tensor] | None:
 def shrink(q: Tensor, k: Tensor, v: Tensor, rope: Rope | None, interleaved: bool, layer: int, batch: Batch) -> tuple:
     """A few tokens, and an empty cache with a row of two slots for each."""
     n = min(len(q), _FEW_TOKENS)
+    rope = rope and (rope[0][:n], rope[1][:n])
     if buffers := buffers_of(batch, layer):
-        small = {id(x): x.new_zeros(n, x.size(1), 2, x.size(3)) for x in buffers}  # k and v may be one tensor
+        small = {id(x): ragged.small_cache(x, n, 2) for x in buffers}  # k and v may be one tensor
         cache = KVCache([small[id(buffers[0])]], [small[id(buffers[1])]])
         rows = torch.arange(n, device=q.device).flip(0)
         batch = replace(batch, kv_cache=cache, cache_slots=(rows, 1 - rows % 2))
-    return q[:n], k[:n], v[:n], rope and (rope[0][:n], rope[1][:n]), interleaved, 0, batch
+        if rope and buffers[0].dtype == torch.int8:
+            rope = quarter_turns(rope[0])
+    return q[:n], k[:n], v[:n], rope, interleaved, 0, batch
+
+
+def quarter_turns(like: Tensor) -> Rope:
+    """Angles whose rotation is exact. An int8 cache is compared byte for byte, and one rounding would change those."""
+    turns = torch.arange(like.numel(), device=like.device).view(like.shape) % 5  # 5, so that tokens differ too
+    angle = turns * (torch.pi / 2)
+    return angle.cos().round().to(like.dtype), angle.sin().round().to(like.dtype)
