@@ -23,11 +23,13 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from litmodel.buffers import SCALE_BYTES
 from litmodel.ops.backends import note_once
 from litmodel.ops.compiling import compiling
 
 SOURCES = Path(__file__).parent
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in matmul.h
+CACHE_FORMATS = FORMATS | {torch.int8: 3}
 
 # OpenMP's calls go to the runtime that torch has loaded, so there is one pool of threads, not two that compete.
 # Apple's clang has no runtime of its own, and takes the flag only by way of its preprocessor.
@@ -64,9 +66,24 @@ def are_fp32(*tensors: Tensor) -> bool:
     return all(x.dtype == torch.float32 for x in tensors)
 
 
+def are_slots(k: Tensor, v: Tensor, head_size: int) -> bool:
+    """Whether their last axis holds keys and values in one of the formats of cache.h."""
+    width = head_size + (SCALE_BYTES if k.dtype == torch.int8 else 0)
+    return k.dtype == v.dtype and k.dtype in CACHE_FORMATS and k.shape == v.shape and k.size(-1) == width
+
+
 def is_cache(k: Tensor, v: Tensor, head_size: int) -> bool:
-    right_shape = k.shape == v.shape and k.shape[3:] == (head_size,) and k.numel() > 0
-    return right_shape and are_fp32(k, v) and k.is_contiguous() and v.is_contiguous()
+    return are_slots(k, v, head_size) and has_dense_rows(k) and has_dense_rows(v) and row_bytes(k) == row_bytes(v)
+
+
+def has_dense_rows(buffer: Tensor) -> bool:
+    """The rows themselves may lie apart, as the engine's pages do."""
+    return buffer.ndim == 4 and buffer.numel() > 0 and (buffer.is_contiguous() or buffer[0].is_contiguous())
+
+
+def row_bytes(buffer: Tensor) -> int:
+    """From the start of one row to that of the next."""
+    return buffer.stride(0) * buffer.element_size()
 
 
 def fp32(x: Tensor) -> Tensor:

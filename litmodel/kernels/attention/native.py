@@ -14,12 +14,22 @@ from litmodel.kernels.attention import FEW_QUERIES, by_slot, expressions, join, 
 from litmodel.kernels.attention.expressions import Expression
 from litmodel.kernels.attention.expressions.graph import Graph
 from litmodel.kernels.attention.expressions.printing import C_ELEMENTS, as_c
-from litmodel.kernels.build import are_fp32, call, fp32, int64, is_cache
+from litmodel.kernels.build import (
+    CACHE_FORMATS,
+    are_fp32,
+    are_slots,
+    call,
+    fp32,
+    has_dense_rows,
+    int64,
+    is_cache,
+    row_bytes,
+)
 from litmodel.model import Batch, attention
 from litmodel.mods import Mod
 from litmodel.ops.arguments import needs_grad
 from litmodel.ops.replay import replayed_as_python
-from litmodel.spans import Span
+from litmodel.spans import Received, Span
 
 _WIDEST_HEAD = 576  # tiles.h keeps a tile of queries on its thread's stack
 
@@ -55,7 +65,7 @@ def with_c(
     rule, read = Rule(scale, window, sinks, expression), expression.tensors if expression else ()
     if not needs_grad(q, k, v, sinks, read):
         y = _forward(q, k, v, by_slot(batch), rule)
-    elif batch.kv_cache is None and _fit(q, k.transpose(0, 1), v.transpose(0, 1)):
+    elif batch.kv_cache is None and are_fp32(k, v) and _fit(q, k, v):
         y = _Differentiable.apply(batch.spans, rule, q, k, v, sinks, *read)
     else:
         return None
@@ -66,64 +76,86 @@ def with_c(
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, batch: Batch, rule: Rule) -> Tensor | None:
     """The engine puts a batch's decoding sequences first. One call takes all those, and then one each prompt."""
-    where = batch.input_pos_maxp1, batch.page_table
     if batch.decoding:
-        return decode_attention(q, k, v, batch.sequence_ids, batch.input_pos, *where, rule)
+        return decode_attention(q, k, v, batch, rule)
 
-    short, ys = [], []
+    short = []
     if batch.kv_cache is not None:
         short = list(takewhile(lambda span: len(span.positions) <= FEW_QUERIES, batch.spans))
-    if short:
-        n = short[-1].tokens.stop
-        ys.append(decode_attention(q[:n], k, v, batch.sequence_ids[:n], batch.input_pos[:n], *where, rule))
-    for span in batch.spans[len(short) :]:
-        ys.append(prefill_attention(q[span.tokens], *span.filled(k, v), span, rule))
-    taken = [y for y in ys if y is not None]
-    return join(taken) if len(taken) == len(ys) else None
-
-
-def decode_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sequences: Tensor,
-    input_pos: Tensor,
-    input_pos_maxp1: Tensor,
-    page_table: Tensor | None,
-    rule: Rule,
-) -> Tensor | None:
-    """Attention for N single queries. `sequences` (N,) says whose each is; the rest is as in decode.py."""
-    N, n_head, head_size = q.shape
-    if q.dtype != torch.float32 or not is_cache(k, v, head_size) or not sequences.shape == input_pos.shape == (N,):
+    prompts = batch.spans[len(short) :]
+    # This is the last chance to decline. Once a sequence has added to `received`, PyTorch would add it again.
+    if prompts and not (_fit(q, k, v) and len(q) == len(batch.input_pos)):
         return None
-    if page_table is not None and len(page_table) < len(input_pos_maxp1):
+    ys = []
+    if short:
+        if (y := decode_attention(q[: short[-1].tokens.stop], k, v, batch, rule)) is None:
+            return None
+        ys.append(y)
+    for span in prompts:
+        ys.append(prefill_attention(q[span.tokens], *span.filled(k, v), span, rule, received=batch.received))
+    return join(ys)
+
+
+def decode_attention(q: Tensor, k: Tensor, v: Tensor, batch: Batch, rule: Rule) -> Tensor | None:
+    """Attention for the batch's first N queries, each by itself."""
+    (N, n_head, head_size), page_table = q.shape, batch.page_table
+    if q.dtype != torch.float32 or not is_cache(k, v, head_size):
+        return None
+    if batch.sequence_ids.shape != batch.input_pos.shape or len(batch.input_pos) < N:
+        return None
+    if page_table is not None and len(page_table) < len(batch.input_pos_maxp1):
         return None
 
     n_rows, n_groups, row_length, _ = k.shape
+    n_pages = 1 if page_table is None else page_table.size(1)
+    capacity = n_pages * row_length
+    received: tuple = None, 0, 0, None, None
+    if batch.received:
+        totals, first_query = batch.received
+        if totals.shape != (*k.shape[:3], 1) or not are_fp32(totals) or not has_dense_rows(totals):
+            return None
+        capacity = min(capacity, batch.kv_cache and batch.kv_cache.budget or capacity)  # a page table may be far wider
+        received = totals, row_bytes(totals), first_query, q.new_empty(N, n_head, capacity), q.new_empty(N, n_head)
+
     threads = torch.get_num_threads()
     n_splits = 1 if N * n_groups >= 4 * threads else threads
     y, partial = q.new_empty(q.shape), q.new_empty(N, n_head, n_splits, 2 + head_size)
-    pages = (None, 1) if page_table is None else (int64(page_table), page_table.size(1))
-    where = int64(sequences), int64(input_pos), int64(input_pos_maxp1), *pages
-    sizes = N, n_head, n_groups, head_size, n_rows, row_length, n_splits
+    tensors = fp32(q), k, v, CACHE_FORMATS[k.dtype], row_bytes(k), y, partial
+    where = map(int64, (batch.sequence_ids, batch.input_pos, batch.input_pos_maxp1))
+    pages = None if page_table is None else int64(page_table), n_pages
+    sizes = N, n_head, n_groups, head_size, n_rows, row_length, capacity, n_splits
     mods = _Mods(rule.expression, "decode.c")
     options = float(rule.scale), rule.window, _sinks(rule), mods.fields
-    call("decode_attention", fp32(q), k, v, y, partial, *where, *sizes, *options, source=mods.source)
+    call("decode_attention", *tensors, *where, *pages, *sizes, *options, *received, source=mods.source)
     return y
 
 
 def prefill_attention(
-    q: Tensor, k: Tensor, v: Tensor, span: Span, rule: Rule, lse: Tensor | None = None
-) -> Tensor | None:
-    """Attention within one sequence. q is (T, n_head, head_size), and k and v are (n_groups, L, head_size)."""
-    if not _fit(q, k, v) or len(span.positions) != len(q):
-        return None
-    (T, n_head, head_size), (n_groups, L, _) = q.shape, k.shape
+    q: Tensor, k: Tensor, v: Tensor, span: Span, rule: Rule, lse: Tensor | None = None, received: Received | None = None
+) -> Tensor:
+    """Attention within one sequence. q is (T, n_head, head_size), and k and v are what `span.filled` gives."""
+    (T, n_head, head_size), (n_groups, n_keys, _) = q.shape, k.shape
+    lse = q.new_empty(n_head, T) if received else lse
     y, mods = q.new_empty(q.shape), _Mods(rule.expression, "prefill.c")
-    tensors = fp32(q), *_with_strides(k), *_with_strides(v), y, lse, torch.tensor(span.positions)
+    tensors = fp32(q), *_with_byte_strides(k), *_with_byte_strides(v), CACHE_FORMATS[k.dtype], y, lse
+    where = torch.tensor(span.positions), span.first_key, T, span.first_key + n_keys
     options = float(rule.scale), rule.window, _sinks(rule), mods.fields, span.sequence
-    call("prefill_attention", *tensors, T, L, n_head, n_groups, head_size, *options, source=mods.source)
+    call("prefill_attention", *tensors, *where, n_head, n_groups, head_size, *options, source=mods.source)
+    if received and lse is not None and max(span.positions) >= received.first_query:
+        _add_received(received, q, k, lse, span, rule)
     return y
+
+
+def _add_received(received: Received, q: Tensor, k: Tensor, lse: Tensor, span: Span, rule: Rule) -> None:
+    """The second pass, over only the queries that count."""
+    (_, n_head, head_size), (n_groups, L, _) = q.shape, k.shape
+    counts = span.query_pos >= received.first_query
+    positions, sums, mods = int64(span.query_pos[counts]), q.new_zeros(n_head, L), _Mods(rule.expression, "prefill.c")
+    tensors = fp32(q[counts]), *_with_byte_strides(k), CACHE_FORMATS[k.dtype], fp32(lse[:, counts]), sums, positions
+    sizes = len(positions), L, n_head, n_groups, head_size
+    call("prefill_received", *tensors, *sizes, float(rule.scale), mods.fields, span.sequence, source=mods.source)
+    # The queries are summed already, so `add` is told of a single one that gave all those weights.
+    received.add(sums.view(n_groups, -1, 1, L), span._replace(query_pos=positions[:1]))
 
 
 class _Differentiable(torch.autograd.Function):
@@ -133,7 +165,7 @@ class _Differentiable(torch.autograd.Function):
     def forward(ctx: Any, spans: list[Span], rule: Rule, *inputs: Any) -> Tensor:
         q, k, v, *_ = inputs
         lses = [q.new_empty(q.size(1), len(span.positions)) for span in spans]
-        ys: list[Any] = [
+        ys = [
             prefill_attention(q[span.tokens], *span.filled(k, v), span, rule, lse)
             for span, lse in zip(spans, lses, strict=True)
         ]
@@ -209,12 +241,17 @@ def _refuse_failed_checks(y: Tensor, q: Tensor, read: tuple[Tensor, ...]) -> Non
 
 
 def _fit(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return are_fp32(q, k, v) and k.shape == v.shape and q.size(2) == k.size(2) <= _WIDEST_HEAD
+    return are_fp32(q) and are_slots(k, v, q.size(2)) and q.size(2) <= _WIDEST_HEAD
 
 
 def _with_strides(x: Tensor) -> tuple[Tensor, int, int]:
     x = x if x.stride(2) == 1 else x.contiguous()
     return x, x.stride(0), x.stride(1)
+
+
+def _with_byte_strides(x: Tensor) -> tuple[Tensor, int, int]:
+    x, group_stride, token_stride = _with_strides(x)
+    return x, group_stride * x.element_size(), token_stride * x.element_size()
 
 
 def _sinks(rule: Rule) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from litmodel.kernels.build import are_fp32, by_token, call, fp32, int64, is_cache
+from litmodel.kernels.build import CACHE_FORMATS, are_fp32, by_token, call, fp32, int64, is_cache, row_bytes
 from litmodel.kernels.rope import buffers_of, shrink, takes
 from litmodel.model import Batch, Rope, rotate_and_cache
 
@@ -28,6 +28,7 @@ def with_c(
     cos, sin = map(fp32, rope) if rope else (None, None)
     rows, offsets = map(int64, slots) if cache else (None, None)
     inputs = *by_token(q), *by_token(k), *by_token(v), cos, sin, pairs, interleaved
-    outputs = q_out, k_out, v_out, rows, offsets, k_out.size(0), k_out.size(2) if cache else 1
+    layout = CACHE_FORMATS[k_out.dtype], row_bytes(k_out), k_out.size(0), k_out.size(2) if cache else 1
+    outputs = q_out, k_out, v_out, rows, offsets, *layout
     call("rotate_and_cache", *inputs, *outputs, N, n_head, n_groups, head_size)
     return q_out, k_out, v_out
