@@ -50,8 +50,12 @@ def _is_plain(call: Any) -> bool:
 def _has_own_function(thing: object) -> bool:
     """Whether it was given a function in place of a method, or one that is neither its author's nor PyTorch's."""
     authors = _package_of(type(thing)), "litmodel", "torch"
-    functions = ((name, value) for name, value in getattr(thing, "__dict__", {}).items() if callable(value))
-    return any(hasattr(type(thing), name) or _package_of(value) not in authors for name, value in functions)
+    for name, value in getattr(thing, "__dict__", {}).items():
+        # A class in place of a class, such as `GPT.cache_class`, is only a setting.
+        is_function = callable(value) and not isinstance(getattr(type(thing), name, None), type)
+        if is_function and (hasattr(type(thing), name) or _package_of(value) not in authors):
+            return True
+    return False
 
 
 def _package_of(thing: object) -> str:
