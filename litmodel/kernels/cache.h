@@ -48,7 +48,7 @@ INLINE uint16_t to_fp16(float x) {
   uint16_t sign = bits_of(x) >> 16 & 0x8000;
   float size = fabsf(x);
   if (isnan(x)) return sign | 0x7e00;
-  if (size >= 0x1p16f) return sign | 0x7c00;                        // infinity
+  if (size >= 0x1p16f) return sign | 0x7c00;  // infinity
   if (size < 0x1p-14f) return sign | (int32_t)rintf(size * 0x1p24f);  // below this, an fp16 counts in steps of 2^-24
   return sign | drop_bits(bits_of(size) - ((127 - 15) << 23), 13);  // 127 and 15 are the exponents' biases
 }

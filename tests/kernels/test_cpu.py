@@ -24,6 +24,7 @@ from litmodel.kernels.rope import native as native_rope
 from litmodel.model import gated_activation, linear, rms_norm
 from litmodel.ops import backends
 from litmodel.quantize import Int4, input_gradient
+from litmodel.spans import Received
 
 CHECK = """
 from litmodel.workbench import commands, suites
@@ -223,8 +224,9 @@ def rotate_into(cache, slots, x):
     return native_rope.with_c(x, x, x, None, False, 0, batch)
 
 
-def decode(q, k, v, *where):
-    return native_attention.decode_attention(q, k, v, *where, native_attention.Rule(scale=1.0))
+def decode(q, k, v, length=1, **others):
+    batch = batch_of("cpu", [1] * len(q), [length] * len(q), kv_cache=KVCache([k], [v]), **others)
+    return native_attention.decode_attention(q, k, v, batch, native_attention.Rule(scale=1.0))
 
 
 def test_tensors_that_do_not_fit_never_reach_the_c():
@@ -232,9 +234,12 @@ def test_tensors_that_do_not_fit_never_reach_the_c():
     assert native_matmul.with_c(torch.ones(2, 8), torch.ones(3, 9)) is None
     assert native_matmul.with_c(torch.ones(2, 8), torch.ones(8, 3).T) is None
     assert native_matmul.with_c(torch.ones(2, 8), torch.ones(3, 8), torch.ones(2)) is None
-    assert rotate_into((cache.half(), cache.half()), (ints, ints), x) is None
+    assert rotate_into((cache.half(), cache), (ints, ints), x) is None
+    assert rotate_into((cache.char(), cache.char()), (ints, ints), x) is None  # there is no room for a scale
     assert rotate_into((cache, cache), (ints, ints[:1]), x) is None
-    assert decode(x, cache[:, :, :3], cache[:, :, :3], ints, ints, ints, None) is None
+    assert decode(x, cache[:, :, :3], cache[:, :, :3]) is None
+    assert decode(x, cache, torch.ones(4, 4, 5, 8)[::2]) is None
+    assert decode(x, cache, cache, received=Received(torch.zeros(2, 4, 3, 1), 0)) is None
     with use_kernels("native"):
         rms_norm(x, torch.ones(8), 1e-5, False)  # after this, a call that is like it is not checked
         with pytest.raises(RuntimeError, match="shape"):
@@ -247,5 +252,6 @@ def test_a_slot_or_a_page_outside_the_cache_touches_nothing_else():
     assert not memory.any()
 
     memory[:, [0, 3]] = torch.nan
-    where = torch.arange(4), torch.full((4,), 99), torch.full((4,), 100), torch.tensor([[-1], [2], [2**40], [0]])
-    assert not decode(x, *memory[:, 1:3], *where).any()
+    table, totals = torch.tensor([[-1], [2], [2**40], [0]]), torch.zeros(4, 2, 5, 1)
+    assert not decode(x, *memory[:, 1:3], length=100, page_table=table, received=Received(totals[1:3], 0)).any()
+    assert totals[1:3].all() and not totals[[0, 3]].any()

@@ -43,7 +43,7 @@ def is_declined(suite, label, dtype):
             DEVICE != "cpu" or format not in ("int8", "int4", "uint4") or shape not in ("17 x 64 x 96", "1 x 32 x 128")
         )
     if backend == "fallback" and name in ("prefill", "decode"):
-        return "cap" in label or "mods" in label
+        return "cap" in label or "mods" in label or "received" in label
     return "LayerNorm" in label
 
 

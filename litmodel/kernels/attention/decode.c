@@ -41,6 +41,8 @@ INLINE void attend(i64 format, Softmax *state, const float *q, const char *k, co
   if (HAS_MASK_MOD && !find_kept(kept, mods, first, count)) return;
   float scores[TILE] = {0};
   for (i64 j = 0; j < count; j++) {
+    // The value is not needed yet. Asking for it now lets it come from memory while the scores are worked out.
+    for (i64 byte = 0; byte < slot_bytes(format, head_size); byte += 64) __builtin_prefetch(v + slots[j] + byte);
     floats products = {0};
     for (i64 c = 0; c < head_size; c += LANES)
       products += load(q + c, head_size - c) * load_slot(format, k + slots[j], c, head_size);
@@ -139,7 +141,8 @@ static void add_received(Received received, Pages pages, i64 sequence, i64 lengt
       i64 n_seen = MIN(input_pos[query] + 1, length) - start;
       if (input_pos[query] < received.first_query || n_seen <= 0) continue;
       floats weights = {0};
-      for (i64 head = query * n_head + group * group_size, i = 0; i < group_size; head++, i++)
+      i64 first_head = query * n_head + group * group_size;
+      for (i64 head = first_head; head < first_head + group_size; head++)
         weights += exp_lanes(load(received.scores + head * received.capacity + start, n_seen) - received.lse[head]);
       sums += load((const float *)&weights, n_seen);  // this drops the lanes past the query's last key
     }
@@ -153,11 +156,11 @@ static void add_received(Received received, Pages pages, i64 sequence, i64 lengt
   }
 }
 
-// q and y are (N, n_head, head_size). k and v are (n_rows, n_groups, row_length) slots in one of the formats of cache.h,
+// q and y are (N, n_head, head_size). k and v are (n_rows, n_groups, row_length) slots in a format of cache.h,
 // and their rows start `row_bytes` apart. No sequence has more than `capacity` keys.
 // Query n belongs to sequence sequences[n], and a sequence's queries lie side by side.
 // `partial` has room for (N, n_head, n_splits) softmaxes. A window of 0 is none. `sinks` is (n_head,), or NULL.
-// `totals` and the four that follow it are as in `Received`, or NULL.
+// `totals` and the four that follow it are as in `Received`. If it is NULL, nothing is added up.
 void decode_attention(const float *q, const char *k, const char *v, i64 format, i64 row_bytes, float *y, float *partial,
                       const i64 *sequences, const i64 *input_pos, const i64 *input_pos_maxp1, const i64 *page_table,
                       i64 n_pages, i64 N, i64 n_head, i64 n_groups, i64 head_size, i64 n_rows, i64 row_length,
@@ -172,7 +175,7 @@ void decode_attention(const float *q, const char *k, const char *v, i64 format, 
       for (i64 group = 0; group < n_groups; group++)
         for (i64 split = 0; split < n_splits; split++) {
           i64 sequence = sequences[n], first_head = n * n_head + group * group_size;
-          int counts = totals && input_pos[n] >= first_query;
+          int is_counted = totals && input_pos[n] >= first_query;
           for (i64 head = first_head; head < first_head + group_size; head++) {
             Softmax *state = softmax_at(partial, head * n_splits + split, head_size);
             memset(state, 0, 4 * (2 + head_size));
@@ -193,16 +196,11 @@ void decode_attention(const float *q, const char *k, const char *v, i64 format, 
             if (!is_wanted) continue;  // so these keys are never fetched
 
             find_slots(slots, pages, sequence, group, start, count, row_bytes, slot_size);
-            for (i64 j = 0; j < count; j++)
-              for (i64 byte = 0; byte < slot_size; byte += 64) {
-                __builtin_prefetch(k + slots[j] + byte);
-                __builtin_prefetch(v + slots[j] + byte);
-              }
             for (i64 head = first_head; head < first_head + group_size; head++) {
               Softmax *state = softmax_at(partial, head * n_splits + split, head_size);
               At at = {sequence, head - n * n_head, input_pos[n], start};
               const float *query = q + head * head_size;
-              float *saved = counts ? scores + head * capacity + start : NULL;
+              float *saved = is_counted ? scores + head * capacity + start : NULL;
               // With its format a constant, each of these is compiled to loops that test for none.
               if (format == FP32) attend(FP32, state, query, k, v, slots, count, head_size, scale, mods, at, saved);
               if (format == BF16) attend(BF16, state, query, k, v, slots, count, head_size, scale, mods, at, saved);

@@ -65,7 +65,7 @@ def with_c(
     rule, read = Rule(scale, window, sinks, expression), expression.tensors if expression else ()
     if not needs_grad(q, k, v, sinks, read):
         y = _forward(q, k, v, by_slot(batch), rule)
-    elif batch.kv_cache is None and are_fp32(k, v) and _fit(q, k, v):
+    elif batch.kv_cache is None and are_fp32(k, v) and _fit(q, k, v, batch):
         y = _Differentiable.apply(batch.spans, rule, q, k, v, sinks, *read)
     else:
         return None
@@ -84,7 +84,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, batch: Batch, rule: Rule) -> Tenso
         short = list(takewhile(lambda span: len(span.positions) <= FEW_QUERIES, batch.spans))
     prompts = batch.spans[len(short) :]
     # This is the last chance to decline. Once a sequence has added to `received`, PyTorch would add it again.
-    if prompts and not (_fit(q, k, v) and len(q) == len(batch.input_pos)):
+    if prompts and not _fit(q, k, v, batch):
         return None
     ys = []
     if short:
@@ -114,7 +114,8 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, batch: Batch, rule: Rule) 
         totals, first_query = batch.received
         if totals.shape != (*k.shape[:3], 1) or not are_fp32(totals) or not has_dense_rows(totals):
             return None
-        capacity = min(capacity, batch.kv_cache and batch.kv_cache.budget or capacity)  # a page table may be far wider
+        if batch.kv_cache and batch.kv_cache.budget:  # the scores are saved, and a page table may be far wider
+            capacity = min(capacity, batch.kv_cache.budget)
         received = totals, row_bytes(totals), first_query, q.new_empty(N, n_head, capacity), q.new_empty(N, n_head)
 
     threads = torch.get_num_threads()
@@ -240,8 +241,10 @@ def _refuse_failed_checks(y: Tensor, q: Tensor, read: tuple[Tensor, ...]) -> Non
         )
 
 
-def _fit(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return are_fp32(q) and are_slots(k, v, q.size(2)) and q.size(2) <= _WIDEST_HEAD
+def _fit(q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> bool:
+    """Whether prefill.c takes them."""
+    N, _, head_size = q.shape
+    return are_fp32(q) and are_slots(k, v, head_size) and head_size <= _WIDEST_HEAD and len(batch.input_pos) == N
 
 
 def _with_strides(x: Tensor) -> tuple[Tensor, int, int]:

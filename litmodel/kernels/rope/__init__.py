@@ -40,6 +40,6 @@ def shrink(q: Tensor, k: Tensor, v: Tensor, rope: Rope | None, interleaved: bool
 
 def quarter_turns(like: Tensor) -> Rope:
     """Angles whose rotation is exact. An int8 cache is compared byte for byte, and one rounding would change those."""
-    turns = torch.arange(like.numel(), device=like.device).view(like.shape) % 5  # 5, so that tokens differ too
+    turns = torch.arange(like.numel(), device=like.device).view(like.shape) % 5  # with 4, most tokens would be alike
     angle = turns * (torch.pi / 2)
     return angle.cos().round().to(like.dtype), angle.sin().round().to(like.dtype)
