@@ -16,19 +16,21 @@ from litmodel.sampling import SamplingParams
 from litmodel.tokenizer.conversation import read_tools, read_variables
 
 
-def add_loading(parser: Parser, *, many_adapters: bool = True) -> None:
+def add_loading(parser: Parser, *, many_adapters: bool = True, one_cache: bool = True) -> None:
+    """A command that tries many caches has cache flags of its own, and no use for a draft."""
     parser.add_model("A folder or a Hub id: a model, or an adapter, which names its base.")
     by_hand = {"source", "adapter", "adapters", "device", "devices", "draft", "model_class", "model_config"}
+    by_hand |= set() if one_cache else {"cache_budget", "kv_dtype"}
     parser.add_function_arguments(LLM.load, skip={*by_hand, "cache", "trainable"})
     parser.add_model_class()
     # Unlike `LLM.load`, whose caller may read and write the weights, a command defaults to what saves memory.
     parser.set_defaults(weight_dtype="auto", quantize_head=True)
     parser.add_argument("--adapter", type=str, help="A folder or a Hub id: an adapter to put on MODEL.")
-    parser.add_argument(
-        "--draft", type=str, help="Faster, with the same text: ngram, or a smaller model, guesses ahead."
-    )
-    about = "A policy that keeps --cache_budget tokens a head: sinks, h2o, snapkv, or FILE.py:NAME for your own."
-    parser.add_argument("--cache", type=str, help=about)
+    if one_cache:
+        about = "Faster, with the same text: ngram, or a smaller model, guesses ahead."
+        parser.add_argument("--draft", type=str, help=about)
+        about = "A policy that keeps --cache_budget tokens a head: sinks, h2o, snapkv, or FILE.py:NAME for your own."
+        parser.add_argument("--cache", type=str, help=about)
     if many_adapters:
         about = """LoRA adapters for requests to choose from, such as '{"sql": "owner/sql", "mine": "out/final"}'."""
         parser.add_argument("--adapters", type=dict[str, str], help=about)
