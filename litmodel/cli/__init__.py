@@ -21,6 +21,7 @@ COMMANDS = {
     "finetune_full": ("finetune", "Train all of a model's weights."),
     "pretrain": ("pretrain", "Train a model on plain text, from random weights or from a checkpoint."),
     "compare": ("compare", "Show how training runs differ, and plot their losses."),
+    "compare_caches": ("compare_caches", "Measure the quality, size and speed of KV cache policies and dtypes."),
     "merge_lora": ("merge_lora", "Fold a LoRA adapter into its base, and save a Hugging Face model."),
     "kernels": ("kernels", "Check, compile or time the kernels."),
 }
