@@ -47,10 +47,12 @@ def run(args: Namespace) -> None:
     if not (can_plot := find_spec("matplotlib") is not None):
         warnings.warn('There will be no plot, as that needs matplotlib: pip install "litmodel[plot]"', stacklevel=1)
 
-    lists = {"cache": caches, "cache_budget": budgets, "kv_dtype": dtypes}
+    lists: dict[str, Any] = {"cache": caches, "cache_budget": budgets, "kv_dtype": dtypes}
     loading = {name: value for name, value in arguments_for(LLM.load, args).items() if name not in lists}
     llm = LLM.load(args.model, **loading)
-    comparison = compare_caches(llm, **arguments_for(compare_caches, args) | lists | {"text": text})
+    comparison = compare_caches(
+        llm, **lists, text=text, length=args.length, n_pass_keys=args.n_pass_keys, seed=args.seed
+    )
 
     config = loading | {name: args[name] for name in ("model", "text", "seed")}
     config |= {"device": str(llm.model.device), "dtype": str(llm.model.dtype)}

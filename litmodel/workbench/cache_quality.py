@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -34,7 +35,7 @@ from litmodel.tokenizer import Tokenizer
 FULL = "full"  # the name of the row that the others are measured against
 ANSWER_TOKENS = 8  # five digits, and a little to spare
 _LOGIT_ROWS = 64  # the logits of only so many tokens exist at once
-_GREEDY = {"temperature": 0, "repetition_penalty": 1}  # whatever the model's generation_config.json says
+_GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1}  # whatever the model's own defaults are
 
 Cache = str | type[KVCache]
 
@@ -111,9 +112,9 @@ def choose_settings(
     caches: Sequence[Cache], budgets: Sequence[int] | None, kv_dtypes: Sequence[str], length: int
 ) -> list[tuple[str, CacheSettings]]:
     """Each row's name and settings, with all checked that can be before there is a model."""
-    for name, given in {"cache": caches, "cache_budget": budgets or (), "kv_dtype": kv_dtypes}.items():
-        if isinstance(given, str) or not isinstance(given, Sequence):
-            raise LitModelError(f"{name} must be a list, such as [{given!r}].")
+    for name, values in {"cache": caches, "cache_budget": budgets or (), "kv_dtype": kv_dtypes}.items():
+        if isinstance(values, str) or not isinstance(values, Sequence):
+            raise LitModelError(f"{name} must be a list, such as [{values!r}].")
     if type(length) is not int or length < 64:
         raise LitModelError(f"length must be a whole number of tokens, 64 or more, not {length!r}.")
     for budget in budgets or ():
@@ -166,7 +167,7 @@ def pass_key_prompts(tokenizer: Tokenizer, tokens: list[int], count: int, seed: 
         before, after = tokenizer.decode(tokens[:place]), tokenizer.decode(tokens[place:n_tokens])
         needle = f"The pass key is #{key}. Remember it: #{key}."
         question = f"{before}\n\n{needle}\n\n{after}\n\nWhat is the pass key?"
-        reply_start = "The pass key is #"  # without it, even a small model's full cache would often fail
+        reply_start = "The pass key is #"  # without it, a small model often fails even with the full cache
         if not tokenizer.chat_template:
             return tokenizer.encode(f"{question}\n{reply_start}")
         messages = [{"role": "user", "content": question}, {"role": "assistant", "content": reply_start}]

@@ -60,7 +60,7 @@ def plot(comparison: Comparison, file: Path, title: str = "") -> None:
                     panel.axhline(y[0], color="black", linewidth=0.8, linestyle=":")
 
     (kl, _), (by_budget, by_bytes) = panels
-    kl.set_ylabel("KL from the full cache, in nats (lower is better)")
+    kl.set_ylabel("KL from the full cache, in nats")
     by_budget.set(ylabel="Pass keys found", ylim=(-0.05, 1.05), xlabel="Budget, in tokens a head")
     by_budget.yaxis.set_major_formatter(PercentFormatter(1))
     by_budget.set_xscale("log", base=2)

@@ -12,7 +12,7 @@ import pytest
 import torch
 from tiny import DEVICE, VOCAB, assert_close, load, oracle, tokens
 
-LENGTH = 50
+LENGTH = 48
 
 
 def sinks(kept, queries, n_kept):
