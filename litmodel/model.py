@@ -325,6 +325,7 @@ class GPT(nn.Module):
             kv_cache: The keys and values of earlier tokens. Those of `idx` are added at `input_pos`.
             cu_seqlens: (S + 1,) for a ragged batch: where each sequence starts, and the last ends.
             page_table: (S, pages), the cache rows of each sequence. Default: sequence s is row s.
+                The engine gives (groups, S, pages) if layers with a window have tables of their own.
             adapter_ids: (T,) or (B, T), each token's adapter, if there are many. 0 is none.
             logits_at: Which of the T columns need logits. Prefill needs only the last.
             rope_length: A scalar or (S,), the whole prompt's length when this is only a chunk of

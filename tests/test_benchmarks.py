@@ -52,6 +52,16 @@ def test_a_missing_peer_is_skipped_by_name(script, capsys, monkeypatch, tmp_path
     assert printed.count("| litmodel, int4 |") == 2
 
 
+def test_the_memory_and_the_speed_of_caches_are_measured(script, llama, capsys):
+    sizes = "--gemma", "tiny", "--length", "700", "--context", "60", "--cache_budget", "32", "--new_tokens", "4"
+    bench = script("bench_cache", "--model", str(llama), "--repeats", "1", *sizes)
+    found = bench.peak_above_the_model("tiny", 700)
+    assert found["cache"] == (700 + 5 * 32) * 2 * 256 * 4 / 1e6
+    sys.argv += ["--parts", "speed"]
+    bench.main()
+    assert all(f"| {name}, after 60 |" in out for out in [capsys.readouterr().out] for name in ("h2o", "int8"))
+
+
 def test_bandwidth_counts_the_head_and_not_the_embedding(script, capsys):
     model, bench = script("bench_models").load_ours(TINY), script("bench_generate")
     n_bytes = sum(parameter.nbytes for parameter in model.parameters()) - model.wte.weight.nbytes

@@ -1,0 +1,134 @@
+"""What the KV cache costs: its memory in a model with windows, and the speed of decoding under a budget.
+
+    scripts/run python scripts/bench_cache.py --baseline ../an-older-checkout
+
+Memory is for Gemma 3's shape, with random weights and a small vocabulary. It is how far the process's peak rises above
+the loaded model, so it counts the activations of a chunk of the prompt too. Each side runs in a process of its own.
+Decoding is timed from the 8th new token on, and includes the evictions.
+"""
+
+import argparse
+import json
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from bench_common import describe, make_parser, now, output_of, report, take_turns
+
+from litmodel import GPT, LLM, Config
+
+GEMMA_3: dict[str, dict[str, Any]] = {
+    "1b": {"n_layer": 26, "n_embd": 1152, "intermediate_size": 6912, "n_head": 4, "n_query_groups": 1},
+    "4b": {"n_layer": 34, "n_embd": 2560, "intermediate_size": 10240, "n_head": 8, "n_query_groups": 4},
+    "tiny": {"n_layer": 6, "n_embd": 16, "intermediate_size": 16, "n_head": 2, "n_query_groups": 1},
+}
+WINDOWS = {"1b": 512, "4b": 1024, "tiny": 16}
+WARM_UP = 8  # tokens, in which a step is recorded
+
+
+def gemma_3(size: str) -> Config:
+    """Five layers in six have a window."""
+    with_window = [layer for layer in range(GEMMA_3[size]["n_layer"]) if layer % 6 != 5]
+    windows = {"sliding_window": WINDOWS[size], "sliding_layers": with_window, "rope_local_base": 10000.0}
+    norms = {"qk_norm": "head", "post_norms": True, "norm_plus_one": True}
+    sizes = {"vocab_size": 1024, "block_size": 32768, "head_size": 256}
+    return Config(**GEMMA_3[size], **sizes, **windows, **norms, activation="gelu_tanh")
+
+
+def peak_above_the_model(size: str, length: int) -> dict[str, float]:
+    """In MB, on Linux, which lets a process reset its peak."""
+
+    def status(name: str) -> float:
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) * 1024 / 1e6 for line in lines if line.startswith(name))
+
+    model = GPT(config := gemma_3(size)).requires_grad_(False).eval()
+    for weight in model.parameters():  # as `litmodel generate` keeps them
+        weight.data = weight.data.bfloat16() if weight.ndim > 1 else weight.data
+    llm, prompt = LLM(model), torch.randint(config.vocab_size, (length - 8,)).tolist()
+    llm.generate(prompt[:600], max_new_tokens=8)  # the kernels are built and checked
+    before = status("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")
+    llm.generate(prompt, max_new_tokens=8)
+    peak, cache = status("VmHWM") - before, model.make_kv_cache(1, length)
+    return {"peak": peak, "cache": sum(buffer.nbytes for buffer in cache.k + cache.v) / 1e6}
+
+
+def decode_rate(llm: LLM, context: int, n_tokens: int) -> float:
+    prompt = torch.randint(llm.model.config.vocab_size, (context,), generator=torch.Generator().manual_seed(0))
+    request = llm.frontend.make_request(prompt.tolist(), {"max_new_tokens": WARM_UP + n_tokens, "ignore_eos": True})
+    times = [now() for _ in llm.frontend.stream(request)]
+    return n_tokens / (times[-1] - times[WARM_UP - 1])
+
+
+def load(args: argparse.Namespace) -> LLM:
+    return LLM.load(args.model, device=args.device, precision=args.precision, weight_dtype="auto")
+
+
+def in_a_process(checkout: Path, *arguments: object) -> Any:
+    """Run this script with the litmodel of that checkout."""
+    command = "env", f"PYTHONPATH={checkout}", sys.executable, __file__, *sys.argv[1:], *arguments
+    return json.loads(output_of(*command))
+
+
+def memory(args: argparse.Namespace, sides: dict[str, Path]) -> None:
+    config = gemma_3(args.gemma)
+    n_slots = sum(min(config.window(layer) or args.length, args.length) for layer in range(config.n_layer))
+    needed = n_slots * 2 * config.n_query_groups * config.head_size * 4 / 1e6
+    print(f"\nGemma 3 {args.gemma} at {args.length} tokens. In fp32, its windows need {needed:.0f} MB.\n")
+    print("| | Cache, MB | / needed | Peak above the model, MB | / needed |\n| --- | --- | --- | --- | --- |")
+    for name, checkout in sides.items():
+        found = in_a_process(checkout, "--worker", "memory")
+        cells = (f"{found[each]:.0f} | {found[each] / needed:.2f}" for each in ("cache", "peak"))
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+def speed(args: argparse.Namespace) -> None:
+    llm, budget = load(args), args.cache_budget
+
+    def run(context: int, **settings: Any) -> float:
+        llm.set_cache(**settings)
+        return decode_rate(llm, context, args.new_tokens)
+
+    runners = {f"no policy, after {budget}": partial(run, budget)}
+    if args.baseline:
+        runners[f"baseline, after {budget}"] = partial(in_a_process, args.baseline, "--worker", "decode")
+    for name in args.cache:
+        runners[f"{name}, after {args.context}"] = partial(run, args.context, cache=name, cache_budget=budget)
+    runners[f"no policy, after {args.context}"] = partial(run, args.context)
+    for name in args.kv_dtype:
+        runners[f"{name}, after {args.context}"] = partial(run, args.context, kv_dtype=name)
+    report(f"Decode, with a budget of {budget}", "tok/s", take_turns(runners, args.repeats, warm_ups={}))
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--baseline", type=Path, help="another checkout of litmodel, to run beside this one")
+    parser.add_argument("--parts", nargs="+", choices=["memory", "speed"], default=["memory", "speed"])
+    parser.add_argument("--gemma", choices=GEMMA_3, default="1b")
+    parser.add_argument("--length", type=int, default=8192, help="for memory")
+    parser.add_argument("--context", type=int, default=4000, help="for speed")
+    parser.add_argument("--cache", nargs="*", default=["sinks", "h2o", "snapkv"])
+    parser.add_argument("--cache_budget", type=int, default=512)
+    parser.add_argument("--kv_dtype", nargs="*", default=["bf16", "int8"])
+    parser.add_argument("--new_tokens", type=int, default=128)
+    parser.add_argument("--worker", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.worker == "memory":
+        return print(json.dumps(peak_above_the_model(args.gemma, args.length)))
+    if args.worker == "decode":
+        return print(decode_rate(load(args), args.cache_budget, args.new_tokens))
+
+    print(describe(torch.device(args.device or "cpu")), flush=True)
+    if "memory" in args.parts:
+        memory(
+            args, {"litmodel": Path(__file__).parent.parent} | ({"baseline": args.baseline} if args.baseline else {})
+        )
+    if "speed" in args.parts:
+        speed(args)
+
+
+if __name__ == "__main__":
+    main()
