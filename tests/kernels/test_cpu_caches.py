@@ -121,9 +121,8 @@ def test_half_precision_is_rounded_as_pytorch_does(dtype):
 
 def test_int8_has_the_very_bytes_of_the_reference():
     sizes = 10.0 ** torch.linspace(-30, 30, 2000)[:, None, None]
-    x = torch.cat(
-        [torch.randn(2000, 2, 37) * sizes, torch.randint(-254, 255, (2000, 2, 37)) / 2, torch.zeros(1, 2, 37)]
-    )
+    halves = torch.randint(-254, 255, (2000, 2, 37)) / 2  # many of these are ties
+    x = torch.cat([torch.randn(2000, 2, 37) * sizes, halves, torch.zeros(1, 2, 37)])
     for stored in written_by_c(x, x, None, torch.int8):
         assert torch.equal(stored, encode(x, torch.int8))
 

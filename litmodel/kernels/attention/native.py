@@ -92,7 +92,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, batch: Batch, rule: Rule) -> Tenso
             return None
         ys.append(y)
     for span in prompts:
-        ys.append(prefill_attention(q[span.tokens], *span.filled(k, v), span, rule, received=batch.received))
+        ys.append(prefill_attention(q, k, v, span, rule, received=batch.received))
     return join(ys)
 
 
@@ -134,7 +134,8 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, batch: Batch, rule: Rule) 
 def prefill_attention(
     q: Tensor, k: Tensor, v: Tensor, span: Span, rule: Rule, lse: Tensor | None = None, received: Received | None = None
 ) -> Tensor:
-    """Attention within one sequence. q is (T, n_head, head_size), and k and v are what `span.filled` gives."""
+    """Attention within one sequence of a batch."""
+    q, (k, v) = q[span.tokens], span.filled(k, v)
     (T, n_head, head_size), (n_groups, n_keys, _) = q.shape, k.shape
     lse = q.new_empty(n_head, T) if received else lse
     y, mods = q.new_empty(q.shape), _Mods(rule.expression, "prefill.c")
@@ -166,10 +167,7 @@ class _Differentiable(torch.autograd.Function):
     def forward(ctx: Any, spans: list[Span], rule: Rule, *inputs: Any) -> Tensor:
         q, k, v, *_ = inputs
         lses = [q.new_empty(q.size(1), len(span.positions)) for span in spans]
-        ys = [
-            prefill_attention(q[span.tokens], *span.filled(k, v), span, rule, lse)
-            for span, lse in zip(spans, lses, strict=True)
-        ]
+        ys = [prefill_attention(q, k, v, span, rule, lse) for span, lse in zip(spans, lses, strict=True)]
         y = join(ys)
         ctx.save_for_backward(y, torch.cat(lses, dim=1), *inputs)
         ctx.spans, ctx.rule, ctx.graph = spans, rule[:2], rule.expression and rule.expression.graph
