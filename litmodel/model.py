@@ -15,7 +15,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from pkgutil import resolve_name
@@ -138,7 +138,7 @@ class Batch:
     page_tables: Tensor | None = None  # (groups, S, pages), if layers with a window have their own
 
     # `in_layer` sets these for the layer that is running.
-    layer: int = 0  # its place in the cache
+    layer: int = 0  # its place in the cache, for a cache that has a `read` of its own
     windowed: spans.Windowed | None = None
     received: spans.Received | None = None
 
@@ -198,8 +198,6 @@ class Batch:
 
     def in_layer(self, layer: int, window: int | None) -> AbstractContextManager[Batch]:
         """For a `with` block: the batch, with the places that this layer's keys have in the cache."""
-        if self.kv_cache is None or (type(self.kv_cache) is KVCache and not window):
-            return nullcontext(self)
         return windows.view(self, layer + self.moved_by, window)
 
 

@@ -90,6 +90,8 @@ def memo_of(batch: Batch) -> dict[Any, Any]:
 
 def alike(batch: Batch, **changes: Any) -> Batch:
     """Like `replace`, for changes that leave the tokens' places as they are. The two share their memo."""
+    if not changes:
+        return batch
     if torch.compiler.is_compiling():
         return replace(batch, **changes)
     memo_of(batch)

@@ -152,33 +152,39 @@ def admit(gpt: GPT, cache: KVCache, where: Layout, page_table: Tensor | None) ->
     if page_table is not None:
         return room
     layers = [(k, window_of(gpt, block)) for k, block in zip(cache.k, gpt.blocks, strict=False)]
-    smallest_window = min((window or 0 for k, window in layers if _is_ring(k, window)), default=0)
+    smallest_window = min([window or 0 for k, window in layers if _is_ring(k, window)] or [0])
     cache.history.note_call(where, smallest_window, len(cache.k[0]))
     if cache.budget:
         return min([room, *(k.size(2) for k, window in layers if window and not _is_ring(k, window))])
     if room != cache.row_length:  # the cache has a rule of its own
         return room
-    return min((k.size(2) for k, window in layers if not _is_ring(k, window)), default=math.inf)
+    return min([k.size(2) for k, window in layers if not _is_ring(k, window)] or [math.inf])
 
 
 @contextmanager
 def view(batch: Batch, layer: int, window: int | None) -> Iterator[Batch]:
     """The batch, with the page table and the slots of this layer."""
-    cache = batch.kv_cache
+    if (cache := batch.kv_cache) is None:
+        yield batch
+        return
     k, n_tokens = cache.k[layer], batch.tokens_each or len(batch.input_pos)
+    # Where a layer needs nothing of its own, it shares one batch with the others, which saves the host some work.
+    own: dict[str, Any] = {} if cache.read.__module__ == "litmodel.model" else {"layer": layer}
+    if received := cache.received_in(layer):
+        own["received"] = received
     if window and layer in cache.page_groups:
-        yield spans.alike(_through(batch, Windowed(window, k.size(2)), cache.page_groups[layer]), layer=layer)
+        yield spans.alike(_through(batch, Windowed(window, k.size(2)), cache.page_groups[layer]), **own)
     elif not window or window >= batch.block_size or not (_is_ring(k, window) or cache.budget):
-        yield spans.alike(batch, layer=layer, received=cache.received_in(layer))
+        yield spans.alike(batch, **own)
     elif batch.page_table is not None:
         cause = "it has a policy" if cache.budget else f"layer {layer} has a ring. Make its rows shorter"
         raise LitModelError(f"One page table cannot serve this cache of a model with windows, as {cause}.")
     elif n_tokens <= SPARE_SLOTS or not _is_ring(k, window):  # a row that is shorter than a ring never comes round
-        yield spans.alike(_through(batch, Windowed(window, k.size(2))), layer=layer)
+        yield spans.alike(_through(batch, Windowed(window, k.size(2))), **own)
     else:
         length = 1 << (k.size(2) + n_tokens).bit_length()  # Triton compiles anew for each length
         with _longer_ring(batch, layer, length) as longer:
-            yield spans.alike(_through(batch, Windowed(window, length)), layer=layer, kv_cache=longer)
+            yield spans.alike(_through(batch, Windowed(window, length)), kv_cache=longer, **own)
 
 
 def _through(batch: Batch, windowed: Windowed, group: int | None = None) -> Batch:

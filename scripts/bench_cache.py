@@ -117,9 +117,11 @@ def main() -> None:
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker == "memory":
-        return print(json.dumps(peak_above_the_model(args.gemma, args.length)))
+        print(json.dumps(peak_above_the_model(args.gemma, args.length)))
+        return
     if args.worker == "decode":
-        return print(decode_rate(load(args), args.cache_budget, args.new_tokens))
+        print(decode_rate(load(args), args.cache_budget, args.new_tokens))
+        return
 
     print(describe(torch.device(args.device or "cpu")), flush=True)
     if "memory" in args.parts:

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from argparse import Namespace
 from pathlib import Path
 

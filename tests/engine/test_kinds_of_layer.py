@@ -93,7 +93,8 @@ def test_the_cache_fills_its_share_of_memory_and_no_more(kind, monkeypatch):
     monkeypatch.setattr(engine_file, "free_memory", lambda device: 4 * 200_000)
     cache = Engine(gpt, LLM(gpt).frontend.loras, 64, max_batch_size=2000).runner.cache
     buffers = [*cache.k, *cache.v, *(each for states in cache.states.values() for each in states)]
-    but_the_spare_row = sum({buffer.data_ptr(): buffer[1:].nbytes for buffer in buffers}.values())
+    sizes = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() // len(x) * (len(x) - 1) for x in buffers}
+    but_the_spare_row = sum(sizes.values())
     assert (99_000 if kind == "only short_conv" else 187_000) < but_the_spare_row <= 200_000
 
 
@@ -118,10 +119,10 @@ def test_chat_reuses_what_it_can_after_a_plain_turn_a_rewritten_one_and_a_broken
 
     assert say("Hi") == 0 and say("A longer turn, so that the cache grows") == len(requests[0].prompt) + 3
     chat.messages[-1]["content"] = "?"
-    assert (say("More") == 0) == (kind == "delta_net")
+    assert (say("More") == 0) == (kind != "latent")  # neither a state nor a window goes back so far
     with llm.model.ln_f.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         say("Stop")
-    assert (say("Again") == 0) == (kind == "delta_net")
+    assert (say("Again") == 0) == (kind != "latent")
 
 
 def test_speculation_is_refused_by_name(llama, monkeypatch):
