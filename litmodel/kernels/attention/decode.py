@@ -40,7 +40,7 @@ def find_queries(cu_seqlens: tl.tensor, sequence: tl.tensor, MOST: tl.constexpr)
     return first, n_queries
 
 
-@triton.jit(do_not_specialize=["cu_seqlens", "input_pos", "maxp1", "maxp1_stride", "page_table", "table_stride"])
+@triton.jit(do_not_specialize=["cu_seqlens", "input_pos", "maxp1", "maxp1_stride", "page_table", "table_stride", "N"])
 def decode_kernel(
     q: tl.tuple,
     k: tl.tuple,
@@ -48,7 +48,9 @@ def decode_kernel(
     y: tl.tuple,
     sinks: tl.tensor,
     partial: tl.tensor,  # (S, MOST, n_head, splits, head_size), or None if there is a single split
-    lse: tl.tensor,  # (S, MOST, n_head, splits)
+    partial_lse: tl.tensor,  # (S, MOST, n_head, splits)
+    lse: tl.tensor,  # (n_head, N), or None if it is not wanted
+    N: tl.tensor,
     cu_seqlens: tl.tensor,
     input_pos: tl.tensor,
     maxp1: tl.tensor,
@@ -85,19 +87,23 @@ def decode_kernel(
     queries_at = sequence, head[:, None], position[:, None]
     state = flash.attend(state, queries, queries_at, kv, start, end, mods, spec, EDGE=True)
 
-    output, row_lse = flash.finish_softmax(state)
+    output, row_lse = flash.finish_softmax(state, spec)
     if partial is None:
         flash.store_heads(flash.select(y, first + query, head).pointer, output, mask, spec)
+        if lse is not None:
+            tl.store(lse + head.to(tl.int64) * N + first + query, row_lse, mask=mask)
     else:
         place = ((sequence.to(tl.int64) * MOST + query) * spec.n_head + head) * n_splits + split
         flash.store_heads(partial + place * spec.head_size, output, mask, spec)
-        tl.store(lse + place, row_lse, mask=mask)
+        tl.store(partial_lse + place, row_lse, mask=mask)
 
 
-@triton.jit(do_not_specialize=["cu_seqlens", "n_splits"])
+@triton.jit(do_not_specialize=["N", "cu_seqlens", "n_splits"])
 def merge_kernel(
     partial: tl.tensor,
+    partial_lse: tl.tensor,
     lse: tl.tensor,
+    N: tl.tensor,
     y: tl.tuple,
     cu_seqlens: tl.tensor,
     n_splits: tl.tensor,
@@ -114,7 +120,7 @@ def merge_kernel(
 
     split = tl.arange(0, SPLITS)
     place = (tl.program_id(0).to(tl.int64) * spec.n_head + head) * n_splits + split
-    row_lse = tl.load(lse + place, mask=split < n_splits, other=float("-inf"))
+    row_lse = tl.load(partial_lse + place, mask=split < n_splits, other=float("-inf"))
     weight = tl.exp2(row_lse - tl.max(row_lse))
 
     channel = tl.program_id(2) * CHANNELS + tl.arange(0, CHANNELS)
@@ -122,6 +128,9 @@ def merge_kernel(
     outputs = tl.load(partial + place[:, None] * spec.head_size + channel, mask=mask, other=0.0)
     merged = tl.sum(outputs * weight[:, None], 0) / tl.sum(weight)
     tl.store(flash.select(y, first + query, head).pointer + channel, merged, mask=channel < spec.head_size)
+    if lse is not None:
+        whole_lse = tl.max(row_lse) + tl.log2(tl.sum(weight))
+        tl.store(lse + head.to(tl.int64) * N + first + query, whole_lse, mask=tl.program_id(2) == 0)
 
 
 def decode_attention(
@@ -165,8 +174,9 @@ def decode_into(
     rule: flash.Rule,
     most_queries: int = 1,
     n_splits: int | None = None,
+    lse: Tensor | None = None,
 ) -> None:
-    """Write the rows of y of the sequences with up to `most_queries` queries. With no cu_seqlens, each has one."""
+    """Write y, and any lse, for the sequences with up to `most_queries` queries. With no cu_seqlens, each has one."""
     (N, n_head, head_size), (_, n_groups, row_length, _) = q.shape, k.shape
     S = N if where.cu_seqlens is None else where.cu_seqlens.size(0) - 1
     paged = where.page_table is not None
@@ -175,19 +185,20 @@ def decode_into(
     sizes = N, S, n_head // n_groups, n_groups, most_queries, n_keys
     tiles, grid = _plan(flash.choose_tiles("decode", q, rule, paged), *sizes, n_programs, n_splits)
 
-    partial = lse = None
+    partial = partial_lse = None
     if (n_splits := grid[2]) > 1:
-        lse = q.new_empty((S, most_queries, n_head, n_splits), dtype=torch.float32)
-        partial = lse.new_empty((S, most_queries, n_head, n_splits, head_size))
+        partial_lse = q.new_empty((S, most_queries, n_head, n_splits), dtype=torch.float32)
+        partial = partial_lse.new_empty((S, most_queries, n_head, n_splits, head_size))
+    results = partial, partial_lse, lse, None if lse is None else N
     inputs, output = (flash.strided(q), flash.strided(k), flash.strided(v)), flash.strided(y)
     constants = flash.constants(q, k, v, rule, tiles, paged)
     mods = flash.mods_of(rule.expression)
-    decode_kernel[grid](*inputs, output, sinks, partial, lse, *where.arguments(), mods, most_queries, **constants)
+    decode_kernel[grid](*inputs, output, sinks, *results, *where.arguments(), mods, most_queries, **constants)
     if n_splits > 1:
         splits, channels = next_power_of_2(n_splits), min(next_power_of_2(head_size), MAX_CHANNELS)
         grid = S * most_queries, n_head, cdiv(head_size, channels)
         merging = n_splits, splits, channels, most_queries, constants["spec"]
-        merge_kernel[grid](partial, lse, output, where.cu_seqlens, *merging)
+        merge_kernel[grid](*results, output, where.cu_seqlens, *merging)
 
 
 @lru_cache(256)

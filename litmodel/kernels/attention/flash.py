@@ -10,6 +10,9 @@ Scores are in base 2, as exp2 is one instruction.
 
 An attention sink is one more key, with a learned score and a value of zero. The state starts from having seen it.
 
+An int8 cache holds codes, and a scale for each key and each value (buffers.py). Every float dtype holds the codes
+exactly, so the matmuls take them as they are. A key's scale then multiplies its scores, and a value's its weights.
+
 A Triton block's sides are powers of two. So a tile of heads is a tuple of blocks, side by side: one for most head
 sizes, and two where that saves padding, as for 192 = 128 + 64 channels, or 576 = 512 + 64.
 """
@@ -25,6 +28,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from litmodel.buffers import SCALE_BYTES
 from litmodel.errors import LitModelError
 from litmodel.kernels.attention.expressions import Expression
 from litmodel.kernels.attention.expressions.graph import Graph
@@ -35,6 +39,14 @@ from litmodel.ops.launch import Hardware, hardware, next_power_of_2
 # The running max before any key. With -inf, a tile in which a query sees nothing would give 2^(-inf + inf) = NaN.
 LOWEST = tl.constexpr(-1e30)
 LOG2_E = tl.constexpr(math.log2(math.e))
+LARGEST_CODE = tl.constexpr(127)  # in an int8 cache
+
+_TRITON_DTYPES = {
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.bfloat16,
+    torch.float32: tl.float32,
+    torch.float64: tl.float64,
+}
 
 
 class Tiles(NamedTuple):
@@ -214,6 +226,8 @@ class Spec(NamedTuple):
     block_k: int
     page_size: int | None
     k_is_v: bool  # one cache is both, as in latent attention
+    is_int8: bool  # the cache is
+    dtype: tl.dtype  # of the matmuls' operands
     scale: float
     window: int | None
     has_score_mod: bool
@@ -227,12 +241,19 @@ def constants(q: Tensor, k: Tensor, v: Tensor, rule: Rule, tiles: Tiles, paged: 
     page_size, k_is_v = k_shape[2] if paged else None, k is v and len(k_shape) == 4
     graph = rule.expression and rule.expression.graph
     weighing = rule.scale, rule.window, bool(graph and graph.score), bool(graph and graph.mask)
-    return dict(_constants(n_head, k_shape[1], head_size, page_size, k_is_v, weighing, tiles))
+    return dict(_constants(n_head, k_shape[1], head_size, page_size, k_is_v, (q.dtype, k.dtype), weighing, tiles))
 
 
 @lru_cache(256)
 def _constants(
-    n_head: int, n_groups: int, head_size: int, page_size: int | None, k_is_v: bool, weighing: tuple, tiles: Tiles
+    n_head: int,
+    n_groups: int,
+    head_size: int,
+    page_size: int | None,
+    k_is_v: bool,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    weighing: tuple,
+    tiles: Tiles,
 ) -> dict[str, Any]:
     """Every layer asks for the same, so the host works them out once."""
     block_d, block_rest = _channel_blocks(head_size)
@@ -247,6 +268,8 @@ def _constants(
         block_k=tiles.keys,
         page_size=page_size,
         k_is_v=k_is_v,
+        is_int8=dtypes[1] == torch.int8,
+        dtype=_TRITON_DTYPES[_operand_dtype(*dtypes)],
         scale=scale,
         window=window,
         has_score_mod=has_score_mod,
@@ -254,6 +277,11 @@ def _constants(
         to_base_2=(1 if has_score_mod else scale) * math.log2(math.e),
     )
     return {"spec": spec, "num_warps": tiles.warps, "num_stages": tiles.stages}
+
+
+def _operand_dtype(queries: torch.dtype, cache: torch.dtype) -> torch.dtype:
+    """A matmul takes one dtype. Within its range, fp16 holds a bf16 exactly, but bf16 would round an fp16."""
+    return torch.float16 if (queries, cache) == (torch.bfloat16, torch.float16) else queries
 
 
 def _channel_blocks(head_size: int) -> tuple[int, int]:
@@ -287,6 +315,13 @@ def strided(x: Tensor) -> Strided:
     if strides[-1] != 1:
         strides = (x := x.contiguous()).stride()
     return Strided(x, strides[0], strides[1], strides[2 if len(strides) == 4 else 0])
+
+
+def has_aligned_scales(cache: Tensor) -> bool:
+    """An int8 cache's scales are read and written as fp32, so each must start at a multiple of four bytes."""
+    if cache.dtype != torch.int8:
+        return True
+    return math.gcd(cache.size(-1), cache.storage_offset(), *cache.stride()[:-1]) % SCALE_BYTES == 0
 
 
 def checked_sinks(sinks: Tensor | None, q: Tensor) -> Tensor | None:
@@ -340,7 +375,8 @@ def channels(spec: tl.constexpr) -> tl.tuple:
 def load_heads(pointers: tl.tensor, mask: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """The head at each pointer, as the rows of a tile. Padding, and rows outside `mask` if any, read as 0."""
     rows = True if mask is None else mask[:, None]
-    return [tl.load(pointers[:, None] + c, mask=(c < spec.head_size) & rows, other=0.0) for c in channels(spec)]
+    tile = [tl.load(pointers[:, None] + c, mask=(c < spec.head_size) & rows, other=0.0) for c in channels(spec)]
+    return [block.to(spec.dtype) for block in tile]
 
 
 @triton.jit
@@ -393,19 +429,41 @@ def head_tile(x: tl.tuple, first: tl.tensor, head: tl.tensor, start: tl.tensor, 
 
 
 @triton.jit
-def load_kv(kv: tl.tuple, start: tl.tensor, end: tl.tensor, spec: tl.constexpr, EDGE: tl.constexpr) -> tl.tuple:
-    """The tile of keys and values from slot `start` on. Slots from `end` on may hold NaN, so they are never read."""
-    slot = start + tl.arange(0, spec.block_k)
-    mask = slot < end if EDGE else None
+def locate_kv(kv: tl.tuple, start: tl.tensor, end: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """Pointers to the tile of keys and values from slot `start` on. They are right only for the slots before `end`."""
     if spec.page_size is None:
         keys, values = locate(kv.k, start, spec.block_k), locate(kv.v, start, spec.block_k)
     else:
+        slot = start + tl.arange(0, spec.block_k)
         page = tl.load(kv.pages + slot // spec.page_size, mask=slot < end, other=0).to(tl.int64)
         offset = (slot % spec.page_size).to(tl.int64)
         keys = kv.k.pointer + page * kv.k.row_stride + offset * kv.k.slot_stride
         values = kv.v.pointer + page * kv.v.row_stride + offset * kv.v.slot_stride
+    return keys, values
+
+
+@triton.jit
+def load_kv(kv: tl.tuple, start: tl.tensor, end: tl.tensor, spec: tl.constexpr, EDGE: tl.constexpr) -> tl.tuple:
+    """The tile of keys and values from slot `start` on. Slots from `end` on may hold NaN, so they are never read."""
+    mask = start + tl.arange(0, spec.block_k) < end if EDGE else None
+    keys, values = locate_kv(kv, start, end, spec)
     k = load_heads(keys, mask, spec)
     return k, k if spec.k_is_v else load_heads(values, mask, spec)
+
+
+@triton.jit
+def locate_scales(heads: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """From pointers to the codes of int8 heads, those to the scales behind them."""
+    return (heads + spec.head_size).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit
+def load_scales(kv: tl.tuple, start: tl.tensor, end: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """The scales of the tile that `load_kv` gives from an int8 cache."""
+    mask = start + tl.arange(0, spec.block_k) < end
+    keys, values = locate_kv(kv, start, end, spec)
+    k_scale = tl.load(locate_scales(keys, spec), mask=mask, other=0.0)
+    return k_scale, k_scale if spec.k_is_v else tl.load(locate_scales(values, spec), mask=mask, other=0.0)
 
 
 @triton.jit
@@ -513,28 +571,35 @@ def attend(
         visible = sees(mods, at, spec) & (at.kv_idx < end)
         if is_needed(visible) if spec.has_mask_mod else True:
             k, v = load_kv(kv, tile_start, end, spec, EDGE)
-            scores = modified(dot_heads(q, k), mods, at, spec)  # (block_q, block_k)
+            products, v_scale = dot_heads(q, k), 1.0  # (block_q, block_k)
+            if spec.is_int8:
+                k_scale, v_scale = load_scales(kv, tile_start, end, spec)
+                products *= k_scale[None, :]
+            scores = modified(products, mods, at, spec)
             if EDGE or spec.has_mask_mod:
                 scores = tl.where(visible, scores, float("-inf"))
-            state = fold(state, scores, v, spec)
+            state = fold(state, scores, v, v_scale, spec)
     return state
 
 
 @triton.jit
-def fold(state: tl.tuple, scores: tl.tensor, v: tl.tuple, spec: tl.constexpr) -> tl.tuple:
+def fold(state: tl.tuple, scores: tl.tensor, v: tl.tuple, v_scale: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """One step of the online softmax."""
     running_max, running_sum, acc = state
     new_max = tl.maximum(running_max, tl.max(scores, 1) * spec.to_base_2)
     weights = tl.exp2(scores * spec.to_base_2 - new_max[:, None])
     rescale = tl.exp2(running_max - new_max)
     running_sum = running_sum * rescale + tl.sum(weights, 1)
+    if spec.is_int8:  # times the scale alone, a small weight would vanish in fp16. `finish_softmax` divides again
+        weights *= (v_scale * LARGEST_CODE)[None, :]
     acc = add_weighted(times(acc, rescale[:, None]), weights, v)
     return new_max, running_sum, acc
 
 
 @triton.jit
-def finish_softmax(state: tl.tuple) -> tl.tuple:
+def finish_softmax(state: tl.tuple, spec: tl.constexpr) -> tl.tuple:
     """The output and its lse. A query that saw no key gets zeros, and an lse of LOWEST."""
     running_max, running_sum, acc = state
     running_sum = tl.where(running_sum == 0, 1.0, running_sum)
-    return times(acc, 1 / running_sum[:, None]), running_max + tl.log2(running_sum)
+    divisor = running_sum * LARGEST_CODE if spec.is_int8 else running_sum
+    return times(acc, 1 / divisor[:, None]), running_max + tl.log2(running_sum)

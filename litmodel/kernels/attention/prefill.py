@@ -83,7 +83,7 @@ def prefill_kernel(
     state = flash.attend(state, queries, queries_at, kv, inner, diagonal, mods, spec, EDGE=False)
     state = flash.attend(state, queries, queries_at, kv, diagonal, end, mods, spec, EDGE=True)
 
-    output, row_lse = flash.finish_softmax(state)
+    output, row_lse = flash.finish_softmax(state, spec)
     flash.store_heads(flash.head_tile(y, first, head, start, spec.block_q), output, mask, spec)
     if lse is not None:
         tl.store(lse + head.to(tl.int64) * N + first + index, row_lse, mask=mask)

@@ -1,8 +1,10 @@
 """Which Triton kernel takes which of a batch's sequences. What the two share is in flash.py."""
 
+import torch
 from torch import Tensor
 
 from litmodel.kernels.attention import FEW_QUERIES, by_slot, decode, expressions, flash, prefill, shrink, takes
+from litmodel.kernels.attention.received import add_received
 from litmodel.model import Batch, attention
 from litmodel.mods import Mod
 from litmodel.ops.arguments import needs_grad
@@ -32,17 +34,24 @@ def with_triton(
         return prefill.without_cache(q, k, v, sinks, batch.cu_seqlens, rule)
     if needs_grad(q, k, v, sinks, rule.expression and rule.expression.tensors):
         return None  # the kernels have no gradient through a cache
+    if k.dtype != v.dtype or k.element_size() > q.element_size():
+        return None  # the tiles are chosen for q's dtype, and would not fit
+    if not (flash.has_aligned_scales(k) and flash.has_aligned_scales(v)):
+        return None
     batch, y = by_slot(batch), empty_like(q)
     cu_seqlens = None if batch.decoding else batch.cu_seqlens
     where = flash.Where(cu_seqlens, batch.input_pos, batch.input_pos_maxp1, batch.page_table)
     arguments = y, q, k, v, sinks, where, rule
+    lse = q.new_empty(q.size(1), q.size(0), dtype=torch.float32) if batch.received else None
 
     longest = batch.tokens_each or len(q)
     is_ragged = batch.tokens_each is None and len(batch.input_pos_maxp1) > 1
     if batch.decoding:
-        decode.decode_into(*arguments)
+        decode.decode_into(*arguments, lse=lse)
     elif longest <= FEW_QUERIES or is_ragged:
-        decode.decode_into(*arguments, most_queries=FEW_QUERIES)
+        decode.decode_into(*arguments, most_queries=FEW_QUERIES, lse=lse)
     if longest > FEW_QUERIES and not batch.decoding:
-        prefill.prefill_into(*arguments, skip_up_to=FEW_QUERIES)
+        prefill.prefill_into(*arguments, lse=lse, skip_up_to=FEW_QUERIES)
+    if batch.received and lse is not None:
+        add_received(batch.received, q, k, lse, where, rule, batch.kv_cache.budget)
     return y
