@@ -324,6 +324,11 @@ def has_aligned_scales(cache: Tensor) -> bool:
     return math.gcd(cache.size(-1), cache.storage_offset(), *cache.stride()[:-1]) % SCALE_BYTES == 0
 
 
+def empty_lse(q: Tensor) -> Tensor:
+    """(n_head, N): room for the lse of each query."""
+    return q.new_empty(q.size(1), q.size(0), dtype=torch.float32)
+
+
 def checked_sinks(sinks: Tensor | None, q: Tensor) -> Tensor | None:
     """The kernels read one sink for each head, side by side."""
     if sinks is not None and sinks.numel() != q.size(1):

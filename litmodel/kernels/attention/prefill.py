@@ -166,8 +166,7 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, cu_seqlens: Tensor, rule: flash.Rule, *inputs: Any) -> Tensor:
         q, k, v, sinks, *_ = inputs
-        y = q.new_empty(q.shape)
-        lse = q.new_empty(q.size(1), q.size(0), dtype=torch.float32)  # (n_head, N)
+        y, lse = q.new_empty(q.shape), flash.empty_lse(q)
         prefill_into(y, q, k, v, sinks, flash.Where(cu_seqlens), rule, lse)
         ctx.save_for_backward(y, lse, cu_seqlens, *inputs)
         # The expression's tensors are among those saved, which checkpointing may drop.

@@ -101,7 +101,13 @@ def received_kernel(
 
 
 def add_received(
-    received: Received, q: Tensor, k: Tensor, lse: Tensor, where: flash.Where, rule: flash.Rule, budget: int | None
+    received: Received,
+    q: Tensor,
+    k: Tensor,
+    lse: Tensor,
+    where: flash.Where,
+    rule: flash.Rule,
+    budget: int | None = None,
 ) -> None:
     """`lse` is what the attention kernels left for these queries. No sequence has more keys than any `budget`."""
     N, (_, n_groups, row_length, _) = len(q), k.shape

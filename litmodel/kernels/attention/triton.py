@@ -1,6 +1,5 @@
 """Which Triton kernel takes which of a batch's sequences. What the two share is in flash.py."""
 
-import torch
 from torch import Tensor
 
 from litmodel.kernels.attention import FEW_QUERIES, by_slot, decode, expressions, flash, prefill, shrink, takes
@@ -42,7 +41,7 @@ def with_triton(
     cu_seqlens = None if batch.decoding else batch.cu_seqlens
     where = flash.Where(cu_seqlens, batch.input_pos, batch.input_pos_maxp1, batch.page_table)
     arguments = y, q, k, v, sinks, where, rule
-    lse = q.new_empty(q.size(1), q.size(0), dtype=torch.float32) if batch.received else None
+    lse = flash.empty_lse(q) if batch.received else None
 
     longest = batch.tokens_each or len(q)
     is_ragged = batch.tokens_each is None and len(batch.input_pos_maxp1) > 1
