@@ -145,6 +145,7 @@ def _mods(draw: Draw, batch: Batch, n_head: int) -> tuple[Batch, Mod, Mod]:
 def _launch_with_triton(launch: Callable, q: Tensor, k: Tensor, v: Tensor, batch: Batch, *others: Any) -> Tensor:
     """One of Triton's two kernels, whatever the sequences' lengths."""
     from litmodel.kernels.attention import flash, prefill  # these need Triton, and the other back ends do not
+    from litmodel.kernels.attention.received import add_received
 
     scale, window, softcap, sinks, *mods = others
     rule = flash.Rule(scale, window, expressions.trace(q, batch, softcap, *mods))
@@ -152,22 +153,25 @@ def _launch_with_triton(launch: Callable, q: Tensor, k: Tensor, v: Tensor, batch
         return prefill.without_cache(q, k, v, sinks, batch.cu_seqlens, rule)
     y = q.new_empty(q.shape)
     where = flash.Where(batch.cu_seqlens, batch.input_pos, batch.input_pos_maxp1, batch.page_table)
-    launch(batch.decoding, y, q, k, v, sinks, where, rule)
+    lse = flash.empty_lse(q) if batch.received else None
+    launch(batch.decoding, y, q, k, v, sinks, where, rule, lse=lse)
+    if batch.received and lse is not None:
+        add_received(batch.received, q, k, lse, where, rule)
     return y
 
 
-def _launch_decode(n_splits: int | None, decoding: bool, *arguments: Any) -> None:
+def _launch_decode(n_splits: int | None, decoding: bool, *arguments: Any, lse: Tensor | None) -> None:
     from litmodel.kernels.attention.decode import decode_into
 
     *tensors, where, rule = arguments
     where = where._replace(cu_seqlens=None) if decoding else where
-    decode_into(*tensors, where, rule, 1 if decoding else FEW_QUERIES, n_splits)  # type: ignore[call-arg]
+    decode_into(*tensors, where, rule, 1 if decoding else FEW_QUERIES, n_splits, lse)  # type: ignore[call-arg]
 
 
-def _launch_prefill(decoding: bool, *arguments: Any) -> None:
+def _launch_prefill(decoding: bool, *arguments: Any, lse: Tensor | None) -> None:
     from litmodel.kernels.attention.prefill import prefill_into
 
-    prefill_into(*arguments)
+    prefill_into(*arguments, lse=lse)  # type: ignore[misc]
 
 
 def _decode(
