@@ -16,7 +16,9 @@ from litmodel.kernels.attention.decode import decode_attention
 from litmodel.kernels.attention.prefill import prefill_attention
 from litmodel.kernels.ragged import batch_of
 from litmodel.model import KVCache, attention
+from litmodel.spans import Received
 from litmodel.workbench.compile_only import TARGETS, compile_for
+from litmodel.workbench.resources import load_widths
 
 LLAMA_8B, LLAMA_1B = (32, 8, 128, torch.bfloat16), (32, 8, 64, torch.bfloat16)
 
@@ -125,6 +127,18 @@ def test_a_few_queries_go_to_the_decode_kernel_with_no_sync(new, tokens_each, ex
     with compile_for("sm_90") as launches, answered_by("triton", attention):
         attention(layer.empty(sum(new), 32), k, v, batch, layer.rule["scale"], None, None)
     assert [x.name.removesuffix("_kernel") for x in launches] == expected
+
+
+def test_an_int8_cache_is_read_in_wide_loads_and_received_attention_needs_no_sync_or_atomics():
+    k, v = torch.empty(2, 1000, 8, 16, 80, dtype=torch.int8, device="meta")[..., :68]
+    received = Received(torch.empty(1000, 8, 16, 1, device="meta"), first_query=0)
+    batch = batch_of("meta", [1] * 256, kv_cache=KVCache([k], [v]), page_table=ints(256, 32), received=received)
+    with compile_for("sm_89") as launches, answered_by("triton", attention):
+        attention(Layer(*LLAMA_1B).empty(256, 32), k, v, batch, 0.1, None, None)
+    assert [x.name for x in launches] == ["decode_kernel", "received_kernel"]
+    for x in launches:
+        assert x.spills == 0 and not re.search(r"\b(atom|red)\.", x.ptx)
+        assert min(load_widths(x.ptx)) >= 4 and 16 in load_widths(x.ptx)  # no code is loaded by itself
 
 
 def test_a_batch_too_large_for_a_grids_second_axis():

@@ -183,7 +183,7 @@ def decode_into(
     capacity = row_length * (1 if where.page_table is None else where.page_table.size(1))
     n_keys, n_programs = min(capacity, rule.window or capacity), 2 * hardware(q.device).multiprocessors
     sizes = N, S, n_head // n_groups, n_groups, most_queries, n_keys
-    tiles, grid = _plan(flash.choose_tiles("decode", q, rule, paged), *sizes, n_programs, n_splits)
+    tiles, grid = _plan(flash.choose_tiles("decode", q, rule, paged, k), *sizes, n_programs, n_splits)
 
     partial = partial_lse = None
     if (n_splits := grid[2]) > 1:

@@ -113,16 +113,17 @@ SMALL_TILES = {
 }
 
 
-def choose_tiles(kernel: str, q: Tensor, rule: "Rule", paged: bool = False) -> Tiles:
+def choose_tiles(kernel: str, q: Tensor, rule: "Rule", paged: bool = False, k: Tensor | None = None) -> Tiles:
     """Look the tiles up. A table, unlike autotuning, costs nothing at start-up and gives the same bits every run."""
-    tiles = _choose_tiles(kernel, hardware(q.device), q.size(-1), q.element_size(), paged)
+    element_sizes = q.element_size(), (q if k is None else k).element_size()
+    tiles = _choose_tiles(kernel, hardware(q.device), q.size(-1), *element_sizes, paged)
     if kernel in ("prefill", "dq") and rule.expression and rule.expression.tensors and tiles.keys > 16:
         return tiles._replace(keys=tiles.keys // 2)  # an address for each score needs registers
     return tiles
 
 
 @cache
-def _choose_tiles(kernel: str, gpu: Hardware, head_size: int, element_size: int, paged: bool) -> Tiles:
+def _choose_tiles(kernel: str, gpu: Hardware, head_size: int, element_size: int, stored_size: int, paged: bool) -> Tiles:
     if gpu.small_tiles:
         by_width = SMALL_TILES[kernel]
     elif element_size == 4:
@@ -134,7 +135,16 @@ def _choose_tiles(kernel: str, gpu: Hardware, head_size: int, element_size: int,
         raise LitModelError(f"On this device, attention's {kernel} kernel {limit}.")
     tiles = by_width[min(width for width in by_width if width >= head_size)]
 
-    if gpu.shared_memory <= 64 * 1024 and not gpu.small_tiles:  # an MI300X
+    is_mi300x = gpu.shared_memory <= 64 * 1024 and not gpu.small_tiles
+    if stored_size < element_size:  # a narrower cache is widened in registers, and these three have none to spare
+        if element_size == 4:
+            tiles = tiles._replace(queries=min(tiles.queries, 16), warps=8)
+        elif head_size > 256:
+            tiles = tiles._replace(keys=16, warps=4 if is_mi300x else tiles.warps)
+        elif is_mi300x and kernel == "prefill":
+            tiles = tiles._replace(keys=16)
+
+    if is_mi300x:
         if kernel == "decode":  # it has no room for a second tile of the cache
             return tiles._replace(stages=min(tiles.stages, 2))
         if kernel == "dkdv" and head_size > 128:  # with half the warps, a thread may have twice the registers
@@ -226,7 +236,7 @@ class Spec(NamedTuple):
     block_k: int
     page_size: int | None
     k_is_v: bool  # one cache is both, as in latent attention
-    is_int8: bool  # the cache is
+    is_int8: bool  # the cache holds codes and scales
     dtype: tl.dtype  # of the matmuls' operands
     scale: float
     window: int | None

@@ -152,7 +152,7 @@ def prefill_into(
     assert where.cu_seqlens is not None
     (N, n_head, _), S = q.shape, where.cu_seqlens.size(0) - 1
     paged = where.page_table is not None
-    tiles = flash.choose_tiles("prefill", q, rule, paged)
+    tiles = flash.choose_tiles("prefill", q, rule, paged, k)
     grid = ((cdiv(N, tiles.queries) + S) * n_head,)
     tensors = *map(flash.strided, (q, k, v, y)), sinks, lse
     constants = flash.constants(q, k, v, rule, tiles, paged)

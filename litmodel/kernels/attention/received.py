@@ -79,7 +79,7 @@ def received_kernel(
         k_scale = tl.load(flash.locate_scales(key_pointers, spec), mask=slot < end, other=0.0)
 
     # As in the decode kernel, a row is one of the group's heads of one query.
-    sums = tl.zeros((spec.block_k,), tl.float32)
+    sums = tl.full((spec.block_k,), 0, tl.float32)
     for row_start in range(earliest * spec.group, n_queries * spec.group, spec.block_q):
         row = row_start + tl.arange(0, spec.block_q)
         token = first + tl.minimum(row // spec.group, n_queries - 1)  # spare rows repeat the last query
@@ -113,6 +113,7 @@ def add_received(
     N, (_, n_groups, row_length, _) = len(q), k.shape
     S = N if where.cu_seqlens is None else where.cu_seqlens.size(0) - 1
     capacity = row_length * (1 if where.page_table is None else where.page_table.size(1))
+    # The decode kernel's tiles serve, but here it is the queries that stream by: a few at a time, double-buffered.
     tiles = flash.choose_tiles("decode", q, rule)
     tiles = tiles._replace(queries=min(tiles.queries, 32), stages=min(tiles.stages, 2))
     n_tiles = cdiv(min(capacity, budget or capacity), tiles.keys)

@@ -107,7 +107,7 @@ def _encode(
     spec: tl.constexpr,
 ) -> None:
     """Store heads in int8, with so many pairs rotated. The scale needs all of a head before any of it is stored."""
-    largest = tl.zeros((spec.block_heads, 1), tl.int32)
+    largest = tl.full((spec.block_heads, 1), 0, tl.int32)
     if PAIRS > 0:
         i = tl.arange(0, spec.block_pairs)[None, :]
         mask_half = mask & (i < PAIRS)
