@@ -83,7 +83,7 @@ def prefill_kernel(
     state = flash.attend(state, queries, queries_at, kv, inner, diagonal, mods, spec, EDGE=False)
     state = flash.attend(state, queries, queries_at, kv, diagonal, end, mods, spec, EDGE=True)
 
-    output, row_lse = flash.finish_softmax(state)
+    output, row_lse = flash.finish_softmax(state, spec)
     flash.store_heads(flash.head_tile(y, first, head, start, spec.block_q), output, mask, spec)
     if lse is not None:
         tl.store(lse + head.to(tl.int64) * N + first + index, row_lse, mask=mask)
@@ -152,7 +152,7 @@ def prefill_into(
     assert where.cu_seqlens is not None
     (N, n_head, _), S = q.shape, where.cu_seqlens.size(0) - 1
     paged = where.page_table is not None
-    tiles = flash.choose_tiles("prefill", q, rule, paged)
+    tiles = flash.choose_tiles("prefill", q, rule, paged, k)
     grid = ((cdiv(N, tiles.queries) + S) * n_head,)
     tensors = *map(flash.strided, (q, k, v, y)), sinks, lse
     constants = flash.constants(q, k, v, rule, tiles, paged)
@@ -166,8 +166,7 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, cu_seqlens: Tensor, rule: flash.Rule, *inputs: Any) -> Tensor:
         q, k, v, sinks, *_ = inputs
-        y = q.new_empty(q.shape)
-        lse = q.new_empty(q.size(1), q.size(0), dtype=torch.float32)  # (n_head, N)
+        y, lse = q.new_empty(q.shape), flash.empty_lse(q)
         prefill_into(y, q, k, v, sinks, flash.Where(cu_seqlens), rule, lse)
         ctx.save_for_backward(y, lse, cu_seqlens, *inputs)
         # The expression's tensors are among those saved, which checkpointing may drop.
