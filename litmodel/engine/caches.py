@@ -5,7 +5,7 @@ and a recurrent layer has states in their place.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -73,7 +73,7 @@ def bytes_by_device(tensors: Iterable[Tensor]) -> Counter[torch.device]:
     return sizes
 
 
-def layout(cache: KVCache) -> Hashable:
+def layout(cache: KVCache) -> tuple:
     """Two caches with the same layout can stand in for each other."""
     tensors = *cache.k, *cache.v, *buffers.with_rows(cache), *state_buffers(cache)
     rule = (cache.budget, cache.stride, cache.first_observed) if isinstance(cache, Policy) else None

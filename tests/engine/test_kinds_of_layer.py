@@ -119,10 +119,10 @@ def test_chat_reuses_what_it_can_after_a_plain_turn_a_rewritten_one_and_a_broken
 
     assert say("Hi") == 0 and say("A longer turn, so that the cache grows") == len(requests[0].prompt) + 3
     chat.messages[-1]["content"] = "?"
-    assert (say("More") == 0) == (kind != "latent")  # neither a state nor a window goes back so far
+    assert (say("More") == 0) == (kind == "delta_net")
     with llm.model.ln_f.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         say("Stop")
-    assert (say("Again") == 0) == (kind != "latent")
+    assert (say("Again") == 0) == (kind != "latent")  # a window has lost keys to the broken turn
 
 
 def test_speculation_is_refused_by_name(llama, monkeypatch):
