@@ -123,7 +123,9 @@ def choose_tiles(kernel: str, q: Tensor, rule: "Rule", paged: bool = False, k: T
 
 
 @cache
-def _choose_tiles(kernel: str, gpu: Hardware, head_size: int, element_size: int, stored_size: int, paged: bool) -> Tiles:
+def _choose_tiles(
+    kernel: str, gpu: Hardware, head_size: int, element_size: int, stored_size: int, paged: bool
+) -> Tiles:
     if gpu.small_tiles:
         by_width = SMALL_TILES[kernel]
     elif element_size == 4:
@@ -136,7 +138,7 @@ def _choose_tiles(kernel: str, gpu: Hardware, head_size: int, element_size: int,
     tiles = by_width[min(width for width in by_width if width >= head_size)]
 
     is_mi300x = gpu.shared_memory <= 64 * 1024 and not gpu.small_tiles
-    if stored_size < element_size:  # a narrower cache is widened in registers, and these three have none to spare
+    if stored_size < element_size:  # a narrower cache is widened in registers, which would spill in these cases
         if element_size == 4:
             tiles = tiles._replace(queries=min(tiles.queries, 16), warps=8)
         elif head_size > 256:
@@ -473,9 +475,9 @@ def locate_scales(heads: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_scales(kv: tl.tuple, start: tl.tensor, end: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+def load_scales(kv: tl.tuple, start: tl.tensor, end: tl.tensor, spec: tl.constexpr, EDGE: tl.constexpr) -> tl.tuple:
     """The scales of the tile that `load_kv` gives from an int8 cache."""
-    mask = start + tl.arange(0, spec.block_k) < end
+    mask = start + tl.arange(0, spec.block_k) < end if EDGE else True
     keys, values = locate_kv(kv, start, end, spec)
     k_scale = tl.load(locate_scales(keys, spec), mask=mask, other=0.0)
     return k_scale, k_scale if spec.k_is_v else tl.load(locate_scales(values, spec), mask=mask, other=0.0)
@@ -588,7 +590,7 @@ def attend(
             k, v = load_kv(kv, tile_start, end, spec, EDGE)
             products, v_scale = dot_heads(q, k), 1.0  # (block_q, block_k)
             if spec.is_int8:
-                k_scale, v_scale = load_scales(kv, tile_start, end, spec)
+                k_scale, v_scale = load_scales(kv, tile_start, end, spec, EDGE)
                 products *= k_scale[None, :]
             scores = modified(products, mods, at, spec)
             if EDGE or spec.has_mask_mod:

@@ -29,12 +29,12 @@ def with_triton(
     except expressions.Untraceable:
         return None
     sinks = flash.checked_sinks(sinks, q)
-    if batch.kv_cache is None:
+    if (cache := batch.kv_cache) is None:
         return prefill.without_cache(q, k, v, sinks, batch.cu_seqlens, rule)
     if needs_grad(q, k, v, sinks, rule.expression and rule.expression.tensors):
         return None  # the kernels have no gradient through a cache
     if k.dtype != v.dtype or k.element_size() > q.element_size():
-        return None  # the tiles are chosen for q's dtype, and would not fit
+        return None  # the tiles are chosen for q's dtype, and a wider cache would not fit
     if not (flash.has_aligned_scales(k) and flash.has_aligned_scales(v)):
         return None
     batch, y = by_slot(batch), empty_like(q)
@@ -52,5 +52,5 @@ def with_triton(
     if longest > FEW_QUERIES and not batch.decoding:
         prefill.prefill_into(*arguments, lse=lse, skip_up_to=FEW_QUERIES)
     if batch.received and lse is not None:
-        add_received(batch.received, q, k, lse, where, rule, batch.kv_cache.budget)
+        add_received(batch.received, q, k, lse, where, rule, cache.budget)
     return y
