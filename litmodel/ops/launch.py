@@ -17,6 +17,7 @@ import torch
 import triton
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.cache import FileCacheManager
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from litmodel.ops.compiling import compiling
 
@@ -114,12 +115,14 @@ def grid_sizes(kernel: Any, grid: Grid, args: tuple, constants: dict[str, Any]) 
 
 
 def tensors_in(args: tuple) -> Iterator[torch.Tensor]:
-    """The tensors among a kernel's arguments, which may be grouped in tuples."""
+    """The tensors among a kernel's arguments, which may be grouped in tuples, or lie behind descriptors."""
     for arg in args:
         if isinstance(arg, torch.Tensor):
             yield arg
         elif isinstance(arg, tuple):
             yield from tensors_in(arg)
+        elif isinstance(arg, TensorDescriptor):
+            yield arg.base
 
 
 def hardware(device: torch.device) -> Hardware:
