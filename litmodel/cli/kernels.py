@@ -35,6 +35,7 @@ def add_arguments(parser: Parser) -> None:
         help="One kind: triton, native (the CPU kernels), or for check also fallback (PyTorch's fused operations).",
     )
     add("--renew", type=bool, default=False, help="For check: after an edit to a reference, let what passes run again.")
+    add("--sanitize", type=bool, default=True, help="For check: look for races, stray accesses and other GPU bugs.")
     add("--target", type=str, default="sm_90", help=f"For compile: {_TARGETS}.")
     add("--ptx_dir", type=str, help="For compile: a folder to write the PTX to.")
     add("--out_dir", type=str, default="out/kernels", help="For bench: where bench.json and bench.png go.")
@@ -56,7 +57,7 @@ def run(args: Namespace) -> None:
         raise LitModelError(f"There is no {titles} kernel for {args.name}. Choose another kind with --kernels.")
 
     if args.action == "check":
-        commands.check_kernels(found, shortcuts, args.renew)
+        commands.check_kernels(found, shortcuts, args.renew, args.sanitize)
     elif args.action == "compile":
         commands.compile_kernels(found, args.target, Path(args.ptx_dir).expanduser() if args.ptx_dir else None)
     else:

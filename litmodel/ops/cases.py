@@ -15,13 +15,14 @@ class Draw:
     """Makes a case's tensors, on the device and in the dtype that are under test. The seed is always the same.
 
     `purpose` is for an operation whose cases differ by their use. "check" wants small and awkward shapes, "gpu" wants
-    real ones to compile and to time, and "cpu" wants smaller real ones to time.
+    real ones to compile and to time, and "cpu" wants smaller real ones to time. "largest" wants the largest that the
+    kernel should take: they get no memory and are never run, but the sanitizer looks for offsets that overflow there.
     """
 
     device: torch.device
     dtype: torch.dtype
     backend: str = "triton"
-    purpose: Literal["check", "gpu", "cpu"] = "check"
+    purpose: Literal["check", "gpu", "cpu", "largest"] = "check"
     is_sliced: bool = False
 
     def normal(self, *shape: int) -> Tensor:

@@ -9,11 +9,13 @@ same moment on two threads). For that launch the interpreter is also made truer 
 - A masked load without `other=` gives NaN, where it would give a forgiving 0.
 
 Reductions over bf16 are still wrong: convert to fp32 first, as precision asks anyway.
+
+`litmodel kernels check` looks much harder, with a builder of its own: see workbench/sanitizer/.
 """
 
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
@@ -48,7 +50,8 @@ def interpret(kernel: Any, *args: Any, grid: Grid, warmup: bool = False, **const
     grid = grid_sizes(kernel, grid, args, constants)
     # A GPU overflows to inf and makes NaNs in masked lanes without a word, so NumPy should too.
     with _LOCK, np.errstate(all="ignore"), ExitStack() as undo:
-        builder = _StrictBuilder([_addresses(x) for x in tensors_in((*args, *constants.values()))])
+        builder = _builders[-1]()
+        args, constants = builder.take_arguments(kernel.arg_names, args, constants)
         scope = _LangPatchScope()
         undo.enter_context(patch.object(interpreter, "interpreter_builder", builder))
         undo.enter_context(patch.object(interpreter.interpreter_semantic, "builder", builder))
@@ -61,7 +64,20 @@ def interpret(kernel: Any, *args: Any, grid: Grid, warmup: bool = False, **const
             scope.set_attr(kind, "__get__", lambda self, x, _: self if x is None else partial(self, x))  # as in x.sum()
         # Triton 3.6 calls int() on an array of one element, which NumPy 2.4 refuses: range(n) would raise.
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        builder.patch_language(scope)
         _InPlaceExecutor(_as_python(kernel.fn), kernel.arg_names, grid)(*args, **constants)
+        builder.finish()
+
+
+@contextmanager
+def carried_out_by(make_builder: Callable[[], "StrictBuilder"]) -> Iterator[None]:
+    """Within this block, each launch gets its builder from this function."""
+    with _LOCK:
+        _builders.append(make_builder)
+        try:
+            yield
+        finally:
+            _builders.pop()
 
 
 @cache
@@ -69,7 +85,8 @@ def _as_python(function: Callable) -> Callable:
     return InterpretedFunction(function).rewrite()
 
 
-def _addresses(x: torch.Tensor) -> range:
+def addresses_of(x: torch.Tensor) -> range:
+    """From its first byte to its last, with any gaps between."""
     reach = 1 + sum(stride * (size - 1) for size, stride in zip(x.shape, x.stride(), strict=True)) if x.numel() else 0
     return range(x.data_ptr(), x.data_ptr() + reach * x.element_size())
 
@@ -101,14 +118,25 @@ def _convert(values: np.ndarray, source: torch.dtype, target: torch.dtype) -> np
     return (converted.view(torch.int16) if target == torch.bfloat16 else converted).numpy()
 
 
-class _StrictBuilder(InterpreterBuilder):
-    """Carries out each operation of a kernel. `memory` is the addresses that the kernel may touch."""
+class StrictBuilder(InterpreterBuilder):
+    """Carries out each operation of one launch."""
 
-    def __init__(self, memory: list[range]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.memory = memory
+        self.memory: list[range] = []  # the addresses that the kernel may touch
         # Only debug mode reports an overflow, yet looking for one takes most of the time of every integer operation.
         self.options: Any = replace(self.options, sanitize_overflow=False)
+
+    def take_arguments(self, names: list[str], args: tuple, constants: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        """Returns them as the kernel is to get them."""
+        self.memory = [addresses_of(x) for x in tensors_in((*args, *constants.values()))]
+        return args, constants
+
+    def patch_language(self, scope: _LangPatchScope) -> None:
+        """A subclass may replace more of `tl` here, for the length of the launch."""
+
+    def finish(self) -> None:
+        """The last program has ended."""
 
     def get_bf16(self, value: float) -> TensorHandle:
         return _to_bf16([value])
@@ -126,25 +154,32 @@ class _StrictBuilder(InterpreterBuilder):
     def create_dot(self, x: TensorHandle, y: TensorHandle, *rest: Any) -> TensorHandle:
         return super().create_dot(_from_bf16(x), _from_bf16(y), *rest)
 
-    def create_masked_load(self, pointers: TensorHandle, mask: TensorHandle, other: Any, *rest: Any) -> TensorHandle:
-        self._check_addresses("load", pointers, mask)
+    def create_masked_load(self, pointers: TensorHandle, mask: Any, other: Any, *rest: Any, **options: Any) -> Any:
+        self.check_addresses("a load", pointers, mask)
         dtype = pointers.get_element_ty()
         if other is None and dtype.is_floating():
             other = self.cast_impl(TensorHandle(np.full_like(pointers.data, np.nan, np.float32), tl.float32), dtype)
-        return super().create_masked_load(pointers, mask, other, *rest)
+        return super().create_masked_load(pointers, mask, other, *rest, **options)
 
     def create_masked_store(self, pointers: TensorHandle, value: TensorHandle, mask: TensorHandle, *rest: Any) -> None:
-        self._check_addresses("store", pointers, mask)
+        self.check_addresses("a store", pointers, mask)
         super().create_masked_store(pointers, value, mask, *rest)
+
+    def create_atomic_rmw(self, op: Any, pointers: TensorHandle, value: Any, mask: TensorHandle, *rest: Any) -> Any:
+        self.check_addresses("an atomic", pointers, mask)
+        return super().create_atomic_rmw(op, pointers, value, mask, *rest)
 
     @staticmethod
     def _round_like(operand: TensorHandle, result: TensorHandle) -> TensorHandle:
         is_comparison = result.data.dtype == np.bool_
         return _to_bf16(result.data) if operand.dtype.scalar == tl.bfloat16 and not is_comparison else result
 
-    def _check_addresses(self, access: str, pointers: TensorHandle, mask: TensorHandle) -> None:
-        addresses = pointers.data[np.broadcast_to(mask.data.astype(bool), pointers.data.shape)]
+    def check_addresses(self, access: str, pointers: TensorHandle, mask: TensorHandle) -> None:
+        addresses = pointers.data[np.broadcast_to(np.asarray(mask.data, bool), pointers.data.shape)]
         if addresses.size:
             lowest, highest = int(addresses.min()), int(addresses.max())
             if not any(lowest in tensor and highest in tensor for tensor in self.memory):
-                raise IndexError(f"a {access} reaches outside the kernel's tensors")
+                raise IndexError(f"{access} reaches outside the kernel's tensors")
+
+
+_builders: list[Callable[[], StrictBuilder]] = [StrictBuilder]  # the last is in use

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
@@ -26,12 +27,14 @@ from litmodel.workbench.bench import Measurement, Timer, bench, measure_ceilings
 from litmodel.workbench.check import DTYPES, check, check_shortcut
 from litmodel.workbench.coverage import Coverage
 from litmodel.workbench.resources import compile_case, precision_of
+from litmodel.workbench.sanitizer import Finding
 from litmodel.workbench.suites import Suite, suites_of
 
 if TYPE_CHECKING:
     from litmodel.workbench.compile_only import Launch
 
 _RAN_NOTHING = "it ran none of its cases. A kernel that returns None has declined the call"
+_NAME_THE_LARGEST = 'To look for int32 overflow, yield one where draw.purpose is "largest".'
 
 
 class _Renewals:
@@ -68,7 +71,7 @@ class _Renewals:
             )
 
 
-def check_kernels(suites: list[Suite], shortcuts: list[Shortcut], renewing: bool) -> None:
+def check_kernels(suites: list[Suite], shortcuts: list[Shortcut], renewing: bool, sanitize: bool = True) -> None:
     """If `renewing`, what passes may from now on stand in for its reference as it is."""
     failures: list[str] = []
     renewals = _Renewals(renewing)
@@ -82,7 +85,7 @@ def check_kernels(suites: list[Suite], shortcuts: list[Shortcut], renewing: bool
         for kernel in kernels:
             # One fingerprint serves all of a kernel's cases, so to renew it takes them all.
             own = suites_of(kernel) if renewing else [suite for suite in suites if suite.kernel is kernel]
-            failures += _check_kernel(kernel, own, device, renewals)
+            failures += _check_kernel(kernel, own, device, renewals, sanitize)
     for shortcut in shortcuts:
         failures += _check_shortcut(shortcut, renewals)
     print("Some checks failed." if failures else "All checks passed.")
@@ -90,17 +93,26 @@ def check_kernels(suites: list[Suite], shortcuts: list[Shortcut], renewing: bool
     _raise_any(failures + renewals.refusals)
 
 
-def _check_kernel(kernel: Kernel, suites: list[Suite], device: str, renewals: _Renewals) -> list[str]:
+def _check_kernel(kernel: Kernel, suites: list[Suite], device: str, renewals: _Renewals, sanitize: bool) -> list[str]:
     """Print its tables, and return what failed."""
     failures, passes = [], set()
+    findings: dict[Finding, list[str]] = defaultdict(list)  # each with the cases in which it was found
     for suite in suites:
-        results = {name: check(suite, dtype, device) for name, dtype in DTYPES.items()}
+        results = {name: check(suite, dtype, device, sanitize) for name, dtype in DTYPES.items()}
         _show(report.check_table(suite.title, results))
         for name, by_label in results.items():
             for label, verdicts in by_label.items():
                 passes |= set(verdicts)
-                wrong = {which: each.raised or "over the limit" for which, each in verdicts.items() if not each.passed}
-                failures += [f"{suite.title}: {label}, {name} {which}: {why}" for which, why in wrong.items()]
+                for which, verdict in verdicts.items():
+                    where = f"{suite.title}: {label}, {name} {which}"
+                    for finding in verdict.findings:
+                        findings[finding].append(where)
+                    if verdict.error > verdict.limit and not any(each.stops for each in verdict.findings):
+                        failures.append(f"{where}: {verdict.raised or f'over the limit. {verdict.mismatch}'}")
+        if sanitize and kernel.backend == "triton":
+            for finding, label in _overflows(suite):
+                findings[finding].append(f"{suite.title}: {label}")
+    failures = [report.finding_text(finding, cases) for finding, cases in findings.items()] + failures
     title = f"{TITLES[kernel.backend]} {kernel.op.name}"
     if passes == {"fwd"} and kernel.training and not (failures or kernel.fingerprint.is_ours):
         _note(f"{title} has no backward pass, so in training it gets the reference's gradient.\n")
@@ -110,6 +122,18 @@ def _check_kernel(kernel: Kernel, suites: list[Suite], device: str, renewals: _R
         cover = partial(renew.cover_kernel, kernel)
         renewals.passed(title, kernel.fingerprint, cover, kernel.op.case_makers)
     return failures
+
+
+def _overflows(suite: Suite) -> list[tuple[Finding, str]]:
+    """Each with the label of its case."""
+    from litmodel.workbench.sanitizer.offsets import check_offsets  # it needs Triton
+
+    offsets = check_offsets(suite)
+    for reason in offsets.skipped:
+        _note(f"{suite.title} was not checked for int32 overflow at {reason}.\n")
+    if not (offsets.n_launches or offsets.skipped or suite.kernel.fingerprint.is_ours):
+        _note(f'{suite.title} has no case with 2³¹ elements in a tensor. {_NAME_THE_LARGEST}\n')
+    return offsets.findings
 
 
 def _check_shortcut(shortcut: Shortcut, renewals: _Renewals) -> list[str]:

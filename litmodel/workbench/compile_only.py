@@ -10,7 +10,7 @@ Each launch is specialised and compiled exactly as it would be on that GPU, reco
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -109,18 +109,29 @@ def _without_tensors(value: Any) -> Any:
 
 
 @contextmanager
-def compile_for(target: str) -> Iterator[list[Launch]]:
-    """Within this block, launches on meta tensors compile for `target` and are appended to the list it yields."""
+def launching_on(target: str, launch: Callable) -> Iterator[None]:
+    """Within this block, launchers plan for that GPU, and `launch` is called in place of each kernel's `run`."""
     if target not in TARGETS:
         raise LitModelError(f"Unknown target {target!r}. Choose from {', '.join(TARGETS)}.")
     if triton.knobs.runtime.interpret:
         raise LitModelError("Triton cannot compile while TRITON_INTERPRET is set. Unset it: litmodel does not need it.")
-    gpu, launches, run = _AbsentGPU(target), [], triton.JITFunction.run
+    with (
+        patch.object(triton.runtime.driver, "_active", _AbsentGPU(target)),
+        patch.object(triton.JITFunction, "run", launch),
+        autotune.untimed(),
+    ):
+        yield
+
+
+@contextmanager
+def compile_for(target: str) -> Iterator[list[Launch]]:
+    """Within this block, launches on meta tensors compile for `target` and are appended to the list it yields."""
+    launches, run = [], triton.JITFunction.run
 
     def record(kernel: Any, *args: Any, grid: Grid, warmup: bool, **constants: Any) -> Any:
         compiled = run(kernel, *args, grid=grid, warmup=True, **constants)  # a warm-up stops short of the GPU
-        if compiled.metadata.shared > gpu.hardware.shared_memory:
-            raise OutOfResources(compiled.metadata.shared, gpu.hardware.shared_memory, "shared memory")
+        if compiled.metadata.shared > TARGETS[target].shared_memory:
+            raise OutOfResources(compiled.metadata.shared, TARGETS[target].shared_memory, "shared memory")
         if (columns := getattr(compiled.metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY:
             raise OutOfResources(columns, _TENSOR_MEMORY, "tensor memory")
         grid = grid_sizes(kernel, grid, args, constants)
@@ -131,9 +142,5 @@ def compile_for(target: str) -> Iterator[list[Launch]]:
         launches.append(Launch(kernel.__name__, grid, scalars, compiled, autotune.turn.config))
         return compiled
 
-    with (
-        patch.object(triton.runtime.driver, "_active", gpu),
-        patch.object(triton.JITFunction, "run", record),
-        autotune.untimed(),
-    ):
+    with launching_on(target, record):
         yield launches

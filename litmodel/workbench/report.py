@@ -14,6 +14,7 @@ from litmodel.errors import LitModelError
 from litmodel.workbench.bench import Measurement
 from litmodel.workbench.check import DTYPES, Verdict
 from litmodel.workbench.resources import load_widths, tensor_cores
+from litmodel.workbench.sanitizer import Finding
 
 if TYPE_CHECKING:
     from litmodel.workbench.compile_only import Launch
@@ -31,6 +32,14 @@ def check_table(kernel: str, results: dict[str, dict[str, dict[str, Verdict]]]) 
             if any(which in verdicts for verdicts in row):
                 table.add_row(label if which == "fwd" else "", which, *(_verdict(each.get(which)) for each in row))
     return table
+
+
+def finding_text(finding: Finding, cases: list[str]) -> str:
+    """The line, what happened there, the usual cure, and the cases in which it was found."""
+    line, *callers = finding.lines
+    others = f", and {len(cases) - 1} more" if len(cases) > 1 else ""
+    parts = [f"{line}: {finding.kind}", f"    {line.source}", *(f"called from {caller}" for caller in callers)]
+    return "\n    ".join([*parts, finding.what, finding.cure, f"Found in {cases[0]}{others}."])
 
 
 def shortcut_table(shortcut: str, verdicts: dict[str, Verdict]) -> Table:
@@ -123,6 +132,8 @@ def _table(words: dict[str, int], figures: dict[str, int]) -> Table:
 
 
 def _verdict(verdict: Verdict | None) -> Text:
+    if verdict and verdict.findings:
+        return Text(verdict.findings[0].kind, "bold red")
     if verdict is None or verdict.raised:
         return _FAILED if verdict else Text("-")
     if verdict.limit == 0:
