@@ -132,7 +132,7 @@ def _overflows(suite: Suite) -> list[tuple[Finding, str]]:
     for reason in offsets.skipped:
         _note(f"{suite.title} was not checked for int32 overflow at {reason}.\n")
     if not (offsets.n_launches or offsets.skipped or suite.kernel.fingerprint.is_ours):
-        _note(f'{suite.title} has no case with 2³¹ elements in a tensor. {_NAME_THE_LARGEST}\n')
+        _note(f"{suite.title} has no case with 2³¹ elements in a tensor. {_NAME_THE_LARGEST}\n")
     return offsets.findings
 
 

@@ -33,6 +33,7 @@ def activation(draw: Draw) -> Iterator[Case]:
             "1B, 8k tokens": {"n": 8192, "size": LLAMA_1B.intermediate_size},
             "0.6B, 256 tokens": {"n": 256, "size": QWEN_06B.intermediate_size, "train": False},
         },
+        largest={"8B, 256k tokens": {"n": 2**18, "size": LLAMA_8B.intermediate_size}},
         cpu={
             "1.7B, 1 token": {"n": 1, "size": SMOL_17B.intermediate_size},
             "1.7B, 512 tokens": {"n": 512, "size": SMOL_17B.intermediate_size},

@@ -231,6 +231,7 @@ def _prefill(
     return Case(label, arguments, work, tolerance=TOLERANCE, baselines=baselines, launcher=launcher)
 
 
+_WIDE = 128, 128, 128
 _LENGTHS = [1, 64, 259]
 _CHUNKS: dict[str, Any] = {"new": [40, 1, 7], "cached": [220, 69, 0], "heads": (4, 2, 16)}
 _INT8: dict[str, Any] = {"kv_dtype": "int8"}
@@ -304,6 +305,11 @@ def decode(draw: Draw) -> Iterator[Case]:
                 "first_query": 0,
             },
             "gpt-oss, 32k, ring": {"lengths": [32768], "page_size": 144, "forgets": "ring", **GPT_OSS},
+        },
+        largest={
+            "dense, 4 x 64k": {"lengths": [2**16] * 4, "heads": _WIDE},
+            "pages, int8 cache": {"lengths": [2**16] * 4, "heads": _WIDE, "page_size": 16, "first_query": 0, **_INT8},
+            "64 splits, few queries": {"lengths": [64] * 512, "new": [8] * 512, "heads": _WIDE, "n_splits": 64},
         },
         cpu={
             "135M, 2k tokens": {"lengths": [2048], "heads": heads(SMOL_135M)},
@@ -394,6 +400,11 @@ def prefill(draw: Draw) -> Iterator[Case]:
                 "first_query": 0,
                 "routed": True,
             },
+        },
+        largest={
+            "256k tokens": {"new": [2**18], "heads": _WIDE},
+            "256k cached": {"new": [2**18], "cached": [0], "heads": _WIDE, "first_query": 0, "routed": True},
+            "256k on pages": {"new": [2**18], "cached": [0], "heads": _WIDE, "page_size": 16},
         },
         cpu={
             "135M, 2k tokens": {"new": [2048], "heads": heads(SMOL_135M)},

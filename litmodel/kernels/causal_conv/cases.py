@@ -66,6 +66,10 @@ def causal_conv(draw: Draw) -> Iterator[Case]:
             "27B, 2k cached": {"new": [2048], "cached": [100], "channels": 10240},
             "LFM2-350M, 8 x 1k": {"new": [1024] * 8, "channels": 1024, "size": 3},
         },
+        largest={
+            "27B, 256k tokens": {"new": [2**18], "channels": 10240},
+            "27B, 256k cached": {"new": [2**18], "cached": [100], "channels": 10240},
+        },
         cpu={
             "6k wide, 1 token": {"new": [1], "cached": [100], "channels": 6144},
             "6k wide, 128 tokens": {"new": [128], "cached": [100], "channels": 6144},

@@ -113,6 +113,7 @@ def cross_entropy(draw: Draw) -> Iterator[Case]:
             "1B, 8k tokens": {"n": 8192, "vocab_size": LLAMA_1B.vocab_size, "n_embd": LLAMA_1B.n_embd},
             "0.6B, 8k tokens": {"n": 8192, "vocab_size": QWEN_06B.vocab_size, "n_embd": QWEN_06B.n_embd},
         },
+        largest={"8B, 32k in one chunk": {"n": 2**15, "vocab_size": LLAMA_8B.vocab_size, "chunk_size": 2**15}},
     )
 
 

@@ -67,6 +67,11 @@ def delta_rule(draw: Draw) -> Iterator[Case]:
             "27B, 2k cached": {"new": [2048], "cached": [100], "heads": _QWEN_27B},
             "27B, 2 x 4k": {"new": [4096] * 2, "heads": _QWEN_27B},
         },
+        largest={
+            "27B, 4k x 1 token": {"new": [1] * 4096, "cached": [100] * 4096, "heads": _QWEN_27B},
+            "27B, 4k x 2 cached": {"new": [2] * 4096, "cached": [100] * 4096, "heads": _QWEN_27B},
+            "64 wide heads, 512k": {"new": [2**19], "heads": (64, 64, 128, 128)},
+        },
         cpu={
             "16 heads, 1 token": {"new": [1], "cached": [100], "heads": (16, 16, 128, 128)},
             "16 heads, 128 tokens": {"new": [128], "cached": [100], "heads": (16, 16, 128, 128)},

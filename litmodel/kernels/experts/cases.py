@@ -92,6 +92,7 @@ def _mixture(
 _SMALL = _config(3, 2, 40, 28)
 _CLAMPED = replace(_SMALL, swiglu_limit=1.0, mlp_bias=True)
 _MERGED = lora.Config(**vars(replace(_SMALL, activation="relu")))
+_WIDE = _config(16, 4, 8192, 2**16)
 _TWO = _config(2, 1, 70, 35)
 
 
@@ -119,6 +120,11 @@ def experts(draw: Draw) -> Iterator[Case]:
             "gpt-oss mxfp4, 1 token": {"config": GPT_OSS_20B, "n": 1, "stored": "mxfp4"},
             "Gemma 4 int4, 64 tokens": {"config": GEMMA_26B, "n": 64, "stored": "int4"},
             "Mixtral, 4k tokens": {"config": MIXTRAL, "n": 4096, "train": True},
+        },
+        largest={
+            "wide, 1 token": {"config": _WIDE, "n": 1},
+            "wide uint4, 1 token": {"config": _WIDE, "n": 1, "stored": "uint4"},
+            "wide, 512k tokens": {"config": _WIDE, "n": 2**19, "train": True},
         },
         cpu={
             f"32 of Qwen3 30B's, {n}": {"config": replace(QWEN_30B, n_expert=32), "n": n, "stored": torch.bfloat16}

@@ -52,5 +52,6 @@ def multi_lora(draw: Draw) -> Iterator[Case]:
             "8B qkv, 8 x 512": _real(sorted([*_EIGHT] * 512), LLAMA_8B.n_embd, 6144),
             "0.6B qkv, 256 tokens": _real([*_EIGHT] * 32, QWEN_06B.n_embd, 4096),
         },
+        largest={"8B, 1M tokens": _real([*_EIGHT] * 2**17, LLAMA_8B.n_embd, 6144)},
         cpu={"135M qkv, 32 tokens": _real([*_EIGHT] * 4, SMOL_135M.n_embd, 960)},
     )

@@ -52,6 +52,7 @@ def norm(draw: Draw) -> Iterator[Case]:
             "no tokens": {"shape": (0, 40)},
         },
         gpu={"0.6B heads, 8k": {"shape": (8192, QWEN_06B.n_head, QWEN_06B.head_size)}},
+        largest={"0.6B heads, 2M": {"shape": (2**21, QWEN_06B.n_head, QWEN_06B.head_size)}},
         cpu={"1.7B, 512 tokens": {"shape": (512, SMOL_17B.n_embd)}},
     )
 
@@ -73,6 +74,7 @@ def add_norm(draw: Draw) -> Iterator[Case]:
             "8B, 8k tokens": {"shape": (8192, LLAMA_8B.n_embd)},
             "1B, 8k tokens": {"shape": (8192, LLAMA_1B.n_embd)},
         },
+        largest={"8B, 1M tokens": {"shape": (2**20, LLAMA_8B.n_embd)}},
         cpu={
             "1.7B, 1 token": {"shape": (1, SMOL_17B.n_embd)},
             "1.7B, 512 tokens": {"shape": (512, SMOL_17B.n_embd)},

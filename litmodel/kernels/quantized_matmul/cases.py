@@ -74,6 +74,7 @@ _REAL = {
     "8B down, 2k rows": (2048, *_DOWN),
     "1B up, 1 row": (1, 2 * LLAMA_1B.intermediate_size, LLAMA_1B.n_embd),
 }
+_HEAD = 2**18, 18432  # a head with more than 2³¹ bytes of codes, even in 4 bits
 _LAPTOP = SMOL_17B.n_embd, SMOL_17B.intermediate_size
 
 
@@ -98,6 +99,11 @@ def quantized_matmul(draw: Draw) -> Iterator[Case]:
             for label, shape in _REAL.items()
             if format in _OURS or label in ("8B down, 1 row", "8B down, 2k rows")
         },
+        largest={
+            f"{format} head, {rows} rows": {"format": format, "shape": (rows, *_HEAD)}
+            for format in ("uint8", "uint4")
+            for rows in (1, 8, 2**17)
+        },
         cpu={
             f"{format} 1.7B down, {rows}": {"format": format, "shape": (rows, *_LAPTOP)}
             for format in FORMATS
@@ -113,4 +119,5 @@ def quantized_gradient(draw: Draw) -> Iterator[Case]:
         check=dict(_edge(format, (5, 19, 301), sliced=True) for format in FORMATS),
         # With few rows, the time is that of our kernel and not of cuBLAS.
         gpu={f"{format} 8B down": {"format": format, "shape": (16, *_DOWN)} for format in FORMATS},
+        largest={f"{format} head": {"format": format, "shape": (16, *_HEAD)} for format in ("uint8", "uint4")},
     )

@@ -49,6 +49,7 @@ def _rope(
     return Case(label, (q, k, v, rope, interleaved, layer, batch), work, frozen=rope or ())
 
 
+_WIDE = 128, 128, 128
 _EDGE_SHAPES: dict[str, dict] = {
     "14 heads of 24": {"n": 3, "heads": (14, 2, 24)},
     "5 pairs interleaved": {"n": 3, "heads": (4, 2, 24), "pairs": 5, "interleaved": True, "sliced": True},
@@ -81,6 +82,10 @@ def rope(draw: Draw) -> Iterator[Case]:
             "1B, 1 token, cache": {"n": 1, "heads": heads(LLAMA_1B), "cached": True},
             "0.6B, 256, cache": {"n": 256, "heads": heads(QWEN_06B), "cached": True},
             "8B, 256, int8 cache": {"n": 256, "heads": heads(LLAMA_8B), "cached": True, "kv_dtype": "int8"},
+        },
+        largest={
+            "256k tokens": {"n": 2**18, "heads": _WIDE},
+            "256k tokens, cache": {"n": 2**18, "heads": _WIDE, "cached": True},
         },
         cpu={
             "1.7B, 1 token, cache": {"n": 1, "heads": heads(SMOL_17B), "cached": True},

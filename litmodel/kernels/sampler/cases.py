@@ -75,6 +75,7 @@ def sampler(draw: Draw) -> Iterator[Case]:
             "8B, k + p, batch 64": {"vocab_size": LLAMA_8B.vocab_size, "rows": [_USUAL] * 64},
             "0.6B, p, batch 256": {"vocab_size": QWEN_06B.vocab_size, "rows": [{"top_p": 0.9}] * 256},
         },
+        largest={"8B, batch 20k": {"vocab_size": LLAMA_8B.vocab_size, "rows": [_USUAL] * 20_000}},
         cpu={
             "135M, k + p, batch 32": {"vocab_size": SMOL_135M.vocab_size, "rows": [_USUAL] * 32},
         },
@@ -93,4 +94,8 @@ def fused_sampler(draw: Draw) -> Iterator[Case]:
             "greedy": {"vocab_size": 300, "rows": rows[:1], "given": "nothing"},
         },
         gpu={"8B, k + p, penalty": {"vocab_size": LLAMA_8B.vocab_size, "rows": [_USUAL], "given": "seen"}},
+        largest={
+            given: {"vocab_size": LLAMA_8B.vocab_size, "rows": [_USUAL] * 20_000, "given": given}
+            for given in ("seen", "processed")
+        },
     )

@@ -17,7 +17,7 @@ from triton.runtime.interpreter import TensorHandle
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from litmodel.errors import LitModelError
-from litmodel.workbench.sanitizer.extents import TAG_SHIFT, Extent
+from litmodel.workbench.sanitizer.extents import TAG_SHIFT, Extent, parts_of
 from litmodel.workbench.sanitizer.findings import lines_in_kernel
 from litmodel.workbench.sanitizer.precision import LONG_SUM, PrecisionBuilder, is_half
 from litmodel.workbench.sanitizer.races import VERBS, Access, Action, Races
@@ -58,8 +58,7 @@ class SanitizingBuilder(PrecisionBuilder):
     def _disguise(self, name: str, value: Any) -> Any:
         """With a made-up address in place of each tensor."""
         if isinstance(value, tuple):
-            fields = [f".{each}" for each in getattr(value, "_fields", ())] or [f"[{i}]" for i in range(len(value))]
-            parts = [self._disguise(name + field, part) for field, part in zip(fields, value, strict=True)]
+            parts = [self._disguise(*part) for part in parts_of(name, value).items()]
             return getattr(value, "_make", tuple)(parts)
         if isinstance(value, TensorDescriptor):
             value = copy(value)

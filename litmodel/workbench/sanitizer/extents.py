@@ -6,6 +6,7 @@ tensor, whatever arithmetic led to it, and a stray pointer can never land in a n
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,6 +61,12 @@ class Extent:
     def element(self, offset: int) -> str:
         """Such as `x[3, 40]`."""
         return element_at(self.name, self.tensor, (offset - self.start) // self.tensor.element_size())
+
+
+def parts_of(name: str, argument: tuple) -> dict[str, Any]:
+    """By names such as `q.pointer` and `strides[0]`."""
+    fields = [f".{each}" for each in getattr(argument, "_fields", ())] or [f"[{i}]" for i in range(len(argument))]
+    return {name + field: part for field, part in zip(fields, argument, strict=True)}
 
 
 def element_at(name: str, x: Tensor, distance: int) -> str:

@@ -161,7 +161,9 @@ class Races:
         self._report("no barrier", access.lines, what, "Put tl.debug_barrier() between the two.")
 
     def _report_programs(self, access: Access, earlier: Access, offset: int) -> None:
-        what = f"{access.describe(offset)}, which program {earlier.program} {VERBS[earlier.action]} at {earlier.lines[0]}."
+        what = (
+            f"{access.describe(offset)}, which program {earlier.program} {VERBS[earlier.action]} at {earlier.lines[0]}."
+        )
         actions = {access.action, earlier.action}
         if actions == {"atomic", "store"}:
             cure = "Fill the tensor before the launch, as with torch.zeros, and leave that to no program."

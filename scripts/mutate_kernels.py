@@ -1,0 +1,172 @@
+"""Break our Triton kernels, one place at a time, and count how many of these mutants `litmodel kernels check` catches.
+
+    python scripts/mutate_kernels.py                  a sample of 40, which is always the same
+    python scripts/mutate_kernels.py --all
+    python scripts/mutate_kernels.py --all --only "norm/|barrier"
+
+A mutant lives in memory only. It meets the cases that run its line, the quickest first, until one fails.
+"""
+
+import argparse
+import ast
+import linecache
+import random
+import re
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+import torch
+
+from litmodel import kernels
+from litmodel.ops import Draw
+from litmodel.workbench.check import DTYPES, Verdict, check_case
+from litmodel.workbench.sanitizer.offsets import check_offsets
+from litmodel.workbench.suites import Suite, find
+
+FOLDER = Path(kernels.__file__).parent
+
+
+@dataclass
+class Mutant:
+    kind: str
+    file: Path
+    function: ast.FunctionDef
+    call: ast.Call
+    replacement: str
+
+    def __str__(self) -> str:
+        return f"{self.file.relative_to(FOLDER)}:{self.call.lineno} {self.kind}: {ast.unparse(self.call)}"
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """Within this block, the function has the mutant's source, for the interpreter and for the compiler."""
+        module = import_module(".".join(["litmodel.kernels", *self.file.relative_to(FOLDER).with_suffix("").parts]))
+        function = deepcopy(self.function, {id(self.call): ast.parse(self.replacement, mode="eval").body})
+        function.decorator_list = []
+        source, file = ast.unparse(function) + "\n", f"<{self}>"
+        linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+        made: dict[str, Any] = {}
+        exec(compile(source, file, "exec"), vars(module), made)
+        with patch.multiple(getattr(module, function.name), fn=made[function.name], _src=source):
+            yield
+
+
+def mutations(call: ast.Call) -> Iterator[tuple[str, str]]:
+    """Each way to break this call: its kind, and what stands in the call's place."""
+    name, args = ast.unparse(call.func), [ast.unparse(each) for each in call.args]
+    keywords = {each.arg: ast.unparse(each.value) for each in call.keywords}
+
+    def without(*dropped: str) -> str:
+        return ast.unparse(ast.Call(call.func, call.args, [each for each in call.keywords if each.arg not in dropped]))
+
+    if name.startswith("tl.") and "mask" in keywords:
+        yield "mask", without("mask", "other")
+    if name == "tl.atomic_add":
+        pointers, values, mask = *args[:2], keywords.get("mask")
+        yield "atomic", f"tl.store({pointers}, {values}, mask={mask})"
+        yield "atomic", f"tl.store({pointers}, tl.load({pointers}, mask={mask}) + {values}, mask={mask})"
+    if name == "tl.debug_barrier":
+        yield "barrier", "None"
+    if "input_precision" in keywords:
+        yield "input_precision", without("input_precision")
+    if (name == "tl.cast" or name.endswith(".to")) and args[-1] in ("tl.int64", "tl.float32"):
+        yield f"{args[-1].removeprefix('tl.')} cast", args[0] if name == "tl.cast" else name.removesuffix(".to")
+
+
+def all_mutants() -> Iterator[Mutant]:
+    for file in sorted(FOLDER.rglob("*.py")):
+        for function in ast.parse(file.read_text()).body:
+            if isinstance(function, ast.FunctionDef) and "triton.jit" in "".join(
+                map(ast.unparse, function.decorator_list)
+            ):
+                for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
+                    yield from (Mutant(kind, file, function, call, new) for kind, new in mutations(call))
+
+
+class Trace(NamedTuple):
+    """What one case runs of the kernels as they are."""
+
+    seconds: float
+    suite: Suite
+    index: int
+    lines: set[tuple[str, int]]
+
+
+def cases_of(suite: Suite, dtype: str) -> list:
+    """They are made afresh for each mutant, as a kernel may write to its arguments."""
+    return list(suite.cases(Draw(torch.device("cpu"), DTYPES[dtype])))
+
+
+def trace_cases(suite: Suite) -> Iterator[Trace]:
+    def note_line(frame: Any, event: str, _: Any) -> Any:
+        lines.add((frame.f_code.co_filename, frame.f_lineno))
+        return note_line
+
+    for index, case in enumerate(cases_of(suite, "fp32")):
+        lines: set[tuple[str, int]] = set()
+        start, folder = time.process_time(), str(FOLDER)
+        sys.settrace(
+            lambda frame, *_, folder=folder: note_line if frame.f_code.co_filename.startswith(folder) else None
+        )
+        check_case(suite.kernel, case, torch.float32, sanitize=False)
+        sys.settrace(None)
+        yield Trace(time.process_time() - start, suite, index, lines)
+
+
+def first_failure(mutant: Mutant, traces: list[Trace], sanitize: bool) -> Verdict | None:
+    for dtype in ("bf16", "fp16") if mutant.kind == "float32 cast" else ("fp32",):
+        cases = {suite: cases_of(suite, dtype) for suite in {trace.suite for trace in traces}}
+        for _, suite, index, _ in traces:
+            with mutant.in_place():
+                verdicts = check_case(suite.kernel, cases[suite][index], DTYPES[dtype], sanitize).values()
+            if failed := [verdict for verdict in verdicts if not verdict.passed]:
+                original = check_case(suite.kernel, cases_of(suite, dtype)[index], DTYPES[dtype], sanitize)
+                assert all(each.passed for each in original.values()), f"{suite.title} fails with no mutation"
+                return max(failed, key=lambda verdict: len(verdict.findings))
+    return None
+
+
+def try_out(mutant: Mutant, traces: list[Trace]) -> tuple[bool, str | None]:
+    """Whether it is caught without the sanitizer, and how it is caught with it."""
+    lines = {(str(mutant.file), number) for number in range(mutant.call.lineno, (mutant.call.end_lineno or 0) + 1)}
+    traces = [trace for trace in traces if trace.lines & lines]
+    if mutant.kind == "int64 cast":
+        with mutant.in_place():
+            overflows = any(check_offsets(suite).findings for suite in dict.fromkeys(each.suite for each in traces))
+        is_wrong = first_failure(mutant, traces[:1], sanitize=False) is not None  # no small case can overflow
+        return is_wrong, "int32 overflow" if overflows else "numbers" if is_wrong else None
+    if (verdict := first_failure(mutant, traces, sanitize=True)) is None:
+        return False, None
+    if not verdict.findings:
+        return True, "an error" if verdict.raised else "numbers"
+    return first_failure(mutant, traces, sanitize=False) is not None, verdict.findings[0].kind
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--all", action="store_true", help="Every mutant, and not a sample.")
+    parser.add_argument("--only", default="", help="Those whose line in the report matches this regular expression.")
+    options = parser.parse_args()
+    mutants = [mutant for mutant in all_mutants() if re.search(options.only, str(mutant))]
+    if not options.all:
+        mutants = random.Random(0).sample(mutants, min(40, len(mutants)))
+    suites = [suite for suite in find()[0] if suite.kernel.backend == "triton"]
+    traces = sorted((trace for suite in suites for trace in trace_cases(suite)), key=lambda trace: trace.seconds)
+
+    for mutant in mutants:
+        start = time.process_time()
+        is_caught_without, how = try_out(mutant, traces)
+        print(f"{how or 'SURVIVED':15} {is_caught_without:d} {time.process_time() - start:.1f} {mutant}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
