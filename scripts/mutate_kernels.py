@@ -14,11 +14,13 @@ import random
 import re
 import sys
 import time
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,12 +29,14 @@ from unittest.mock import patch
 import torch
 
 from litmodel import kernels
-from litmodel.ops import Draw
+from litmodel.ops import Case, Draw
+from litmodel.ops.interpreter import StrictBuilder
 from litmodel.workbench.check import DTYPES, Verdict, check_case
 from litmodel.workbench.sanitizer.offsets import check_offsets
 from litmodel.workbench.suites import Suite, find
 
 FOLDER = Path(kernels.__file__).parent
+SAME_BITS = "same bits"
 
 
 @dataclass
@@ -122,17 +126,41 @@ def trace_cases(suite: Suite) -> Iterator[Trace]:
         yield Trace(time.process_time() - start, suite, index, lines)
 
 
-def first_failure(mutant: Mutant, traces: list[Trace], sanitize: bool) -> Verdict | None:
+class Run(NamedTuple):
+    failures: list[Verdict]
+    stored: int  # a checksum of all that the kernels stored
+
+
+def run(suite: Suite, case: Case, dtype: str, sanitize: bool) -> Run:
+    checksum, store = 0, StrictBuilder.create_masked_store
+
+    def noting_store(builder: StrictBuilder, pointers: Any, value: Any, mask: Any, *rest: Any) -> None:
+        nonlocal checksum
+        checksum = zlib.crc32(value.data[mask.data.astype(bool)].tobytes(), checksum)
+        store(builder, pointers, value, mask, *rest)
+
+    with patch.object(StrictBuilder, "create_masked_store", noting_store):
+        verdicts = check_case(suite.kernel, case, DTYPES[dtype], sanitize)
+    return Run([verdict for verdict in verdicts.values() if not verdict.passed], checksum)
+
+
+@cache
+def unbroken(suite: Suite, index: int, dtype: str) -> Run:
+    return run(suite, cases_of(suite, dtype)[index], dtype, sanitize=True)
+
+
+def first_failure(mutant: Mutant, traces: list[Trace], sanitize: bool) -> tuple[Verdict | None, bool]:
+    """Also, whether it stored the very bits that the kernel does, in every case so far."""
+    is_alike = bool(traces)
     for dtype in ("bf16", "fp16") if mutant.kind == "float32 cast" else ("fp32",):
         cases = {suite: cases_of(suite, dtype) for suite in {trace.suite for trace in traces}}
         for _, suite, index, _ in traces:
             with mutant.in_place():
-                verdicts = check_case(suite.kernel, cases[suite][index], DTYPES[dtype], sanitize).values()
-            if failed := [verdict for verdict in verdicts if not verdict.passed]:
-                original = check_case(suite.kernel, cases_of(suite, dtype)[index], DTYPES[dtype], sanitize)
-                assert all(each.passed for each in original.values()), f"{suite.title} fails with no mutation"
-                return max(failed, key=lambda verdict: len(verdict.findings))
-    return None
+                failures, stored = run(suite, cases[suite][index], dtype, sanitize)
+            if failures and not unbroken(suite, index, dtype).failures:
+                return max(failures, key=lambda verdict: len(verdict.findings)), False
+            is_alike = is_alike and stored == unbroken(suite, index, dtype).stored
+    return None, is_alike
 
 
 def try_out(mutant: Mutant, traces: list[Trace]) -> tuple[bool, str | None]:
@@ -142,13 +170,14 @@ def try_out(mutant: Mutant, traces: list[Trace]) -> tuple[bool, str | None]:
     if mutant.kind == "int64 cast":
         with mutant.in_place():
             overflows = any(check_offsets(suite).findings for suite in dict.fromkeys(each.suite for each in traces))
-        is_wrong = first_failure(mutant, traces[:1], sanitize=False) is not None  # no small case can overflow
+        is_wrong = first_failure(mutant, traces[:1], sanitize=False)[0] is not None  # no small case can overflow
         return is_wrong, "int32 overflow" if overflows else "numbers" if is_wrong else None
-    if (verdict := first_failure(mutant, traces, sanitize=True)) is None:
-        return False, None
+    verdict, is_alike = first_failure(mutant, traces, sanitize=True)
+    if verdict is None:
+        return False, SAME_BITS if is_alike and mutant.kind == "float32 cast" else None
     if not verdict.findings:
         return True, "an error" if verdict.raised else "numbers"
-    return first_failure(mutant, traces, sanitize=False) is not None, verdict.findings[0].kind
+    return first_failure(mutant, traces, sanitize=False)[0] is not None, verdict.findings[0].kind
 
 
 def main() -> None:

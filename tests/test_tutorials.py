@@ -102,6 +102,10 @@ def test_an_edit_works_from_end_to_end(page, tmp_path, request):
                 return found[0]
         pytest.fail("The server did not start.")
 
+    # A command that fails must give one of these reasons, or name a line of the reader's just as the page shows it.
+    named_lines = re.findall(r"^ *(\w+\.py:\d+: .+)", page.read_text(), flags=re.MULTILINE)
+    reasons = "|".join(map(re.escape, named_lines)) or "over the limit|is not renewed"
+
     # Blocks of one kind that follow one another are joined, so those of Python share a process and their names.
     for (kind, note), alike in groupby(blocks(page), key=lambda block: block[:2]):
         text = "".join(text for *_, text in alike)
@@ -122,6 +126,6 @@ def test_an_edit_works_from_end_to_end(page, tmp_path, request):
             for command in commands:
                 result = python(*command)
                 assert result.returncode == (note == "fails"), result.stdout + result.stderr
-                assert note != "fails" or re.search("over the limit|is not renewed", result.stderr), result.stderr
+                assert note != "fails" or re.search(reasons, result.stderr), result.stderr
                 assert "```diff" in page.read_text() or "falls back" not in result.stderr, result.stderr
     assert all((tmp_path / plot).exists() for plot in re.findall(r"--plot (\S+)", page.read_text()))

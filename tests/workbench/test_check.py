@@ -19,11 +19,11 @@ from litmodel.workbench.suites import Suite
 interpreted = pytest.mark.skipif(DEVICE != "cpu", reason="only the interpreter sees every access")
 
 
-def verdicts_on(kernel, reference=lambda x: 2 * x, dtype="fp32", make=lambda draw: draw.normal(8)):
+def verdicts_on(kernel, reference=lambda x: 2 * x, dtype="fp32", make=lambda draw: draw.normal(8), sanitize=True):
     operation = op(reference)
     operation.kernel("triton")(kernel)
     suite = Suite(operation.kernels[0], lambda draw: [Case("the case", (make(draw),))])
-    return check(suite, DTYPES[dtype], DEVICE)["the case"]
+    return check(suite, DTYPES[dtype], DEVICE, sanitize)["the case"]
 
 
 def passes(verdicts):
@@ -88,7 +88,7 @@ def test_a_missed_write_fails(empty):
 
 @interpreted
 def test_a_read_past_the_end_fails():
-    verdict = verdicts_on(lambda x: double(x, shift=1))["fwd"]
+    verdict = verdicts_on(lambda x: double(x, shift=1), sanitize=False)["fwd"]
     assert not verdict.passed and "a load reaches outside" in verdict.raised
 
 

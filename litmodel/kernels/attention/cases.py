@@ -122,11 +122,11 @@ def _arguments(
     sinks = 3 + draw.normal(heads[0]).float() if rule.get("sinks") else None
     mods: list[Mod | None] = [None, None]
     if rule.get("mods"):
-        batch, *mods = _mods(draw, batch, heads[0])
+        batch, *mods = _mods(draw, batch, heads[0], is_trained=rule["mods"] == "trained")
     return q, k, v, batch, heads[2] ** -0.5, rule.get("window"), rule.get("softcap"), sinks, *mods
 
 
-def _mods(draw: Draw, batch: Batch, n_head: int) -> tuple[Batch, Mod, Mod]:
+def _mods(draw: Draw, batch: Batch, n_head: int, is_trained: bool) -> tuple[Batch, Mod, Mod]:
     """A bias from a table and from `TokenValues`, and a mask that empties whole tiles, and some whole rows."""
     cache, values = batch.kv_cache, TokenValues(0, n_head)
     places = (len(batch.input_pos),) if cache is None else (len(cache.k[0]), 1, cache.row_length)
@@ -139,7 +139,8 @@ def _mods(draw: Draw, batch: Batch, n_head: int) -> tuple[Batch, Mod, Mod]:
     def mask_mod(b: Tensor, h: Tensor, q_idx: Tensor, kv_idx: Tensor) -> Tensor:
         return ((q_idx - kv_idx < 20 + h) | (kv_idx < 2 + b)) & (q_idx % 29 != 7)
 
-    return replace(batch, token_values=draw.normal(*places, n_head).float()), score_mod, mask_mod
+    token_values = draw.normal(*places, n_head).float().requires_grad_(is_trained)
+    return replace(batch, token_values=token_values), score_mod, mask_mod
 
 
 def _launch_with_triton(launch: Callable, q: Tensor, k: Tensor, v: Tensor, batch: Batch, *others: Any) -> Tensor:
@@ -287,6 +288,7 @@ def decode(draw: Draw) -> Iterator[Case]:
                 "first_query": 40,
                 **_INT8,
             },
+            "received, int8 cache": {"lengths": [1, 70], "first_query": 0, **_INT8},
         },
         gpu={
             "8B, 32k tokens": {"lengths": [32768], "heads": heads(LLAMA_8B)},
@@ -352,7 +354,7 @@ def prefill(draw: Draw) -> Iterator[Case]:
                 "sinks": True,
                 "routed": True,
             },
-            "mods": {"new": [3, 200], "mods": True},
+            "mods": {"new": [3, 200], "mods": "trained"},
             "mods, cap, sinks, window": {"new": [70], "mods": True, "softcap": 1.5, "sinks": True, "window": 50},
             "mods, on pages": {**_CHUNKS, "page_size": 12, "mods": True},
             "a head of 192": {"new": [19], "heads": (1, 1, 192)},

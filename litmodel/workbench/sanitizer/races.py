@@ -152,8 +152,8 @@ class Races:
         if (is_moved := theirs[access.mask.ravel()][shared] != offsets).any():
             self._report_threads(access, earlier, offsets[is_moved.argmax()])
         elif access.action == "load" and math.prod(access.mask.shape) < self._n_threads:
-            # With fewer lanes than threads, several load each lane, but one stored it. The others may get the old value.
-            # That is harmless in `*p += x`, as the same thread stores again. So it counts only if no such store follows.
+            # With fewer lanes than threads, several load each lane but one stored it, so some may get the old value.
+            # That is harmless in `*p += x`, as the same thread stores again. So it counts only if no store follows.
             self._read_back[access.extent.storage, access.offsets.tobytes()] = access, earlier, offsets[0]
 
     def _report_threads(self, access: Access, earlier: Access, offset: int) -> None:

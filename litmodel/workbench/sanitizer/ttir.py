@@ -22,7 +22,7 @@ _STATEMENT = re.compile(rf'(?:({_NAME})(?::(\d+))?((?:, {_NAME})*) = )?"?\w+\.([
 
 @dataclass(eq=False)
 class Value:
-    """Besides TTIR's ops there are "argument", "range" for a loop's counter, and "merge" for any one of the operands."""
+    """Besides TTIR's ops there are "argument", "range" for a loop's counter, and "merge" for any of its operands."""
 
     op: str
     operands: list["Value"] = field(default_factory=list)
@@ -55,7 +55,7 @@ def values_of(kernel: Any, args: tuple, constants: dict[str, Any]) -> list[Value
 
 
 def _arguments(name: str, value: Any, kind: Any) -> Iterator[Value]:
-    """TTIR spreads a tuple out, and has no argument for a constant. A descriptor is followed by its shape and strides."""
+    """TTIR spreads tuples out and drops constants. A descriptor is followed by its shape and its strides."""
     if isinstance(kind, tuple):
         for (part_name, part), part_kind in zip(parts_of(name, value).items(), kind, strict=True):
             yield from _arguments(part_name, part, part_kind)
@@ -120,7 +120,7 @@ class _Reader:
         return _Region(carried if op == "for" else results, carried)
 
     def _open_block(self, names: list[str]) -> None:
-        """The body of a `while` is given what its condition passed on. Of any other block's arguments, nothing is known."""
+        """The body of a `while` is given what its condition passed on. Other blocks' arguments are unknown."""
         region = self._regions[-1][1] if self._regions else None
         is_while = region is not None and region.results is not region.yielded
         values = region.results if region and is_while else [Value("unknown") for _ in names]
