@@ -15,7 +15,6 @@ import re
 import sys
 import time
 import zlib
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -82,7 +81,7 @@ def mutations(call: ast.Call) -> Iterator[tuple[str, str]]:
         yield "barrier", "None"
     if "input_precision" in keywords:
         yield "input_precision", without("input_precision")
-    if (name == "tl.cast" or name.endswith(".to")) and args[-1] in ("tl.int64", "tl.float32"):
+    if (name == "tl.cast" or name.endswith(".to")) and args[-1] in ("tl.int64", "tl.float32") and not keywords:
         yield f"{args[-1].removeprefix('tl.')} cast", args[0] if name == "tl.cast" else name.removesuffix(".to")
 
 
@@ -150,8 +149,8 @@ def unbroken(suite: Suite, index: int, dtype: str) -> Run:
 
 
 def first_failure(mutant: Mutant, traces: list[Trace], sanitize: bool) -> tuple[Verdict | None, bool]:
-    """Also, whether it stored the very bits that the kernel does, in every case so far."""
-    is_alike = bool(traces)
+    """Also, whether it lacks a cast to fp32 and still stores the very bits that the kernel does, in every case."""
+    is_alike = bool(traces) and mutant.kind == "float32 cast"
     for dtype in ("bf16", "fp16") if mutant.kind == "float32 cast" else ("fp32",):
         cases = {suite: cases_of(suite, dtype) for suite in {trace.suite for trace in traces}}
         for _, suite, index, _ in traces:
@@ -174,7 +173,7 @@ def try_out(mutant: Mutant, traces: list[Trace]) -> tuple[bool, str | None]:
         return is_wrong, "int32 overflow" if overflows else "numbers" if is_wrong else None
     verdict, is_alike = first_failure(mutant, traces, sanitize=True)
     if verdict is None:
-        return False, SAME_BITS if is_alike and mutant.kind == "float32 cast" else None
+        return False, SAME_BITS if is_alike else None
     if not verdict.findings:
         return True, "an error" if verdict.raised else "numbers"
     return first_failure(mutant, traces, sanitize=False)[0] is not None, verdict.findings[0].kind

@@ -17,6 +17,7 @@ def recurrent_batch(draw: Draw, new: list[int], cached: list[int] | None) -> Bat
     if not cached:
         return batch_of(draw.device, new)
     lengths, rows = [n + old for n, old in zip(new, cached, strict=True)], draw.ints(range(len(new), 0, -1))
+    rows = rows.int() if draw.purpose == "largest" else rows  # as int32, they are the likelier to overflow
     no_keys = torch.empty(len(new), 0, max(lengths), 0, device=draw.device)
     return batch_of(draw.device, new, lengths, kv_cache=KVCache([no_keys], [no_keys]), state_rows=rows)
 
@@ -67,6 +68,7 @@ def causal_conv(draw: Draw) -> Iterator[Case]:
             "LFM2-350M, 8 x 1k": {"new": [1024] * 8, "channels": 1024, "size": 3},
         },
         largest={
+            "128k wide, 256k tokens": {"new": [2**18], "channels": 2**17},
             "27B, 256k tokens": {"new": [2**18], "channels": 10240},
             "27B, 256k cached": {"new": [2**18], "cached": [100], "channels": 10240},
         },

@@ -92,7 +92,7 @@ def _mixture(
 _SMALL = _config(3, 2, 40, 28)
 _CLAMPED = replace(_SMALL, swiglu_limit=1.0, mlp_bias=True)
 _MERGED = lora.Config(**vars(replace(_SMALL, activation="relu")))
-_WIDE = _config(16, 4, 8192, 2**16)
+_WIDE = _config(8, 2, 16384, 2**16)
 _TWO = _config(2, 1, 70, 35)
 
 
@@ -124,6 +124,7 @@ def experts(draw: Draw) -> Iterator[Case]:
         largest={
             "wide, 1 token": {"config": _WIDE, "n": 1},
             "wide uint4, 1 token": {"config": _WIDE, "n": 1, "stored": "uint4"},
+            "wide uint4, act-order, 512k": {"config": _WIDE, "n": 2**19, "stored": "uint4", "act_order": True},
             "wide, 512k tokens": {"config": _WIDE, "n": 2**19, "train": True},
         },
         cpu={

@@ -9,7 +9,13 @@ from litmodel.ops import Case, Draw, Tolerance, Work
 
 
 def _lora(
-    draw: Draw, label: str, ranks: dict[int, int], ids: list[int], in_features: int, out_features: int = 130
+    draw: Draw,
+    label: str,
+    ranks: dict[int, int],
+    ids: list[int],
+    in_features: int,
+    out_features: int = 130,
+    by_columns: bool = False,
 ) -> Case:
     factors = {
         id: (draw.normal(rank, in_features) / in_features**0.5, draw.normal(rank, out_features) / rank**0.5)
@@ -18,6 +24,7 @@ def _lora(
     stack, adapter_ids = StackedLoRA(), draw.ints(ids)
     stack.stack(factors, n_ids=max(ranks) + 1)
     y, x = draw.normal(len(ids), out_features), draw.normal(len(ids), in_features)
+    y = y.T.contiguous().T if by_columns else y
 
     weights = sum(ranks.get(id, 0) for id in set(ids)) * (in_features + out_features)
     tokens = sum(id in ranks for id in ids) * (in_features + 2 * out_features)
@@ -52,6 +59,9 @@ def multi_lora(draw: Draw) -> Iterator[Case]:
             "8B qkv, 8 x 512": _real(sorted([*_EIGHT] * 512), LLAMA_8B.n_embd, 6144),
             "0.6B qkv, 256 tokens": _real([*_EIGHT] * 32, QWEN_06B.n_embd, 4096),
         },
-        largest={"8B, 1M tokens": _real([*_EIGHT] * 2**17, LLAMA_8B.n_embd, 6144)},
+        largest={
+            label: _real([*_EIGHT] * 2**17, LLAMA_8B.n_embd, 6144) | {"by_columns": by_columns}
+            for label, by_columns in {"8B, 1M tokens": False, "8B, 1M tokens, y by columns": True}.items()
+        },
         cpu={"135M qkv, 32 tokens": _real([*_EIGHT] * 4, SMOL_135M.n_embd, 960)},
     )

@@ -24,6 +24,8 @@ def _rope(
     kv_dtype: str | None = None,
     arena: bool = False,
     latent: bool = False,
+    row_length: int = 16,
+    index: torch.dtype = torch.int64,
 ) -> Case:
     _, n_groups, head_size = heads
     pairs = head_size // 2 if pairs is None else pairs
@@ -34,10 +36,10 @@ def _rope(
             x.mul_(16).round_().div_(16)
         v[:1] = 0  # in int8, its scale is 0
         rope = rope and quarter_turns(rope[0])
-    slot = torch.randperm(16 * (n + 1))[:n]
-    slots = (draw.ints(slot // 16), draw.ints(slot % 16)) if cached else ()
+    slot = torch.randperm(row_length * (n + 1))[:n]
+    slots = (draw.ints(slot // row_length, index), draw.ints(slot % row_length, index)) if cached else ()
     # Slots that should be left alone hold NaN, and must still do so after.
-    buffers = [draw_cache(draw, n + 1, n_groups, 16, head_size).fill_(torch.nan) for _ in range(2 * cached)]
+    buffers = [draw_cache(draw, n + 1, n_groups, row_length, head_size).fill_(torch.nan) for _ in range(2 * cached)]
     buffers = [stored_as(draw, x, kv_dtype, arena) for x in buffers]
     if latent:
         v, buffers = k, buffers[:1] * 2
@@ -85,7 +87,8 @@ def rope(draw: Draw) -> Iterator[Case]:
         },
         largest={
             "256k tokens": {"n": 2**18, "heads": _WIDE},
-            "256k tokens, cache": {"n": 2**18, "heads": _WIDE, "cached": True},
+            "256k tokens, cache": {"n": 2**18, "heads": _WIDE, "cached": True, "index": torch.int32},
+            "a row of 256k": {"n": 1, "heads": _WIDE, "cached": True, "row_length": 2**18},
         },
         cpu={
             "1.7B, 1 token, cache": {"n": 1, "heads": heads(SMOL_17B), "cached": True},

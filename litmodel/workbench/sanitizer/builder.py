@@ -31,11 +31,11 @@ class _Awaited(TensorHandle):
     """The result of an atomic. Only a program that looks at it can have waited for another, so that is the acquire."""
 
     def __init__(self, result: TensorHandle, on_use: Callable[[], None]) -> None:
-        self._data, self.dtype, self.attr = result.data, result.dtype, {}
+        self._data, self.dtype, self.attr = result.data, result.dtype, result.attr
         self._on_use = [on_use]
 
     @property
-    def data(self) -> np.ndarray:  # type: ignore[override]
+    def data(self) -> np.ndarray:
         if self._on_use:
             self._on_use.pop()()
         return self._data
