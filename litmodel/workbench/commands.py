@@ -109,9 +109,9 @@ def _check_kernel(kernel: Kernel, suites: list[Suite], device: str, renewals: _R
                         findings[finding].append(where)
                     if verdict.error > verdict.limit and not any(each.stops for each in verdict.findings):
                         failures.append(f"{where}: {verdict.raised or f'over the limit. {verdict.mismatch}'}")
-        if sanitize and kernel.backend == "triton":
-            for finding, label in _overflows(suite):
-                findings[finding].append(f"{suite.title}: {label}")
+    if sanitize and kernel.backend == "triton":
+        for finding, where in _overflows(kernel, suites):
+            findings[finding].append(where)
     failures = [report.finding_text(finding, cases) for finding, cases in findings.items()] + failures
     title = f"{TITLES[kernel.backend]} {kernel.op.name}"
     if passes == {"fwd"} and kernel.training and not (failures or kernel.fingerprint.is_ours):
@@ -124,16 +124,19 @@ def _check_kernel(kernel: Kernel, suites: list[Suite], device: str, renewals: _R
     return failures
 
 
-def _overflows(suite: Suite) -> list[tuple[Finding, str]]:
-    """Each with the label of its case."""
+def _overflows(kernel: Kernel, suites: list[Suite]) -> Iterator[tuple[Finding, str]]:
+    """Each with the case in which it was found."""
     from litmodel.workbench.sanitizer.offsets import check_offsets  # it needs Triton
 
-    offsets = check_offsets(suite)
-    for reason in offsets.skipped:
-        _note(f"{suite.title} was not checked for int32 overflow at {reason}.\n")
-    if not (offsets.n_launches or offsets.skipped or suite.kernel.fingerprint.is_ours):
-        _note(f"{suite.title} has no case with 2³¹ elements in a tensor. {_NAME_THE_LARGEST}\n")
-    return offsets.findings
+    has_large_case = False
+    for suite in suites:
+        offsets = check_offsets(suite)
+        has_large_case |= bool(offsets.n_launches or offsets.skipped)
+        for reason in offsets.skipped:
+            _note(f"{suite.title} was not checked for int32 overflow at {reason}.\n")
+        yield from ((finding, f"{suite.title}: {label}") for finding, label in offsets.findings)
+    if not (has_large_case or kernel.fingerprint.is_ours):
+        _note(f"{kernel.op.name} has no case with 2³¹ elements in a tensor. {_NAME_THE_LARGEST}\n")
 
 
 def _check_shortcut(shortcut: Shortcut, renewals: _Renewals) -> list[str]:

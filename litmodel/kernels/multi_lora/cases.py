@@ -45,6 +45,7 @@ def _real(ids: list[int], n_embd: int, out_features: int) -> dict[str, Any]:
 
 @add_each_lora.cases
 def multi_lora(draw: Draw) -> Iterator[Case]:
+    million = _real([*_EIGHT] * 2**17, LLAMA_8B.n_embd, 6144)
     return draw.cases(
         _lora,
         check={
@@ -59,9 +60,6 @@ def multi_lora(draw: Draw) -> Iterator[Case]:
             "8B qkv, 8 x 512": _real(sorted([*_EIGHT] * 512), LLAMA_8B.n_embd, 6144),
             "0.6B qkv, 256 tokens": _real([*_EIGHT] * 32, QWEN_06B.n_embd, 4096),
         },
-        largest={
-            label: _real([*_EIGHT] * 2**17, LLAMA_8B.n_embd, 6144) | {"by_columns": by_columns}
-            for label, by_columns in {"8B, 1M tokens": False, "8B, 1M tokens, y by columns": True}.items()
-        },
+        largest={"8B, 1M tokens": million, "8B, 1M, y by columns": million | {"by_columns": True}},
         cpu={"135M qkv, 32 tokens": _real([*_EIGHT] * 4, SMOL_135M.n_embd, 960)},
     )

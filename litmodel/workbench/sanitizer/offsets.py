@@ -16,6 +16,7 @@ from itertools import product
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from litmodel.ops import Case, Draw
@@ -46,6 +47,8 @@ class Offsets:
 
 
 def check_offsets(suite: Suite) -> Offsets:
+    if triton.knobs.runtime.interpret:
+        return Offsets(skipped=["any shape: Triton cannot compile while TRITON_INTERPRET is set"])
     offsets = Offsets()
     for purpose in ("gpu", "largest"):
         try:
@@ -89,7 +92,7 @@ def overflows(values: list[Value], grid: tuple[int, ...]) -> list[Finding]:
             bits = re.search(r"ptr<\D+(\d+)", pointer.text)
             for name, x in _tensors_behind(pointer):
                 if _is_huge(x):
-                    reach = _Reach(name, x, bounds)
+                    reach = _Reach(name, x, bounds, pointer)
                     reach.of(pointer.operands[1], max(1, int(bits[1]) // 8) if bits else x.element_size())
                     findings += reach.findings[:1]  # what follows from the first is wrong too
     return findings
@@ -187,8 +190,8 @@ _ARITHMETIC: dict[str, Any] = {
 class _Reach:
     """Walks down from one offset into x. A `scale` is how many bytes the pointer moves when a value grows by 1."""
 
-    def __init__(self, name: str, x: Tensor, bounds: _Bounds) -> None:
-        self.name, self.x, self.bounds = name, x, bounds
+    def __init__(self, name: str, x: Tensor, bounds: _Bounds, pointer: Value) -> None:
+        self.name, self.x, self.bounds, self.pointer = name, x, bounds, pointer
         self.findings: list[Finding] = []
         self._under_way: set[Value] = set()
         self.of = cache(self._of)
@@ -249,4 +252,4 @@ class _Reach:
             element = element_at(self.name, self.x, most * scale // self.x.element_size())
             last = tuple(size - 1 for size in self.bounds.grid)
             what = f"In programs up to {last}, an int32 must reach {most:,} for {element}, of {tuple(self.x.shape)}."
-            self.findings.append(Finding("int32 overflow", value.lines, what, _CURE))
+            self.findings.append(Finding("int32 overflow", value.lines or self.pointer.lines, what, _CURE))

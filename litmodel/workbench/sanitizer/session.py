@@ -38,28 +38,28 @@ def view_like(x: Tensor, flags: np.ndarray) -> Tensor:
     return torch.from_numpy(flags).as_strided((*x.shape, width), (*strides, 1), int(x.storage_offset()) * width)
 
 
+def poison(x: Tensor) -> None:
+    """Fresh memory often holds the last run's right answer, which would hide an output that is never written."""
+    if x.is_floating_point() and x.element_size() > 1:
+        bits = _INTEGERS[x.element_size()]
+        x.view(bits).fill_(torch.iinfo(bits).max - 2)  # a NaN unlike those that arithmetic makes
+    elif x.is_floating_point() or x.is_complex():
+        x.fill_(math.nan)
+    else:
+        x.fill_(1 if x.dtype == torch.bool else torch.iinfo(x.dtype).max)
+
+
 class Allocation:
-    """Memory from `torch.empty`. Left as it is, it often holds the last run's right answer, so it is poisoned."""
+    """Memory from `torch.empty`, which has just been poisoned."""
 
     def __init__(self, x: Tensor, line: Line) -> None:
-        self.tensor, self.line = x.detach(), line  # while it is held, no other tensor can get its address
+        self.tensor, self.line = x, line  # while it is held, no other tensor can get its address
         self.name: str | None = None  # that of the last kernel's parameter for it
-        if x.is_floating_point() and x.element_size() > 1:
-            bits = _INTEGERS[x.element_size()]
-            self.tensor.view(bits).fill_(torch.iinfo(bits).max - 2)  # a NaN unlike those that arithmetic makes
-        else:
-            is_integer = not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool)
-            self.tensor.fill_(torch.iinfo(x.dtype).max if is_integer else math.nan)
-        self._version = self.tensor._version
-        self._unwritten: np.ndarray | None = None
-
-    def remember_poison(self) -> None:
-        self._poison = bytes_of(self.tensor)[: self.tensor.element_size()].copy()
-        self._unwritten = np.ones(self.tensor.untyped_storage().nbytes(), bool)
+        self._version, self._poison = x._version, bytes_of(x)[: x.element_size()].copy()
+        self._unwritten = np.ones(x.untyped_storage().nbytes(), bool)
 
     def unwritten(self) -> np.ndarray:
         """A flag for each byte. Kernels clear those that they store to, and what PyTorch wrote has lost its poison."""
-        assert self._unwritten is not None
         width = len(self._poison)
         if width == 1 and self.tensor._version != self._version:  # one byte may well be the poison by chance
             self._unwritten[:] = False
@@ -110,13 +110,15 @@ class Sanitizer:
 
     def _poisoning(self, make: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def make_and_poison(*args: Any, **kwargs: Any) -> Tensor:
-            x, caller = make(*args, **kwargs), sys._getframe(1)
-            while is_machinery(caller.f_code.co_filename) and caller.f_back:
-                caller = caller.f_back
-            allocation = Allocation(x, Line(caller.f_code.co_filename, caller.f_lineno))
+            x = make(*args, **kwargs)
+            poison(x.detach())
             if self.is_on and x.is_cpu and x.numel():
-                allocation.remember_poison()
-                self.allocations[storage_of(x)] = allocation
+                caller = sys._getframe(1)
+                while is_machinery(caller.f_code.co_filename) and caller.f_back:
+                    caller = caller.f_back
+                self.allocations[storage_of(x)] = Allocation(
+                    x.detach(), Line(caller.f_code.co_filename, caller.f_lineno)
+                )
             return x
 
         return make_and_poison
