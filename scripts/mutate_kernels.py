@@ -5,6 +5,9 @@
     python scripts/mutate_kernels.py --all --only "norm/|barrier"
 
 A mutant lives in memory only. It meets the cases that run its line, the quickest first, until one fails.
+
+One that survives counts against us unless it is harmless, which means one of two things. It lacks a cast to fp32, and
+yet stores the same bits in every case, in bf16 and in fp16. Or `HARMLESS` below gives the reason.
 """
 
 import argparse
@@ -15,6 +18,7 @@ import re
 import sys
 import time
 import zlib
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -35,7 +39,22 @@ from litmodel.workbench.sanitizer.offsets import check_offsets
 from litmodel.workbench.suites import Suite, find
 
 FOLDER = Path(kernels.__file__).parent
-SAME_BITS = "same bits"
+SAME_BITS = "it stores the same bits"
+# By a pattern for the function's name, the kind of mutant and the call.
+HARMLESS = {
+    r"\w+_kernel int64 cast: head.to|(locate_gate|fade_across) int64|_load_rotated int64": (
+        "it takes 2²⁴ tokens in one call to overflow, with up to 128 heads or pairs"
+    ),
+    r"locate int64 cast: tl.arange|locate_kv int64 cast: \(slot|rope_kernel int64 cast: tl.load\(offsets": (
+        "it steps within one head of a tile or a page, which would need 2³¹ elements"
+    ),
+    r"select_kv int64": "it takes a page table of 2³¹ entries",
+    r"_load_scales int64": "it takes a matrix of 2³⁶ weights",
+    r"add_splits_kernel int64": "k is split only if the result has a few tiles for each multiprocessor",
+    r"rms_norm_backward_kernel int64 cast: tl.program_id": "d_weights has at most four rows for each multiprocessor",
+    r"merge_kernel mask: tl.store\(lse": "the other programs store the same value",
+    r"add_into mask": "the other lanes add zero, at offsets that are clamped to the tensor",
+}
 
 
 @dataclass
@@ -179,6 +198,11 @@ def try_out(mutant: Mutant, traces: list[Trace]) -> tuple[bool, str | None]:
     return first_failure(mutant, traces, sanitize=False)[0] is not None, verdict.findings[0].kind
 
 
+def why_harmless(mutant: Mutant) -> str | None:
+    text = f"{mutant.function.name} {mutant.kind}: {ast.unparse(mutant.call)}"
+    return next((reason for pattern, reason in HARMLESS.items() if re.match(pattern, text)), None)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--all", action="store_true", help="Every mutant, and not a sample.")
@@ -190,10 +214,23 @@ def main() -> None:
     suites = [suite for suite in find()[0] if suite.kernel.backend == "triton"]
     traces = sorted((trace for suite in suites for trace in trace_cases(suite)), key=lambda trace: trace.seconds)
 
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
     for mutant in mutants:
-        start = time.process_time()
         is_caught_without, how = try_out(mutant, traces)
-        print(f"{how or 'SURVIVED':15} {is_caught_without:d} {time.process_time() - start:.1f} {mutant}", flush=True)
+        reason = SAME_BITS if how == SAME_BITS else None if how else why_harmless(mutant)
+        print(
+            f"{'harmless' if reason else how or 'SURVIVED':15} {mutant}" + (f"  ({reason})" if reason else ""),
+            flush=True,
+        )
+        for row in (mutant.kind, "all"):
+            counts[row].update(
+                mutants=1, harmless=bool(reason), without=is_caught_without, caught=bool(how and not reason)
+            )
+
+    print(f"\n{'dropped':16} mutants  harmless  of the rest, caught without the sanitizer, and with it")
+    for row, n in sorted(counts.items(), key=lambda item: item[0] == "all"):
+        shares = (f"{n[key]:4} ({n[key] / max(1, n['mutants'] - n['harmless']):4.0%})" for key in ("without", "caught"))
+        print(f"{row:16} {n['mutants']:7} {n['harmless']:9}  {'  '.join(shares)}")
 
 
 if __name__ == "__main__":

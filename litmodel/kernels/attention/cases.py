@@ -120,6 +120,7 @@ def _arguments(
         k, v, batch = _on_a_cache(draw, new, lengths, heads, page_size, **rule)
     # The sinks are large enough to take a fair share from a hundred keys. A load of 2 bytes would look misaligned.
     sinks = 3 + draw.normal(heads[0]).float() if rule.get("sinks") else None
+    sinks = sinks.to(draw.dtype) if sinks is not None and rule["sinks"] == "half" else sinks
     mods: list[Mod | None] = [None, None]
     if rule.get("mods"):
         batch, *mods = _mods(draw, batch, heads[0], is_trained=rule["mods"] == "trained")
@@ -253,7 +254,7 @@ def decode(draw: Draw) -> Iterator[Case]:
             "14 heads of 24, pages": {"lengths": [70, 70], "heads": (14, 2, 24), "page_size": 16, "sliced": True},
             "3 heads of 70": {"lengths": [37], "heads": (3, 1, 70)},
             "9 sequences, pages": {"lengths": [*range(1, 90, 10)], "heads": (2, 1, 20), "page_size": 5},
-            "2 splits, sinks": {"lengths": [1, 70], "n_splits": 2, "sinks": True},
+            "2 splits, sinks": {"lengths": [1, 70], "n_splits": 2, "sinks": "half"},
             "few queries, window 4": {"lengths": [70, 1, 5], "new": [8, 0, 5], "n_splits": 2, "window": 4},
             "few queries, sinks": {"lengths": [70], "new": [5], "heads": (7, 1, 16), "n_splits": 2, "sinks": True},
             "mods, 2 splits": {"lengths": [8, 150], "n_splits": 2, "mods": True},

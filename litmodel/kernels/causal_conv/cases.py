@@ -68,6 +68,7 @@ def causal_conv(draw: Draw) -> Iterator[Case]:
             "LFM2-350M, 8 x 1k": {"new": [1024] * 8, "channels": 1024, "size": 3},
         },
         largest={
+            "256k wide, 4k x 1 token": {"new": [1] * 4096, "cached": [100] * 4096, "channels": 2**18},
             "128k wide, 256k tokens": {"new": [2**18], "channels": 2**17},
             "27B, 256k tokens": {"new": [2**18], "channels": 10240},
             "27B, 256k cached": {"new": [2**18], "cached": [100], "channels": 10240},
