@@ -96,7 +96,9 @@ class Paging:
 
         views = {id(x): in_pool(x) for x in one.k + one.v}
         states = {layer: tuple(x.new_empty(n_states, *x.shape[1:]) for x in own) for layer, own in one.states.items()}
-        plain = KVCache([views[id(k)] for k in one.k], [views[id(v)] for v in one.v], states=states)
+        token_values = {layer: x.new_empty(n_pages, *x.shape[1:]) for layer, x in one.token_values.items()}
+        keys, values = [views[id(k)] for k in one.k], [views[id(v)] for v in one.v]
+        plain = KVCache(keys, values, states=states, token_values=token_values)
         cache = type(one).for_model(self._model, plain)
         cache.page_groups.update(self._groups)
         return cache

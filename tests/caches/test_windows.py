@@ -7,7 +7,7 @@ import torch
 from cache_checks import GEMMA_4, assert_engine_equals, engine_for, requests_of, run_all, uncached_logprobs
 from tiny import DEVICE, VOCAB, assert_close, in_chunks, randomise, save_tokenizer, tiny_config, tiny_gpt, tokens
 
-from litmodel import GPT, LLM, KVCache, LitModelError, model
+from litmodel import GPT, LLM, KVCache, LitModelError, TokenValues, model
 from litmodel.cli.chat import Conversation
 from litmodel.engine import runner
 from litmodel.engine.caches import kv_buffers
@@ -118,6 +118,24 @@ def test_an_attention_that_may_look_further_back_keeps_every_token(kind, length,
     assert_close(in_chunks(gpt, idx, [50, 1, 29]), gpt(idx))
     out = LLM(gpt).generate_batch([idx[0].tolist()], max_new_tokens=3)[0]
     assert out.logprobs == pytest.approx(uncached_logprobs(gpt, idx[0].tolist() + out.tokens)[-3:], abs=2e-4)
+
+
+def test_token_values_in_a_layer_beside_those_with_a_window():
+    class Decaying(model.Attention):
+        def __init__(self, gpt, layer):
+            super().__init__(gpt, layer)
+            self.decay = TokenValues(layer, 4, running_sum=True)
+
+        def forward(self, x, batch):
+            return super().forward(x, self.decay(-x[:, :4].abs(), batch))
+
+        def score_mod(self, score, b, h, q_idx, kv_idx):
+            return score + self.decay[b, h, q_idx] - self.decay[b, h, kv_idx]
+
+    gpt, prompt = tiny_gpt(**WINDOW, sliding_layers=[0]), tokens(40).tolist()
+    gpt.blocks[1].attn = randomise(Decaying(gpt, 1)).to(DEVICE).requires_grad_(False)
+    out = LLM(gpt).generate(prompt, num_beams=2, max_new_tokens=4, temperature=0)
+    assert out.logprobs == pytest.approx(uncached_logprobs(gpt, prompt + out.tokens)[-4:], abs=2e-4)
 
 
 def test_an_edit_to_attention_keeps_every_token(monkeypatch, first_use):
