@@ -81,6 +81,8 @@ def forgetful_layers(gpt: GPT) -> dict[int, int]:
 def row_lengths(gpt: GPT, max_seq_length: int) -> list[int]:
     """How many slots each layer needs for a sequence. No row is cut below SPARE_SLOTS, so a page stays whole."""
     rings = {place: window + SPARE_SLOTS for place, window in forgetful_layers(gpt).items()}
+    if not rings and any(window_of(gpt, block) == max_seq_length - SPARE_SLOTS for block in gpt.blocks):
+        max_seq_length += 1  # or a layer that must keep every token would be taken for a ring
     budget = max(gpt.cache_budget, SPARE_SLOTS) if gpt.cache_budget else max_seq_length
     return [min(max_seq_length, rings.get(place, budget)) for place in range(len(gpt.blocks))]
 

@@ -116,6 +116,7 @@ def test_an_attention_that_may_look_further_back_keeps_every_token(kind, length,
         assert gpt.make_kv_cache(1, 85).row_length == length
     assert ["its own `attend`" in str(note.message) for note in notes] == [True] * (kind is Unbounded)
     assert_close(in_chunks(gpt, idx, [50, 1, 29]), gpt(idx))
+    assert_close(in_chunks(gpt, idx[:, :16], [15, 1]), gpt(idx[:, :16]))  # this cache is just as long as a ring
     out = LLM(gpt).generate_batch([idx[0].tolist()], max_new_tokens=3)[0]
     assert out.logprobs == pytest.approx(uncached_logprobs(gpt, idx[0].tolist() + out.tokens)[-3:], abs=2e-4)
 
