@@ -74,13 +74,14 @@ def locate(idx: Tensor, input_pos: Tensor | None, input_pos_maxp1: Tensor | None
 
 
 def first_and_end(where: Layout | Batch) -> tuple[Tensor, Tensor]:
-    """For each sequence, its first new position and the one after its last. Both are 0 if it has no new tokens."""
-    if where.tokens_each:
-        by_row = where.input_pos.view(-1, where.tokens_each)
-        return by_row[:, 0], by_row[:, -1] + 1
-    starts, ends = where.cu_seqlens[:-1], where.cu_seqlens[1:]
-    first, last = where.input_pos[starts.clamp(max=len(where.input_pos) - 1)], where.input_pos[ends - 1]
-    return first * (ends > starts), (last + 1) * (ends > starts)
+    """For each sequence, its lowest new position and the one after its highest. Both are 0 if it has no new tokens."""
+    if where.tokens_each == 1:
+        return where.input_pos, where.input_pos + 1
+    positions = where.input_pos.float()  # as in `locate`
+    zeros = positions.new_zeros(len(where.input_pos_maxp1))
+    first = zeros.scatter_reduce(0, where.sequence_ids, positions, "amin", include_self=False)
+    end = zeros.scatter_reduce(0, where.sequence_ids, positions + 1, "amax")
+    return first.long(), end.long()
 
 
 def memo_of(batch: Batch) -> dict[Any, Any]:

@@ -56,6 +56,14 @@ def test_a_ragged_call_on_rings():
         done = [start + n for start, n in zip(done, new, strict=True)]
 
 
+def test_the_tokens_of_a_call_may_come_in_any_order():
+    gpt, idx = tiny_gpt(**WINDOW), tokens(1, 61)
+    cache, positions = gpt.make_kv_cache(1, 61), torch.arange(61, device=DEVICE)
+    for chunk in positions.split(30):
+        backwards = chunk.flip(0)
+        assert_close(gpt(idx[:, backwards], backwards, kv_cache=cache), gpt(idx)[:, backwards])
+
+
 def test_going_back_is_right_or_refused():
     gpt, ids = tiny_gpt(**WINDOW).cpu(), tokens(70).tolist()
     whole, cache = gpt(torch.tensor([ids]))[0], gpt.make_kv_cache(1, 70)
