@@ -220,9 +220,14 @@ def _longer_ring(batch: Batch, layer: int, length: int) -> Iterator[KVCache]:
     longer = {name: x.new_empty(len(first), x.size(1), length, *x.shape[3:]) for name, x in rings.items()}
     if rings and rings["v"] is rings["k"]:
         longer["v"] = longer["k"]
+    # Activation checkpointing runs the layer again, and it must then start from the same keys.
+    may_run_again = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    memo, key = spans.memo_of(batch) if may_run_again else {}, ("rings", layer)
+    if is_first_run := key not in memo:
+        memo[key] = {name: ring.clone() for name, ring in rings.items()} if may_run_again else rings
     before, after = places_in_longer(first), places_in_longer(end)
-    for name, ring in rings.items():
+    for name, ring in memo[key].items():
         longer[name][rows, :, before] = ring[: len(first)].transpose(1, 2)
     yield buffers.with_layer(batch.kv_cache, layer, longer)
-    for name, ring in rings.items():
+    for name, ring in rings.items() if is_first_run else ():
         ring[: len(first)] = longer[name][rows, :, after].transpose(1, 2)

@@ -64,6 +64,17 @@ def test_the_tokens_of_a_call_may_come_in_any_order():
         assert_close(gpt(idx[:, backwards], backwards, kv_cache=cache), gpt(idx)[:, backwards])
 
 
+def test_activation_checkpointing_runs_a_layer_again_on_the_same_keys():
+    gpt, idx, gradients = tiny_gpt(**WINDOW).requires_grad_(True), tokens(1, 80), []
+    for gpt.activation_checkpointing in (False, True):
+        cache = gpt.make_kv_cache(1, 80)
+        with torch.no_grad():
+            gpt(idx[:, :50], kv_cache=cache)
+        logits = gpt(idx[:, 50:], torch.arange(50, 80, device=DEVICE), kv_cache=cache)
+        gradients.append(torch.autograd.grad(logits.square().mean(), list(gpt.parameters())))
+    assert_close(*gradients)
+
+
 def test_going_back_is_right_or_refused():
     gpt, ids = tiny_gpt(**WINDOW).cpu(), tokens(70).tolist()
     whole, cache = gpt(torch.tensor([ids]))[0], gpt.make_kv_cache(1, 70)
