@@ -208,7 +208,7 @@ class Scheduler:
             row = sequence.state_row
             return self.states is not None and (row is None or self.states.ref_count[row] > 1)
 
-        victims = (other for other in reversed(self.sequences) if other.pages and other not in plan.work)
+        victims = (other for other in reversed(self.sequences) if other.is_running and other not in plan.work)
         while self._n_wanted(sequence, n_run) > self.blocks.n_free or (
             self.states and lacks_state() > self.states.n_free
         ):

@@ -183,6 +183,19 @@ def test_the_engine_under_pressure(shape):
     assert tight.scheduler.n_preemptions or shape == "one token"
 
 
+def test_a_sequence_that_holds_a_state_and_no_page_can_be_preempted():
+    llm = LLM(tiny_gpt(**SHAPES["one token"], sliding_layers=[1], recurrent="short_conv", recurrent_layers=[0]))
+    engine = engine_for(llm, max_batch_size=1, max_batch_tokens=16)
+    young, old = (llm.frontend.make_request(tokens(20).tolist(), {"max_new_tokens": 1}) for _ in range(2))
+    young.sibling_number = 5
+    engine.add(young)
+    engine.step()
+    engine.add(old)
+    for _ in range(8):
+        engine.step()
+    assert [each.completion.finish_reason for each in (young, old)] == ["length"] * 2
+
+
 def test_replayed_steps_and_guesses(monkeypatch):
     monkeypatch.setattr(runner, "_pads_cheaply", lambda model: True)
     llm = LLM(tiny_gpt(**SHAPES["three of four"]))
