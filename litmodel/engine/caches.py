@@ -6,6 +6,7 @@ and a recurrent layer has states in their place.
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import fields
 
 import torch
 from torch import Tensor
@@ -53,8 +54,9 @@ def class_in_a_step(cache: KVCache) -> type[KVCache]:
 
 
 def is_ours(cache: KVCache) -> bool:
-    """Whether all that it does in a step is litmodel's own."""
-    return class_in_a_step(cache) in (KVCache, Policy)
+    """Whether all that it does in a step, and all that it holds, is litmodel's own. Only then may it be used again."""
+    kind = class_in_a_step(cache)
+    return kind in (KVCache, Policy) and vars(cache).keys() <= {field.name for field in fields(kind)}
 
 
 def grown(cache: KVCache, longer: KVCache) -> KVCache:

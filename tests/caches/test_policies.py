@@ -157,6 +157,20 @@ def test_a_running_server_takes_a_new_policy():
     assert after.logprobs != pytest.approx(before.logprobs, abs=1e-2)
 
 
+def test_what_a_policy_keeps_on_itself_does_not_reach_the_next_call():
+    class Seeded(Policy):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.generator = torch.Generator().manual_seed(0)
+
+        def score(self, held):
+            return torch.rand(held.positions.shape, generator=self.generator)
+
+    llm, prompt = with_policy(Seeded, 16), tokens(30).tolist()
+    first, second = (llm.generate(prompt, max_new_tokens=2, temperature=0) for _ in range(2))
+    assert first.logprobs == second.logprobs
+
+
 def test_a_call_that_skips_an_eviction_is_refused():
     gpt = with_policy("sinks", 16).model.cpu()
     with pytest.raises(LitModelError, match="from 0 to 15 until it next evicts.*make_room"):
