@@ -42,7 +42,7 @@ class CacheSettings(NamedTuple):
         elif type(budget) is not int or budget < 1:
             raise LitModelError(f"{kind.__name__} needs cache_budget, a whole number of tokens, not {budget!r}.")
         else:
-            kind([], [], budget=budget).check_budget()
+            _without_buffers(kind, budget).check_budget()
         return CacheSettings(dtype, kind, budget)
 
     @staticmethod
@@ -75,6 +75,14 @@ class CacheSettings(NamedTuple):
                     cause = f"{type(block.attn).__name__} has its own `{method}`, and may not call the cache's `read`"
                     way_out = "If it leaves k and v to ours, say `attends_as_usual = True`"
                     raise LitModelError(f"Layer {layer} cannot take this cache: {cause}. {way_out}.")
+
+
+def _without_buffers(kind: type[Policy], budget: int) -> Policy:
+    try:
+        return kind([], [], budget=budget)
+    except TypeError as error:
+        way_out = "Make its settings class attributes, or have its __init__ hand *args and **kwargs on to super()"
+        raise LitModelError(f"{kind.__name__} cannot be made: {error}. {way_out}.") from error
 
 
 def _find_class(given: type[KVCache] | str) -> type[KVCache]:

@@ -268,6 +268,11 @@ class Greedy(Sinks):
     stride = 2
 
 
+class WithSettings(Sinks):
+    def __init__(self, n_first=2):
+        self.n_first = n_first
+
+
 @pytest.mark.parametrize(
     ("settings", "attention", "options", "message"),
     [
@@ -280,6 +285,7 @@ class Greedy(Sinks):
         ({}, None, {"cache": dict}, "must be a subclass"),
         ({}, None, {"cache": Policy, "cache_budget": 64}, "must have a method `score"),
         ({}, None, {"cache": Greedy, "cache_budget": 64}, "n_observed must be"),
+        ({}, None, {"cache": WithSettings, "cache_budget": 64}, "WithSettings cannot be made: .* class attributes"),
         ({}, None, {"kv_dtype": "int4"}, "kv_dtype must be bf16, fp16, int8"),
         ({"recurrent": "short_conv"}, None, {"kv_dtype": "int8"}, "the model has no keys"),
         ({"recurrent": "short_conv"}, None, {"cache": "h2o", "cache_budget": 32}, "layer 0 is recurrent"),
