@@ -24,8 +24,10 @@ from torch import Tensor
 from litmodel import buffers, mods, spans, windows
 from litmodel.errors import LitModelError
 from litmodel.model import GPT, KVCache
+from litmodel.ops.backends import note_once
 
 _TIE = 4e-6  # scores that differ by a smaller share than this count as equal
+_SLOTS_FOR_POSITIONS = "Under a policy, `query_pos`, `key_pos` and `distance` count only the tokens that are kept"
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,8 @@ class Policy(KVCache):
         if not cache.positions:
             kinds = "has a window, which it keeps as it is" if with_window else "is recurrent"
             raise LitModelError(f"No layer can take {cls.__name__}: layer {min(with_window, default=0)} {kinds}.")
+        if changes := windows.FORGETTING.fingerprint.changes():
+            note_once(f"{_SLOTS_FOR_POSITIONS}, and {windows.FORGETTING.fingerprint.explain(changes[0])}.")
         cache.history.note_eviction(0, cache.budget)
         return cache
 

@@ -171,6 +171,12 @@ def test_what_a_policy_keeps_on_itself_does_not_reach_the_next_call():
     assert first.logprobs == second.logprobs
 
 
+def test_an_edit_to_attention_is_told_that_slots_stand_for_positions(monkeypatch, first_use):
+    monkeypatch.setattr(model.Attention.attend, "__code__", Own.attend.__code__)
+    with pytest.warns(UserWarning, match="count only the tokens that are kept, and Attention.attend"):
+        with_policy("sinks", 16)
+
+
 def test_a_call_that_skips_an_eviction_is_refused():
     gpt = with_policy("sinks", 16).model.cpu()
     with pytest.raises(LitModelError, match="from 0 to 15 until it next evicts.*make_room"):
