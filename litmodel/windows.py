@@ -220,14 +220,19 @@ def _longer_ring(batch: Batch, layer: int, length: int) -> Iterator[KVCache]:
     longer = {name: x.new_empty(len(first), x.size(1), length, *x.shape[3:]) for name, x in rings.items()}
     if rings and rings["v"] is rings["k"]:
         longer["v"] = longer["k"]
-    # Activation checkpointing runs the layer again, and it must then start from the same keys.
-    may_run_again = torch.is_grad_enabled() and not torch.compiler.is_compiling()
-    memo, key = spans.memo_of(batch) if may_run_again else {}, ("rings", layer)
-    if is_first_run := key not in memo:
-        memo[key] = {name: ring.clone() for name, ring in rings.items()} if may_run_again else rings
     before, after = places_in_longer(first), places_in_longer(end)
-    for name, ring in memo[key].items():
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        rings = _as_in_the_first_run(rings, spans.memo_of(batch), layer)
+    for name, ring in rings.items():
         longer[name][rows, :, before] = ring[: len(first)].transpose(1, 2)
     yield buffers.with_layer(batch.kv_cache, layer, longer)
-    for name, ring in rings.items() if is_first_run else ():
+    for name, ring in rings.items():
         ring[: len(first)] = longer[name][rows, :, after].transpose(1, 2)
+
+
+def _as_in_the_first_run(rings: dict[str, Tensor], memo: dict[Any, Any], layer: int) -> dict[str, Tensor]:
+    """Activation checkpointing runs a layer again, after its rings have moved on. That run gets copies from before."""
+    if ("rings", layer) in memo:
+        return {name: ring.clone() for name, ring in memo["rings", layer].items()}
+    memo["rings", layer] = {name: ring.clone() for name, ring in rings.items()}
+    return rings
