@@ -189,7 +189,8 @@ class Scheduler:
         """Set its `hashes` and `n_cached`. A group with a window needs only the last pages of a prefix."""
         windows, n_found = self.paging.windows, 0
         last_missing: dict[int, int] = {}  # by group
-        for entry in range(int(min(sequence.first_wanted, self.paging.n_shareable)) // PAGE_SIZE):
+        longest = 0 if self.states else int(min(sequence.first_wanted, self.paging.n_shareable))
+        for entry in range(longest // PAGE_SIZE):
             sequence.hashes.append(page_hash := self._next_hash(sequence))
             last_missing |= {each: entry for each in range(len(windows)) if (page_hash, each) not in self.blocks.cached}
             if 0 in last_missing and windows[0] is None:

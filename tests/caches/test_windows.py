@@ -190,6 +190,7 @@ def test_a_sequence_that_holds_a_state_and_no_page_can_be_preempted():
     young.sibling_number = 5
     engine.add(young)
     engine.step()
+    assert not young.done  # a window of one needs no page of a prefix, but the state needs all of its tokens
     engine.add(old)
     for _ in range(8):
         engine.step()
