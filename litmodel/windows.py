@@ -14,6 +14,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from inspect import unwrap
 from types import FunctionType
 from typing import Any
 
@@ -34,6 +35,7 @@ SPARE_SLOTS = 16  # a ring is this much longer than its window, so that a draft'
 
 # To forget is right only while the lines of `Attention` look no further back than the window.
 FORGETTING = Shortcut("windows", __name__, "Layers with a window keep every token")
+_NAMES_THAT_MEET_THE_CACHE = "in_layer", "kv_cache", "rotate", "attend", "attention", "window"
 
 
 def window_of(gpt: GPT, block: nn.Module) -> int | None:
@@ -42,26 +44,26 @@ def window_of(gpt: GPT, block: nn.Module) -> int | None:
     return window if window and window < gpt.config.block_size else None
 
 
-def unusual_method(attention: Any) -> str | None:
-    """The name of a method of the user's that may read the cache by itself, and so take a slot for a position.
+def why_unusual(attention: Any) -> str | None:
+    """In words, a method of the user's that may read the cache by itself, and so take a slot for a position.
 
     A class whose methods leave k and v to ours can say so, with `attends_as_usual = True`.
     """
-    if vars(attention).get("attends_as_usual"):
-        return None
     for owner in (attention, *type(attention).__mro__):
-        own = {name: vars(owner)[name] for name in ("forward", "rotate", "attend") if name in vars(owner)}
-        for name, method in own.items() if not vars(owner).get("attends_as_usual") else ():
-            is_ours = str(getattr(method, "__module__", "")).startswith(("litmodel.", "torch."))
-            if not (is_ours or (name == "forward" and _only_calls_forward(method))):
-                return name
+        has_promised = vars(attention).get("attends_as_usual") or vars(owner).get("attends_as_usual")
+        for name in ("forward", "rotate", "attend"):
+            method = vars(owner).get(name)
+            if method is None or str(getattr(method, "__module__", "")).startswith(("litmodel.", "torch.")):
+                continue
+            cause = f"{type(attention).__name__} has its own `{name}`"
+            function = unwrap(method)
+            uses = set(function.__code__.co_names if isinstance(function, FunctionType) else ())
+            if name == "forward" and uses.isdisjoint(("forward", "in_layer")):  # no promise makes up for this
+                return f"{cause}, which calls neither ours nor `batch.in_layer`"
+            only_calls_ours = name == "forward" and uses.isdisjoint(_NAMES_THAT_MEET_THE_CACHE)
+            if not (has_promised or only_calls_ours):
+                return f"{cause}. If that leaves k and v to ours, say `attends_as_usual = True`"
     return None
-
-
-def _only_calls_forward(method: Any) -> bool:
-    """Whether it hands the work on to `super().forward`, and so never meets the cache."""
-    names = set(method.__code__.co_names) if isinstance(method, FunctionType) else set()
-    return "forward" in names and names.isdisjoint(("kv_cache", "rotate", "attend", "attention", "window"))
 
 
 def forgetful_layers(gpt: GPT) -> dict[int, int]:
@@ -69,8 +71,7 @@ def forgetful_layers(gpt: GPT) -> dict[int, int]:
     found = {place: window for place, block in enumerate(gpt.blocks) if (window := window_of(gpt, block))}
     for place in found:
         attention = gpt.blocks[place].attn
-        if method := unusual_method(attention):
-            cause = f"{type(attention).__name__} has its own `{method}`, and does not say `attends_as_usual = True`"
+        if cause := why_unusual(attention):
             note_once(f"{FORGETTING.note}: {cause}.")
             return {}
         if any(isinstance(part, mods.TokenValues) for part in attention.modules()):  # a mod may read any of them

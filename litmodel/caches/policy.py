@@ -213,13 +213,10 @@ class Policy(KVCache):
 def _check_can_evict(name: str, gpt: GPT, layer: int) -> None:
     """Whatever takes a key's slot for its position would go wrong in silence."""
     attention: Any = gpt.blocks[layer].attn
-    kind = type(attention).__name__
-    if method := windows.unusual_method(attention):
-        cause = f"{kind} has its own `{method}`. If that leaves k and v to ours, say `attends_as_usual = True`"
-    elif hasattr(attention, "score_mod") and any(mods.unless_idle(attention.score_mod, attention.mask_mod)):
-        cause = f"{kind} has a score_mod or a mask_mod, which needs each key's position"
-    elif windows.window_of(gpt, gpt.blocks[layer]):
+    cause = windows.why_unusual(attention)
+    if hasattr(attention, "score_mod") and any(mods.unless_idle(attention.score_mod, attention.mask_mod)):
+        cause = f"{type(attention).__name__} has a score_mod or a mask_mod, which needs each key's position"
+    if not cause and windows.window_of(gpt, gpt.blocks[layer]):
         cause = "it has a window, but an edit or a class of yours makes it keep every token"
-    else:
-        return
-    raise LitModelError(f"Layer {layer} cannot take {name}: {cause}.")
+    if cause:
+        raise LitModelError(f"Layer {layer} cannot take {name}: {cause}.")

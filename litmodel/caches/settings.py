@@ -71,10 +71,8 @@ class CacheSettings(NamedTuple):
             raise LitModelError("kv_dtype would change nothing: the model has no keys, or makes their buffers itself.")
         if self.kv_dtype == torch.int8 or not is_stock(cache, KVCache.read):
             for layer, block in enumerate(model.blocks):
-                if cache.k[layer].numel() and (method := windows.unusual_method(block.attn)):
-                    cause = f"{type(block.attn).__name__} has its own `{method}`, and may not call the cache's `read`"
-                    way_out = "If it leaves k and v to ours, say `attends_as_usual = True`"
-                    raise LitModelError(f"Layer {layer} cannot take this cache: {cause}. {way_out}.")
+                if cache.k[layer].numel() and (cause := windows.why_unusual(block.attn)):
+                    raise LitModelError(f"Layer {layer} cannot take this cache, whose `read` it may skip: {cause}.")
 
 
 def _without_buffers(kind: type[Policy], budget: int) -> Policy:

@@ -123,7 +123,15 @@ class Promised(model.Attention):
         return super().attend(q, k, v, batch) * q.sigmoid()
 
 
-@pytest.mark.parametrize(("kind", "length"), [(Unbounded, 85), (Gated, 21), (Promised, 21)])
+class WrittenOut(model.Attention):
+    attends_as_usual = True  # but it lacks `batch.in_layer`
+
+    def forward(self, x, batch):
+        q, k, v = self.rotate(*self.project(x, batch), batch)
+        return self.proj(self.attend(q, k, v, batch).flatten(1), batch)
+
+
+@pytest.mark.parametrize(("kind", "length"), [(Unbounded, 85), (Gated, 21), (Promised, 21), (WrittenOut, 85)])
 def test_an_attention_that_may_look_further_back_keeps_every_token(kind, length, first_use):
     class Mine(GPT):
         def make_attention(self, layer):
@@ -133,7 +141,7 @@ def test_an_attention_that_may_look_further_back_keeps_every_token(kind, length,
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always")
         assert gpt.make_kv_cache(1, 85).row_length == length
-    assert ["its own `attend`" in str(note.message) for note in notes] == [True] * (kind is Unbounded)
+    assert [f"{kind.__name__} has its own" in str(note.message) for note in notes] == [True] * (length == 85)
     assert_close(in_chunks(gpt, idx, [50, 1, 29]), gpt(idx))
     assert_close(in_chunks(gpt, idx[:, :16], [15, 1]), gpt(idx[:, :16]))  # this cache is just as long as a ring
     out = LLM(gpt).generate_batch([idx[0].tolist()], max_new_tokens=3)[0]
