@@ -222,18 +222,20 @@ def _longer_ring(batch: Batch, layer: int, length: int) -> Iterator[KVCache]:
     if rings and rings["v"] is rings["k"]:
         longer["v"] = longer["k"]
     before, after = places_in_longer(first), places_in_longer(end)
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        rings = _as_in_the_first_run(rings, spans.memo_of(batch), layer)
-    for name, ring in rings.items():
+    for name, ring in _as_before_this_call(rings, batch, layer).items():
         longer[name][rows, :, before] = ring[: len(first)].transpose(1, 2)
     yield buffers.with_layer(batch.kv_cache, layer, longer)
     for name, ring in rings.items():
         ring[: len(first)] = longer[name][rows, :, after].transpose(1, 2)
 
 
-def _as_in_the_first_run(rings: dict[str, Tensor], memo: dict[Any, Any], layer: int) -> dict[str, Tensor]:
-    """Activation checkpointing runs a layer again, after its rings have moved on. That run gets copies from before."""
-    if ("rings", layer) in memo:
-        return {name: ring.clone() for name, ring in memo["rings", layer].items()}
-    memo["rings", layer] = {name: ring.clone() for name, ring in rings.items()}
-    return rings
+def _as_before_this_call(rings: dict[str, Tensor], batch: Batch, layer: int) -> dict[str, Tensor]:
+    """A hook may run a layer again after its rings have moved on, and so does activation checkpointing."""
+    if torch.compiler.is_compiling():
+        return rings
+    copies = spans.memo_of(batch).setdefault("rings", {})
+    if layer not in copies:
+        if not torch.is_grad_enabled():  # then nothing comes back to an earlier layer
+            copies.clear()
+        copies[layer] = {name: ring.clone() for name, ring in rings.items()}
+    return copies[layer]

@@ -75,6 +75,12 @@ def test_activation_checkpointing_runs_a_layer_again_on_the_same_keys():
     assert_close(*gradients)
 
 
+def test_a_hook_may_run_attention_again():
+    gpt, idx = tiny_gpt(**WINDOW), tokens(1, 70)
+    gpt.blocks[0].attn.register_forward_hook(lambda attention, inputs, _: attention.forward(2 * inputs[0], inputs[1]))
+    assert_close(in_chunks(gpt, idx, [40, 29, 1]), gpt(idx))
+
+
 def test_going_back_is_right_or_refused():
     gpt, ids = tiny_gpt(**WINDOW).cpu(), tokens(70).tolist()
     whole, cache = gpt(torch.tensor([ids]))[0], gpt.make_kv_cache(1, 70)
