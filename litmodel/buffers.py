@@ -108,6 +108,7 @@ def with_layer(cache: KVCache, layer: int, buffers: dict[str, Tensor]) -> KVCach
     """A cache that has these buffers for one layer, and shares all the others with this one."""
     other = copy(cache)
     for name, buffer in buffers.items():
-        vars(other)[name] = by_layer = copy(vars(cache)[name])
+        by_layer = vars(cache)[name]
+        vars(other)[name] = by_layer = dict(by_layer) if isinstance(by_layer, dict) else list(by_layer)
         by_layer[layer] = buffer
     return other

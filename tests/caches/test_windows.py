@@ -81,6 +81,13 @@ def test_a_hook_may_run_attention_again():
     assert_close(in_chunks(gpt, idx, [40, 29, 1]), gpt(idx))
 
 
+def test_torch_compile_follows_a_long_call_on_a_ring():
+    gpt, idx = tiny_gpt(**WINDOW, n_layer=1), tokens(1, 41)
+    cache, last = gpt.make_kv_cache(1, 41), torch.tensor([40], device=DEVICE)
+    torch.compile(gpt, backend="eager", fullgraph=True)(idx[:, :40], kv_cache=cache)
+    assert_close(gpt(idx[:, last], last, kv_cache=cache), gpt(idx)[:, last])
+
+
 def test_going_back_is_right_or_refused():
     gpt, ids = tiny_gpt(**WINDOW).cpu(), tokens(70).tolist()
     whole, cache = gpt(torch.tensor([ids]))[0], gpt.make_kv_cache(1, 70)
