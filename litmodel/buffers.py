@@ -89,12 +89,15 @@ def _by_layer(attribute: Any) -> dict[Any, Any]:
     return attribute if isinstance(attribute, dict) else dict(enumerate(attribute)) if type(attribute) is list else {}
 
 
-def with_rows(cache: KVCache) -> Iterator[Tensor]:
-    """Every tensor that has a row for each of the cache's. A field of a subclass counts, like a `Buffer`."""
+def tensors_of(cache: KVCache) -> Iterator[Tensor]:
+    """A field of a subclass counts, like a `Buffer`."""
     for attribute in attributes_of(cache).values():
-        for x in _by_layer(attribute).values() or [attribute]:
-            if isinstance(x, Tensor) and x.shape[:1] == cache.k[0].shape[:1] and x.numel():
-                yield x
+        yield from (x for x in _by_layer(attribute).values() or [attribute] if isinstance(x, Tensor))
+
+
+def with_rows(cache: KVCache) -> Iterator[Tensor]:
+    """Every tensor that has a row for each of the cache's."""
+    return (x for x in tensors_of(cache) if x.shape[:1] == cache.k[0].shape[:1] and x.numel())
 
 
 def of_layer(cache: KVCache, layer: int) -> dict[str, Tensor]:

@@ -17,10 +17,10 @@ from math import ceil, inf
 import torch
 from torch import Tensor
 
-from litmodel import windows
+from litmodel import buffers, windows
 from litmodel.caches import Policy
 from litmodel.engine.block_manager import PAGE_SIZE, pages_for
-from litmodel.engine.caches import layout
+from litmodel.engine.caches import kv_buffers, layout
 from litmodel.errors import LitModelError
 from litmodel.model import GPT, KVCache
 
@@ -102,6 +102,11 @@ class Paging:
         cache = type(one).for_model(self._model, plain)
         cache.page_groups.update(self._groups)
         return cache
+
+    def paged_buffers(self, cache: KVCache) -> list[Tensor]:
+        """A table of a user's, such as a codebook, may have as many rows by chance. It has them in any cache."""
+        fixed = {x.shape for x in buffers.tensors_of(self._one_page)}
+        return [x for x in kv_buffers(cache) if x.shape not in fixed]
 
     def slot_of(self, position: int) -> int:
         """In the layers with no window."""

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from litmodel.caches import Policy
 from litmodel.devices import upload
-from litmodel.engine.caches import check_has_pages, copy_rows, kv_buffers, state_buffers
+from litmodel.engine.caches import check_has_pages, copy_rows, state_buffers
 from litmodel.engine.graphs import GraphRunner, Pending
 from litmodel.engine.lora_manager import LoRAManager
 from litmodel.engine.paging import Paging
@@ -47,7 +47,7 @@ class ModelRunner:
     def __init__(
         self, model: GPT, loras: LoRAManager, paging: Paging, n_pages: int, max_batch_size: int, max_length: int
     ) -> None:
-        self.model, self.loras = model, loras
+        self.model, self.loras, self._paging = model, loras, paging
         # The extra page and the extra state take what padding rows write.
         self.cache = paging.make_cache(n_pages + 1, max_batch_size + 1)
         check_has_pages(self.cache, n_pages + 1, max_length)
@@ -56,7 +56,7 @@ class ModelRunner:
 
     def run(self, plan: Plan) -> Output:
         if plan.copies or plan.state_copies:
-            copy_rows(kv_buffers(self.cache), upload(plan.copies, self.model.device))
+            copy_rows(self._paging.paged_buffers(self.cache), upload(plan.copies, self.model.device))
             copy_rows(state_buffers(self.cache), upload(plan.state_copies, self.model.device))
         self.tables.update(plan)
         if isinstance(self.cache, Policy):

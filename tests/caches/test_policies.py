@@ -238,6 +238,18 @@ def test_a_field_of_a_cache_from_make_kv_cache_follows_beams():
         assert out.logprobs == pytest.approx(uncached_logprobs(gpt, prompt + out.tokens)[-20:], abs=2e-4)
 
 
+def test_a_table_with_as_many_rows_as_there_are_pages_is_not_copied_with_them():
+    class WithTable(KVCache):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.table = torch.arange(9)
+
+    llm = with_policy(WithTable, None)
+    engine = engine_for(llm, kv_cache_tokens=128)
+    run_all(engine, [llm.frontend.make_request([3, 1, 4], {"num_beams": 3, "max_new_tokens": 3, "temperature": 0})])
+    assert len(engine.runner.cache.k[0]) == 9 and engine.runner.cache.table.tolist() == list(range(9))
+
+
 @pytest.mark.parametrize(("name", "limit"), [("bf16", 2**-8), ("fp16", 2**-11), ("int8", 2**-7)])
 def test_a_narrow_cache_is_a_wide_one_that_rounds(name, limit):
     class Rounding(KVCache):
