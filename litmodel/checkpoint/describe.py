@@ -20,7 +20,7 @@ from litmodel.model_class import ModelClass, tensor_at
 
 _LISTS_OF_LAYERS = "sliding_layers", "rope_layers", "expert_layers", "recurrent_layers"
 # A module's attributes that say how it runs, or that are checked in another way.
-_NOT_COMPARED = "training", "kernels", "activation_checkpointing", "dropout", "quantized", "config"
+_NOT_COMPARED = "training", "kernels", "activation_checkpointing", "dropout", "quantized", "config", "cache_class"
 
 
 def config_of(model: GPT) -> Config:
@@ -62,7 +62,7 @@ def _within(module: nn.Module, expected: Any, config: Config, stored: set[int]) 
     `stored` has the ids of the buffers that a result stores, whose values may differ as weights' do.
     """
     for name, value in vars(module).items():
-        if callable(value) and hasattr(type(module), name):
+        if callable(value) and hasattr(type(module), name) and name not in _NOT_COMPARED:
             yield f"{name} was assigned, and files cannot hold a function"
     # A copied block has a Config of its own, and so has a layer that changes a setting for itself.
     if isinstance(own := vars(module).get("config"), Config) and own is not config:

@@ -337,6 +337,12 @@ def test_a_bad_score_is_named(score, message):
         llm.generate_batch([list(range(20))], max_new_tokens=1)
 
 
+def test_a_model_with_a_policy_can_be_saved(llama, tmp_path):
+    llm, idx = load(llama, cache="h2o", cache_budget=16, kv_dtype="int8"), tokens(1, 9)
+    llm.save(tmp_path / "saved")
+    assert_close(load(tmp_path / "saved").model(idx), llm.model(idx))
+
+
 def test_from_the_command_line(llama, cli, tmp_path):
     source = (
         "from litmodel.caches import Policy\nclass Old(Policy):\n    def score(self, held): return -held.positions\n"
