@@ -22,7 +22,8 @@ def prefill(model: GPT, cache: KVCache, prompt: list[int], n_cached: int = 0) ->
     idx = torch.tensor([prompt], device=model.device)
     length = torch.tensor(len(prompt), device=model.device)  # RoPE may scale by the whole length.
 
-    start = n_cached if cache.history.can_resume_at(n_cached) else 0  # It may have dropped those.
+    # A window or a policy may have dropped keys that are needed again. Then all of the prompt runs.
+    start = n_cached if cache.history.can_resume_at(n_cached) else 0
     while start < len(prompt):
         n_free = cache.make_room(start)  # This is where a cache with a budget evicts.
         end = int(min(start + PREFILL_CHUNK, start + n_free, len(prompt)))
@@ -109,5 +110,5 @@ def generate(
         tokens.append(token)
         if token in eos_ids or len(tokens) == max_length:
             return
-        cache.make_room(len(tokens) - 1)
+        cache.make_room(len(tokens) - 1)  # Only a cache with a budget has anything to do here.
         token, logprob = decoder.step(tokens)

@@ -93,7 +93,7 @@ class KVCache:
         """From what one sequence has stored, (n_query_groups, L, ...), to what it attends to."""
         return buffers.decode(keys), buffers.decode(values)
 
-    # These three do nothing here. They are where a policy comes in: see caches/policy.py.
+    # A cache that keeps every token needs none of these three. A policy does: see caches/policy.py.
 
     def make_room(self, position: int) -> float:
         """Call it before the token at `position` is run. Returns how many tokens that call may have."""
@@ -449,6 +449,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self.project(x, batch)
+        # `own` is the same batch, with the slots that this layer's keys have in the cache.
         with batch.in_layer(self.layer, self.window) as own:
             q, k, v = self.rotate(q, k, v, own)
             y = self.attend(q, k, v, own)  # (N, n_head, head_size)
