@@ -189,7 +189,8 @@ class Scheduler:
         """Set its `hashes` and `n_cached`. A group with a window needs only the last pages of a prefix."""
         windows, n_found = self.paging.windows, 0
         last_missing: dict[int, int] = {}  # by group
-        for entry in range(int(min(sequence.first_wanted, self.paging.n_shareable)) // PAGE_SIZE):
+        longest = 0 if self.states else int(min(sequence.first_wanted, self.paging.n_shareable))
+        for entry in range(longest // PAGE_SIZE):
             sequence.hashes.append(page_hash := self._next_hash(sequence))
             last_missing |= {each: entry for each in range(len(windows)) if (page_hash, each) not in self.blocks.cached}
             if 0 in last_missing and windows[0] is None:
@@ -208,7 +209,7 @@ class Scheduler:
             row = sequence.state_row
             return self.states is not None and (row is None or self.states.ref_count[row] > 1)
 
-        victims = (other for other in reversed(self.sequences) if other.pages and other not in plan.work)
+        victims = (other for other in reversed(self.sequences) if other.is_running and other not in plan.work)
         while self._n_wanted(sequence, n_run) > self.blocks.n_free or (
             self.states and lacks_state() > self.states.n_free
         ):

@@ -157,6 +157,26 @@ def test_a_running_server_takes_a_new_policy():
     assert after.logprobs != pytest.approx(before.logprobs, abs=1e-2)
 
 
+def test_what_a_policy_keeps_on_itself_does_not_reach_the_next_call():
+    class Seeded(Policy):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.generator = torch.Generator().manual_seed(0)
+
+        def score(self, held):
+            return torch.rand(held.positions.shape, generator=self.generator)
+
+    llm, prompt = with_policy(Seeded, 16), tokens(30).tolist()
+    first, second = (llm.generate(prompt, max_new_tokens=2, temperature=0) for _ in range(2))
+    assert first.logprobs == second.logprobs
+
+
+def test_an_edit_to_attention_is_told_that_slots_stand_for_positions(monkeypatch, first_use):
+    monkeypatch.setattr(model.Attention.attend, "__code__", Own.attend.__code__)
+    with pytest.warns(UserWarning, match="count only the tokens that are kept, and Attention.attend"):
+        with_policy("sinks", 16)
+
+
 def test_a_call_that_skips_an_eviction_is_refused():
     gpt = with_policy("sinks", 16).model.cpu()
     with pytest.raises(LitModelError, match="from 0 to 15 until it next evicts.*make_room"):
@@ -218,6 +238,18 @@ def test_a_field_of_a_cache_from_make_kv_cache_follows_beams():
         assert out.logprobs == pytest.approx(uncached_logprobs(gpt, prompt + out.tokens)[-20:], abs=2e-4)
 
 
+def test_a_table_with_as_many_rows_as_there_are_pages_is_not_copied_with_them():
+    class WithTable(KVCache):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.table = torch.arange(9)
+
+    llm = with_policy(WithTable, None)
+    engine = engine_for(llm, kv_cache_tokens=128)
+    run_all(engine, [llm.frontend.make_request([3, 1, 4], {"num_beams": 3, "max_new_tokens": 3, "temperature": 0})])
+    assert len(engine.runner.cache.k[0]) == 9 and engine.runner.cache.table.tolist() == list(range(9))
+
+
 @pytest.mark.parametrize(("name", "limit"), [("bf16", 2**-8), ("fp16", 2**-11), ("int8", 2**-7)])
 def test_a_narrow_cache_is_a_wide_one_that_rounds(name, limit):
     class Rounding(KVCache):
@@ -254,6 +286,11 @@ class Greedy(Sinks):
     stride = 2
 
 
+class WithSettings(Sinks):
+    def __init__(self, n_first=2):
+        self.n_first = n_first
+
+
 @pytest.mark.parametrize(
     ("settings", "attention", "options", "message"),
     [
@@ -266,6 +303,7 @@ class Greedy(Sinks):
         ({}, None, {"cache": dict}, "must be a subclass"),
         ({}, None, {"cache": Policy, "cache_budget": 64}, "must have a method `score"),
         ({}, None, {"cache": Greedy, "cache_budget": 64}, "n_observed must be"),
+        ({}, None, {"cache": WithSettings, "cache_budget": 64}, "WithSettings cannot be made: .* class attributes"),
         ({}, None, {"kv_dtype": "int4"}, "kv_dtype must be bf16, fp16, int8"),
         ({"recurrent": "short_conv"}, None, {"kv_dtype": "int8"}, "the model has no keys"),
         ({"recurrent": "short_conv"}, None, {"cache": "h2o", "cache_budget": 32}, "layer 0 is recurrent"),
@@ -297,6 +335,12 @@ def test_a_bad_score_is_named(score, message):
     llm.model.cpu()
     with pytest.raises(LitModelError, match=message):
         llm.generate_batch([list(range(20))], max_new_tokens=1)
+
+
+def test_a_model_with_a_policy_can_be_saved(llama, tmp_path):
+    llm, idx = load(llama, cache="h2o", cache_budget=16, kv_dtype="int8"), tokens(1, 9)
+    llm.save(tmp_path / "saved")
+    assert_close(load(tmp_path / "saved").model(idx), llm.model(idx))
 
 
 def test_from_the_command_line(llama, cli, tmp_path):

@@ -7,7 +7,7 @@ import torch
 from cache_checks import GEMMA_4, assert_engine_equals, engine_for, requests_of, run_all, uncached_logprobs
 from tiny import DEVICE, VOCAB, assert_close, in_chunks, randomise, save_tokenizer, tiny_config, tiny_gpt, tokens
 
-from litmodel import GPT, LLM, KVCache, LitModelError, model
+from litmodel import GPT, LLM, KVCache, LitModelError, TokenValues, model
 from litmodel.cli.chat import Conversation
 from litmodel.engine import runner
 from litmodel.engine.caches import kv_buffers
@@ -54,6 +54,38 @@ def test_a_ragged_call_on_rings():
         logits = gpt(idx[None], torch.cat(places), kv_cache=cache, cu_seqlens=cu_seqlens)[0]
         assert_close(logits, torch.cat([whole[own] for whole, own in zip(gpt(rows), places, strict=True)]))
         done = [start + n for start, n in zip(done, new, strict=True)]
+
+
+def test_the_tokens_of_a_call_may_come_in_any_order():
+    gpt, idx = tiny_gpt(**WINDOW), tokens(1, 61)
+    cache, positions = gpt.make_kv_cache(1, 61), torch.arange(61, device=DEVICE)
+    for chunk in positions.split(30):
+        backwards = chunk.flip(0)
+        assert_close(gpt(idx[:, backwards], backwards, kv_cache=cache), gpt(idx)[:, backwards])
+
+
+def test_activation_checkpointing_runs_a_layer_again_on_the_same_keys():
+    gpt, idx, gradients = tiny_gpt(**WINDOW).requires_grad_(True), tokens(1, 80), []
+    for gpt.activation_checkpointing in (False, True):
+        cache = gpt.make_kv_cache(1, 80)
+        with torch.no_grad():
+            gpt(idx[:, :50], kv_cache=cache)
+        logits = gpt(idx[:, 50:], torch.arange(50, 80, device=DEVICE), kv_cache=cache)
+        gradients.append(torch.autograd.grad(logits.square().mean(), list(gpt.parameters())))
+    assert_close(*gradients)
+
+
+def test_a_hook_may_run_attention_again():
+    gpt, idx = tiny_gpt(**WINDOW), tokens(1, 70)
+    gpt.blocks[0].attn.register_forward_hook(lambda attention, inputs, _: attention.forward(2 * inputs[0], inputs[1]))
+    assert_close(in_chunks(gpt, idx, [40, 29, 1]), gpt(idx))
+
+
+def test_torch_compile_follows_a_long_call_on_a_ring():
+    gpt, idx = tiny_gpt(**WINDOW, n_layer=1), tokens(1, 41)
+    cache, last = gpt.make_kv_cache(1, 41), torch.tensor([40], device=DEVICE)
+    torch.compile(gpt, backend="eager", fullgraph=True)(idx[:, :40], kv_cache=cache)
+    assert_close(gpt(idx[:, last], last, kv_cache=cache), gpt(idx)[:, last])
 
 
 def test_going_back_is_right_or_refused():
@@ -104,7 +136,15 @@ class Promised(model.Attention):
         return super().attend(q, k, v, batch) * q.sigmoid()
 
 
-@pytest.mark.parametrize(("kind", "length"), [(Unbounded, 85), (Gated, 21), (Promised, 21)])
+class WrittenOut(model.Attention):
+    attends_as_usual = True  # but it lacks `batch.in_layer`
+
+    def forward(self, x, batch):
+        q, k, v = self.rotate(*self.project(x, batch), batch)
+        return self.proj(self.attend(q, k, v, batch).flatten(1), batch)
+
+
+@pytest.mark.parametrize(("kind", "length"), [(Unbounded, 85), (Gated, 21), (Promised, 21), (WrittenOut, 85)])
 def test_an_attention_that_may_look_further_back_keeps_every_token(kind, length, first_use):
     class Mine(GPT):
         def make_attention(self, layer):
@@ -114,10 +154,29 @@ def test_an_attention_that_may_look_further_back_keeps_every_token(kind, length,
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always")
         assert gpt.make_kv_cache(1, 85).row_length == length
-    assert ["its own `attend`" in str(note.message) for note in notes] == [True] * (kind is Unbounded)
+    assert [f"{kind.__name__} has its own" in str(note.message) for note in notes] == [True] * (length == 85)
     assert_close(in_chunks(gpt, idx, [50, 1, 29]), gpt(idx))
+    assert_close(in_chunks(gpt, idx[:, :16], [15, 1]), gpt(idx[:, :16]))  # this cache is just as long as a ring
     out = LLM(gpt).generate_batch([idx[0].tolist()], max_new_tokens=3)[0]
     assert out.logprobs == pytest.approx(uncached_logprobs(gpt, idx[0].tolist() + out.tokens)[-3:], abs=2e-4)
+
+
+def test_token_values_in_a_layer_beside_those_with_a_window():
+    class Decaying(model.Attention):
+        def __init__(self, gpt, layer):
+            super().__init__(gpt, layer)
+            self.decay = TokenValues(layer, 4, running_sum=True)
+
+        def forward(self, x, batch):
+            return super().forward(x, self.decay(-x[:, :4].abs(), batch))
+
+        def score_mod(self, score, b, h, q_idx, kv_idx):
+            return score + self.decay[b, h, q_idx] - self.decay[b, h, kv_idx]
+
+    gpt, prompt = tiny_gpt(**WINDOW, sliding_layers=[0]), tokens(40).tolist()
+    gpt.blocks[1].attn = randomise(Decaying(gpt, 1)).to(DEVICE).requires_grad_(False)
+    out = LLM(gpt).generate(prompt, num_beams=2, max_new_tokens=4, temperature=0)
+    assert out.logprobs == pytest.approx(uncached_logprobs(gpt, prompt + out.tokens)[-4:], abs=2e-4)
 
 
 def test_an_edit_to_attention_keeps_every_token(monkeypatch, first_use):
@@ -143,6 +202,20 @@ def test_the_engine_under_pressure(shape):
     assert_engine_equals(llm, requests, max_batch_tokens=23)
     tight = assert_engine_equals(llm, requests, kv_cache_tokens=112, max_batch_tokens=70)
     assert tight.scheduler.n_preemptions or shape == "one token"
+
+
+def test_a_sequence_that_holds_a_state_and_no_page_can_be_preempted():
+    llm = LLM(tiny_gpt(**SHAPES["one token"], sliding_layers=[1], recurrent="short_conv", recurrent_layers=[0]))
+    engine = engine_for(llm, max_batch_size=1, max_batch_tokens=16)
+    young, old = (llm.frontend.make_request(tokens(20).tolist(), {"max_new_tokens": 1}) for _ in range(2))
+    young.sibling_number = 5
+    engine.add(young)
+    engine.step()
+    assert not young.done  # a window of one needs no page of a prefix, but the state needs all of its tokens
+    engine.add(old)
+    for _ in range(8):
+        engine.step()
+    assert [each.completion.finish_reason for each in (young, old)] == ["length"] * 2
 
 
 def test_replayed_steps_and_guesses(monkeypatch):
