@@ -15,6 +15,11 @@ from litmodel.ops import kernels_of
 from litmodel.sampling import SamplingMetadata, SamplingParams, sample, to_numbers
 
 PREFILL_CHUNK = 2048  # A prompt runs this many tokens at a time, which bounds its memory.
+CPU_PREFILL_CHUNK = 256  # A CPU is no faster with more.
+
+
+def chunk_size(model: GPT) -> int:
+    return min(PREFILL_CHUNK, CPU_PREFILL_CHUNK) if model.device.type == "cpu" else PREFILL_CHUNK
 
 
 def prefill(model: GPT, cache: KVCache, prompt: list[int], n_cached: int = 0) -> Tensor:
@@ -26,7 +31,7 @@ def prefill(model: GPT, cache: KVCache, prompt: list[int], n_cached: int = 0) ->
     start = n_cached if cache.history.can_resume_at(n_cached) else 0
     while start < len(prompt):
         n_free = cache.make_room(start)  # This is where a cache with a budget evicts.
-        end = int(min(start + PREFILL_CHUNK, start + n_free, len(prompt)))
+        end = start + int(min(chunk_size(model), n_free, len(prompt) - start))
         input_pos = torch.arange(start, end, device=model.device)
         input_pos_maxp1 = input_pos[-1] + 1
         # Only the prompt's last token needs logits.

@@ -131,22 +131,31 @@ class History:
 
     def refuse_what_is_gone(self, first: Tensor, end: Tensor) -> None:
         first = first.where(end > 0, self._evicted_at)  # a sequence with no tokens needs nothing
-        if first.min() < self._evicted_at or end.max() > self._next_eviction:
-            raise LitModelError(
-                f"This cache takes positions from {self._evicted_at} to {self._next_eviction - 1} until it next "
-                "evicts. Before each call, `cache.make_room(position)` evicts, and says how many tokens may follow."
-            )
-        if self._newest is not None and self._is_overwritten(first, self._newest[: len(first)]).any():
-            raise LitModelError(
+        _require(
+            (first >= self._evicted_at) & (end <= self._next_eviction),
+            f"This cache takes positions from {self._evicted_at} to {self._next_eviction - 1} until it next evicts. "
+            "Before each call, `cache.make_room(position)` evicts, and says how many tokens may follow.",
+        )
+        if self._newest is not None:
+            _require(
+                ~self._is_overwritten(first, self._newest[: len(first)]),
                 f"A layer with a window can go back by only {SPARE_SLOTS} tokens, as it has dropped the keys before "
-                "those. Start again from position 0."
+                "those. Start again from position 0.",
             )
 
 
 @replayed_as_python
 def _refuse_what_is_gone(first: Tensor, end: Tensor, history: History) -> None:
-    if first.is_cpu:  # to look on a GPU would be a sync
+    if not (first.is_cuda and torch.cuda.is_current_stream_capturing()):  # a graph would keep today's limits
         history.refuse_what_is_gone(first, end)
+
+
+def _require(holds: Tensor, message: str) -> None:
+    """To look on a GPU would be a sync. So there the GPU looks, and fails as it does for an index out of range."""
+    if holds.is_cuda or holds.is_meta:
+        torch._assert_async(holds.all(), message)
+    elif not holds.all():
+        raise LitModelError(message)
 
 
 def admit(gpt: GPT, cache: KVCache, where: Layout, page_table: Tensor | None) -> float:

@@ -236,7 +236,7 @@ def _read_text(model: GPT, tokens: list[int], first_counted: int) -> tuple[Tenso
     idx, length = torch.tensor([tokens], device=model.device), torch.tensor(len(tokens), device=model.device)
     start, counted = 0, []
     while start < len(tokens):
-        end = int(min(start + generate.PREFILL_CHUNK, start + cache.make_room(start), len(tokens)))
+        end = int(min(start + generate.chunk_size(model), start + cache.make_room(start), len(tokens)))
         input_pos = torch.arange(start, end, device=model.device)
         batch = Batch.gather(model, idx[:, start:end], input_pos, input_pos[-1] + 1, cache, rope_length=length)
         counted.append(model.transform(idx[0, start:end], batch)[max(0, first_counted - start) :].clone())
