@@ -8,8 +8,11 @@ Decoding is timed from the 8th new token on, and includes the evictions.
 """
 
 import argparse
+import ctypes
+import gc
 import json
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -44,15 +47,22 @@ def peak_above_the_model(size: str, length: int) -> dict[str, float]:
         lines = Path("/proc/self/status").read_text().splitlines()
         return next(int(line.split()[1]) * 1024 / 1e6 for line in lines if line.startswith(name))
 
-    model = GPT(config := gemma_3(size)).requires_grad_(False).eval()
-    for weight in model.parameters():  # as `litmodel generate` keeps them
-        weight.data = weight.data.bfloat16() if weight.ndim > 1 else weight.data
-    llm, prompt = LLM(model), torch.randint(config.vocab_size, (length - 8,)).tolist()
-    llm.generate(prompt[:600], max_new_tokens=8)  # the kernels are built and checked
+    def build(config: Config) -> LLM:
+        model = GPT(config).requires_grad_(False).eval()
+        for weight in model.parameters():  # as `litmodel generate` keeps them
+            weight.data = weight.data.bfloat16() if weight.ndim > 1 else weight.data
+        return LLM(model)
+
+    config = gemma_3(size)
+    prompt = torch.randint(config.vocab_size, (length - 8,)).tolist()
+    build(replace(config, n_layer=1)).generate(prompt[:600], max_new_tokens=8)  # the kernels are built and loaded
+    llm = build(config)
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the cache could hide in memory that has been freed and not given back
     before = status("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")
     llm.generate(prompt, max_new_tokens=8)
-    peak, cache = status("VmHWM") - before, model.make_kv_cache(1, length)
+    peak, cache = status("VmHWM") - before, llm.model.make_kv_cache(1, length)
     return {"peak": peak, "cache": sum(buffer.nbytes for buffer in cache.k + cache.v) / 1e6}
 
 
