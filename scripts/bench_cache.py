@@ -40,6 +40,13 @@ def gemma_3(size: str) -> Config:
     return Config(**GEMMA_3[size], **sizes, **windows, **norms, activation="gelu_tanh")
 
 
+class StoredInBf16(GPT):
+    """As `litmodel generate` keeps a checkpoint's weights on a CPU."""
+
+    def make_linear(self, *arguments: Any) -> Any:
+        return super().make_linear(*arguments).bfloat16()
+
+
 def peak_above_the_model(size: str, length: int) -> dict[str, float]:
     """In MB, on Linux, which lets a process reset its peak."""
 
@@ -48,10 +55,7 @@ def peak_above_the_model(size: str, length: int) -> dict[str, float]:
         return next(int(line.split()[1]) * 1024 / 1e6 for line in lines if line.startswith(name))
 
     def build(config: Config) -> LLM:
-        model = GPT(config).requires_grad_(False).eval()
-        for weight in model.parameters():  # as `litmodel generate` keeps them
-            weight.data = weight.data.bfloat16() if weight.ndim > 1 else weight.data
-        return LLM(model)
+        return LLM(StoredInBf16(config).requires_grad_(False).eval())
 
     config = gemma_3(size)
     prompt = torch.randint(config.vocab_size, (length - 8,)).tolist()
