@@ -39,7 +39,7 @@ typedef uint16_t shorts VECTOR;  // twice as many lanes
 // The next `n_bytes`, or a vector's worth if there are more. The rest of the vector is zero.
 INLINE words load_bytes(const void *source, i64 n_bytes) {
   if (n_bytes >= 4 * LANES) return *(const words *)source;
-#if LANES == 16
+#if LANES == 16 && !defined(__SANITIZE_ADDRESS__)  // AddressSanitizer does not see a masked load
   return (words)_mm512_maskz_loadu_epi8((1ull << n_bytes) - 1, source);
 #else
   words part = {0};
