@@ -5,6 +5,7 @@ Their values are checked with the others', in tests/workbench.
 
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -33,41 +34,56 @@ commands.check_kernels([each for each in suites.find()[0] if each.kernel.backend
 OVERRUN = """
 import torch
 from litmodel.kernels.build import call
-call("gated_activation", x := torch.ones(1, 64), x, 0, 1, 48)
+source = '''#include "simd.h"
+void total(const float *x, float *y, i64 n, i64 threads) {
+  for (i64 c = 0; c < n; c += LANES) *y += sum_lanes(load(x + c, n - c));
+}'''
+for n in (SIZE, SIZE + 1):
+    call("total", torch.ones(SIZE), y := torch.zeros(1), n, source=source)
+    print("The total is", y.item(), flush=True)
 """
+WITH_ASAN = Path(__file__).parents[2] / "scripts" / "with_asan"
 NO_OPENMP = shlex.join(["sh", str(Path(__file__).with_name("no_openmp") / "cc")])
 x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="its flags are for x86")
-linux = pytest.mark.skipif(sys.platform != "linux", reason="it preloads gcc's sanitiser")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="it builds with gcc")
 avx2_is_another = pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "AVX2", reason="it is this processor")
 
 
-def run(script, **variables):
+def run(script, *before, **variables):
     """What it prints, whether it ends well or not."""
-    done = subprocess.run([sys.executable, "-c", script], env=os.environ | variables, capture_output=True, text=True)
+    command = [*before, sys.executable, "-c", script]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    if done.returncode == 77:
+        pytest.skip(done.stderr.strip())
     return done.stdout + done.stderr
 
 
-@x86
-@linux
 @pytest.mark.parametrize(
     ("processor", "compiler"),
     [
         pytest.param("-march=native", "gcc", id="this processor"),
-        pytest.param("-march=haswell", "gcc", id="AVX2 alone", marks=avx2_is_another),
-        pytest.param("-march=x86-64", NO_OPENMP, id="plain vectors as for NEON, and no OpenMP"),
+        pytest.param("-march=haswell", "gcc", id="AVX2 alone", marks=[x86, avx2_is_another]),
+        pytest.param("-march=x86-64", NO_OPENMP, id="plain vectors as for NEON, and no OpenMP", marks=x86),
     ],
 )
 def test_every_case_passes_under_address_sanitizer(processor, compiler):
     """The cases have odd sizes and strides. With three threads, the shares are uneven too."""
-    sanitizer = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
-    cxx = subprocess.check_output(["gcc", "-print-file-name=libstdc++.so"], text=True).strip()  # it wraps `throw`
-    flags = f"{processor} -O1 -fsanitize=address"
-    variables = {"LD_PRELOAD": f"{sanitizer} {cxx}", "ASAN_OPTIONS": "detect_leaks=0", "CC": compiler}
     threads = {"OMP_NUM_THREADS": "3", "MKL_DYNAMIC": "false", "OMP_WAIT_POLICY": "passive"}
-    printed = run(CHECK + "print('Overrunning', flush=True)" + OVERRUN, LITMODEL_CFLAGS=flags, **variables, **threads)
-    checking, _, overrunning = printed.partition("Overrunning")
-    assert "All checks passed" in checking, printed[-3000:]
-    assert "heap-buffer-overflow" in overrunning  # so the sanitiser does see torch's memory
+    printed = run(CHECK, WITH_ASAN, LITMODEL_CFLAGS=processor, CC=compiler, **threads)
+    assert "All checks passed" in printed, printed[-5000:]
+
+
+@pytest.mark.parametrize("size", [37, 47], ids=["in a part of a vector", "in a whole vector"])
+def test_address_sanitizer_names_a_read_of_one_element_too_many(size):
+    """The C is built as that of a mod is, and the memory is an ordinary tensor's."""
+    right, _, report = run(OVERRUN.replace("SIZE", str(size)), WITH_ASAN).partition("ERROR: AddressSanitizer")
+    assert right.count("The total is") == 1 and f"The total is {size}.0" in right, right
+    assert "READ of size" in report and re.search(r"in total \S*<stdin>:3", report), report
+
+
+def test_a_compiler_without_address_sanitizer_is_named():
+    done = subprocess.run([WITH_ASAN, "true"], env=os.environ | {"CC": "false"}, capture_output=True, text=True)
+    assert done.returncode == 77 and "false has no AddressSanitizer" in done.stderr
 
 
 @x86
