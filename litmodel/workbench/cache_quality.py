@@ -21,7 +21,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litmodel import buffers, generate
-from litmodel.api import LLM
 from litmodel.caches import POLICIES, CacheSettings, Policy
 from litmodel.devices import explain_out_of_memory, for_inference
 from litmodel.engine.frontend import frontend_of
@@ -38,6 +37,7 @@ _LOGIT_ROWS = 64  # the logits of only so many tokens exist at once
 _GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1}  # whatever the model's own defaults are
 
 Cache = str | type[KVCache]
+LLM = Any  # that of api.py, which imports this package
 
 
 @dataclass(frozen=True)
