@@ -106,14 +106,17 @@ class Measurement:
         return f"{self.rate:.{0 if self.rate >= 10 else 2}f} {self.unit}"
 
 
-def measure_ceilings(timer: Timer) -> dict[str, float]:
-    """The roofline, by unit: the rate of a large copy, counting the read and the write, and that of a large matmul."""
-    divisor = 4 if timer.backend == "native" else 1
+def measure_ceilings(timer: Timer, *, quick: bool = False) -> dict[str, float]:
+    """The roofline, by unit: the rate of a large copy, counting the read and the write, and that of a large matmul.
+
+    If `quick`, the sizes are halved and the rounds are few.
+    """
+    divisor = (4 if timer.backend == "native" else 1) * (2 if quick else 1)
     n_bytes, size = _COPY_BYTES // divisor, _MATMUL_SIZE // divisor
     source = torch.randn(n_bytes // 4, device=timer.device)
     a, b = torch.randn(2, size, size, dtype=timer.dtype, device=timer.device)
     steps: dict[str, Step] = {"copy": partial(torch.empty_like(source).copy_, source), "matmul": lambda: a @ b.T}
-    timings = _race({name: _warmed(step) for name, step in steps.items()}, timer)
+    timings = _race({name: _warmed(step) for name, step in steps.items()}, timer, 3 if quick else _ROUNDS)
     return {
         "GB/s": 2 * n_bytes / timings["copy"].seconds / 1e9,
         "TFLOP/s": 2 * size**3 / timings["matmul"].seconds / 1e12,
@@ -140,7 +143,7 @@ def bench(suite: Suite, case: Case, timer: Timer, ceilings: dict[str, float]) ->
 def _measure(
     m: Measurement, steps: dict[str, Step], work: Work, timer: Timer, ceilings: dict[str, float]
 ) -> Measurement:
-    m.baselines = _race(steps, timer)
+    m.baselines = _race(steps, timer, _ROUNDS)
     m.ours = m.baselines.pop("")
     amount, m.unit = (work.flops / 1e12, "TFLOP/s") if work.flops else (work.bytes / 1e9, "GB/s")
     m.rate = amount / m.ours.seconds
@@ -171,8 +174,8 @@ def _warmed(step: Step) -> Step:
     return step
 
 
-def _race(steps: dict[str, Step], timer: Timer) -> dict[str, Timing]:
+def _race(steps: dict[str, Step], timer: Timer, n_rounds: int) -> dict[str, Timing]:
     """They take turns, so that a drifting clock speed falls on all alike."""
-    rounds = [{name: timer(step) for name, step in steps.items()} for _ in range(_ROUNDS)]
+    rounds = [{name: timer(step) for name, step in steps.items()} for _ in range(n_rounds)]
     quartiles = {name: quantiles([times[name] for times in rounds]) for name in steps}
     return {name: Timing(median, (high - low) / median) for name, (low, median, high) in quartiles.items()}
