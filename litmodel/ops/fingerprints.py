@@ -12,6 +12,8 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from copy import copy
+from dataclasses import dataclass
+from difflib import SequenceMatcher
 from functools import cache, cached_property, partial
 from importlib import import_module
 from operator import attrgetter
@@ -71,6 +73,24 @@ class Fingerprint:
         file = Path(getattr(module, "__file__", module.__name__)).name
         command = "litmodel kernels check" if self.is_ours else f"litmodel kernels check {self.home.__file__}"
         return f"{path} in {file} has changed since `{command} --renew` last passed"
+
+    def locate(self, name: str) -> str:
+        """The same change in few words, with its line: "model.py:350 was edited"."""
+        module, path = self._split(name)
+        file = Path(getattr(module, "__file__", module.__name__))
+        code = next((function.__code__ for function in _functions_behind(self.look_up(name))), None)
+        definition = code and code.co_qualname == path and Path(code.co_filename) == file and definition_of(code)
+        if not definition:
+            return f"{path} in {file.name} was replaced"
+        changed = self.unrecorded(name, statements_of(definition))
+        # A line that was only deleted is no longer anywhere, so the function's first line stands for it.
+        return f"{file.name}:{changed[0].lines[0] if changed else definition.lineno} was edited"
+
+    def unrecorded(self, name: str, statements: list["Statement"]) -> list["Statement"]:
+        """Those of a function's statements that it did not have when the record was made."""
+        recorded = self.record.get("lines", {}).get(name, "").split()
+        matcher = SequenceMatcher(None, recorded, [each.hash for each in statements], autojunk=False)
+        return [each for kind, _, _, a, b in matcher.get_opcodes() if kind != "equal" for each in statements[a:b]]
 
     def look_up(self, name: str) -> Any:
         return _look_up(*self._split(name))
@@ -237,6 +257,49 @@ def essence(node: Any, renamed: dict[str, str]) -> str:
 
 def is_docstring(node: Any) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+
+
+@dataclass(eq=False)
+class Statement:
+    """A simple statement, or the head of a compound one."""
+
+    node: ast.AST
+    parts: list[ast.AST]
+    lines: range
+    hash: str
+
+
+def statements_of(definition: Definition) -> list[Statement]:
+    body = definition.body if isinstance(definition, ast.FunctionDef) else [definition.body]
+    return list(_statements(body, depth=0))
+
+
+def _statements(body: list[Any], depth: int) -> Iterator[Statement]:
+    for node in body:
+        if _needs_no_case(node):
+            continue
+        blocks = [getattr(node, name, []) for name in ("body", "orelse", "finalbody")]
+        blocks += [each.body for each in (*getattr(node, "handlers", ()), *getattr(node, "cases", ()))]
+        blocks = [block for block in blocks if block and isinstance(node, ast.stmt)]
+        parts = _head_of(node) if blocks else [node]
+        if parts:
+            lines = range(node.lineno, max(getattr(part, "end_lineno", 0) for part in parts) + 1)
+            text = f"{depth} {type(node).__name__} {essence(parts, {})}"
+            yield Statement(node, parts, lines, short_hash(text, 4))
+        for number, block in enumerate(blocks):  # to move a line into another block is to change it
+            yield from _statements(block, 4 * depth + number + 1)
+
+
+def _needs_no_case(node: ast.AST) -> bool:
+    """It does nothing, or only refuses bad input."""
+    if isinstance(node, ast.If) and not node.orelse:
+        return all(isinstance(each, ast.Raise) for each in node.body)
+    return is_docstring(node) or isinstance(node, ast.Raise | ast.Assert | ast.Pass | ast.Global | ast.Nonlocal)
+
+
+def _head_of(node: ast.AST) -> list[ast.AST]:
+    parts = [getattr(node, name, None) for name in ("test", "iter", "target", "subject")]
+    return [*filter(None, parts), *(item.context_expr for item in getattr(node, "items", ()))]
 
 
 def _local_names(definition: Definition) -> list[str]:

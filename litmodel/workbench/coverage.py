@@ -9,7 +9,6 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from difflib import SequenceMatcher
 from functools import cache
 from inspect import unwrap
 from pathlib import Path
@@ -22,12 +21,11 @@ from torch import Tensor
 from litmodel.ops.fingerprints import (
     Definition,
     Fingerprint,
+    Statement,
     definition_of,
-    essence,
     global_paths,
-    is_docstring,
     is_library,
-    short_hash,
+    statements_of,
     summary,
 )
 
@@ -84,21 +82,11 @@ def _compiled(node: ast.expr) -> CodeType:
 
 
 @dataclass
-class Statement:
-    """A simple statement, or the head of a compound one."""
-
-    parts: list[ast.AST]
-    lines: range
-    hash: str
-    readings: list[Reading]
-
-
-@dataclass
 class _Function:
     code: CodeType
     namespace: dict[str, Any]
     statements: list[Statement]
-    changed: list[Statement]
+    changed: dict[Statement, list[Reading]]
     owners: set[type] = field(default_factory=set)  # the classes of the objects whose method it has been
 
 
@@ -161,15 +149,12 @@ class Coverage:
 
     def _compare(self, code: CodeType, namespace: dict[str, Any], definition: Definition) -> _Function:
         parameters = {node.arg for node in ast.walk(definition) if isinstance(node, ast.arg)}
-        body = definition.body if isinstance(definition, ast.FunctionDef) else [definition.body]
-        statements = list(_statements(body, parameters, depth=0))
+        statements = statements_of(definition)
         name = self._fingerprint.name_of(namespace["__name__"], code.co_qualname)
-        recorded = self._fingerprint.record.get("lines", {}).get(name, "").split()
-        matcher = SequenceMatcher(None, recorded, [each.hash for each in statements], autojunk=False)
-        changed = [each for kind, _, _, a, b in matcher.get_opcodes() if kind != "equal" for each in statements[a:b]]
-        for statement in changed:
+        changed = {each: _readings_in(each, parameters) for each in self._fingerprint.unrecorded(name, statements)}
+        for statement, readings in changed.items():
             for line in statement.lines:
-                self._readings.setdefault((code.co_filename, line), []).extend(statement.readings)
+                self._readings.setdefault((code.co_filename, line), []).extend(readings)
         return _Function(code, namespace, statements, changed)
 
     def rounds(self) -> Iterator[bool]:
@@ -190,11 +175,11 @@ class Coverage:
         """What the cases leave untried, each with its file and line."""
         found = {(gap, ""): gap for gap in self.other_gaps}
         for function in filter(None, self._functions.values()):
-            for statement in function.changed:
+            for statement, readings in function.changed.items():
                 place = f"{function.code.co_filename}:{statement.lines[0]}"
                 if not self._has_run(function, statement):
                     found[place, ""] = f"{place}: no case runs `{ast.unparse(statement.parts[0])}`"
-                for reading in statement.readings:
+                for reading in readings:
                     if len(reading.seen) == 1 and reading.seen != {_OBJECT}:
                         text = ast.unparse(reading.node)
                         found[place, text] = f"{place}: `{text}` is {min(reading.seen):.40} in every case"
@@ -227,34 +212,9 @@ def _is_left_out(file: str, ignored: Path | None) -> bool:
     return file.startswith("<") or is_library(file) or bool(ignored and Path(file).is_relative_to(ignored))
 
 
-def _statements(body: list[Any], parameters: set[str], depth: int) -> Iterator[Statement]:
-    for node in body:
-        if _needs_no_case(node):
-            continue
-        blocks = [getattr(node, name, []) for name in ("body", "orelse", "finalbody")]
-        blocks += [each.body for each in (*getattr(node, "handlers", ()), *getattr(node, "cases", ()))]
-        blocks = [block for block in blocks if block and isinstance(node, ast.stmt)]
-        parts = _head_of(node) if blocks else [node]
-        if parts:
-            lines = range(node.lineno, max(getattr(part, "end_lineno", 0) for part in parts) + 1)
-            text = f"{depth} {type(node).__name__} {essence(parts, {})}"
-            tests = [Reading(node.test, is_condition=True)] if isinstance(node, ast.If) else []
-            readings = tests + [each for part in parts for each in _readings(part, parameters)]
-            yield Statement(parts, lines, short_hash(text, 4), readings)
-        for number, block in enumerate(blocks):  # to move a line into another block is to change it
-            yield from _statements(block, parameters, 4 * depth + number + 1)
-
-
-def _needs_no_case(node: ast.AST) -> bool:
-    """It does nothing, or only refuses bad input."""
-    if isinstance(node, ast.If) and not node.orelse:
-        return all(isinstance(each, ast.Raise) for each in node.body)
-    return is_docstring(node) or isinstance(node, ast.Raise | ast.Assert | ast.Pass | ast.Global | ast.Nonlocal)
-
-
-def _head_of(node: ast.AST) -> list[ast.AST]:
-    parts = [getattr(node, name, None) for name in ("test", "iter", "target", "subject")]
-    return [*filter(None, parts), *(item.context_expr for item in getattr(node, "items", ()))]
+def _readings_in(statement: Statement, parameters: set[str]) -> list[Reading]:
+    tests = [Reading(statement.node.test, is_condition=True)] if isinstance(statement.node, ast.If) else []
+    return tests + [each for part in statement.parts for each in _readings(part, parameters)]
 
 
 def _readings(node: Any, parameters: set[str]) -> Iterator[Reading]:
