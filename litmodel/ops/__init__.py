@@ -9,6 +9,7 @@
     comparing.py      how far one result is from another, gradients included
     forward_only.py   a gradient for a kernel that has no backward pass
     arguments.py      find, describe and copy the tensors among a call's arguments
+    observing.py      what became of each call, and why, for the profile
     shortcuts.py      the same rules, for what rests on a property of a whole model
     cases.py          what `@f.cases` is given, and what it yields
     replay.py         what a CUDA graph is to a GPU, for a CPU

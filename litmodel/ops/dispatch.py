@@ -15,7 +15,8 @@ A kernel stands in only while
     the lines that it skips are those that it was checked against (fingerprints.py);
     it agreed with the reference on the first call of this kind (first_use.py).
 
-If one of the last two fails there is a note, or an error if those kernels were asked for by name.
+If one of the last two fails there is a note, or an error if those kernels were asked for by name. Whatever
+turns a kernel down also tells the profile why, if one is being made (observing.py).
 """
 
 import inspect
@@ -29,17 +30,20 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._C._autograd import _profiler_enabled
+from torch._C._profiler import _RecordFunctionFast
 
 from litmodel.errors import LitModelError
 from litmodel.ops import backends, first_use
 from litmodel.ops.arguments import device_of, needs_grad, signature, tensors_in
 from litmodel.ops.backends import TITLES, Scope, current_scope, is_autocast, is_being_transformed, note_once
-from litmodel.ops.cases import Draw
+from litmodel.ops.cases import Draw, Work
 from litmodel.ops.fingerprints import Fingerprint, Watch
-from litmodel.ops.first_use import Verdict
+from litmodel.ops.first_use import NO_BACKWARD, Verdict
 from litmodel.ops.forward_only import with_reference_gradient
+from litmodel.ops.observing import Call, current_observer
 from litmodel.ops.replay import is_recording
-from litmodel.ops.stock import is_stock
+from litmodel.ops.stock import Modification, modification_of, noting_modifications, override_of
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -60,6 +64,7 @@ class Op(Generic[Parameters, Result]):
         self.kernels: list[Kernel] = []  # in the order in which those of one back end are tried
         self.case_makers: list[Callable[[Draw], Iterable]] = []
         self.calls = Counter[str]()  # how many each back end has answered. The reference is "torch"
+        self.count_work: Callable[..., Work | tuple[Work, Work]] | None = None
 
         self._signature = inspect.signature(reference)
         kinds = {name: parameter.kind for name, parameter in self._signature.parameters.items()}
@@ -108,6 +113,14 @@ class Op(Generic[Parameters, Result]):
         self.case_makers.append(function)
         return function
 
+    def work(self, function: Function) -> Function:
+        """Register a function from a call's arguments to its `Work`, or to that of its forward and backward passes.
+
+        The profile sets that against the device's peaks. By default, it counts each tensor's bytes once.
+        """
+        self.count_work = self.by_position(function)
+        return function
+
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         if is_being_transformed():
             return self.reference(*args, **kwargs)
@@ -119,11 +132,23 @@ class Op(Generic[Parameters, Result]):
             with backends.kernels_of(arguments[0]):  # an operation on a whole model takes that model's choice
                 return self(*args, **kwargs)
 
+        observer = current_observer()
+        if scope.is_check or not (observer or _profiler_enabled()):
+            return self._dispatch(arguments, scope, None)
+        # This is what `torch.profiler` shows. A step that is being recorded would take `record_function` for its own.
+        with _RecordFunctionFast(self.name):
+            if observer is None:
+                return self._dispatch(arguments, scope, None)
+            call = Call(self, arguments, scope)
+            return observer(call, lambda: self._dispatch(arguments, scope, call))
+
+    def _dispatch(self, arguments: tuple, scope: Scope, call: Call | None) -> Result:
+        """Run the first kernel that takes the call, or else the reference. `call`, if given, learns which and why."""
         device = device_of(arguments)
         for kernel, edit in scope.once((self, device), self._kernels_for, scope.choice, device):
             if edit:
-                kernel.report_edit(edit, arguments, scope)
-            elif kernel.when(*arguments) and (result := kernel.run(arguments, scope, device)) is not None:
+                kernel.report_edit(edit, arguments, scope, call)
+            elif kernel.takes(arguments, call) and (result := kernel.run(arguments, scope, device, call)) is not None:
                 self.calls[kernel.backend] += 1
                 return result
         if not scope.is_check:
@@ -176,6 +201,7 @@ class Kernel:
         self, op: Op, backend: str, function: Callable, when: Any, shrink: Any, training: bool, overwrites: str | None
     ) -> None:
         self.op, self.backend, self.training = op, backend, training
+        self.title = "fused PyTorch" if backend == "fallback" else TITLES[backend]
         self.function = op.by_position(function)
         self._when, self._shrink = (each and op.by_position(each) for each in (when, shrink))
         self.overwritten = None if overwrites is None else op.position_of(overwrites)
@@ -203,11 +229,30 @@ class Kernel:
             self._watch, self.verdicts = Watch.over(self.op.reference), {}
         return None
 
-    def report_edit(self, edit: str, arguments: tuple, scope: Scope) -> None:
-        if self.training or not needs_grad(arguments):  # or it would not have run anyway
+    def report_edit(self, edit: str, arguments: tuple, scope: Scope, call: Call | None) -> None:
+        if not self._lacks_backward(arguments):  # or it would not have run anyway
             self._report(f"The {self.op.name} kernel falls back: {edit}.", scope)
+        if call:
+            call.causes[self] = next(map(self.fingerprint.locate, self.fingerprint.changes()), edit)
 
-    def run(self, arguments: tuple, scope: Scope, device: torch.device) -> Any:
+    def takes(self, arguments: tuple, call: Call | None) -> object:
+        """Its `when`. If that says no, `call` learns why."""
+        if call is None:
+            return self.when(*arguments)
+        with noting_modifications() as found:
+            if self.when(*arguments):
+                return True
+        # A `when` may remember an earlier answer, and so not ask again. Then the modules themselves show the cause.
+        parts = [each for each in arguments if each is not call.scope.model]
+        call.causes[self] = found[-1] if found else _modification_among(parts)
+        if self._lacks_backward(arguments):  # so it would not have run anyway
+            call.causes[self] = f"the {self.title} kernel {NO_BACKWARD}"
+        return False
+
+    def _lacks_backward(self, arguments: tuple) -> bool:
+        return not self.training and needs_grad(arguments)
+
+    def run(self, arguments: tuple, scope: Scope, device: torch.device, call: Call | None) -> Any:
         """Its result, or None if it must leave this call to others."""
         memo = {} if scope.memo is None else scope.memo
         key = signature(arguments, memo), device, torch.is_grad_enabled(), torch._C._is_any_autocast_enabled()
@@ -216,26 +261,33 @@ class Kernel:
                 return None
             if not verdict.may_pass:
                 self.verdicts[key] = verdict
+        result = None
         try:
             if verdict.runs and verdict.is_forward_only:
-                return with_reference_gradient(self.op.plain, self.function, arguments)
-            if verdict.runs:
-                return self.function(*arguments)
+                result = with_reference_gradient(self.op.plain, self.function, arguments)
+            elif verdict.runs:
+                result = self.function(*arguments)
         except Exception as error:
             if not type(error).__module__.startswith("triton.") or device.type != "cuda":
                 raise
             # The whole shapes may need another compilation than those of the check, and that one may fail.
             verdict = self.verdicts[key] = Verdict(fault=f"it cannot be built ({backends.describe_error(error)})")
         if verdict.fault:
-            title = "fused PyTorch" if self.backend == "fallback" else TITLES[self.backend]
-            self._report(f"The {title} {self.op.name} kernel falls back: {verdict.fault}.", scope)
-        return None
+            self._report(f"The {self.title} {self.op.name} kernel falls back: {verdict.fault}.", scope)
+        if call and result is not None:
+            call.kernel, call.is_forward_only = self, verdict.is_forward_only
+        elif call:
+            cause = f"failed its check on first use: {verdict.fault}" if verdict.fault else verdict.excuse
+            call.causes[self] = cause and f"the {self.title} kernel {cause}"
+        return result
 
     def _check(self, arguments: tuple, device: torch.device) -> Verdict | None:
-        if not _are_plain(arguments, device) or (not self.training and needs_grad(arguments)):
-            return Verdict()
-        if self.backend == "native" and is_autocast(device):  # it would ignore that
-            return Verdict()
+        if not _are_plain(arguments, device):
+            return Verdict(excuse="takes only plain tensors, all on one device")
+        if self._lacks_backward(arguments):
+            return Verdict(excuse=NO_BACKWARD)
+        if self.backend == "native" and is_autocast(device):
+            return Verdict(excuse="would ignore autocast")
         if device.type == "meta":  # there are no values to compare
             return Verdict(runs=True)
         if is_recording(device):  # a check cannot be made now, so this call is the reference's
@@ -249,10 +301,17 @@ class Kernel:
 
 
 def _are_stock(*arguments: Any) -> bool:
+    return _modification_among(arguments) is None
+
+
+def _modification_among(arguments: Iterable[Any]) -> Modification | None:
     for argument in arguments:
-        if isinstance(argument, nn.Module) and (not is_stock(argument) or _overrides_ours(type(argument))):
-            return False
-    return True
+        if isinstance(argument, nn.Module):
+            if modification := modification_of(argument):
+                return modification
+            if _overrides_ours(type(argument)):
+                return override_of(argument, "forward")
+    return None
 
 
 def _overrides_ours(kind: type) -> bool:

@@ -17,6 +17,8 @@ from litmodel.ops.arguments import device_of, map_tensors, tensors_in
 from litmodel.ops.backends import describe_error, is_autocast, references_only
 from litmodel.ops.comparing import NO_RESULT, Outcome, error_of, ordinary, run, without_autograd_if_need_be
 
+NO_BACKWARD = "has no backward pass"
+
 _MOST_ROWS, _MOST_ELEMENTS = 513, 2**19
 _LARGEST_COPY = 2**24  # bytes. A larger tensor is copied only if the reference writes to it
 _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__iand__", "__ior__"}
@@ -30,6 +32,7 @@ class Verdict(NamedTuple):
     is_forward_only: bool = False
     is_near: bool = False  # the fault is small enough to be rounding, if the arguments have outliers
     may_pass: bool = False  # the fault may be gone by the next call
+    excuse: str | None = None  # why it leaves them to others, if that was not the kernel's own choice
 
 
 def first_rows(x: Tensor) -> Tensor:
@@ -190,7 +193,8 @@ def _judge(
         return Verdict(runs=True)
     if forward <= limit and not ours.has_own_backward:
         changes_nothing = _largest_error(list(zip(ours.arguments, before, strict=True))) == 0
-        return Verdict(runs=changes_nothing, is_forward_only=True)  # the backward pass needs the arguments as they were
+        # The reference's backward pass needs the arguments as they were.
+        return Verdict(runs=True, is_forward_only=True) if changes_nothing else Verdict(excuse=NO_BACKWARD)
     if any(y.isnan().any() for y in expected.results) and any(x.isnan().any() for x in before):
         return None  # a NaN that comes in may spread in more than one way
     what, error = ("result", forward) if forward > limit else ("gradient", backward)

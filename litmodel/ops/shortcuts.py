@@ -9,7 +9,7 @@ the modules within it. A class that only builds parts needs to promise nothing.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import fields, is_dataclass
 from types import FunctionType
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from litmodel.ops.backends import note_once
 from litmodel.ops.fingerprints import Fingerprint
-from litmodel.ops.stock import is_stock
+from litmodel.ops.stock import modification_of
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -46,30 +46,36 @@ class Shortcut:
 
     def knows(self, *things: object) -> bool:
         """Whether they, and the modules within them, are all unmodified and of classes that it was checked with."""
-        return self._known_classes(things, (), promise=None) is not None
+        return self._why_unknown(things, _parts_of(things), promise=None) is None
 
     def trusts(self, *things: object) -> bool:
         """Likewise, but a class's promise counts too."""
-        return self._known_classes(things, (), self._promise) is not None
+        return self._why_unknown(things, _parts_of(things), self._promise) is None
 
     def allows(self, *things: object, within: Iterable[object] = ()) -> bool:
         """Whether it trusts them, and none of their lines has been edited. Of `within`, only the classes count."""
-        if (classes := self._known_classes(things, within, self._promise)) is None:
-            return False
+        return self.why_not(*things, within=within) is None
+
+    def why_not(self, *things: object, within: Iterable[object] = ()) -> str | None:
+        """What keeps it from allowing them, if anything does."""
+        parts = [*_parts_of(things), *within]
+        if reason := self._why_unknown(things, parts, self._promise):
+            return reason
         moved = _moved_settings(things)
         if self.on_trial is not None:
             self.on_trial["settings"] |= moved
-            return True
+            return None
         if untried := sorted(moved - set(self.fingerprint.record["settings"])):
-            note_once(f"{self.note}: {untried[0]} is set, and `litmodel kernels check --renew` has not tried that.")
-            return False
+            reason = f"{untried[0]} is set, and `litmodel kernels check --renew` has not tried that"
+            note_once(f"{self.note}: {reason}.")
+            return reason
         # An edit to a kind of layer that this model lacks is of no concern.
-        absent = _files_of(self.fingerprint.record["classes"]) - _files_of(classes)
+        absent = _files_of(self.fingerprint.record["classes"]) - _files_of(_classes_of(parts))
         for name in self.fingerprint.changes():
             if name.partition(":")[0] not in absent:
                 note_once(f"{self.note}: {self.fingerprint.explain(name)}.")
-                return False
-        return True
+                return self.fingerprint.locate(name)
+        return None
 
     def is_unedited(self) -> bool:
         """Whether none of its lines has been edited, for a shortcut that asks nothing of a model's classes."""
@@ -80,20 +86,23 @@ class Shortcut:
             note_once(f"{self.note}: {self.fingerprint.explain(changes[0])}.")
         return not changes
 
-    def _known_classes(self, things: tuple, within: Iterable[object], promise: str | None) -> set[str] | None:
-        if not all(map(is_stock, things)):
-            return None
-        parts = [*_parts_of(things), *within]
+    def _why_unknown(self, things: tuple, parts: list[Any], promise: str | None) -> str | None:
+        for thing in things:
+            if modification := modification_of(thing):
+                return modification.describe(thing)
         classes = _classes_of(parts)
         if self.on_trial is not None:
             self.on_trial["classes"] |= classes
-            return classes
+            return None
         unknown = classes - set(self.fingerprint.record.get("classes", ()))
         if unknown and promise:
             promised = {id(each) for part in parts if _promises(type(part), promise) for each in _parts_of((part,))}
             others = [part for part in parts if id(part) not in promised or getattr(part, promise, None) is False]
             unknown &= _classes_of(others, but_for=_only_builds)
-        return None if unknown else classes
+        if not unknown:
+            return None
+        name = min(unknown).rpartition(":")[2].rpartition(".")[2]
+        return f"it has not been checked with {name}" + (f", which does not set `{promise} = True`" if promise else "")
 
 
 def _classes_of(parts: list[Any], but_for: Callable[[type], bool] = lambda _: False) -> set[str]:
@@ -117,9 +126,8 @@ def _only_builds(kind: type) -> bool:
     return all(name.startswith("make_") or name in _NOT_IN_A_PASS for name in functions)
 
 
-def _parts_of(things: tuple[object, ...]) -> Iterator[Any]:
-    for thing in things:
-        yield from thing.modules() if isinstance(thing, nn.Module) else [thing]
+def _parts_of(things: tuple[object, ...]) -> list[Any]:
+    return [part for thing in things for part in (thing.modules() if isinstance(thing, nn.Module) else [thing])]
 
 
 def _moved_settings(things: tuple[object, ...]) -> set[str]:
