@@ -7,6 +7,7 @@ or is that of a class which says `safe_to_replay = True`.
 
 import gc
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ from litmodel.layers.experts import run_experts
 from litmodel.layers.short_conv import causal_conv
 from litmodel.model import GPT, KVCache, attention
 from litmodel.ops import Op, is_stock
-from litmodel.ops.backends import choice_for, note_once, uses
+from litmodel.ops.backends import backends_for, choice_for, note_once, why_unavailable
 from litmodel.ops.replay import CpuGraph
 from litmodel.ops.watcher import Watcher
 from litmodel.sampling import choose
@@ -59,7 +60,8 @@ class GraphRunner:
         self._warm: set[Hashable] = set()
         self._checked: set[Hashable] = set()  # those whose replay has equalled the eager step since the last look
         self._ever_checked: set[Hashable] = set()
-        self._failed = False
+        self._failure: str | None = None
+        self._on_the_host: list[str] = []  # the operations that kept the last step from being recorded
 
     def revalidate(self) -> None:
         """Call it whenever the model may have changed. A recording that still seems to fit is checked once more."""
@@ -76,7 +78,13 @@ class GraphRunner:
     def replays(self) -> bool:
         if self._allowed and self._layout is not Watcher.of(self._model).layout:  # as when an adapter has been added
             self.revalidate()
-        return self._allowed and not self._failed
+        return self._allowed and not self._failure
+
+    def why_eager(self) -> str | None:
+        """What has kept its steps from being replayed, if anything has."""
+        if not self.replays:
+            return self._failure or _why_no_replay(self._model, self._cache)
+        return next((f"{name} ran no kernel, and so reads values on the host" for name in self._on_the_host), None)
 
     @torch.inference_mode()  # graphs share a generator's tensors, so all must be recorded in one mode
     def __call__(self, *sizes: Hashable, state_rows: Tensor | slice = slice(None)) -> Outputs:
@@ -118,7 +126,7 @@ class GraphRunner:
         elif key in self._ever_checked:  # it was right once, so something has changed that no watcher sees
             self.forget()
         else:
-            self._failed = True
+            self._failure = "its recording differs from the eager step"
             note_once("The recorded decode step differs from the eager one, so it is not replayed.")
         return eager
 
@@ -129,7 +137,8 @@ class GraphRunner:
         """
         before = _times_on_the_host()
         outputs = step()
-        if _times_on_the_host() == before:
+        self._on_the_host = list(_times_on_the_host() - before)
+        if not self._on_the_host:
             self._warm.add(key)
         return outputs
 
@@ -138,10 +147,11 @@ class GraphRunner:
         try:
             self._graphs[key] = self._record_on_cuda(step) if device.type == "cuda" else _record_on_cpu(step)
         except RuntimeError as error:
-            self._failed = True
+            cause = str(error).splitlines()[0]
+            self._failure = f"it cannot be recorded: {cause}"
             restore()
             outputs = step()  # if the fault is the step's own, this raises it
-            note_once(f"The decode step cannot be recorded, so it runs eagerly: {str(error).splitlines()[0]}")
+            note_once(f"The decode step cannot be recorded, so it runs eagerly: {cause}")
             return outputs
         return self._graphs[key][1]
 
@@ -176,8 +186,8 @@ class GraphRunner:
         return _streams[self]
 
 
-def _times_on_the_host() -> int:
-    return sum(op.calls["torch"] + op.calls["fallback"] for op in _NEED_KERNELS)
+def _times_on_the_host() -> Counter[str]:
+    return Counter({op.name: op.calls["torch"] + op.calls["fallback"] for op in _NEED_KERNELS})
 
 
 def _record_on_cpu(step: Callable[[], Outputs]) -> tuple[CpuGraph, Outputs]:
@@ -193,24 +203,30 @@ def _same(replayed: Tensor, eager: Tensor) -> bool:
 
 def can_replay(model: GPT, cache: KVCache) -> bool:
     """Whether a recording would do all that the step does."""
-    device = model.device
-    if not uses("native" if device.type == "cpu" else "triton", choice_for(model), device):
-        return False
+    return _why_no_replay(model, cache) is None
+
+
+def _why_no_replay(model: GPT, cache: KVCache) -> str | None:
+    device, choice = model.device, choice_for(model)
+    backend = "native" if device.type == "cpu" else "triton"
+    if backend not in backends_for(choice, device):
+        return f"there is no replay on {device.type}" if choice == "auto" else f"kernels={choice}"
+    if reason := why_unavailable(backend, device.type):
+        return reason
     if device.type == "cpu" and model.dtype != torch.float32:  # attention is then PyTorch's, which reads the lengths
-        return False
+        return "a CPU replays only in fp32"
     if any(parameter.device != device for parameter in model.parameters()):
-        return False  # a graph is for one device
+        return "the model is on several devices, and a graph is for one"
 
     if (kind := class_in_a_step(cache)) is not type(cache):
         cache = object.__new__(kind)
-    if REPLAY.allows(model, cache):
-        return True
-    if device.type == "cuda" and not REPLAY.trusts(model, cache):  # where it costs the most
+    reason = REPLAY.why_not(model, cache)
+    if reason and device.type == "cuda" and not REPLAY.trusts(model, cache):  # where it costs the most
         note_once(
             "The model has a hook, or a class or method of your own, so no CUDA graph replays its steps. "
             "A class can allow that with `safe_to_replay = True`."
         )
-    return False
+    return reason
 
 
 class Pending:
