@@ -5,9 +5,10 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -34,6 +35,9 @@ from litmodel.model import GPT, KVCache, linear
 from litmodel.model_class import ModelClass
 from litmodel.ops.backends import backends_for, use_kernels
 from litmodel.tokenizer import Tokenizer, open_chat_template
+
+if TYPE_CHECKING:
+    from litmodel.workbench.profile_report import Profile
 
 AdapterNames = str | Sequence[str | None] | None
 
@@ -322,6 +326,42 @@ class LLM:
         with explain_out_of_memory("Give a shorter prompt."), for_inference(self.model):
             return trace(self.model, tokens)
 
+    def profile(
+        self,
+        prompt: Prompt,
+        *,
+        max_new_tokens: int = 8,
+        train: bool = False,
+        trace: str | Path | None = None,
+        raw: bool = False,
+        **options: Any,
+    ) -> "Profile":
+        """Which kernels ran, why the others did not, and where the time went. Print it, or go through its rows.
+
+        Args:
+            max_new_tokens: The first comes from prefill, and each other from a decode step. No token ends the text.
+            train: Add a training step's two passes, on a copy of the model. It trains whatever needs a gradient. If
+                nothing does, it trains the model's adapter, or else a new LoRA with finetuning's defaults.
+            trace: A file to write a Chrome trace to.
+            options: Those of the chat template, and seed, temperature, top_k, top_p, min_p and repetition_penalty.
+        """
+        from litmodel.workbench.profile import SAMPLING_OPTIONS, profile  # here, as most programs have no use for it
+
+        if unknown := options.keys() - {*CHAT_OPTIONS, *SAMPLING_OPTIONS}:
+            known = f"the chat template's options and {', '.join(SAMPLING_OPTIONS)}"
+            raise LitModelError(f"profile takes only {known}, and {min(unknown)} is not one.")
+        if not isinstance(train, bool):
+            raise LitModelError(f"train must be True or False, not {train!r}.")
+        if not isinstance(trace, str | Path | None):
+            raise LitModelError(f"trace must be the path of a file to write, not {trace!r}.")
+        if self.frontend.draft is not None:
+            warnings.warn("A profile is of plain decoding, so the draft does not run.", stacklevel=2)
+        request = self.frontend.make_request(prompt, options | {"max_new_tokens": max_new_tokens}, raw=raw)
+        add_lora = partial(self._add_lora_to, settings={}) if train else None
+        file = None if trace is None else Path(trace).expanduser()
+        with self.frontend.loras.in_use(), explain_out_of_memory("Give a shorter prompt."):
+            return profile(self.model, request.prompt, request.params, add_lora, file)
+
     def add_lora(self, **settings: Any) -> None:
         """Freeze the model, and give it a new LoRA adapter to train. The settings are the fields of `lora.Config`."""
         if self._has_adapter or self.frontend.loras.version:
@@ -334,13 +374,16 @@ class LLM:
                 f"{changed[0]} has been changed, and an adapter would be saved without that. {way_out}."
             )
         methods.check_settings("lora", settings)
-        own = self._checkpoint and self._checkpoint.model_class
-        if own and type(self.model) is own.kind:
-            own.add_lora(self.model, settings)
-        else:
-            lora.add_lora(self.model, **settings)
+        self._add_lora_to(self.model, settings)
         methods.train_only_the_adapter(self.model)
         self._has_adapter, self.frontend.base = True, None
+
+    def _add_lora_to(self, model: GPT, settings: dict[str, Any]) -> None:
+        own = self._checkpoint and self._checkpoint.model_class
+        if own and type(model) is own.kind:
+            own.add_lora(model, settings)
+        else:
+            lora.add_lora(model, **settings)
 
     def adapter_disabled(self) -> AbstractContextManager[None]:
         """Within this `with` block, the model is its base: for a reference pass, or to compare."""

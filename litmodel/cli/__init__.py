@@ -23,6 +23,7 @@ COMMANDS = {
     "compare": ("compare", "Show how training runs differ, and plot their losses."),
     "compare_caches": ("compare_caches", "Measure the quality, size and speed of KV cache policies and dtypes."),
     "merge_lora": ("merge_lora", "Fold a LoRA adapter into its base, and save a Hugging Face model."),
+    "profile": ("profile", "Show which kernels ran, why the others did not, and where the time went."),
     "kernels": ("kernels", "Check, compile or time the kernels."),
 }
 
