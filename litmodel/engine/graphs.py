@@ -22,8 +22,8 @@ from litmodel.layers.delta_net import delta_rule
 from litmodel.layers.experts import run_experts
 from litmodel.layers.short_conv import causal_conv
 from litmodel.model import GPT, KVCache, attention
-from litmodel.ops import Op, is_stock
-from litmodel.ops.backends import backends_for, choice_for, note_once, why_unavailable
+from litmodel.ops import Op, backends, is_stock
+from litmodel.ops.backends import choice_for, note_once
 from litmodel.ops.replay import CpuGraph
 from litmodel.ops.watcher import Watcher
 from litmodel.sampling import choose
@@ -209,9 +209,9 @@ def can_replay(model: GPT, cache: KVCache) -> bool:
 def _why_no_replay(model: GPT, cache: KVCache) -> str | None:
     device, choice = model.device, choice_for(model)
     backend = "native" if device.type == "cpu" else "triton"
-    if backend not in backends_for(choice, device):
+    if backend not in backends.backends_for(choice, device):
         return f"there is no replay on {device.type}" if choice == "auto" else f"kernels={choice}"
-    if reason := why_unavailable(backend, device.type):
+    if reason := backends.why_unavailable(backend, device.type):
         return reason
     if device.type == "cpu" and model.dtype != torch.float32:  # attention is then PyTorch's, which reads the lengths
         return "a CPU replays only in fp32"

@@ -148,7 +148,9 @@ class Op(Generic[Parameters, Result]):
         for kernel, edit in scope.once((self, device), self._kernels_for, scope.choice, device):
             if edit:
                 kernel.report_edit(edit, arguments, scope, call)
-            elif kernel.takes(arguments, call) and (result := kernel.run(arguments, scope, device, call)) is not None:
+                continue
+            takes = kernel.when(*arguments) if call is None else kernel.when_observed(arguments, call)
+            if takes and (result := kernel.run(arguments, scope, device, call)) is not None:
                 self.calls[kernel.backend] += 1
                 return result
         if not scope.is_check:
@@ -235,10 +237,8 @@ class Kernel:
         if call:
             call.causes[self] = next(map(self.fingerprint.locate, self.fingerprint.changes()), edit)
 
-    def takes(self, arguments: tuple, call: Call | None) -> object:
+    def when_observed(self, arguments: tuple, call: Call) -> bool:
         """Its `when`. If that says no, `call` learns why."""
-        if call is None:
-            return self.when(*arguments)
         with noting_modifications() as found:
             if self.when(*arguments):
                 return True

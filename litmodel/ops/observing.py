@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from litmodel.ops import backends
 from litmodel.ops.arguments import device_of
-from litmodel.ops.backends import TITLES, Scope, backends_for, why_unavailable
+from litmodel.ops.backends import TITLES, Scope
 from litmodel.ops.stock import Modification
 
 # These two are dispatch.py's, which imports this file.
@@ -49,12 +50,12 @@ class Call:
 
     def _why_none_was_tried(self) -> str:
         device = device_of(self.arguments)
-        backend = backends_for(self.scope.choice, device)[0]
+        backend = backends.backends_for(self.scope.choice, device)[0]
         if backend == "fallback":
             return f"there is no kernel for {device.type}"
         own = {kernel.backend for kernel in self.op.kernels if not kernel.fingerprint.is_ours}
         hint = ", and its Triton kernel needs kernels=triton" if backend == "native" and "triton" in own else ""
-        return why_unavailable(backend, device.type) or f"it has no {TITLES[backend]} kernel{hint}"
+        return backends.why_unavailable(backend, device.type) or f"it has no {TITLES[backend]} kernel{hint}"
 
 
 def _in_brief(arguments: tuple) -> str:

@@ -122,8 +122,7 @@ def test_the_lack_of_a_compiler_is_named(monkeypatch, first_use):
     def why_unavailable(backend, device_type):
         return "there is no C compiler" if backend == "native" else None
 
-    for home in "ops.backends", "ops.observing", "engine.graphs":
-        monkeypatch.setattr(f"litmodel.{home}.why_unavailable", why_unavailable)
+    monkeypatch.setattr(backends, "why_unavailable", why_unavailable)
     rows = profile(tiny_gpt("auto"))
     assert ways(rows, "rms_norm") == {("torch", "there is no C compiler"): 15}
     assert rows.replay.reason == "there is no C compiler"
