@@ -123,9 +123,7 @@ def choose_tiles(kernel: str, q: Tensor, rule: "Rule", paged: bool = False, k: T
 
 
 @cache
-def _choose_tiles(
-    kernel: str, gpu: Hardware, head_size: int, element_size: int, stored_size: int, paged: bool
-) -> Tiles:
+def _choose_tiles(kernel: str, gpu: Hardware, head_size: int, element_size: int, stored_size: int, paged: bool) -> Tiles:
     if gpu.small_tiles:
         by_width = SMALL_TILES[kernel]
     elif element_size == 4:
