@@ -237,7 +237,7 @@ def _uniform(seed: tl.tensor, position: tl.tensor) -> tl.tensor:
     return (bits >> 40).to(tl.float32) / 2**24
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["positions"])  # the engine's may start anywhere in a tensor
 def choose_kernel(
     logits: tl.tensor,
     logits_stride: tl.tensor,
