@@ -406,7 +406,7 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, i
   return ANSWER(stream, malloc(1));
 }
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes* attributes, const void* kernel) {
-  int version = 10 * card.major + card.minor;
+  int version = 10 * card.major + (card.minor < 6 ? card.minor : 6);  // torch has no code for sm_89, which runs sm_86's
   struct cudaFuncAttributes answer = {.maxThreadsPerBlock = 1024, .ptxVersion = version, .binaryVersion = version};
   return ANSWER(attributes, answer);
 }

@@ -16,5 +16,6 @@ def test_on_the_stand_in(card, monkeypatch, tmp_path):
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
     alone = "--noconftest", "--override-ini=addopts=--import-mode=importlib", "-p", "no:cacheprovider"
     output = "--verbose", "--tb=short", "--capture=sys"  # with that, the driver's last words outlive a crash
+    stop = "--exitfirst"  # a failure's traceback keeps its model on the card, where the next would not fit
     files = HERE / "scenarios.py", HERE / "rules.py"
-    assert run(card, "-m", "pytest", *alone, *output, f"--basetemp={tmp_path}", *files) == 0
+    assert run(card, "-m", "pytest", *alone, *output, stop, f"--basetemp={tmp_path}", *files) == 0
