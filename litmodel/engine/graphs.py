@@ -8,6 +8,7 @@ or is that of a class which says `safe_to_replay = True`.
 import gc
 import threading
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -148,13 +149,16 @@ class GraphRunner:
     def _record_on_cuda(self, step: Callable[[], Outputs]) -> tuple[torch.cuda.CUDAGraph, Outputs]:
         # If a capture fails, `torch.cuda.graph` leaves its own stream current. The last of these puts ours back.
         with _recording, torch.cuda.device(self._model.device), torch.cuda.stream(torch.cuda.current_stream()):
-            graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+            graph, stream, collecting = torch.cuda.CUDAGraph(), self._stream(), gc.isenabled()
             # Only one of a runner's graphs runs at a time, so they share their working memory.
-            pool = next((other.pool() for other, _ in self._graphs.values()), None)
+            pool = next((other.pool() for other, _ in self._graphs.values()), None) or torch.cuda.graph_pool_handle()
             gc.disable()  # it might destroy an old graph, which would spoil this recording
             try:
-                with torch.cuda.graph(graph, pool=pool, stream=self._stream(), capture_error_mode="thread_local"):
+                with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                     outputs = step()
+            except RuntimeError:
+                _end_failed_capture(self._model.device, pool, stream)
+                raise
             finally:
                 if collecting:
                     gc.enable()
@@ -174,6 +178,14 @@ class GraphRunner:
                 raise RuntimeError("every CUDA stream already has a graph")
             _streams[self] = stream
         return _streams[self]
+
+
+def _end_failed_capture(device: torch.device, pool: Any, stream: torch.cuda.Stream) -> None:
+    """torch 2.11 takes it to be still under way, and so would never again free memory or draw a random number."""
+    with suppress(RuntimeError):  # a newer torch has done this itself
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+    with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="relaxed"):
+        torch.zeros(1, device=device)  # only a capture that succeeds releases the generator
 
 
 def _times_on_the_host() -> int:

@@ -147,6 +147,7 @@ def made_up_cuda(monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", Mock)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Mock)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", Mock)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: next(pool))
     monkeypatch.setattr(torch.cuda, "graph", lambda graph, stream, **_: nullcontext(streams.append(stream)))
     monkeypatch.setattr(graphs, "_streams", type(graphs._streams)())

@@ -183,7 +183,11 @@ def test_a_capture_that_syncs_is_caught_and_spoils_no_later_one(hollow, monkeypa
     with pytest.warns(match="cannot be recorded"), pytest.raises(AssertionError, match="a capture broke a rule"):
         check_the_plain_loop(llm)
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
-    torch.rand(1, device="cuda")  # torch refuses this while it takes a capture to be under way
+    # While torch takes a capture to be under way, it draws no random numbers and frees no memory.
+    torch.rand(2**30, device="cuda")
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved - 2**32
     check_the_plain_loop(LLM.load(hollow(LLAMA)))
 
 
