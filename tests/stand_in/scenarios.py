@@ -111,7 +111,7 @@ def finetune(hollow, tmp_path, monkeypatch):
 
 
 def test_lora(finetune):
-    finetune([{"prompt": f"{number} " * 100, "completion": "word " * 160} for number in range(4)])  # 1,024 tokens each
+    finetune([{"prompt": f"{number} " * 100, "completion": "word " * 160} for number in range(4)])  # 1,020 tokens each
 
 
 def test_grpo(finetune):
