@@ -89,12 +89,15 @@ def _by_layer(attribute: Any) -> dict[Any, Any]:
     return attribute if isinstance(attribute, dict) else dict(enumerate(attribute)) if type(attribute) is list else {}
 
 
-def with_rows(cache: KVCache) -> Iterator[Tensor]:
-    """Every tensor that has a row for each of the cache's. A field of a subclass counts, like a `Buffer`."""
+def tensors_of(cache: KVCache) -> Iterator[Tensor]:
+    """A field of a subclass counts, like a `Buffer`."""
     for attribute in attributes_of(cache).values():
-        for x in _by_layer(attribute).values() or [attribute]:
-            if isinstance(x, Tensor) and x.shape[:1] == cache.k[0].shape[:1] and x.numel():
-                yield x
+        yield from (x for x in _by_layer(attribute).values() or [attribute] if isinstance(x, Tensor))
+
+
+def with_rows(cache: KVCache) -> Iterator[Tensor]:
+    """Every tensor that has a row for each of the cache's."""
+    return (x for x in tensors_of(cache) if x.shape[:1] == cache.k[0].shape[:1] and x.numel())
 
 
 def of_layer(cache: KVCache, layer: int) -> dict[str, Tensor]:
@@ -108,6 +111,7 @@ def with_layer(cache: KVCache, layer: int, buffers: dict[str, Tensor]) -> KVCach
     """A cache that has these buffers for one layer, and shares all the others with this one."""
     other = copy(cache)
     for name, buffer in buffers.items():
-        vars(other)[name] = by_layer = copy(vars(cache)[name])
+        by_layer = vars(cache)[name]
+        vars(other)[name] = by_layer = dict(by_layer) if isinstance(by_layer, dict) else list(by_layer)
         by_layer[layer] = buffer
     return other

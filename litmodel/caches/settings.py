@@ -42,7 +42,7 @@ class CacheSettings(NamedTuple):
         elif type(budget) is not int or budget < 1:
             raise LitModelError(f"{kind.__name__} needs cache_budget, a whole number of tokens, not {budget!r}.")
         else:
-            kind([], [], budget=budget).check_budget()
+            _without_buffers(kind, budget).check_budget()
         return CacheSettings(dtype, kind, budget)
 
     @staticmethod
@@ -71,10 +71,16 @@ class CacheSettings(NamedTuple):
             raise LitModelError("kv_dtype would change nothing: the model has no keys, or makes their buffers itself.")
         if self.kv_dtype == torch.int8 or not is_stock(cache, KVCache.read):
             for layer, block in enumerate(model.blocks):
-                if cache.k[layer].numel() and (method := windows.unusual_method(block.attn)):
-                    cause = f"{type(block.attn).__name__} has its own `{method}`, and may not call the cache's `read`"
-                    way_out = "If it leaves k and v to ours, say `attends_as_usual = True`"
-                    raise LitModelError(f"Layer {layer} cannot take this cache: {cause}. {way_out}.")
+                if cache.k[layer].numel() and (cause := windows.why_unusual(block.attn)):
+                    raise LitModelError(f"Layer {layer} cannot take this cache, whose `read` it may skip: {cause}.")
+
+
+def _without_buffers(kind: type[Policy], budget: int) -> Policy:
+    try:
+        return kind([], [], budget=budget)
+    except TypeError as error:
+        way_out = "Make its settings class attributes, or have its __init__ hand *args and **kwargs on to super()"
+        raise LitModelError(f"{kind.__name__} cannot be made: {error}. {way_out}.") from error
 
 
 def _find_class(given: type[KVCache] | str) -> type[KVCache]:

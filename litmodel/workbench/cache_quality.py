@@ -21,7 +21,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from litmodel import buffers, generate
-from litmodel.api import LLM
 from litmodel.caches import POLICIES, CacheSettings, Policy
 from litmodel.devices import explain_out_of_memory, for_inference
 from litmodel.engine.frontend import frontend_of
@@ -38,6 +37,7 @@ _LOGIT_ROWS = 64  # the logits of only so many tokens exist at once
 _GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1}  # whatever the model's own defaults are
 
 Cache = str | type[KVCache]
+LLM = Any  # that of api.py, which imports this package
 
 
 @dataclass(frozen=True)
@@ -236,7 +236,7 @@ def _read_text(model: GPT, tokens: list[int], first_counted: int) -> tuple[Tenso
     idx, length = torch.tensor([tokens], device=model.device), torch.tensor(len(tokens), device=model.device)
     start, counted = 0, []
     while start < len(tokens):
-        end = int(min(start + generate.PREFILL_CHUNK, start + cache.make_room(start), len(tokens)))
+        end = int(min(start + generate.chunk_size(model), start + cache.make_room(start), len(tokens)))
         input_pos = torch.arange(start, end, device=model.device)
         batch = Batch.gather(model, idx[:, start:end], input_pos, input_pos[-1] + 1, cache, rope_length=length)
         counted.append(model.transform(idx[0, start:end], batch)[max(0, first_counted - start) :].clone())
