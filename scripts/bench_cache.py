@@ -4,7 +4,8 @@
 
 Memory is for Gemma 3's shape, with random weights and a small vocabulary. It is how far the process's peak rises above
 the loaded model, so it counts the activations of a chunk of the prompt too. Each side runs in a process of its own.
-Decoding is timed from the 8th new token on, and includes the evictions.
+Decoding is timed from the 8th new token on, and includes the evictions. A long context is run once, and each round goes
+on from it.
 """
 
 import argparse
@@ -12,8 +13,10 @@ import ctypes
 import gc
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -70,15 +73,23 @@ def peak_above_the_model(size: str, length: int) -> dict[str, float]:
     return {"peak": peak, "cache": sum(buffer.nbytes for buffer in cache.k + cache.v) / 1e6}
 
 
-def decode_rate(llm: LLM, context: int, n_tokens: int) -> float:
+def decoder(llm: LLM, context: int, n_tokens: int, n_rounds: int = 1) -> Callable[[], float]:
+    """Run a prompt. Each call of the result then decodes `n_tokens` more, and gives their rate."""
     prompt = torch.randint(llm.model.config.vocab_size, (context,), generator=torch.Generator().manual_seed(0))
-    request = llm.frontend.make_request(prompt.tolist(), {"max_new_tokens": WARM_UP + n_tokens, "ignore_eos": True})
-    times = [now() for _ in llm.frontend.stream(request)]
-    return n_tokens / (times[-1] - times[WARM_UP - 1])
+    frontend = vars(llm).get("frontend") or vars(llm)["_frontend"]  # an older checkout's name for it
+    options = {"max_new_tokens": WARM_UP + n_rounds * n_tokens, "ignore_eos": True}
+    pieces = frontend.stream(frontend.make_request(prompt.tolist(), options))
+    list(islice(pieces, WARM_UP))
+
+    def rate() -> float:
+        started = now()
+        return len(list(islice(pieces, n_tokens))) / (now() - started)
+
+    return rate
 
 
-def load(args: argparse.Namespace) -> LLM:
-    return LLM.load(args.model, device=args.device, precision=args.precision, weight_dtype="auto")
+def load(args: argparse.Namespace, **cache: Any) -> LLM:
+    return LLM.load(args.model, device=args.device, precision=args.precision, weight_dtype="auto", **cache)
 
 
 def in_a_process(checkout: Path, *arguments: object) -> Any:
@@ -102,18 +113,17 @@ def memory(args: argparse.Namespace, sides: dict[str, Path]) -> None:
 def speed(args: argparse.Namespace) -> None:
     llm, budget = load(args), args.cache_budget
 
-    def run(context: int, **settings: Any) -> float:
-        llm.set_cache(**settings)
-        return decode_rate(llm, context, args.new_tokens)
+    def after_the_context(**cache: Any) -> Callable[[], float]:
+        return decoder(load(args, **cache), args.context, args.new_tokens, args.repeats)
 
-    runners = {f"no policy, after {budget}": partial(run, budget)}
+    runners = {f"no policy, after {budget}": lambda: decoder(llm, budget, args.new_tokens)()}
     if args.baseline:
         runners[f"baseline, after {budget}"] = partial(in_a_process, args.baseline, "--worker", "decode")
     for name in args.cache:
-        runners[f"{name}, after {args.context}"] = partial(run, args.context, cache=name, cache_budget=budget)
-    runners[f"no policy, after {args.context}"] = partial(run, args.context)
+        runners[f"{name}, after {args.context}"] = after_the_context(cache=name, cache_budget=budget)
+    runners[f"no policy, after {args.context}"] = after_the_context()
     for name in args.kv_dtype:
-        runners[f"{name}, after {args.context}"] = partial(run, args.context, kv_dtype=name)
+        runners[f"{name}, after {args.context}"] = after_the_context(kv_dtype=name)
     report(f"Decode, with a budget of {budget}", "tok/s", take_turns(runners, args.repeats, warm_ups={}))
 
 
@@ -127,14 +137,15 @@ def main() -> None:
     parser.add_argument("--cache", nargs="*", default=["sinks", "h2o", "snapkv"])
     parser.add_argument("--cache_budget", type=int, default=512)
     parser.add_argument("--kv_dtype", nargs="*", default=["bf16", "int8"])
-    parser.add_argument("--new_tokens", type=int, default=128)
+    parser.add_argument("--new_tokens", type=int, default=64, help="in each round")
+    parser.set_defaults(repeats=9)
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker == "memory":
         print(json.dumps(peak_above_the_model(args.gemma, args.length)))
         return
     if args.worker == "decode":
-        print(decode_rate(load(args), args.cache_budget, args.new_tokens))
+        print(decoder(load(args), args.cache_budget, args.new_tokens)())
         return
 
     print(describe(torch.device(args.device or "cpu")), flush=True)

@@ -53,6 +53,6 @@ def test_load_widths():
 def test_the_command_prints_a_table_and_writes_the_ptx(cli, tmp_path):
     status, out, _ = cli("kernels", "compile", "decode", "--ptx_dir", tmp_path)
     rows = out.strip().splitlines()[2:]
-    assert status == 0 and len(rows) == len(list(tmp_path.glob("decode/*.ptx"))) == 13
+    assert status == 0 and len(rows) == len(list(tmp_path.glob("decode/*.ptx"))) == 19
     assert "8B, 32k tokens" in rows[0] and " mma " in rows[0] and "merge" in rows[1]
     assert ".target sm_90" in (tmp_path / "decode/8B_32k_tokens-0-decode.ptx").read_text()

@@ -198,7 +198,8 @@ def decode_into(
         splits, channels = next_power_of_2(n_splits), min(next_power_of_2(head_size), MAX_CHANNELS)
         grid = S * most_queries, n_head, cdiv(head_size, channels)
         merging = n_splits, splits, channels, most_queries, constants["spec"]
-        merge_kernel[grid](*results, output, where.cu_seqlens, *merging)
+        warps = max(1, min(4, splits * channels // 128))  # so that each thread has four numbers to load at once
+        merge_kernel[grid](*results, output, where.cu_seqlens, *merging, num_warps=warps)
 
 
 @lru_cache(256)
