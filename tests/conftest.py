@@ -37,9 +37,10 @@ def _compiled():
 
 @pytest.fixture
 def first_use(monkeypatch):
-    """As in a new process: no kernel has been checked, and no note has been given."""
+    """As in a new process: no kernel has been checked, no note has been given, and no model has been trained."""
     forget_verdicts(monkeypatch)
     monkeypatch.setattr(backends, "noted", set())
+    monkeypatch.setattr(backends, "_last_trained", [])
 
 
 def forget_verdicts(monkeypatch):

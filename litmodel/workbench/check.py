@@ -19,7 +19,7 @@ from litmodel.ops.backends import describe_error, references_only
 from litmodel.ops.comparing import NO_RESULT, error_of, ordinary, run, without_autograd_if_need_be
 from litmodel.ops.dispatch import Kernel
 from litmodel.workbench.mismatch import describe_mismatch
-from litmodel.workbench.sanitizer import Finding, Sanitizer
+from litmodel.workbench.sanitizer import Finding, Sanitizer, watched_by
 from litmodel.workbench.suites import Suite, arguments_of, function_for, is_trained
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -109,7 +109,7 @@ def _compare(kernel: Kernel, case: Case, dtype: torch.dtype, sanitizer: Sanitize
     lay_out = Tensor.contiguous if all(x.is_contiguous() for x in tensors) else _amid_nan
     for x in tensors:
         sanitizer.add_input(x, may_change=id(x) in spoiled | written)
-    with sanitizer.watching():
+    with watched_by(sanitizer):
         function = without_autograd_if_need_be(function)
         ours = run(function, arguments, set(map(id, copied)), lay_out=lambda dy: sanitizer.add_input(lay_out(dy)))
     sanitizer.check_outputs(ours.results, ours.gradients)

@@ -87,5 +87,6 @@ def test_a_shortcut_changes_no_result(shortcut):
         pytest.importorskip("triton")
     verdicts, tried = check_shortcut(shortcut)
     assert verdicts and {label: verdict for label, verdict in verdicts.items() if not verdict.passed} == {}
-    assert "litmodel.lora:Linear" in tried["classes"]  # a trial in which it is not taken would pass too
+    # A trial in which it is not taken would pass too. Windows ask nothing of a model's classes.
+    assert ("builtins:object" if shortcut.name == "windows" else "litmodel.lora:Linear") in tried["classes"]
     assert tried["classes"] == shortcut.fingerprint.record["classes"]

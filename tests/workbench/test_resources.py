@@ -35,7 +35,10 @@ def assert_suits_an_h100(name, case, launches):
             is_wide = name == "prefill" and case.arguments[0].size(2) > 256  # wgmma's 64 rows would spill
             assert tensor_cores(launch.ptx) == ("mma" if is_wide else "wgmma"), where
     if name in ("decode", "quantized_matmul"):
-        assert torch.Size(launches[0].grid).numel() >= 132, "even one sequence should keep every multiprocessor busy"
+        wanted = 132  # even one sequence should keep every multiprocessor busy
+        if name == "decode" and (spec := launches[0].scalars["spec"]).window:  # unless its window has too few tiles
+            wanted = min(wanted, len(case.arguments[0]) * spec.n_head // spec.group * spec.window // spec.block_k)
+        assert torch.Size(launches[0].grid).numel() >= wanted, case.label
     if name == "decode":
         assert tensor_cores(launches[0].ptx) == "mma"
 

@@ -9,7 +9,23 @@ precision.py    TF32, and long sums in half precision
 offsets.py      could an int32 offset overflow at real shapes? It runs nothing, and reads the graph from ttir.py
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 from litmodel.workbench.sanitizer.findings import Finding
 from litmodel.workbench.sanitizer.session import Sanitizer
 
-__all__ = ["Finding", "Sanitizer"]
+__all__ = ["Finding", "Sanitizer", "watched_by"]
+
+
+@contextmanager
+def watched_by(sanitizer: Sanitizer) -> Iterator[None]:
+    """Within this block, it sees every allocation and, if it is on, every launch."""
+    with ExitStack() as patches:
+        patches.enter_context(sanitizer.watching_allocations())
+        if sanitizer.is_on:
+            from litmodel.ops.interpreter import carried_out_by  # these need Triton, and the C's check does not
+            from litmodel.workbench.sanitizer.builder import SanitizingBuilder
+
+            patches.enter_context(carried_out_by(lambda: SanitizingBuilder(sanitizer)))
+        yield

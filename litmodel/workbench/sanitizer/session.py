@@ -55,13 +55,13 @@ class Allocation:
     def __init__(self, x: Tensor, line: Line) -> None:
         self.tensor, self.line = x, line  # while it is held, no other tensor can get its address
         self.name: str | None = None  # that of the last kernel's parameter for it
-        self._version, self._poison = x._version, bytes_of(x)[: x.element_size()].copy()
+        self._n_writes, self._poison = x._version, bytes_of(x)[: x.element_size()].copy()
         self._unwritten = np.ones(x.untyped_storage().nbytes(), bool)
 
     def unwritten(self) -> np.ndarray:
         """A flag for each byte. Kernels clear those that they store to, and what PyTorch wrote has lost its poison."""
         width = len(self._poison)
-        if width == 1 and self.tensor._version != self._version:  # one byte may well be the poison by chance
+        if width == 1 and self.tensor._version != self._n_writes:  # one byte may well be the poison by chance
             self._unwritten[:] = False
         is_poison = bytes_of(self.tensor).view(f"V{width}") == self._poison.view(f"V{width}")
         self._unwritten &= is_poison.repeat(width)
@@ -97,15 +97,10 @@ class Sanitizer:
         return flags
 
     @contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching_allocations(self) -> Iterator[None]:
         with ExitStack() as patches:
             for owner, name in _ALLOCATORS:
                 patches.enter_context(patch.object(owner, name, self._poisoning(getattr(owner, name))))
-            if self.is_on:
-                from litmodel.ops.interpreter import carried_out_by  # these need Triton, and the C's check does not
-                from litmodel.workbench.sanitizer.builder import SanitizingBuilder
-
-                patches.enter_context(carried_out_by(lambda: SanitizingBuilder(self)))
             yield
 
     def _poisoning(self, make: Callable[..., Tensor]) -> Callable[..., Tensor]:
