@@ -145,6 +145,8 @@ def _choose_tiles(
             tiles = tiles._replace(keys=16, warps=4 if is_mi300x else tiles.warps)
         elif is_mi300x and kernel == "prefill":
             tiles = tiles._replace(keys=16)
+        elif head_size > 64 and kernel == "prefill":
+            tiles = tiles._replace(keys=min(tiles.keys, 32))
 
     if is_mi300x:
         if kernel == "decode":  # it has no room for a second tile of the cache
