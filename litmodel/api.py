@@ -22,7 +22,7 @@ from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.save import save_model
 from litmodel.checkpoint.trained_beside import shared_base, weights_of
 from litmodel.checkpoint.unmerged import load_unmerged
-from litmodel.devices import Devices, Placement, explain_out_of_memory, for_inference, pick_dtype
+from litmodel.devices import Devices, Placement, explain_out_of_memory, for_inference, pick_dtype, rounds_inputs
 from litmodel.engine.caches import attention_totals
 from litmodel.engine.frontend import Frontend
 from litmodel.engine.inputs import CHAT_OPTIONS, InputProcessor, Prompt
@@ -92,14 +92,15 @@ class LLM:
             adapters: LoRA adapters by name, for each request to choose from.
             quantize: int8, int4 or none, for the weights of the blocks' linear layers. By default, as they were when
                 the adapter was trained, and otherwise none.
-            precision: 32-true, bf16-true or 16-true. By default, what is fast on the device.
+            precision: 32-true, 32-mixed, bf16-true or 16-true. By default, what is fast on the device. On a CPU that is
+                32-mixed: fp32, but a matmul with bf16 or quantised weights rounds its input. 32-true is exact.
             device: cpu, cuda, cuda:N or mps. By default, a GPU if there is one.
             devices: Spread the blocks over this many GPUs, or over a list such as [0, 2].
             kernels: auto, triton (for a GPU), native (for a CPU) or torch (model.py's own lines).
             max_seq_length: The most tokens of prompt and reply together. By default, the model's context.
             revision: A branch, tag or commit of a source on the Hub.
             weight_dtype: checkpoint keeps 16-bit weights as they are stored, and computes in 32-true all the same: the
-                same results in half the memory. auto does so if there is a kernel that reads them, as on a CPU.
+                same results in half the memory. auto keeps them if there is a kernel that reads them, as on a CPU.
                 null, or None, gives weights in `precision`.
             quantize_head: With `quantize`, keep the head in int8 too. Every decode step reads all of it.
             chat_template: A Jinja file, or chatml, to use in place of the model's own template.
@@ -133,7 +134,10 @@ class LLM:
             checkpoint = shared_base(checkpoint, adapters.values())
         if checkpoint.quantize != as_asked.quantize:
             warnings.warn(f"The base gets {weights_of(checkpoint)}, as its adapters were trained so.", stacklevel=2)
-        dtype = pick_dtype(precision or checkpoint.precision, device)
+        precision = precision or checkpoint.precision
+        dtype = pick_dtype(precision, device)
+        stays_exact = weight_dtype == "checkpoint" and precision is None and not checkpoint.quantize_mode
+        round_inputs = rounds_inputs(precision, device) and not stays_exact
         opened = adapter_files or checkpoint  # an adapter loads its base, and puts itself on it
         tokenizer, defaults = opened.tokenizer(), opened.generation_defaults()
         template = None if chat_template is None else open_chat_template(chat_template)
@@ -164,7 +168,7 @@ class LLM:
         llm = cls(model)
         llm._checkpoint = checkpoint.as_merged() if adapter_files else checkpoint
         llm._has_adapter = adapter_files is not None
-        llm.model.kernels = kernels
+        llm.model.kernels, llm.model.round_inputs = kernels, round_inputs
         llm.max_seq_length = max_seq_length or context
         llm.frontend.base = None if adapter_files else as_asked
         llm.frontend.chat_template = template
@@ -172,7 +176,7 @@ class LLM:
         if small:
             with explain_out_of_memory():
                 llm.frontend.draft = small.load(device, dtype, as_stored=as_stored).requires_grad_(False)
-            llm.frontend.draft.kernels = kernels
+            llm.frontend.draft.kernels, llm.frontend.draft.round_inputs = kernels, round_inputs
         llm.frontend.processors[None] = InputProcessor(tokenizer, defaults, llm.model.config.vocab_size)
         for name, folder in (adapters or {}).items():
             llm.add_adapter(name, folder)

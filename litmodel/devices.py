@@ -15,10 +15,12 @@ from torch import Tensor, nn
 
 from litmodel.errors import LitModelError
 from litmodel.model import GPT, Batch
+from litmodel.ops.threads import fit_torch_to_quota
 
 Devices = int | Sequence[int | str | torch.device]
 
-PRECISIONS = {"32-true": torch.float32, "bf16-true": torch.bfloat16, "16-true": torch.float16}
+# The dtype of the activations. With 32-mixed, a CPU's matmul may round its input as well: see kernels/matmul/matmul.c.
+PRECISIONS = {"32-true": torch.float32, "32-mixed": torch.float32, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 
 _USE_LESS = "These use less: --quantize int4, --precision bf16-true, a lower --max_new_tokens or --max_seq_length."
 
@@ -34,6 +36,8 @@ def pick_device(name: str | torch.device | None) -> torch.device:
     count = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     if (device.index or 0) >= (found := count.get(device.type, 0)):
         raise LitModelError(f"The device {device} is not available: PyTorch finds {found} of that kind. Try cpu.")
+    if device.type == "cpu":
+        fit_torch_to_quota()
     return device
 
 
@@ -42,10 +46,15 @@ def pick_dtype(precision: str | None, device: torch.device) -> torch.dtype:
     if precision is None:
         # Some models, such as Gemma, overflow fp16. So that is only for a GPU that has no bf16.
         lacks_bf16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-        precision = "32-true" if device.type == "cpu" else "16-true" if lacks_bf16 else "bf16-true"
+        precision = "32-mixed" if device.type == "cpu" else "16-true" if lacks_bf16 else "bf16-true"
     if precision not in PRECISIONS:
         raise LitModelError(f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}.")
     return PRECISIONS[precision]
+
+
+def rounds_inputs(precision: str | None, device: torch.device) -> bool:
+    """The value for `GPT.round_inputs`."""
+    return device.type == "cpu" and precision in (None, "32-mixed")
 
 
 def upload(values: Tensor | np.ndarray | list, device: torch.device | str) -> Tensor:

@@ -210,6 +210,9 @@ class GPT(nn.Module):
     config_class: type[Config] = Config  # a subclass with settings of its own names their dataclass here
     dtype_holder: Tensor
 
+    # Whether a CPU kernel may round a linear layer's input to suit narrow weights: precision="32-mixed".
+    round_inputs = False
+
     # What `make_kv_cache` makes. `LLM.load` sets them from `kv_dtype`, `cache` and `cache_budget`.
     kv_dtype: torch.dtype | None = None  # None is the activations' dtype
     cache_class: type[KVCache] = KVCache

@@ -23,11 +23,11 @@ from torch import Tensor, nn
 from litmodel import model
 from litmodel.errors import LitModelError
 from litmodel.ops import op
-from litmodel.ops.backends import current_scope, use_kernels
+from litmodel.ops.backends import current_scope, scope_with, use_kernels
 
 MODES = ("int8", "int4")
 
-_GROUP = 32
+_GROUP = 32  # of int4. calibration.py makes up for the errors of wider groups
 # The int4 grids that are tried: by how many steps a group's least and greatest weights may overhang the ends.
 _OVERHANGS = ((0, 0), (0.4, 0.4), (-0.4, -0.4), (0.4, -0.4), (-0.4, 0.4))
 
@@ -133,12 +133,13 @@ class _FrozenProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: Quantized) -> Tensor:
-        ctx.weight, ctx.kernels = weight, current_scope().choice
+        scope = current_scope()
+        ctx.weight, ctx.kernels, ctx.may_round = weight, scope.choice, scope.may_round
         return quantized_linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        with use_kernels(ctx.kernels):
+        with use_kernels(ctx.kernels), scope_with(may_round=ctx.may_round):
             dx = input_gradient(dy, ctx.weight) if ctx.needs_input_grad[0] else None
         return dx, dy.sum(0) if ctx.needs_input_grad[1] else None, None
 
@@ -185,11 +186,14 @@ class Int8(Packed):
 class Int4(Packed):
     """`scale_bits` is int32: a bf16 scale in the low half, and a bf16 zero point in the high."""
 
-    def __init__(self, weight: Tensor) -> None:
-        importance = _importance(weight)
-        codes, scales = zip(*(_round_to_int4(slab, importance) for slab in _slabs(weight)), strict=True)
-        layout = Layout.of("int4", weight.size(1), _GROUP)
-        super().__init__(pack_nibbles(torch.cat(codes)), torch.cat(scales).view(torch.int32).squeeze(2), layout)
+    def __init__(self, weight: Tensor, group_size: int = _GROUP) -> None:
+        """Each weight goes to the nearest point of its group's grid."""
+        scale, zero = fit_int4_grids(weight, _importance(weight), group_size)
+        codes = [
+            nearest_int4(slab, *(x[rows].repeat_interleave(group_size, dim=1)[:, : slab.size(1)] for x in (scale, zero)))
+            for rows, slab in _numbered_slabs(weight)
+        ]
+        super().__init__(*pack_int4(torch.cat(codes), scale, zero, group_size))
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         codes = _by_group(unpack_nibbles(self.codes), self.layout)
@@ -324,6 +328,12 @@ def _slabs(weight: Tensor) -> tuple[Tensor, ...]:
     return weight.split(max(1, (2**18 if weight.is_cpu else 2**24) // weight.size(1)))
 
 
+def _numbered_slabs(weight: Tensor) -> list[tuple[slice, Tensor]]:
+    slabs = _slabs(weight)
+    size = len(slabs[0])
+    return [(slice(i * size, (i + 1) * size), slab) for i, slab in enumerate(slabs)]
+
+
 def _nonzero(divisor: Tensor) -> Tensor:
     """For a division whose numerator is 0 wherever the divisor is, as when all of a group's weights are equal."""
     return torch.where(divisor == 0, 1, divisor)
@@ -341,15 +351,32 @@ def _importance(weight: Tensor) -> Tensor:
     return (power / _nonzero(power.mean()) + 0.01) ** -2  # without a floor, an unused column would be infinite
 
 
-def _round_to_int4(weight: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
-    """The codes, one to a byte, and each group's scale and zero point, as (rows, groups, 2).
+def nearest_int4(weight: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+    """The codes, one to a byte."""
+    return (weight.float() - zero).div_(_nonzero(scale)).round_().clamp_(-8, 7).add_(8).to(torch.uint8)
 
-    A grid from a group's least weight to its greatest is exact for those two and blind to the rest. So round to a few
-    grids near that one, fit a line through (code, weight) for each by weighted least squares, and keep the best line.
+
+def pack_int4(codes: Tensor, scale: Tensor, zero: Tensor, group_size: int) -> tuple[Tensor, Tensor, Layout]:
+    """What an `Int4` is made of."""
+    scale_bits = torch.stack((scale, zero), dim=2).bfloat16().view(torch.int32).squeeze(2)
+    return pack_nibbles(codes), scale_bits, Layout.of("int4", codes.size(1), group_size)
+
+
+def fit_int4_grids(weight: Tensor, importance: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+    """Each group's scale and zero point: (rows, groups) each, in fp32 but with the values of bf16s."""
+    scales, zeros = zip(*(_fit_grids(slab, importance, group_size) for slab in _slabs(weight)), strict=True)
+    return torch.cat(scales).bfloat16().float(), torch.cat(zeros).bfloat16().float()
+
+
+def _fit_grids(weight: Tensor, importance: Tensor, group_size: int) -> tuple[Tensor, Tensor]:
+    """A grid from a group's least weight to its greatest is exact for those two and blind to the rest.
+
+    So round to a few grids near that one, fit a line through (code, weight) for each by weighted least squares, and
+    keep the best line.
     """
-    in_features, padding = weight.size(1), (0, -weight.size(1) % _GROUP)
-    w = F.pad(weight.float(), padding, mode="replicate").unflatten(1, (-1, _GROUP))
-    share = F.normalize(F.pad(importance, padding).view(-1, _GROUP), p=1)  # padding counts for nothing
+    padding = 0, -weight.size(1) % group_size
+    w = F.pad(weight.float(), padding, mode="replicate").unflatten(1, (-1, group_size))
+    share = F.normalize(F.pad(importance, padding).view(-1, group_size), p=1)  # padding counts for nothing
 
     least = w.amin(2, keepdim=True)
     fraction = (w - least).div_(_nonzero(w.amax(2, keepdim=True) - least))
@@ -364,7 +391,4 @@ def _round_to_int4(weight: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
         fits.append((scale * covariance, scale, mean - scale * q_mean))
     explained, scales, zeros = (torch.cat(column, dim=2) for column in zip(*fits, strict=True))
     best = explained.argmax(2, keepdim=True)  # the more variance a line explains, the less error it leaves
-
-    scale, zero = scales.gather(2, best).bfloat16(), zeros.gather(2, best).bfloat16()
-    codes = (w - zero.float()).div_(_nonzero(scale.float())).round_().clamp_(-8, 7).add_(8).to(torch.uint8)
-    return codes.flatten(1)[:, :in_features], torch.cat((scale, zero), dim=2)
+    return scales.gather(2, best).squeeze(2), zeros.gather(2, best).squeeze(2)

@@ -171,7 +171,9 @@ class Adapter:
                 if updates.get(name, ModuleUpdate()).weight is None:
                     warnings.warn(f"{self.source} adds tokens but has no {name}; they get its mean row.", stacklevel=2)
         # Rounding the sum to half precision loses much of a small change, and rounding it to a few bits loses it all.
-        is_exact = dtype == torch.float32 and not (self.base.quantize_mode or self.base.quantization)
+        # In fp32 it is exact, but then weights that were to stay in 16 bits would take twice as long to read.
+        is_narrow = self.base.quantize_mode or self.base.quantization or (as_stored and _stays_narrow(base, updates))
+        is_exact = dtype == torch.float32 and not is_narrow
         unmerged = _take_factors(updates, base, dtype, every_layer=not (is_exact or drift))
         if drift and unmerged:
             raise cannot_merge(next(iter(unmerged)))
@@ -307,6 +309,14 @@ def _named_base(source: str | Path, settings: Settings) -> Checkpoint:
 def cannot_merge(name: str) -> LitModelError:
     cause = f"{name} has a forward of its own, so LoRA merged into it would compute something else"
     return LitModelError(f"{cause}. Keep it as an adapter.")
+
+
+def _stays_narrow(base: Checkpoint, updates: dict[str, ModuleUpdate]) -> bool:
+    """Whether LoRA is better kept beside its weights than merged into fp32 ones. Experts have no kernel for that."""
+    if any(".experts." in name for name in updates):
+        return False
+    stored = base.stored_weights()
+    return any(stored.dtype(f"{name}.weight").itemsize < 4 for name in updates if f"{name}.weight" in stored.names)
 
 
 def _take_factors(

@@ -86,7 +86,7 @@ def surroundings(model: GPT) -> Hashable:
     """What a step takes for granted outside the model: the functions that it calls, and the kernels for them."""
     own_kernels = [kernel for op in list(OPS.values()) for kernel in op.kernels if not kernel.fingerprint.is_ours]
     n_threads = torch.get_num_threads()  # the CPU kernels have scratch memory for each
-    return REPLAY.fingerprint.version(), choice_for(model), n_threads, *own_kernels
+    return REPLAY.fingerprint.version(), choice_for(model), model.round_inputs, n_threads, *own_kernels
 
 
 def _checksum(tensors: list[Tensor]) -> int:

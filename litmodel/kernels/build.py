@@ -26,6 +26,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from litmodel.buffers import SCALE_BYTES
 from litmodel.ops.backends import note_once
 from litmodel.ops.compiling import compiling
+from litmodel.ops.threads import usable_threads
 
 SOURCES = Path(__file__).parent
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in matmul.h
@@ -46,7 +47,7 @@ class BuildError(RuntimeError):
 def call(name: str, *arguments: Tensor | float | bytes | None, source: str | None = None) -> None:
     """Run a C function on torch's threads. A tensor or bytes become a pointer, an int an int64_t, a float a double."""
     function = getattr(library(source) if source else library(), name)
-    values = [x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in (*arguments, torch.get_num_threads())]
+    values = [x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in (*arguments, usable_threads())]
     if function.argtypes is None:
         function.argtypes = [_c_type(x) for x in (*arguments, 0)]
         function.restype = None

@@ -18,7 +18,7 @@ INLINE floats load_slot(i64 format, const char *slot, i64 c, i64 head_size) {
     last = load_bytes(source, (head_size - c) * number_bytes(format));
     source = &last;
   }
-  return format == BF16 ? widen_bf16(source) : format == FP16 ? widen_fp16(source) : widen_int8(source);
+  return format == BF16 ? widen_bf16(source) : format == FP16 ? widen_fp16(source) : to_floats(widen_int8(source));
 }
 
 INLINE float scale_of(i64 format, const char *slot, i64 head_size) {
@@ -32,17 +32,6 @@ INLINE void read_slot(i64 format, const char *slot, float *x, i64 head_size) {
   float scale = scale_of(format, slot, head_size);
   for (i64 c = 0; c < head_size; c += LANES) store(x + c, load_slot(format, slot, c, head_size) * scale, head_size - c);
 }
-
-INLINE uint32_t bits_of(float x) {
-  uint32_t bits;
-  memcpy(&bits, &x, 4);
-  return bits;
-}
-
-// bits / 2^n, rounded to the nearest, and to the even one in a tie. A fraction that overflows raises the exponent.
-INLINE uint32_t drop_bits(uint32_t bits, int n) { return (bits + (1u << (n - 1)) - 1 + (bits >> n & 1)) >> n; }
-
-INLINE uint16_t to_bf16(float x) { return isnan(x) ? 0x7fc0 : drop_bits(bits_of(x), 16); }
 
 INLINE uint16_t to_fp16(float x) {
   uint16_t sign = bits_of(x) >> 16 & 0x8000;

@@ -93,7 +93,7 @@ def random_weight(layout: quantize.Layout, out_features: int, device: torch.devi
 
     if layout.format in ("int8", "int4"):
         weight = uniform(layout.in_features, -1.5, 2) * uniform(1, 0.1, 1.1)
-        return quantize.Int8(weight) if layout.format == "int8" else quantize.Int4(weight)
+        return quantize.Int8(weight) if layout.format == "int8" else quantize.Int4(weight, layout.group_size)
 
     codes, scales = uniform(layout.row_bytes, 0, 256).byte(), uniform(layout.n_groups, 0.2, 2)
     if layout.format == "mxfp4":
@@ -109,7 +109,9 @@ def random_weight(layout: quantize.Layout, out_features: int, device: torch.devi
 def random_matrix(layout: quantize.Layout, out_features: int, device: torch.device) -> quantize.Packed:
     """Quantised weights of about 1 / sqrt(in_features). Larger ones would overflow fp16 in an expert's second layer."""
     matrix, halvings = random_weight(layout, out_features, device), layout.in_features.bit_length() // 2
-    if isinstance(matrix, quantize.Int8 | quantize.Int4):
-        return type(matrix)(matrix.dequantize() / 2**halvings)
+    if isinstance(matrix, quantize.Int8):
+        return quantize.Int8(matrix.dequantize() / 2**halvings)
+    if isinstance(matrix, quantize.Int4):
+        return quantize.Int4(matrix.dequantize() / 2**halvings, layout.group_size)
     matrix.scale_bits.sub_(halvings << (0 if layout.format == "mxfp4" else 23))  # a scale is an exponent, or an fp32
     return matrix

@@ -13,6 +13,7 @@
     shortcuts.py      the same rules, for what rests on a property of a whole model
     cases.py          what `@f.cases` is given, and what it yields
     replay.py         what a CUDA graph is to a GPU, for a CPU
+    threads.py        how many threads the CPU kernels use
 
 The rest start Triton kernels: launch.py on a GPU, and interpreter.py and autotune.py without one.
 """

@@ -38,6 +38,7 @@ class Scope(NamedTuple):
     choice: str = "auto"
     is_explicit: bool = False  # the choice came from `use_kernels`, so it outranks a model's own
     is_check: bool = False  # these calls only check a kernel, so they are not counted
+    may_round: bool = False  # a matmul may round its input to suit narrow weights: the model's `round_inputs`
     overrides: Mapping[Any, Callable] = MappingProxyType({})  # by operation, what runs in its place
     model: Any = None
     memo: dict[Hashable, Any] | None = None  # what has been found out during this call of the model
@@ -95,7 +96,8 @@ def use_kernels(choice: str) -> Any:
 
 def references_only() -> Any:
     """The scope of a check. An operation that is called within it runs its reference."""
-    return scope_with(choice="torch", is_explicit=True, is_check=True, overrides={}, model=None, memo=None)
+    no_model: dict[str, Any] = {"may_round": False, "model": None, "memo": None}
+    return scope_with(choice="torch", is_explicit=True, is_check=True, overrides={}, **no_model)
 
 
 def choice_for(model: Any) -> str:
@@ -107,9 +109,10 @@ def choice_for(model: Any) -> str:
 def kernels_of(model: Any) -> Iterator[None]:
     """Within this block, operations take the choice in `model.kernels`."""
     memo: dict[Hashable, Any] = {}
-    scope = current_scope()._replace(choice=choice_for(model), model=model, memo=memo)
+    may_round = getattr(model, "round_inputs", False) and not current_scope().is_check
+    scope = current_scope()._replace(choice=choice_for(model), may_round=may_round, model=model, memo=memo)
     if torch.is_grad_enabled() and type(model) is model.__class__ and not scope.is_check:  # a weak proxy never trains
-        _last_trained[:] = [Scope(scope.choice, scope.is_explicit, model=weakref.ref(model))]
+        _last_trained[:] = [Scope(scope.choice, scope.is_explicit, may_round=may_round, model=weakref.ref(model))]
     token = _scope.set(scope)
     try:
         yield

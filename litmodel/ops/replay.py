@@ -4,6 +4,7 @@ In a small model, calling modules, checking shapes and making tensors take a thi
 every tensor alive, so the addresses that the C kernels were given stay good, and a replay is a flat list of calls.
 """
 
+import ctypes
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -11,6 +12,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, wrap_torch_function
+
+from litmodel.ops.threads import free_cores
 
 Function = TypeVar("Function", bound=Callable)
 
@@ -31,8 +34,11 @@ class CpuGraph(TorchFunctionMode):
         super().__init__()
         self._calls: list[Callable[[], object]] = []
         self._memory: list[Any] = []
+        self._most_threads = torch.get_num_threads()  # some kernels have working memory for each
+        self._n_threads = ctypes.c_int64()
 
     def replay(self) -> None:
+        self._n_threads.value = min(self._most_threads, free_cores())
         for call in self._calls:
             call()
 
@@ -43,10 +49,13 @@ class CpuGraph(TorchFunctionMode):
         result = function(*args, **kwargs)
         if name == "data_ptr":  # a kernel is about to be given this address
             self._memory.append(args[0].untyped_storage())
+        elif kinds := getattr(function, "argtypes", None):  # a C kernel. Its last argument is the number of threads
+            converted = [kind(value or 0) for kind, value in zip(kinds[:-1], args[:-1], strict=True)]
+            self._calls.append(partial(function, *converted, self._n_threads))
         elif isinstance(result, _DESCRIPTIONS):  # most calls only ask what a tensor is like
             pass
         elif result is None or (name.endswith("_") and args and result is args[0]):
-            self._calls.append(partial(function, *args, **kwargs))  # it works in place, as the C kernels do
+            self._calls.append(partial(function, *args, **kwargs))  # it works in place
         elif "empty" not in name and (outputs := list(_tensors(result))):
             self._record(partial(function, *args, **kwargs), outputs, inputs=list(_tensors(args)))
         return result

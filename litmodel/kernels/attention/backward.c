@@ -84,8 +84,9 @@ static void attend_backward(const Tile *tile, const float *q, Matrix k, Matrix v
     }
   }
 
-  for (i64 i = 0; i < count; i++)
-    for (i64 c = 0; c < head_size; c++) dq[i * stride + c] = ((float *)d_queries[c])[i] * scale;
+  PerQuery scales;
+  for (int w = 0; w < WIDTH; w++) scales[w] = full(scale);
+  from_lanes(dq, d_queries, count, stride, head_size, scales);
 }
 
 // The arguments are as for `prefill_attention`, with L = T. dy and dq are like q, and `delta` is like `lse`.

@@ -32,6 +32,7 @@ from litmodel.ops.replay import replayed_as_python
 from litmodel.spans import Received, Span
 
 _WIDEST_HEAD = 576  # tiles.h keeps a tile of queries on its thread's stack
+_KEYS = 48  # in a tile, as in softmax.h
 
 
 class Rule(NamedTuple):
@@ -120,8 +121,10 @@ def decode_attention(q: Tensor, k: Tensor, v: Tensor, batch: Batch, rule: Rule) 
 
     threads = torch.get_num_threads()
     n_splits = 1 if N * n_groups >= 4 * threads else threads
-    y, partial = q.new_empty(q.shape), q.new_empty(N, n_head, n_splits, 2 + head_size)
-    tensors = fp32(q), k, v, CACHE_FORMATS[k.dtype], row_bytes(k), y, partial
+    y, states = q.new_empty(q.shape), q.new_empty(N, n_head, 2 + head_size)
+    most_tiles = min(capacity, rule.window or capacity) // _KEYS + 2
+    parts = q.new_empty(most_tiles, *states.shape) if n_splits > 1 else None
+    tensors = fp32(q), k, v, CACHE_FORMATS[k.dtype], row_bytes(k), y, states, parts
     where = map(int64, (batch.sequence_ids, batch.input_pos, batch.input_pos_maxp1))
     pages = None if page_table is None else int64(page_table), n_pages
     sizes = N, n_head, n_groups, head_size, n_rows, row_length, capacity, n_splits

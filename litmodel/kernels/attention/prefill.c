@@ -2,7 +2,7 @@
 //
 //     y = Σ_j softmax_j(score_mod(q · k_j * scale)) v_j        over  p - window < j <= p,  where mask_mod keeps j
 //
-// This is flash attention (see flash.py), on the tiles of tiles.h.
+// This is flash attention (see flash.py), on the tiles of tiles.h, with the softmax of softmax.h.
 #include "../cache.h"
 #include "tiles.h"
 
@@ -32,43 +32,38 @@ INLINE void score_tile(PerQuery *scores, const Tile *tile, const PerQuery *queri
 // One head's `count` queries, which lie `stride` apart in q and in y.
 static void attend(const Tile *tile, const float *q, Stored k, Stored v, float *y, float *lse, i64 count, i64 stride,
                    i64 head_size, float scale, const float *sink) {
-  PerQuery ALIGNED queries[head_size], acc[head_size], scores[KEYS], max, sum;
+  PerQuery ALIGNED queries[head_size], acc[head_size], scores[KEYS], max, sum, share;
   int32_t ALIGNED hidden[KEYS][QUERIES];
   float ALIGNED scratch[KEYS * head_size];
   to_lanes(queries, q, count, stride, head_size, scale);
   memset(acc, 0, sizeof acc);
-  for (int w = 0; w < WIDTH; w++) {  // a sink is a first key, with a score of its own and a value of zero
-    max[w] = full(sink ? MAX(*sink, -1e30f) : -1e30f);
-    sum[w] = full(sink ? 1 : 0);
-  }
+  for (int w = 0; w < WIDTH; w++) max[w] = full(first_max(sink)), sum[w] = full(first_sum(sink));
 
-  for (i64 start = tile->start; start < tile->end; start += KEYS) {
-    i64 n_keys = MIN(KEYS, tile->end - start);
+  for (i64 start = tile->start; start < tile->end; start = next_tile(start)) {
+    i64 n_keys = MIN(next_tile(start), tile->end) - start;
     if (!find_hidden(hidden, tile, start, n_keys)) continue;
     score_tile(scores, tile, queries, k, start, n_keys, head_size, scratch);
 
     for (int w = 0; w < WIDTH; w++) {
-      floats new_max = max[w];
+      floats own_max = full(LOWEST), own_sum = {0};
       for (i64 j = 0; j < n_keys; j++) {
-        floats score = scores[j][w] = where(((ints *)hidden[j])[w], full(-INFINITY), scores[j][w]);
-        new_max = where(score > new_max, score, new_max);
+        scores[j][w] = where(((ints *)hidden[j])[w], full(-INFINITY), scores[j][w]);
+        own_max = larger(scores[j][w], own_max);
       }
-      floats rescale = exp_lanes(max[w] - new_max);  // what came before was weighed against the old maximum
-      floats new_sum = sum[w] * rescale;
-      for (i64 j = 0; j < n_keys; j++) {
-        scores[j][w] = exp_lanes(scores[j][w] - new_max);
-        new_sum += scores[j][w];
-      }
-      for (i64 c = 0; c < head_size; c++) acc[c][w] *= rescale;
-      max[w] = new_max, sum[w] = new_sum;
+      for (i64 j = 0; j < n_keys; j++) own_sum += scores[j][w] = exp_lanes(scores[j][w] - own_max);
+      Shares shares = fold(&max[w], &sum[w], own_max, own_sum);
+      for (i64 c = 0; c < head_size; c++) acc[c][w] *= shares.before;
+      share[w] = shares.tile;
     }
-    add_product(acc, 1, transposed(read_tile(v, start, n_keys, head_size, scratch)), scores, 1, head_size, n_keys);
+    Matrix values = transposed(read_tile(v, start, n_keys, head_size, scratch));
+    add_scaled_product(acc, 1, share, values, scores, 1, head_size, n_keys);
   }
 
-  for (i64 i = 0; i < count; i++) {
-    float total = ((float *)sum)[i], share = total == 0 ? 0 : 1 / total;  // with no key, a query gets zeros
-    for (i64 c = 0; c < head_size; c++) y[i * stride + c] = ((float *)acc[c])[i] * share;
-    if (lse) lse[i] = total == 0 ? INFINITY : ((float *)max)[i] + logf(total);
+  for (int w = 0; w < WIDTH; w++) share[w] = reciprocal(sum[w]);
+  from_lanes(y, acc, count, stride, head_size, share);
+  for (i64 i = 0; i < count && lse; i++) {
+    float total = ((float *)sum)[i];
+    lse[i] = total == 0 ? INFINITY : ((float *)max)[i] + logf(total);
   }
 }
 

@@ -2,12 +2,11 @@
 // So a softmax works lane by lane, and the keys and values are read where they lie, a number at a time.
 #pragma once
 #include "mods.h"
+#include "softmax.h"
 
 #define WIDTH (LANES == 8 ? 2 : 4)  // vectors of queries. AVX2 has only 16 registers
 #define QUERIES (WIDTH * LANES)
-#define KEYS 48
 #define ROWS 6  // of a matmul, whose sums are kept in registers
-#define ALIGNED __attribute__((aligned(64)))
 
 typedef floats PerQuery[WIDTH];  // one number for each query of a tile
 
@@ -16,20 +15,30 @@ typedef struct {
   i64 row_stride, column_stride;
 } Matrix;
 
-// out[r * out_step] += Σ_c a[r, c] b[c * b_step]. A block of rows that hangs over the end repeats the last one.
-INLINE void add_product(PerQuery *out, i64 out_step, Matrix a, const PerQuery *b, i64 b_step, i64 n_rows,
-                        i64 n_columns) {
+// out[r * out_step] += factor Σ_c a[r, c] b[c * b_step]. A block of rows that hangs over the end repeats the last one.
+INLINE void add_scaled_product(PerQuery *out, i64 out_step, const PerQuery factor, Matrix a, const PerQuery *b,
+                               i64 b_step, i64 n_rows, i64 n_columns) {
   for (i64 first = 0; first < n_rows; first += ROWS) {
     const float *rows[ROWS];
     for (int r = 0; r < ROWS; r++) rows[r] = a.data + MIN(first + r, n_rows - 1) * a.row_stride;
     floats sums[ROWS][WIDTH] = {0};
     for (i64 c = 0; c < n_columns; c++)
       for (int r = 0; r < ROWS; r++)
-        for (int w = 0; w < WIDTH; w++) sums[r][w] += rows[r][c * a.column_stride] * b[c * b_step][w];
+        for (int w = 0; w < WIDTH; w++)
+          sums[r][w] = multiply_add(full(rows[r][c * a.column_stride]), b[c * b_step][w], sums[r][w]);
     for (int r = 0; r < ROWS; r++)
-      for (int w = 0; w < WIDTH; w++)
-        if (first + r < n_rows) out[(first + r) * out_step][w] += sums[r][w];
+      for (int w = 0; w < WIDTH && first + r < n_rows; w++) {
+        floats *total = &out[(first + r) * out_step][w];
+        *total = multiply_add(sums[r][w], factor[w], *total);
+      }
   }
+}
+
+INLINE void add_product(PerQuery *out, i64 out_step, Matrix a, const PerQuery *b, i64 b_step, i64 n_rows,
+                        i64 n_columns) {
+  PerQuery one;
+  for (int w = 0; w < WIDTH; w++) one[w] = full(1);
+  add_scaled_product(out, out_step, one, a, b, b_step, n_rows, n_columns);
 }
 
 INLINE Matrix from_row(Matrix a, i64 row) { return (Matrix){a.data + row * a.row_stride, a.row_stride, 1}; }
@@ -38,8 +47,24 @@ INLINE Matrix transposed(Matrix a) { return (Matrix){a.data, a.column_stride, a.
 
 // out[c][i] = x[i, c] * factor, for `count` rows that lie `stride` apart. Spare lanes repeat the last row.
 INLINE void to_lanes(PerQuery *out, const float *x, i64 count, i64 stride, i64 head_size, float factor) {
-  for (i64 i = 0; i < QUERIES; i++)
-    for (i64 c = 0; c < head_size; c++) ((float *)out[c])[i] = x[MIN(i, count - 1) * stride + c] * factor;
+  for (int w = 0; w < WIDTH; w++)
+    for (i64 c = 0; c < head_size; c += LANES) {
+      floats square[LANES];
+      for (int i = 0; i < LANES; i++) square[i] = load(x + MIN(w * LANES + i, count - 1) * stride + c, head_size - c);
+      transpose(square);
+      for (i64 i = 0; i < MIN(LANES, head_size - c); i++) out[c + i][w] = square[i] * factor;
+    }
+}
+
+// The way back: y[i, c] = x[c][i] * factor[i].
+INLINE void from_lanes(float *y, const PerQuery *x, i64 count, i64 stride, i64 head_size, const PerQuery factor) {
+  for (int w = 0; w * LANES < count; w++)
+    for (i64 c = 0; c < head_size; c += LANES) {
+      floats square[LANES];
+      for (int i = 0; i < LANES; i++) square[i] = x[MIN(c + i, head_size - 1)][w] * factor[w];
+      transpose(square);
+      for (i64 i = 0; i < MIN(LANES, count - w * LANES); i++) store(y + (w * LANES + i) * stride + c, square[i], head_size - c);
+    }
 }
 
 // Who the queries are.

@@ -4,15 +4,13 @@
 //
 // A token and one of its experts are a pair. The experts take turns, in order, and all the threads share each one's
 // matmuls. The choices are read here and not in Python, so a recorded step follows them.
-#include "../simd.h"
+#include "../matmul/matmul.h"
 
-// From matmul.c and activation.c.
-void matmul(const float *x, const char *codes, const void *scales, const float *bias, float *y, float *scratch,
-            i64 scratch_size, float *transposed, i64 format, i64 group_size, i64 M, i64 N, i64 K, i64 threads);
+// From activation.c.
 void gated_activation(const float *gate_up, float *y, i64 kind, i64 n_rows, i64 size, i64 threads);
 
-#define CLAMPED -1   // beside the kinds of activation.c
-#define DOT_ROWS 12  // with more, `matmul` wants room to transpose them
+#define CLAMPED -1     // beside the kinds of activation.c
+#define MANY_ROWS 12  // with more, copying them is worth sharing among the threads
 
 // The same linear layer of every expert.
 typedef struct {
@@ -24,22 +22,21 @@ typedef struct {
 } StackedLinear;
 
 typedef struct {
-  float *scratch, *transposed;
-  i64 scratch_size, threads;
+  float *room;
+  i64 may_round, threads;
 } Workspace;
 
 // M rows of x through one expert's layer. It may change x.
-static void multiply(StackedLinear w, i64 expert, float *x, i64 M, float *y, Workspace space) {
+static void run_layer(StackedLinear w, i64 expert, float *x, i64 M, float *y, Workspace space) {
   for (i64 m = 0; m < M && w.input_order; m++) {
-    memcpy(space.scratch, x + m * w.K, sizeof(float) * w.K);
-    for (i64 k = 0; k < w.K; k++) x[m * w.K + k] = space.scratch[w.input_order[expert * w.K + k]];
+    memcpy(space.room, x + m * w.K, sizeof(float) * w.K);
+    for (i64 k = 0; k < w.K; k++) x[m * w.K + k] = space.room[w.input_order[expert * w.K + k]];
   }
   const char *codes = w.codes + expert * w.codes_stride;
   const char *scales = w.scales ? w.scales + expert * w.scales_stride : NULL;
   const float *bias = w.bias ? w.bias + expert * w.N : NULL;
-  float *transposed = M > DOT_ROWS ? space.transposed : NULL;
-  matmul(x, codes, scales, bias, y, space.scratch, space.scratch_size, transposed, w.format, w.group_size, M, w.N, w.K,
-         space.threads);
+  Weights weights = {codes, scales, w.format, w.N, w.K, w.group_size};
+  multiply(weights, x, bias, y, M, space.room, space.may_round, space.threads);
 }
 
 static void clamped_swiglu(const float *gate_up, float *y, float limit, float alpha, i64 M, i64 size, i64 threads) {
@@ -66,7 +63,7 @@ static void sort_pairs(const i64 *chosen, i64 n_pairs, i64 n_expert, i64 *order,
 
 // x and y are (n_tokens, n_embd), and `weights` and `chosen` are (n_tokens, per_token). The rest is room to work in:
 // `order` for the pairs, `ends` for n_expert + 1, and `rows`, `before_act` and `hidden` for `most_rows` rows of n_embd,
-// 2 * size and size. `scratch` and `transposed` are as `matmul` wants them.
+// 2 * size and size. `room` and `may_round` are as in matmul.h.
 void mix_experts(const float *x, const float *weights, const i64 *chosen, float *y,
                  const char *up_codes, const char *up_scales, i64 up_codes_stride, i64 up_scales_stride,
                  const float *up_bias, const i64 *up_order, i64 up_format, i64 up_group_size,
@@ -74,13 +71,13 @@ void mix_experts(const float *x, const float *weights, const i64 *chosen, float 
                  const float *down_bias, const i64 *down_order, i64 down_format, i64 down_group_size,
                  i64 kind, i64 gated, double limit, double alpha,
                  i64 *order, i64 *ends, float *rows, float *before_act, float *hidden, i64 most_rows,
-                 float *scratch, i64 scratch_size, float *transposed,
+                 float *room, i64 may_round,
                  i64 n_tokens, i64 per_token, i64 n_expert, i64 n_embd, i64 size, i64 threads) {
   StackedLinear gate_up = {up_codes, up_scales, up_codes_stride, up_scales_stride, up_bias, up_order,
                            up_format, up_group_size, gated ? 2 * size : size, n_embd};
   StackedLinear down = {down_codes, down_scales, down_codes_stride, down_scales_stride, down_bias, down_order,
                         down_format, down_group_size, n_embd, size};
-  Workspace space = {scratch, transposed, scratch_size, threads};
+  Workspace space = {room, may_round, threads};
 
   sort_pairs(chosen, n_tokens * per_token, n_expert, order, ends);
   memset(y, 0, sizeof(float) * n_tokens * n_embd);
@@ -93,10 +90,10 @@ void mix_experts(const float *x, const float *weights, const i64 *chosen, float 
       const i64 *pairs = order + n_done;
       i64 M = MIN(most_rows, ends[expert] - n_done);
       n_done += M;
-#pragma omp parallel for num_threads(threads) if (M > DOT_ROWS)
+#pragma omp parallel for num_threads(threads) if (M > MANY_ROWS)
       for (i64 m = 0; m < M; m++) memcpy(rows + m * n_embd, x + pairs[m] / per_token * n_embd, sizeof(float) * n_embd);
 
-      multiply(gate_up, expert, rows, M, before_act, space);
+      run_layer(gate_up, expert, rows, M, before_act, space);
       if (kind == CLAMPED) {
         clamped_swiglu(before_act, hidden, limit, alpha, M, size, threads);
       } else if (gated) {
@@ -105,14 +102,17 @@ void mix_experts(const float *x, const float *weights, const i64 *chosen, float 
         for (i64 i = 0; i < M * size; i++) before_act[M * size + i] = 1;
         gated_activation(before_act, hidden, kind, 1, M * size, threads);
       }
-      multiply(down, expert, hidden, M, rows, space);
+      run_layer(down, expert, hidden, M, rows, space);
 
       // The threads share the columns, as a token may have chosen this expert twice.
-#pragma omp parallel for num_threads(threads) if (M > DOT_ROWS)
+#pragma omp parallel for num_threads(threads) if (M > MANY_ROWS)
       for (i64 first = 0; first < n_embd; first += 128)
         for (i64 m = 0; m < M; m++) {
           float weight = weights[pairs[m]], *sum = y + pairs[m] / per_token * n_embd;
-          for (i64 c = first; c < MIN(first + 128, n_embd); c++) sum[c] += weight * rows[m * n_embd + c];
+          for (i64 c = first; c < MIN(first + 128, n_embd); c += LANES) {
+            floats output = load(rows + m * n_embd + c, n_embd - c);
+            store(sum + c, multiply_add(full(weight), output, load(sum + c, n_embd - c)), n_embd - c);
+          }
         }
     }
 }

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from litmodel.kernels.activation import KINDS
 from litmodel.kernels.build import FORMATS, call, fp32, int64
 from litmodel.kernels.experts import StackedLinear, operands, shrink, takes
-from litmodel.kernels.matmul.native import describe_matrix
+from litmodel.kernels.matmul.native import describe_matrix, may_round, working_memory
 from litmodel.layers.experts import run_experts
 from litmodel.model import Batch
 from litmodel.ops.arguments import needs_grad
@@ -32,12 +32,11 @@ def with_c(experts: nn.ModuleList, x: Tensor, weights: Tensor, chosen: Tensor, b
 
     order, ends = chosen.new_empty(chosen.numel()), chosen.new_empty(n_expert + 1)
     rows, before_act, hidden = (y.new_empty(most_rows, width) for width in (n_embd, 2 * size, size))
-    scratch = y.new_empty(torch.get_num_threads(), 12 * widest + 512)
-    transposed = y.new_empty(most_rows + -most_rows % 32, widest)
+    rounds = all(may_round(each.weight, each.layout) for each in (gate_up, down))
 
     tensors = inputs, fp32(weights), int64(chosen), y, *_arguments(gate_up), *_arguments(down)
     between = _KINDS[activation.name], activation.gated, activation.limit, activation.alpha
-    room = order, ends, rows, before_act, hidden, most_rows, scratch, scratch.size(1), transposed
+    room = order, ends, rows, before_act, hidden, most_rows, working_memory(y, most_rows, widest), rounds
     call("mix_experts", *tensors, *between, *room, *chosen.shape, n_expert, n_embd, size)
     return y.to(x.dtype)
 

@@ -15,9 +15,14 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from litmodel.ops import Shortcut
 from litmodel.ops.backends import current_scope
+from litmodel.ops.first_use import first_rows
 
 # A hook or a subclass could change a tensor unseen, by way of `.data` or a kernel. Its recipe would then be wrong.
 RECOMPUTATION = Shortcut("recomputation", __name__, "LoRA keeps its inputs for the backward pass")
+
+
+def shrink(y: Tensor, x: Tensor, A: Tensor, B: Tensor, scale: float) -> tuple:
+    return first_rows(y), first_rows(x), A, B, scale
 
 
 class Recipe(NamedTuple):

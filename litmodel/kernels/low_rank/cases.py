@@ -18,12 +18,13 @@ from litmodel.ops.dispatch import OPS
 
 @lora.add_low_rank.cases
 def low_rank(draw: Draw) -> Iterator[Case]:
-    """It has no Triton of its own, so there is nothing to compile or time."""
-    for scale in (0.5, 2.0) if draw.purpose == "check" else ():
-        y, x = draw.sliced().normal(7, 40), draw.sliced().normal(7, 52)
-        A, B = draw.normal(3, 52) / 52**0.5, draw.normal(40, 3) / 3**0.5
-        launcher = import_module("litmodel.kernels.low_rank.triton").in_place
-        yield Case(f"7 x 52, times {scale}", (y, x, A, B, scale), launcher=launcher)
+    """It has no Triton of its own, so there is nothing to compile."""
+    shapes = {0.5: (7, 52, 40, 3), 2.0: (1, 33, 333, 9)}  # by scale: rows, inputs, outputs and the rank
+    for scale, (M, K, N, R) in shapes.items() if draw.purpose == "check" else ():
+        y, x = draw.sliced().normal(M, N), draw.sliced().normal(M, K)
+        A, B = draw.normal(R, K) / K**0.5, draw.normal(N, R) / R**0.5
+        launcher = import_module("litmodel.kernels.low_rank.triton").in_place if draw.backend == "triton" else None
+        yield Case(f"{M} x {K}, times {scale}", (y, x, A, B, scale), launcher=launcher)
 
 
 @RECOMPUTATION.cases

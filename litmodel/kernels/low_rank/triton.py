@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from litmodel.kernels.low_rank import recipes
+from litmodel.kernels.low_rank import recipes, shrink
 from litmodel.lora import add_low_rank
-from litmodel.ops.first_use import first_rows
 
 
 def _takes(y: Tensor, x: Tensor, A: Tensor, B: Tensor, scale: float) -> bool:
@@ -19,11 +18,7 @@ def _takes(y: Tensor, x: Tensor, A: Tensor, B: Tensor, scale: float) -> bool:
     return x.dtype == y.dtype and not y._is_view() and not isinstance(scale, Tensor)
 
 
-def _shrink(y: Tensor, x: Tensor, A: Tensor, B: Tensor, scale: float) -> tuple:
-    return first_rows(y), first_rows(x), A, B, scale
-
-
-@add_low_rank.kernel("triton", when=_takes, shrink=_shrink, overwrites="y")
+@add_low_rank.kernel("triton", when=_takes, shrink=shrink, overwrites="y")
 def in_place(y: Tensor, x: Tensor, A: Tensor, B: Tensor, scale: float) -> Tensor:
     A, B = A.to(y.dtype), B.to(y.dtype)
     known = recipes()

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from litmodel.kernels.matmul.cases import as_if_rounded, rounding
 from litmodel.kernels.models import LLAMA_1B, LLAMA_8B, SMOL_17B, random_weight
-from litmodel.kernels.quantized_matmul import fallback
+from litmodel.kernels.quantized_matmul import fallback, native
 from litmodel.ops import Case, Draw, Tolerance, Work
 from litmodel.quantize import FORMATS, Layout, input_gradient, quantized_linear
 
@@ -24,10 +25,11 @@ def _linear(
     group: int = 128,
     bias: bool = False,
     backward: bool = False,
+    rounds: bool = False,
 ) -> Case:
     """`group` is the group size, for the formats that have a choice."""
     rows, out_features, in_features = shape
-    group = {"int8": in_features, "int4": 32, "mxfp4": 32}.get(format, group)
+    group = {"int8": in_features, "int4": min(group, 64), "mxfp4": 32}.get(format, group)
     weight = random_weight(Layout.of(format, in_features, group), out_features, draw.device)
     x = draw.normal(rows, out_features if backward else in_features)
 
@@ -47,13 +49,12 @@ def _linear(
     )
     moved = weight.layout.n_bytes(out_features) + rows * (in_features + out_features) * x.element_size()
     work = Work(flops=2 * rows * out_features * in_features) if rows >= _MATRIX_BOUND else Work(bytes=moved)
-    # The CPU rounds a few rows of x to 16 bits: see `round_row` in matmul.c.
-    rounds_x = draw.backend == "native" and weight.layout.bits == 4 and rows <= 3 and not backward
-    tolerance = Tolerance(forward=1, fp32=2**-14 if rounds_x else 2e-6, scale=two_terms)
+    tolerance = Tolerance(forward=1, fp32=2e-6, scale=two_terms)
+    x = as_if_rounded(x) if rounds else x
     arguments = (x, weight) if backward else (x, weight, draw.normal(out_features) if bias else None)
     # The kernel for mps has a twin for a CPU, which only these cases run.
     has_twin = draw.backend == "fallback" and x.is_cpu and fallback.fits(x, weight, None)
-    launcher = fallback.from_the_codes if has_twin else None
+    launcher = fallback.from_the_codes if has_twin else rounding(native.with_c) if rounds else None
     return Case(label, arguments, {"fwd": work}, tolerance=tolerance, baselines=baselines, launcher=launcher)
 
 
@@ -88,6 +89,10 @@ def quantized_matmul(draw: Draw) -> Iterator[Case]:
         for format in _THEIRS
         for shape, group in _GROUPED_SHAPES.items()
     ]
+    edges += [(f"{label}, groups of 32", options | {"group": 32}) for label, options in edges[10:14]]
+    if draw.backend == "native":
+        edges += [_edge(format, (2, 70, 1100), group=64) for format in FORMATS]
+        edges += [(f"{label}, rounded", options | {"rounds": True}) for label, options in edges]
     if draw.backend == "fallback":  # it takes only whole tiles
         edges += [_edge(format, (1, 32, 128), group=64, bias=True, sliced=True) for format in FORMATS]
     return draw.cases(
@@ -105,7 +110,7 @@ def quantized_matmul(draw: Draw) -> Iterator[Case]:
             for rows in (1, 8, 2**17)
         },
         cpu={
-            f"{format} 1.7B down, {rows}": {"format": format, "shape": (rows, *_LAPTOP)}
+            f"{format} 1.7B down, {rows}": {"format": format, "shape": (rows, *_LAPTOP), "rounds": draw.backend == "native"}
             for format in FORMATS
             for rows in (1, 32)
         },
