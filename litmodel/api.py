@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -17,12 +18,13 @@ from torch import Tensor
 from litmodel import lora, methods
 from litmodel.caches import CacheSettings
 from litmodel.checkpoint.adapters import Adapter, open_model, use_class
-from litmodel.checkpoint.hub import check_not_swapped
+from litmodel.checkpoint.calibrated import with_calibration
+from litmodel.checkpoint.hub import check_not_swapped, locate
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.save import save_model
-from litmodel.checkpoint.trained_beside import shared_base, weights_of
+from litmodel.checkpoint.trained_beside import is_beside_int4, shared_base, weights_of
 from litmodel.checkpoint.unmerged import load_unmerged
-from litmodel.devices import Devices, Placement, explain_out_of_memory, for_inference, pick_dtype, rounds_inputs
+from litmodel.devices import Devices, Placement, explain_out_of_memory, for_inference, pick_dtype, reads_narrow_weights, rounds_inputs
 from litmodel.engine.caches import attention_totals
 from litmodel.engine.frontend import Frontend
 from litmodel.engine.inputs import CHAT_OPTIONS, InputProcessor, Prompt
@@ -31,9 +33,9 @@ from litmodel.engine.speculation import check_can_rewind
 from litmodel.engine.tracing import Trace, trace
 from litmodel.errors import LitModelError
 from litmodel.logprobs import pack
-from litmodel.model import GPT, KVCache, linear
+from litmodel.model import GPT, KVCache
 from litmodel.model_class import ModelClass
-from litmodel.ops.backends import backends_for, use_kernels
+from litmodel.ops.backends import backends_for
 from litmodel.tokenizer import Tokenizer, open_chat_template
 
 if TYPE_CHECKING:
@@ -91,7 +93,7 @@ class LLM:
             adapter: A folder or a Hub id: an adapter of any kind, used for every request.
             adapters: LoRA adapters by name, for each request to choose from.
             quantize: int8, int4 or none, for the weights of the blocks' linear layers. By default, as they were when
-                the adapter was trained, and otherwise none.
+                the adapter was trained, and otherwise none. int4 is calibrated on first use, which int4-rtn skips.
             precision: 32-true, 32-mixed, bf16-true or 16-true. By default, what is fast on the device. On a CPU that is
                 32-mixed: fp32, but a matmul with bf16 or quantised weights rounds its input. 32-true is exact.
             device: cpu, cuda, cuda:N or mps. By default, a GPU if there is one.
@@ -150,6 +152,11 @@ class LLM:
             raise LitModelError("Quantised weights cannot be trained. Leave out trainable, and call add_lora.")
         if own := checkpoint.model_class:
             print(own.summary(is_saved=bool(checkpoint.class_record or opened.class_record)), file=sys.stderr)
+        if quantize == "int4" and _may_calibrate(checkpoint, adapter_files, adapters):
+            with explain_out_of_memory("--quantize int4-rtn needs no memory for calibration."):
+                checkpoint = with_calibration(checkpoint, placement, dtype)
+            adapter_files = adapter_files and replace(adapter_files, base=checkpoint)
+            opened = adapter_files or checkpoint
         with explain_out_of_memory():
             if trainable and adapter_files:
                 model = load_unmerged(adapter_files, placement, dtype, as_stored=as_stored)
@@ -170,7 +177,7 @@ class LLM:
         llm._has_adapter = adapter_files is not None
         llm.model.kernels, llm.model.round_inputs = kernels, round_inputs
         llm.max_seq_length = max_seq_length or context
-        llm.frontend.base = None if adapter_files else as_asked
+        llm.frontend.base = None if adapter_files else replace(as_asked, calibration=checkpoint.calibration)
         llm.frontend.chat_template = template
         llm.frontend.draft = "ngram" if draft == "ngram" else None
         if small:
@@ -416,6 +423,12 @@ class LLM:
         return rows, processors
 
 
+def _may_calibrate(base: Checkpoint, adapter: Adapter | None, adapters: Mapping[str, str | Path] | None) -> bool:
+    """Not under an adapter that was trained beside int4 weights, nor for a class, whose blocks may not run one by one."""
+    folders = [adapter.folder] if adapter else [locate(each, weights=False) for each in (adapters or {}).values()]
+    return not (base.quantization or base.model_class or any(map(is_beside_int4, folders)))
+
+
 def _open_draft(source: str | Path, tokenizer: Tokenizer | None, own: ModelClass | None) -> Checkpoint | Adapter:
     """It is the stock model, unless it was made with a class."""
     checkpoint, adapter = open_model(source)
@@ -430,11 +443,8 @@ def _open_draft(source: str | Path, tokenizer: Tokenizer | None, own: ModelClass
 
 
 def _keeps_stored_dtype(weight_dtype: str | None, kernels: str, device: torch.device) -> bool:
-    if weight_dtype == "auto":  # with no kernel for it, PyTorch would widen every weight at every step
-        x, n_before = torch.ones(1, 64, device=device), linear.calls["native"]
-        with use_kernels(kernels):
-            linear(x, x.bfloat16())
-        return linear.calls["native"] > n_before
+    if weight_dtype == "auto":
+        return reads_narrow_weights(kernels, device)
     if weight_dtype not in (None, "checkpoint"):
         raise LitModelError(f"weight_dtype must be auto, checkpoint or null, not {weight_dtype!r}.")
     return weight_dtype == "checkpoint"

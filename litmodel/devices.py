@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from litmodel.errors import LitModelError
-from litmodel.model import GPT, Batch
+from litmodel.model import GPT, Batch, linear
+from litmodel.ops import use_kernels
 from litmodel.ops.threads import fit_torch_to_quota
 
 Devices = int | Sequence[int | str | torch.device]
@@ -55,6 +56,14 @@ def pick_dtype(precision: str | None, device: torch.device) -> torch.dtype:
 def rounds_inputs(precision: str | None, device: torch.device) -> bool:
     """The value for `GPT.round_inputs`."""
     return device.type == "cpu" and precision in (None, "32-mixed")
+
+
+def reads_narrow_weights(kernels: str, device: torch.device) -> bool:
+    """Whether a kernel multiplies fp32 by 16-bit weights. Without one, PyTorch would widen them at every use."""
+    x, n_before = torch.ones(1, 64, device=device), linear.calls["native"]
+    with use_kernels(kernels):
+        linear(x, x.bfloat16())
+    return linear.calls["native"] > n_before
 
 
 def upload(values: Tensor | np.ndarray | list, device: torch.device | str) -> Tensor:

@@ -160,11 +160,16 @@ class Packed(Quantized):
         """W, as the kernels take it."""
         return self.codes, self.scale_bits, self.layout
 
+    @classmethod
+    def of(cls, codes: Tensor, scale_bits: Tensor, layout: Layout) -> Self:
+        """From codes that are already made."""
+        matrix = cls.__new__(cls)
+        Packed.__init__(matrix, codes, scale_bits, layout)
+        return matrix
+
     def with_rows(self, codes: Tensor, scale_bits: Tensor) -> Self:
         """Another matrix in the same format."""
-        other = type(self).__new__(type(self))
-        Packed.__init__(other, codes, scale_bits, self.layout)
-        return other
+        return self.of(codes, scale_bits, self.layout)
 
     def select_rows(self, rows: slice | Tensor) -> Self:
         index = torch.arange(self.out_features, device=self.codes.device)[rows]

@@ -5,8 +5,9 @@
 
 Both sides get the same token ids in the same batches, the same rank and targets, fp32 adapters under autocast, and
 fused AdamW with clipping; neither checkpoints activations. PEFT's batches are padded to their longest row, and only
-real tokens are counted. With --shape, rows are --seq_length random tokens. Each round of each side is a process of its
-own, so that its peak memory is its own. Loading and the first step, a warm-up, are not timed.
+real tokens are counted. With --shape or --seq_length, rows are random tokens, and so share no prefix. On a CPU, PEFT
+runs in fp32 and in bf16, as either may be its best. Each round of each side is a process of its own, so that its peak
+memory is its own. Loading and the first step, a warm-up, are not timed.
 """
 
 import argparse
@@ -31,8 +32,7 @@ LR = 5e-4
 Step = Callable[[list[Example]], float]
 
 
-def ours(args: argparse.Namespace) -> Step:
-
+def ours(args: argparse.Namespace, quantize: str | None = None) -> Step:
     from litmodel.methods import builder
     from litmodel.train.distributed import make_fabric
     from litmodel.train.objectives import SFT
@@ -43,15 +43,15 @@ def ours(args: argparse.Namespace) -> Step:
     run = RunArgs(device=args.device, precision=args.precision, seed=0, train=train)
     fabric, _ = make_fabric(run)
     build = builder("lora", {"lora_r": args.rank, "lora_alpha": 2 * args.rank})
-    model = load_for_training(lambda _: load_ours(args, build), fabric, run)
+    model = load_for_training(lambda _: load_ours(args, build, quantize), fabric, run)
     trainer = Trainer(fabric, model, SFT(), run)
     return lambda rows: trainer.step(rows, LR)["loss"]
 
 
-def theirs(args: argparse.Namespace) -> Step:
+def theirs(args: argparse.Namespace, precision: str | None = None) -> Step:
     import peft
 
-    base = load_theirs(args)
+    base = load_theirs(args, precision)
     device, dtype = base.device, base.dtype
     config = peft.LoraConfig(r=args.rank, lora_alpha=2 * args.rank, target_modules="all-linear")
     model = peft.get_peft_model(base, config).train()
@@ -79,14 +79,21 @@ def theirs(args: argparse.Namespace) -> Step:
     return step
 
 
-SIDES = {"litmodel": ours, "transformers + PEFT": theirs}
+def sides(args: argparse.Namespace) -> dict[str, Callable[[argparse.Namespace], Step]]:
+    found: dict[str, Callable[[argparse.Namespace], Step]] = {"litmodel": ours}
+    found |= {f"litmodel, {mode}": partial(ours, quantize=mode) for mode in args.quantize}
+    found["transformers + PEFT"] = theirs
+    if pick_device(args.device).type == "cpu" and not args.precision:
+        found["transformers + PEFT, bf16"] = partial(theirs, precision="bf16-true")
+    return found
 
 
 def read_examples(args: argparse.Namespace) -> list[Example]:
-    if args.shape:
-        size = (args.steps + 1) * args.batch_size, args.seq_length
-        rows = np.random.default_rng(0).integers(read_shape(args.shape).vocab_size, size=size)
-        return [(ids, np.arange(args.seq_length) > 0) for ids in rows]
+    if args.shape or args.seq_length:
+        config = read_shape(args.shape) if args.shape else Checkpoint.open(args.model).config
+        size = (args.steps + 1) * args.batch_size, args.seq_length or 4096
+        rows = np.random.default_rng(0).integers(config.vocab_size, size=size)
+        return [(ids, np.arange(len(ids)) > 0) for ids in rows]
     tokenizer, rows = Tokenizer(Checkpoint.open(args.model).folder), Rows(args.data)
     tokenizer.chat_template = choose_template(rows, tokenizer)
     return encode_rows(rows, tokenizer, 2048)
@@ -96,7 +103,7 @@ def measure(args: argparse.Namespace) -> dict[str, float]:
     examples = read_examples(args)
     order = torch.randperm(len(examples), generator=torch.manual_seed(0)).split(args.batch_size)
     warm_up, *batches = ([examples[int(i)] for i in batch] for batch in order[: args.steps + 1])
-    step = SIDES[args.side](args)
+    step = sides(args)[args.side](args)
     first_loss, started = step(warm_up), now()
     for batch in batches:
         step(batch)
@@ -111,7 +118,8 @@ def main() -> None:
     parser.add_argument("--rank", type=int, default=8)
     parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--micro_batch_size", type=int, help="rows in one pass; default: the whole batch")
-    parser.add_argument("--seq_length", type=int, default=4096, help="of each row, with --shape")
+    parser.add_argument("--seq_length", type=int, help="of each random row; with --shape, 4096 by default")
+    parser.add_argument("--quantize", nargs="*", choices=["int8", "int4"], default=[], help="add sides for QLoRA")
     parser.add_argument("--side", help=argparse.SUPPRESS)
     args = parser.parse_args()
     args.micro_batch_size = args.micro_batch_size or args.batch_size
@@ -124,7 +132,7 @@ def main() -> None:
 
     work = f"rank {args.rank}, {args.steps} steps of {args.batch_size} rows, {args.micro_batch_size} a pass"
     print(f"{args.shape or args.model}, {work}. {describe(pick_device(args.device))}", flush=True)
-    results = take_turns({side: partial(in_a_process, side) for side in SIDES}, args.repeats, warm_ups={})
+    results = take_turns({side: partial(in_a_process, side) for side in sides(args)}, args.repeats, warm_ups={})
     for key, title, unit in [
         ("rate", "LoRA training", "tok/s"),
         ("memory", "Peak memory", "GB"),

@@ -16,7 +16,7 @@ from litmodel.checkpoint.families import read_config
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.save import to_hf_config
 from litmodel.checkpoint.weights import map_weights
-from litmodel.devices import pick_device, pick_dtype
+from litmodel.devices import pick_device, pick_dtype, reads_narrow_weights
 from litmodel.model import Linear
 from litmodel.quantize import quantize_linear
 
@@ -37,7 +37,8 @@ def load_ours(args: argparse.Namespace, build: Callable[[Config], GPT] = GPT, qu
     device = pick_device(args.device)
     dtype = pick_dtype(args.precision, device)
     if not args.shape:
-        return replace(Checkpoint.open(args.model), quantize=quantize).load(device, dtype, build).requires_grad_(False)
+        checkpoint, as_stored = Checkpoint.open(args.model), reads_narrow_weights("auto", device)
+        return replace(checkpoint, quantize=quantize).load(device, dtype, build, as_stored=as_stored).requires_grad_(False)
 
     config = read_shape(args.shape)
     with torch.device("meta"):  # so that no weight ever exists in fp32 unless that is what is wanted
@@ -58,11 +59,11 @@ def load_ours(args: argparse.Namespace, build: Callable[[Config], GPT] = GPT, qu
     return model.to(device).eval()
 
 
-def load_theirs(args: argparse.Namespace) -> Any:
+def load_theirs(args: argparse.Namespace, precision: str | None = None) -> Any:
     import transformers  # not at the top, where it would count towards our own side's memory
 
     device = pick_device(args.device)
-    dtype = pick_dtype(args.precision, device)
+    dtype = pick_dtype(precision or args.precision, device)
     if not args.shape:
         return transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype).to(device)
 

@@ -15,7 +15,7 @@ LAYERS = [  # from the bottom up. A part may import from its own line and from t
     "config files spans mods buffers windows",
     "model",
     "layers caches lora adapter adapter_v2 methods quantize sampling logprobs devices tokenizer",
-    "generate kernels",
+    "generate calibration kernels",
     "engine checkpoint data",
     "api train serve evaluate workbench",
     "cli",

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from litmodel.checkpoint.multimodal import PROCESSOR_FILES
-from litmodel.checkpoint.weights import read_index, weight_file_names
+from litmodel.checkpoint.weights import CALIBRATED_BASE, read_index, weight_file_names
 from litmodel.errors import LitModelError
 from litmodel.quantize import MODES
 
@@ -25,6 +25,7 @@ _EXTRAS = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    CALIBRATED_BASE,
     *PROCESSOR_FILES,
 )
 _TIMEOUT_SECONDS = 10
@@ -76,11 +77,11 @@ def check_not_swapped(source: str | Path, quantize: str | None) -> None:
     usage = f"Give the model first, then --quantize {' or '.join(MODES)}"
     if _QUANTISATION.fullmatch(str(source)) and not Path(source).exists():
         raise LitModelError(f"{source} names a quantisation, but a model belongs here. {usage}.")
-    if quantize in (None, "none", *MODES):
+    if quantize in (None, "none", "int4-rtn", *MODES):
         return
     if "/" in str(quantize) or Path(str(quantize)).exists():
         raise LitModelError(f"{quantize} looks like a model, but a quantisation belongs here. {usage}.")
-    raise LitModelError(f"quantize must be {' or '.join(MODES)}, not {quantize!r}.")
+    raise LitModelError(f"quantize must be int8 or int4 (or int4-rtn, or none), not {quantize!r}.")
 
 
 def _check_folder(path: Path, revision: str | None) -> Path:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from litmodel.checkpoint.families import OWN, Family, read_config
 from litmodel.checkpoint.hf_config import GenerationDefaults, Settings
 from litmodel.checkpoint.hub import locate
+from litmodel.checkpoint.int4_file import Int4File
 from litmodel.checkpoint.multimodal import text_settings
 from litmodel.checkpoint.quantized import Format, read_format
 from litmodel.checkpoint.stored import StoredWeights
@@ -45,8 +46,9 @@ class Checkpoint:
     family: Family
     config: Config
     quantization: Format | None = None  # if it comes quantised
-    # How `load` quantises the blocks' linear layers: int8, int4 or "none". With None, an adapter may still choose.
+    # How `load` quantises the blocks' linear layers: int8, int4, int4-rtn or "none". With None, an adapter may choose.
     quantize: str | None = None
+    calibration: Path | None = None  # for int4: a file of calibrated weights. Without one, int4 is int4-rtn
     quantize_head: bool = False  # with them, the head: always to int8, as its errors go straight into the logits
     fingerprint: str | None = None  # that which its weights must have, as an adapter was trained on them
     model_class: ModelClass | None = None  # the user's, in place of GPT. `config` then has its fields too
@@ -107,7 +109,13 @@ class Checkpoint:
 
     @property
     def quantize_mode(self) -> str | None:
-        return None if self.quantize == "none" else self.quantize
+        """As in quantize.py."""
+        return {"none": None, "int4-rtn": "int4"}.get(self.quantize or "none", self.quantize)
+
+    @property
+    def calibrated_file(self) -> Path | None:
+        """That which `load` takes its int4 weights from, if any."""
+        return self.calibration if self.quantize == "int4" else None
 
     def quantize_mode_of(self, name: str, module: nn.Module) -> str | None:
         """How `load` quantises one of our modules, if it does."""
@@ -200,7 +208,10 @@ class Checkpoint:
         stored.check(plain, mappings)
 
         placement = device if isinstance(device, Placement) else Placement((device,))
-        loader = _Loader(self, model, stored, placement, dtype, dequantize, as_stored, updates or {}, on_merge)
+        if calibrated := self.calibrated_file and Int4File(self.calibrated_file):
+            calibrated.require_base(stored.fingerprint(), self.source)
+        settings = placement, dtype, dequantize, as_stored, updates or {}, on_merge
+        loader = _Loader(self, model, stored, calibrated, *settings)
         wte, head = (self.family.names[name] for name in _BY_TOKEN)
         placement.require_fit(loader.n_bytes(mappings), model.config.n_layer)
         tied = tied and not self.quantize_mode_of("lm_head", model.lm_head)
@@ -243,6 +254,12 @@ class Checkpoint:
                     changed.append(f"{mapping.ours}.{kind}")
         return changed
 
+    def weight_reader(self, model: GPT) -> Callable[[str], Tensor]:
+        """A function from the name of one of a model's linear layers to its weight in the files, as fp32."""
+        stored = self.stored_weights()
+        pieces = {each[0].ours: each for each in _by_module(self.mappings(model))}
+        return lambda name: _fused_weight(stored, pieces[name], model.get_submodule(name), torch.device("cpu"))
+
     def head_weight(self) -> Tensor:
         """(vocab_size, n_embd), as it is stored. Nothing else is read."""
         stored = self.stored_weights()
@@ -265,6 +282,7 @@ class _Loader:
     checkpoint: Checkpoint
     model: GPT
     stored: StoredWeights
+    calibrated: Int4File | None
     placement: Placement
     dtype: torch.dtype
     dequantize: bool
@@ -320,13 +338,14 @@ class _Loader:
             module.bias = nn.Parameter(torch.empty(len(tensors_of(module)["weight"]), device="meta"))
         if self._stays_quantized(module, pieces):
             self._fill_quantized(module, pieces)
+        elif not self.dequantize and (calibrated := self._calibrated(pieces)):
+            module.quantized, mode = calibrated.to(self._device_of(name)), None
+            del module.weight
         for kind, placeholder in tensors_of(module, pieces[0].kinds).items():
             if skip_weight and kind == "weight":
                 continue
             tensor = self._empty(name, placeholder, self._dtype_of(pieces, kind))
-            rounded = (
-                self._rounded(pieces, placeholder, mode) if mode and self.dequantize and kind == "weight" else None
-            )
+            rounded = self._rounded(pieces, mode) if mode and self.dequantize and kind == "weight" else None
             for mapping in pieces:
                 part = self._read(mapping, kind) if rounded is None else rounded[mapping.rows]
                 _copy(torch.atleast_1d(tensor), mapping.rows, self._merged(mapping, kind, part))
@@ -337,11 +356,22 @@ class _Loader:
     def _mode_of(self, pieces: list[WeightMapping]) -> str | None:
         return self.checkpoint.quantize_mode_of(pieces[0].ours, self.model.get_submodule(pieces[0].ours))
 
-    def _rounded(self, pieces: list[WeightMapping], like: Tensor, mode: str) -> Tensor:
+    def _calibrated(self, pieces: list[WeightMapping]) -> Int4 | None:
+        """Not where an adapter must first be merged into the weight."""
+        is_merged = not self.dequantize and any(mapping.theirs in self.updates for mapping in pieces)
+        if not self.calibrated or self._mode_of(pieces) != "int4" or is_merged:
+            return None
+        module: Any = self.model.get_submodule(pieces[0].ours)
+        return self.calibrated.read(pieces[0].ours, module.in_features)
+
+    def _rounded(self, pieces: list[WeightMapping], mode: str) -> Tensor:
         """A weight's values once it is quantised. Its parts are rounded together, as they are for training."""
-        weight = self._empty(pieces[0].ours, like, torch.float32)
-        for mapping in pieces:
-            _copy(weight, mapping.rows, self._read(mapping, "weight"))
+        name = pieces[0].ours
+        if calibrated := self._calibrated(pieces):
+            return calibrated.dequantize()
+        if name == "lm_head":  # it has one part, whose vocabulary may be resized
+            return _QUANTIZERS[mode](self._read(pieces[0], "weight").to(self._device_of(name))).dequantize()
+        weight = _fused_weight(self.stored, pieces, self.model.get_submodule(name), self._device_of(name))
         return _QUANTIZERS[mode](weight).dequantize()
 
     def _file_of(self, mapping: WeightMapping) -> Path:
@@ -436,6 +466,13 @@ def _is_quantizable(module: nn.Module, name: str) -> TypeGuard[Linear]:
     if not (name.startswith("blocks.") and isinstance(module, Linear)):
         return False
     return module.parts.keys().isdisjoint(("router", "decay")) and not name.endswith(".kv_up")
+
+
+def _fused_weight(stored: StoredWeights, pieces: list[WeightMapping], layer: Any, device: torch.device) -> Tensor:
+    weight = torch.empty(layer.out_features, layer.in_features, dtype=torch.float32, device=device)
+    for mapping in pieces:
+        _copy(weight, mapping.rows, _oriented(stored, mapping, "weight"))
+    return weight
 
 
 def _oriented(stored: StoredWeights, mapping: WeightMapping, kind: str) -> Tensor:

@@ -25,11 +25,12 @@ from litmodel.checkpoint.describe import (
 )
 from litmodel.checkpoint.families import FAMILIES, OWN, Family, own_settings
 from litmodel.checkpoint.hf_config import GenerationDefaults, Settings, to_hf_keys
+from litmodel.checkpoint.int4_file import share_file
 from litmodel.checkpoint.load import PRECISION_KEY, Checkpoint, is_tied
 from litmodel.checkpoint.multimodal import PROCESSOR_FILES, is_multimodal, outer_name, with_text_settings
 from litmodel.checkpoint.peft import write_peft
 from litmodel.checkpoint.stacks import stack_weights
-from litmodel.checkpoint.weights import map_weights, tensors_of, write_tensors
+from litmodel.checkpoint.weights import CALIBRATED_BASE, map_weights, tensors_of, write_tensors
 from litmodel.checkpoint.with_class import added_tensors, describe_class
 from litmodel.config import Config
 from litmodel.devices import explain_out_of_memory
@@ -68,6 +69,8 @@ def save_result(
         write_peft(cast(lora.GPT, model), base, _changed_vocabulary(model, base, changed), folder)
     else:
         write_own_format(model, base, _changed_vocabulary(model, base, changed), folder)
+    if base.calibrated_file and type(model) is not base.kind:
+        share_file(base.calibrated_file, folder / CALIBRATED_BASE)
     (defaults or base.generation_defaults()).write(folder, tokenizer.stop_ids if tokenizer else set())
     if tokenizer is not None:
         tokenizer.save(folder)

@@ -21,6 +21,7 @@ from litmodel.model import GPT, Linear
 
 View = Callable[[Tensor], Tensor]  # some of a tensor, with no copy
 
+CALIBRATED_BASE = "base_int4.safetensors"  # see int4_file.py
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 # Pages of a mapped file stay resident until it is unmapped, so a file is mapped afresh after this many bytes.
@@ -30,12 +31,12 @@ _KINDS: tuple[str, ...] = "weight", "bias", "sinks", "A_log", "dt_bias", "e_scor
 _KINDS += "layer_scalar", "scale", "per_expert_scale"
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     path.touch()
     mode = path.stat().st_mode
     try:
-        save_file(tensors, path, {"format": "pt"})
+        save_file(tensors, path, {"format": "pt", **(metadata or {})})
     except SafetensorError as error:  # a full disk, say, which callers should meet as they do for any other file
         raise OSError(f"Cannot write {path}: {error}") from error
     path.chmod(mode)  # safetensors makes files that only their owner can read

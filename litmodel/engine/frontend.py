@@ -11,9 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
+import torch
+
 from litmodel.checkpoint.adapters import Adapter
 from litmodel.checkpoint.hf_config import GenerationDefaults
 from litmodel.checkpoint.load import Checkpoint
+from litmodel.checkpoint.trained_beside import same_calibration
 from litmodel.devices import explain_out_of_memory, for_inference
 from litmodel.engine.block_manager import PAGE_SIZE
 from litmodel.engine.caches import is_small
@@ -25,7 +28,8 @@ from litmodel.engine.request import RequestState
 from litmodel.engine.runner import padded
 from litmodel.engine.speculation import ModelDraft, NgramDraft
 from litmodel.errors import LitModelError
-from litmodel.model import GPT, KVCache
+from litmodel.model import GPT, KVCache, Linear
+from litmodel.quantize import Int4
 from litmodel.tokenizer import Tokenizer
 
 _LENGTH_STEP = 256  # an engine's longest sequence is a multiple of this
@@ -140,10 +144,26 @@ class Frontend:
         if tokenizer and not tokenizer.chat_template:
             tokenizer.chat_template = self.chat_template
         with explain_out_of_memory():
-            handle = self.loras.add(*adapter.for_a_shared_batch(self.model))
+            parts = adapter.for_a_shared_batch(self.model)
+            if not same_calibration(adapter.base, self.base):
+                self._take_int4_weights(adapter)
+            handle = self.loras.add(*parts)
         processor = InputProcessor(tokenizer, defaults, handle.vocab_size, handle)
         if self.processors.setdefault(name, processor) is not processor:  # another thread was quicker
             raise taken
+
+    def _take_int4_weights(self, adapter: Adapter) -> None:
+        """An adapter has learned to make up for the errors of the very weights that it was trained beside."""
+        cause = f"{adapter.source} was trained beside other int4 weights than the model has"
+        if self.adapter_names or not self.base:
+            raise LitModelError(f"{cause}. Add it before the other adapters, or load the base with --quantize int4-rtn.")
+        warnings.warn(f"{cause}, so the model now gets those.", stacklevel=4)
+        theirs = dict(adapter.base.load(torch.device("cpu"), self.model.dtype, as_stored=True).named_modules())
+        with self.loras.in_use():
+            for name, layer in self.model.named_modules():
+                if isinstance(layer, Linear) and isinstance(layer.quantized, Int4):
+                    layer.quantized = theirs[f"{name}.quantized"].to(layer.quantized.codes.device)
+        self.base = replace(self.base, calibration=adapter.base.calibration)
 
     def remove_adapter(self, name: str) -> None:
         if not isinstance(name, str) or self.processors.pop(name, None) is None:

@@ -145,6 +145,15 @@ INLINE floats pick(floats x, ints index) {
 #endif
 }
 
+// A mask of the first `count` lanes.
+INLINE ints lanes_below(i64 count) { return lane_numbers() < (int)MIN(count, LANES); }
+
+// In every lane.
+INLINE floats largest_lane(floats x) {
+  for (int apart = 1; apart < LANES; apart *= 2) x = larger(pick(x, lane_numbers() ^ apart), x);
+  return x;
+}
+
 // Lane j of vector i changes places with lane i of vector j.
 // The first two steps transpose each square of 4 by 4 lanes, and the others move those squares about.
 INLINE void transpose(floats x[LANES]) {

@@ -72,7 +72,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 def needs_grad(*values: Any) -> bool:
     if not torch.is_grad_enabled():
         return False
-    given = (tensors_in(value) for value in values if value is not None)
+    given = ((value,) if isinstance(value, Tensor) else tensors_in(value) for value in values if value is not None)
     return any(x.requires_grad for tensors in given for x in tensors)
 
 

@@ -19,6 +19,7 @@ Function = TypeVar("Function", bound=Callable)
 
 # These bring a tensor's values into Python, which a replay would not do again.
 _READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "__array__"}
+_WITH_OUT = {"add", "mul", "cos", "sin"}  # the commonest that are not kernels
 _DESCRIPTIONS = int, torch.Size, torch.dtype, torch.device
 
 
@@ -57,7 +58,10 @@ class CpuGraph(TorchFunctionMode):
         elif result is None or (name.endswith("_") and args and result is args[0]):
             self._calls.append(partial(function, *args, **kwargs))  # it works in place
         elif "empty" not in name and (outputs := list(_tensors(result))):
-            self._record(partial(function, *args, **kwargs), outputs, inputs=list(_tensors(args)))
+            if name in _WITH_OUT and isinstance(args[0], Tensor):  # it can write where its first result is
+                self._calls.append(partial(getattr(torch, name), *args, **kwargs | {"out": result}))
+            else:
+                self._record(partial(function, *args, **kwargs), outputs, inputs=list(_tensors(args)))
         return result
 
     def _record(self, call: Callable[[], Any], outputs: list[Tensor], inputs: list[Tensor]) -> None:

@@ -13,7 +13,7 @@ from litmodel.checkpoint import unmerged
 from litmodel.checkpoint.adapters import open_model, use_class
 from litmodel.checkpoint.elsewhere import lines_for_transformers
 from litmodel.checkpoint.hub import check_not_swapped
-from litmodel.devices import Placement
+from litmodel.devices import Placement, reads_narrow_weights
 from litmodel.engine.frontend import Frontend
 from litmodel.errors import LitModelError
 from litmodel.methods import builder
@@ -133,7 +133,8 @@ def finetune(
         weight_dtype = torch.float32 if method == "full" else dtype  # whatever is trained is in fp32
         needs_plain = method == "full" or run.strategy == "fsdp"  # quantised weights are neither trained nor sharded
         from_start: dict[str, Any] = {"vocab_size": start.vocab_size, "updates": start.updates}
-        return base.load(placement, weight_dtype, build, dequantize=needs_plain, **from_start)
+        as_stored = not needs_plain and reads_narrow_weights(run.kernels, fabric.device)
+        return base.load(placement, weight_dtype, build, dequantize=needs_plain, as_stored=as_stored, **from_start)
 
     def make_objective(model: GPT) -> SFT:
         if objective.objective == "sft":

@@ -46,6 +46,7 @@ from litmodel.train.state import STATE_FILE, SavedState, TrainerParts, gather, l
 _PARTIAL = re.compile(r"\.(final|step-\d{6,})\.partial-(\d+|old)")
 _IN_A_RESULT = re.compile(
     r"(adapter_|generation_|tokenizer_)?config\.json|(adapter_model|model(-\d+-of-\d+)?)\.safetensors(\.index\.json)?"
+    r"|base_int4\.safetensors"
     r"|tokenizer\.(json|model)|chat_template\.jinja|training_state\.pt|(video_)?(pre)?processor_config\.json"
 )
 _OVERWRITTEN = ("csv/version_*", "litmodel-run.json")  # the run writes these anew, so they always make way

@@ -73,13 +73,13 @@ class RunArgs:
         out_dir: Where the results go. By default out/COMMAND. An earlier run there is moved aside, not lost.
         resume: Go on from the newest checkpoint in out_dir.
         seed: Decides the initial weights, the order of the rows and the dropout.
-        precision: 32-true, bf16-true or 16-true, for what is frozen and for the arithmetic. What is trained is fp32.
+        precision: 32-true, 32-mixed, bf16-true or 16-true, for the arithmetic. What is trained is fp32.
         device: cpu, cuda, cuda:N or mps. By default, a GPU if there is one.
         devices: How many processes on each machine, one a GPU; or a list of GPUs, such as [0,2]. By default one, or
             as many as torchrun or SLURM started.
         num_nodes: How many machines. By default one, or as many as torchrun or SLURM has.
         strategy: With several processes, ddp gives each the whole model, and fsdp gives each a slice of it.
-        kernels: auto, triton (for a GPU), native (for a CPU; it has no backward pass) or torch (model.py's own lines).
+        kernels: auto, triton (for a GPU), native (for a CPU) or torch (model.py's own lines).
         logger_name: Where the losses are logged, besides the CSV file that is always written.
         optimizer: By default, AdamW.
         lr_scheduler: By default, a warm-up and a cosine.

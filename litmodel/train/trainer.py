@@ -19,7 +19,7 @@ import torch
 from lightning.fabric import Fabric
 from torch import Tensor, nn
 
-from litmodel.devices import Placement
+from litmodel.devices import Placement, rounds_inputs
 from litmodel.logprobs import pack
 from litmodel.methods import reset_adapters, train_only_the_adapter
 from litmodel.model import GPT
@@ -227,4 +227,5 @@ def load_for_training(
             prepare(model, name)
     prepare(model, "")  # the root module's own parameters, if a subclass has any
     model.kernels, model.activation_checkpointing = run.kernels, run.train.activation_checkpointing
+    model.round_inputs = rounds_inputs(run.precision, fabric.device)
     return model

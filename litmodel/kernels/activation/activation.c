@@ -31,3 +31,26 @@ void gated_activation(const float *gate_up, float *y, i64 kind, i64 n_rows, i64 
       store(y + row * size + c, activate(kind, load(gate + c, size - c)) * load(up + c, size - c), size - c);
   }
 }
+
+// The derivative of f: the switch, plus x times the switch's own derivative.
+INLINE floats slope(i64 kind, floats x) {
+  if (kind == RELU) return where(x > 0, full(1), full(0));
+  if (kind == GELU) return normal_cdf(x) + x * 0.39894228f * exp_lanes(-0.5f * x * x);
+  floats u = x, du = full(1);
+  if (kind == GELU_TANH) u = 1.59576912f * (x + 0.044715f * x * x * x), du = 1.59576912f * (1 + 0.134145f * x * x);
+  floats on = sigmoid(u);
+  return on + x * du * on * (1 - on);
+}
+
+// dy is like y, and `gradient` is like gate_up.
+void gated_activation_backward(const float *gate_up, const float *dy, float *gradient, i64 kind, i64 n_rows, i64 size,
+                               i64 threads) {
+#pragma omp parallel for num_threads(threads)
+  for (i64 row = 0; row < n_rows; row++)
+    for (i64 c = 0, first = row * 2 * size; c < size; c += LANES) {
+      floats gate = load(gate_up + first + c, size - c), up = load(gate_up + first + size + c, size - c);
+      floats d = load(dy + row * size + c, size - c);
+      store(gradient + first + c, d * up * slope(kind, gate), size - c);
+      store(gradient + first + size + c, d * activate(kind, gate), size - c);
+    }
+}

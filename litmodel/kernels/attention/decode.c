@@ -101,9 +101,8 @@ INLINE void attend(i64 format, Softmax *tile, float *scores, Slots values, Slots
   for (i64 j = 0; j < count && saved; j += LANES) store(saved + j, load(scores + j, LANES), count - j);
 
   floats max = full(LOWEST);
-  for (int j = 0; j < count; j += LANES)
-    max = larger(where(lane_numbers() + j < (int)count, load(scores + j, LANES), max), max);
-  for (int apart = 1; apart < LANES; apart *= 2) max = larger(pick(max, lane_numbers() ^ apart), max);
+  for (int j = 0; j < count; j += LANES) max = larger(where(lanes_below(count - j), load(scores + j, LANES), max), max);
+  max = largest_lane(max);
   float weights[KEYS];
   for (int j = 0; j < count; j += LANES) store(weights + j, exp_lanes(load(scores + j, LANES) - max), LANES);
 

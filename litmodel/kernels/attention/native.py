@@ -143,7 +143,7 @@ def prefill_attention(
     lse = q.new_empty(n_head, T) if received else lse
     y, mods = q.new_empty(q.shape), _Mods(rule.expression, "prefill.c")
     tensors = fp32(q), *_with_byte_strides(k), *_with_byte_strides(v), CACHE_FORMATS[k.dtype], y, lse
-    where = torch.tensor(span.positions), span.first_key, T, span.first_key + n_keys
+    where = int64(span.query_pos), span.first_key, T, span.first_key + n_keys
     options = float(rule.scale), rule.window, _sinks(rule), mods.fields, span.sequence
     call("prefill_attention", *tensors, *where, n_head, n_groups, head_size, *options, source=mods.source)
     if received and lse is not None and max(span.positions) >= received.first_query:

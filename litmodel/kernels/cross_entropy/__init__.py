@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from litmodel.config import Config
-from litmodel.kernels.cross_entropy.head_loss import ChunkKernel, head_loss
+from litmodel.kernels.cross_entropy.head_loss import ChunkKernel, Head, head_loss
 from litmodel.model import GPT, Batch, Linear
 from litmodel.ops import checkpointed, is_stock, op
 
@@ -52,6 +52,7 @@ def fused(
     reduction: str,
     temperature: float,
     chunk_size: int | None = None,
+    make_head: type[Head] = Head,
 ) -> Tensor:
     """`head_cross_entropy`, around a kernel that turns a chunk of logits into its losses and its gradient."""
     head, softcap, size = model.lm_head, model.config.logit_softcap, chunk_size or rows_at_once(model, x)
@@ -59,7 +60,7 @@ def fused(
     bias: Tensor | None = head.bias
     if (divisor := temperature / model.config.logit_scale) != 1:  # to divide these two is to divide the logits
         x, bias = x / divisor, None if bias is None else bias / divisor
-    return head_loss(kernel, x, head.weight, bias, targets, softcap and softcap / temperature, size, reduction)
+    return head_loss(kernel, x, head.weight, bias, targets, softcap and softcap / temperature, size, reduction, make_head)
 
 
 def shrink_head(model: GPT, x: Tensor, batch: Batch, targets: Tensor, *settings: object) -> tuple:

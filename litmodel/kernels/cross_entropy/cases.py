@@ -57,8 +57,10 @@ def _head(
     targets = draw.ints(torch.randint(vocab_size, (n,)))
     arguments = gpt, on_a_grid(n, n_embd), batch_of(draw.device, [1]), targets, reduction, temperature
     work = Work(flops=(2 if frozen else 3) * 2 * n * vocab_size * n_embd)
-    chunk = import_module(f"litmodel.kernels.cross_entropy.{draw.backend}").chunk_loss
-    launcher = partial(fused, chunk, chunk_size=chunk_size)
+    backend = import_module(f"litmodel.kernels.cross_entropy.{draw.backend}")
+    launcher: Any = partial(fused, backend.chunk_loss, chunk_size=chunk_size)
+    if draw.backend == "native":
+        launcher = partial(launcher, make_head=backend.StoredHead) if draw.dtype == torch.float32 else None
     shared = unchanged, rows_at_once
     return Case(label, arguments, {"both": work}, baselines={"eager": unchunked}, launcher=launcher, shared=shared)
 

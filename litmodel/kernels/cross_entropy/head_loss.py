@@ -25,6 +25,19 @@ LIFT = 2.0**15
 ChunkKernel = Callable[[Tensor, Tensor, Tensor, float | None, bool], None]
 
 
+class Head:
+    """The head's two matmuls. A back end may have its own."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self.weight, self.bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+    def add_input_gradient(self, dx: Tensor, g: Tensor) -> None:
+        _add_matmul(dx, g, self.weight)
+
+
 def head_loss(
     kernel: ChunkKernel,
     x: Tensor,
@@ -34,6 +47,7 @@ def head_loss(
     softcap: float | None,
     chunk_size: int,
     reduction: str = "sum",
+    make_head: type[Head] = Head,
 ) -> Tensor:
     """The loss in fp32: summed over the rows or, with the reduction "none", that of each.
 
@@ -48,32 +62,32 @@ def head_loss(
         x = x.to(torch.get_autocast_dtype(x.device.type))
     targets = targets.contiguous()
 
-    def chunks(x: Tensor, weight: Tensor, bias: Tensor | None, losses: Tensor, gradient: bool) -> Iterator[Any]:
+    def chunks(x: Tensor, head: Head, losses: Tensor, gradient: bool) -> Iterator[Any]:
         for first in range(0, len(x), chunk_size):
             rows = slice(first, first + chunk_size)
-            g = F.linear(x[rows], weight, bias)
+            g = head.logits(x[rows])
             kernel(g, targets[rows], losses[rows], softcap, gradient)
             yield rows, g
             del g  # or two chunks of logits would exist at once
 
-    return _Loss.apply(x, weight, bias, chunks, reduction == "sum", torch.is_grad_enabled())
+    return _Loss.apply(x, weight, bias, make_head, chunks, reduction == "sum", torch.is_grad_enabled())
 
 
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, chunks: Any, summed: bool, grad_enabled: bool
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, make_head: Any, chunks: Any, summed: bool, grad_enabled: bool
     ) -> Tensor:
         wants_x, *wants_head = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
-        ctx.chunks, ctx.head_comes_later = chunks, any(wants_head) and not summed
+        ctx.make_head, ctx.chunks, ctx.head_comes_later = make_head, chunks, any(wants_head) and not summed
         dx = x.new_zeros(x.shape, dtype=torch.float32) if wants_x else None
         d_weight, d_bias = _zeros_for_head(weight, wants_head) if summed else (None, None)
 
         losses = x.new_empty(len(x), dtype=torch.float32)
-        cast_weight, cast_bias = _cast(weight, bias, x.dtype)
-        for rows, g in chunks(x, cast_weight, cast_bias, losses, wants_x or any(wants_head)):
+        head = make_head(weight, bias, x.dtype)
+        for rows, g in chunks(x, head, losses, wants_x or any(wants_head)):
             if dx is not None:
-                _add_matmul(dx[rows], g, cast_weight)
+                head.add_input_gradient(dx[rows], g)
             _add_to_head(d_weight, d_bias, g, x[rows])
             del g
         ctx.save_for_backward(dx, *((x, weight, bias) if ctx.head_comes_later else (d_weight, d_bias)))
@@ -86,7 +100,7 @@ class _Loss(torch.autograd.Function):
         dx, *saved = ctx.saved_tensors
         dx = None if dx is None else dx * factor
         if not ctx.head_comes_later:
-            return dx, *(None if grad is None else grad * factor for grad in saved), None, None, None
+            return dx, *(None if grad is None else grad * factor for grad in saved), None, None, None, None
 
         x, weight, bias = saved
         d_weight, d_bias = _zeros_for_head(weight, ctx.needs_input_grad[1:3])
@@ -94,14 +108,10 @@ class _Loss(torch.autograd.Function):
         # its share of the largest one, and the sums by the rest.
         largest = F.pad(factor.abs().flatten(), (0, 1), value=torch.finfo(factor.dtype).tiny).max()  # it is never 0
         shares = factor / largest
-        for rows, g in ctx.chunks(x, *_cast(weight, bias, x.dtype), torch.empty_like(d_loss), True):
+        for rows, g in ctx.chunks(x, ctx.make_head(weight, bias, x.dtype), torch.empty_like(d_loss), True):
             _add_to_head(d_weight, d_bias, g.mul_(shares[rows]), x[rows])
             del g
-        return dx, *(None if grad is None else grad.mul_(largest) for grad in (d_weight, d_bias)), None, None, None
-
-
-def _cast(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
-    return weight.to(dtype), None if bias is None else bias.to(dtype)
+        return dx, *(None if grad is None else grad.mul_(largest) for grad in (d_weight, d_bias)), None, None, None, None
 
 
 def _zeros_for_head(weight: Tensor, wanted: Any) -> tuple[Tensor | None, Tensor | None]:

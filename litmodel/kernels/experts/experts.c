@@ -21,22 +21,18 @@ typedef struct {
   i64 format, group_size, N, K;
 } StackedLinear;
 
-typedef struct {
-  float *room;
-  i64 may_round, threads;
-} Workspace;
-
 // M rows of x through one expert's layer. It may change x.
-static void run_layer(StackedLinear w, i64 expert, float *x, i64 M, float *y, Workspace space) {
+static void run_layer(StackedLinear w, i64 expert, float *x, i64 M, float *y, i64 may_round, i64 threads) {
   for (i64 m = 0; m < M && w.input_order; m++) {
-    memcpy(space.room, x + m * w.K, sizeof(float) * w.K);
-    for (i64 k = 0; k < w.K; k++) x[m * w.K + k] = space.room[w.input_order[expert * w.K + k]];
+    float copy[w.K];
+    memcpy(copy, x + m * w.K, sizeof(float) * w.K);
+    for (i64 k = 0; k < w.K; k++) x[m * w.K + k] = copy[w.input_order[expert * w.K + k]];
   }
   const char *codes = w.codes + expert * w.codes_stride;
   const char *scales = w.scales ? w.scales + expert * w.scales_stride : NULL;
   const float *bias = w.bias ? w.bias + expert * w.N : NULL;
   Weights weights = {codes, scales, w.format, w.N, w.K, w.group_size};
-  multiply(weights, x, bias, y, M, space.room, space.may_round, space.threads);
+  multiply(weights, x, bias, y, M, may_round, threads);
 }
 
 static void clamped_swiglu(const float *gate_up, float *y, float limit, float alpha, i64 M, i64 size, i64 threads) {
@@ -63,7 +59,7 @@ static void sort_pairs(const i64 *chosen, i64 n_pairs, i64 n_expert, i64 *order,
 
 // x and y are (n_tokens, n_embd), and `weights` and `chosen` are (n_tokens, per_token). The rest is room to work in:
 // `order` for the pairs, `ends` for n_expert + 1, and `rows`, `before_act` and `hidden` for `most_rows` rows of n_embd,
-// 2 * size and size. `room` and `may_round` are as in matmul.h.
+// 2 * size and size. `may_round` is as in matmul.h.
 void mix_experts(const float *x, const float *weights, const i64 *chosen, float *y,
                  const char *up_codes, const char *up_scales, i64 up_codes_stride, i64 up_scales_stride,
                  const float *up_bias, const i64 *up_order, i64 up_format, i64 up_group_size,
@@ -71,13 +67,12 @@ void mix_experts(const float *x, const float *weights, const i64 *chosen, float 
                  const float *down_bias, const i64 *down_order, i64 down_format, i64 down_group_size,
                  i64 kind, i64 gated, double limit, double alpha,
                  i64 *order, i64 *ends, float *rows, float *before_act, float *hidden, i64 most_rows,
-                 float *room, i64 may_round,
+                 i64 may_round,
                  i64 n_tokens, i64 per_token, i64 n_expert, i64 n_embd, i64 size, i64 threads) {
   StackedLinear gate_up = {up_codes, up_scales, up_codes_stride, up_scales_stride, up_bias, up_order,
                            up_format, up_group_size, gated ? 2 * size : size, n_embd};
   StackedLinear down = {down_codes, down_scales, down_codes_stride, down_scales_stride, down_bias, down_order,
                         down_format, down_group_size, n_embd, size};
-  Workspace space = {room, may_round, threads};
 
   sort_pairs(chosen, n_tokens * per_token, n_expert, order, ends);
   memset(y, 0, sizeof(float) * n_tokens * n_embd);
@@ -93,7 +88,7 @@ void mix_experts(const float *x, const float *weights, const i64 *chosen, float 
 #pragma omp parallel for num_threads(threads) if (M > MANY_ROWS)
       for (i64 m = 0; m < M; m++) memcpy(rows + m * n_embd, x + pairs[m] / per_token * n_embd, sizeof(float) * n_embd);
 
-      run_layer(gate_up, expert, rows, M, before_act, space);
+      run_layer(gate_up, expert, rows, M, before_act, may_round, threads);
       if (kind == CLAMPED) {
         clamped_swiglu(before_act, hidden, limit, alpha, M, size, threads);
       } else if (gated) {
@@ -102,7 +97,7 @@ void mix_experts(const float *x, const float *weights, const i64 *chosen, float 
         for (i64 i = 0; i < M * size; i++) before_act[M * size + i] = 1;
         gated_activation(before_act, hidden, kind, 1, M * size, threads);
       }
-      run_layer(down, expert, hidden, M, rows, space);
+      run_layer(down, expert, hidden, M, rows, may_round, threads);
 
       // The threads share the columns, as a token may have chosen this expert twice.
 #pragma omp parallel for num_threads(threads) if (M > MANY_ROWS)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from litmodel.kernels.activation import KINDS
 from litmodel.kernels.build import FORMATS, call, fp32, int64
 from litmodel.kernels.experts import StackedLinear, operands, shrink, takes
-from litmodel.kernels.matmul.native import describe_matrix, may_round, working_memory
+from litmodel.kernels.matmul.native import describe_matrix, may_round
 from litmodel.layers.experts import run_experts
 from litmodel.model import Batch
 from litmodel.ops.arguments import needs_grad
@@ -28,7 +28,7 @@ def with_c(experts: nn.ModuleList, x: Tensor, weights: Tensor, chosen: Tensor, b
         return None
     n_expert, n_embd, size = down.shape
     inputs, y = fp32(x), x.new_empty(x.shape, dtype=torch.float32)
-    most_rows, widest = min(max(len(x), 1), _MOST_ROWS), max(n_embd, size)
+    most_rows = min(max(len(x), 1), _MOST_ROWS)
 
     order, ends = chosen.new_empty(chosen.numel()), chosen.new_empty(n_expert + 1)
     rows, before_act, hidden = (y.new_empty(most_rows, width) for width in (n_embd, 2 * size, size))
@@ -36,7 +36,7 @@ def with_c(experts: nn.ModuleList, x: Tensor, weights: Tensor, chosen: Tensor, b
 
     tensors = inputs, fp32(weights), int64(chosen), y, *_arguments(gate_up), *_arguments(down)
     between = _KINDS[activation.name], activation.gated, activation.limit, activation.alpha
-    room = order, ends, rows, before_act, hidden, most_rows, working_memory(y, most_rows, widest), rounds
+    room = order, ends, rows, before_act, hidden, most_rows, rounds
     call("mix_experts", *tensors, *between, *room, *chosen.shape, n_expert, n_embd, size)
     return y.to(x.dtype)
 

@@ -4,7 +4,7 @@
 
 A frozen W needs no x in the backward pass, so only dA keeps x alive. Most such x come from a norm or the gated
 activation, which keep their own inputs anyway. So x is dropped, and the backward pass runs that kernel again
-(recomputation). That saves 30% of what a Llama layer holds. The sum goes into y itself, which saves copying it.
+(recomputation). That saves 30% of what a Llama layer holds. On a GPU the sum goes into y itself, which saves a copy.
 """
 
 from collections.abc import Callable
@@ -39,6 +39,13 @@ def remember(y: Tensor, kernel: Callable[..., Any], tensors: tuple[Tensor, ...],
     if (known := recipes()) is not None:
         known[y] = Recipe(kernel, tensors, constants, y._version)
     return y
+
+
+def recipe_for(x: Tensor) -> Recipe | None:
+    """How to make x again, if that is known and x has not been changed since."""
+    known = recipes()
+    recipe = known.get(x) if known else None
+    return recipe if recipe is not None and recipe.version == x._version else None
 
 
 def recipes() -> WeakTensorKeyDictionary | None:

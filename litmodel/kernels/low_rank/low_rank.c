@@ -21,28 +21,48 @@ INLINE void shrink(int height, const float *x, const float *A, float *low, float
   }
 }
 
-// sum[m] = y[m] + low[m] B, for `height` rows, and `width` vectors of columns. `left` of the columns remain.
-INLINE void expand(int height, int width, const float *low, const float *B, const float *y, float *sum, i64 left,
-                   i64 N, i64 R) {
+// sum[m] = low[m] B, with y[m] added unless y is NULL.
+typedef struct {
+  const float *low, *B, *y;
+  float *sum;
+  i64 N, R;
+} Expansion;
+
+// For `height` rows from m on, and `width` vectors of columns from c on. `left` of the columns remain.
+INLINE void expand(int height, int width, Expansion e, i64 m, i64 c, i64 left) {
   floats sums[TALLEST][COLUMNS] = {0};
-  for (i64 r = 0; r < R; r++)
+  for (i64 r = 0; r < e.R; r++)
     for (int v = 0; v < width; v++) {
-      floats b = load(B + r * N + v * LANES, left);
-      if (height == 1) __builtin_prefetch(B + r * N + v * LANES + 2 * COLUMNS * LANES);
-      for (int m = 0; m < height; m++) sums[m][v] = multiply_add(full(low[m * R + r]), b, sums[m][v]);
+      const float *source = e.B + r * e.N + c + v * LANES;
+      __builtin_prefetch(source + 2 * COLUMNS * LANES);
+      floats b = load(source, left);
+      for (int i = 0; i < height; i++) sums[i][v] = multiply_add(full(e.low[(m + i) * e.R + r]), b, sums[i][v]);
     }
-  for (int m = 0; m < height; m++)
-    for (int v = 0; v < width; v++) store(sum + m * N + v * LANES, load(y + m * N + v * LANES, left) + sums[m][v], left);
+  for (int i = 0; i < height; i++)
+    for (int v = 0; v < width; v++) {
+      i64 place = (m + i) * e.N + c + v * LANES;
+      if (e.y) sums[i][v] += load(e.y + place, left);
+      store(e.sum + place, sums[i][v], left);
+    }
 }
 
-INLINE void expand_columns(int height, const float *low, const float *B, const float *y, float *sum, i64 start, i64 end,
-                           i64 N, i64 R) {
+INLINE void expand_columns(int height, Expansion e, i64 m, i64 start, i64 end) {
   i64 c = start;
-  for (; c + COLUMNS * LANES <= end; c += COLUMNS * LANES) expand(height, COLUMNS, low, B + c, y + c, sum + c, LANES, N, R);
-  for (; c < end; c += LANES) expand(height, 1, low, B + c, y + c, sum + c, end - c, N, R);
+  for (; c + COLUMNS * LANES <= end; c += COLUMNS * LANES) expand(height, COLUMNS, e, m, c, LANES);
+  for (; c < end; c += LANES) expand(height, 1, e, m, c, end - c);
 }
 
-// `low` has room for (M, R).
+// All M rows, `stretch` columns at a time. Every thread of a parallel region calls it.
+static void expand_all(Expansion e, i64 M, i64 stretch) {
+#pragma omp for collapse(2) nowait
+  for (i64 c = 0; c < e.N; c += stretch)
+    for (i64 m = 0; m < M; m += TALLEST) {
+      if (M - m >= TALLEST) expand_columns(TALLEST, e, m, c, MIN(c + stretch, e.N));
+      else for (i64 i = m; i < M; i++) expand_columns(1, e, i, c, MIN(c + stretch, e.N));
+    }
+}
+
+// `low` gets scale x Aᵀ, of (M, R).
 void add_low_rank(const float *y, const float *x, const float *A, const float *B, float *low, float *sum, double scale,
                   i64 M, i64 K, i64 N, i64 R, i64 threads) {
 #pragma omp parallel num_threads(threads)
@@ -53,12 +73,12 @@ void add_low_rank(const float *y, const float *x, const float *A, const float *B
         if (M - m >= TALLEST) shrink(TALLEST, x + m * K, A, low + m * R, scale, r, K, R);
         else for (i64 i = m; i < M; i++) shrink(1, x + i * K, A, low + i * R, scale, r, K, R);
       }
-#pragma omp for collapse(2) nowait
-    for (i64 c = 0; c < N; c += 256)
-      for (i64 m = 0; m < M; m += TALLEST) {
-        i64 end = MIN(c + 256, N);
-        if (M - m >= TALLEST) expand_columns(TALLEST, low + m * R, B, y + m * N, sum + m * N, c, end, N, R);
-        else for (i64 i = m; i < M; i++) expand_columns(1, low + i * R, B, y + i * N, sum + i * N, c, end, N, R);
-      }
+    expand_all((Expansion){low, B, y, sum, N, R}, M, M <= TALLEST ? COLUMNS * LANES : 1024);
   }
+}
+
+// The gradient of a factor is (R, M) times (M, N). That is an expansion too, with the rows and the ranks swapped.
+void low_rank_gradient(const float *low, const float *rows, float *gradient, i64 R, i64 N, i64 M, i64 threads) {
+#pragma omp parallel num_threads(threads)
+  expand_all((Expansion){low, rows, NULL, gradient, N, M}, R, COLUMNS * LANES);
 }

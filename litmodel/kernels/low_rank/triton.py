@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from litmodel.kernels.low_rank import recipes, shrink
+from litmodel.kernels.low_rank import recipe_for, recipes, shrink
 from litmodel.lora import add_low_rank
 
 
@@ -21,9 +21,7 @@ def _takes(y: Tensor, x: Tensor, A: Tensor, B: Tensor, scale: float) -> bool:
 @add_low_rank.kernel("triton", when=_takes, shrink=shrink, overwrites="y")
 def in_place(y: Tensor, x: Tensor, A: Tensor, B: Tensor, scale: float) -> Tensor:
     A, B = A.to(y.dtype), B.to(y.dtype)
-    known = recipes()
-    recipe = known.get(x) if known else None
-    if recipe is not None and recipe.version == x._version:
+    if recipe := recipe_for(x):
         low = _Forgetting.apply(x, A, recipe.kernel, recipe.constants, *recipe.tensors)
     else:
         low = x @ A.T

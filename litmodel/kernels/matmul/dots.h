@@ -29,7 +29,10 @@ INLINE int arithmetic_of(const Product *p) {
   return p->rounds && p->w.format == INT8 ? IN_INT16 : IN_FLOATS;
 }
 
-// Row m of x. The segments are kept as (segments, M).
+// The bytes that x takes, as (segments, M).
+INLINE i64 dots_memory(i64 M, i64 K) { return (K + SEGMENT - 1) / SEGMENT * M * sizeof(Segment); }
+
+// Row m of x.
 static void prepare_for_dots(const Product *p, const float *x, i64 m) {
   int arithmetic = arithmetic_of(p);
   for (i64 first = 0; first < p->w.K; first += SEGMENT) {

@@ -11,6 +11,8 @@
 //     bf16       bf16     2^-9 of itself                             dots.h, if the processor has the instruction
 //     int8       int16    2^-16 of the largest of 1,024 neighbours   dots.h
 //     4 bits     int8     2^-8 of the largest of 256                 nibbles.h
+#include <stdlib.h>
+
 #include "dots.h"
 #include "nibbles.h"
 
@@ -21,10 +23,15 @@ static i64 task_size(const Product *p, i64 threads) {
   return (p->w.N + n_tasks * OUTPUTS - 1) / (n_tasks * OUTPUTS) * OUTPUTS;
 }
 
-void multiply(Weights w, const float *x, const float *bias, float *y, i64 M, void *room, i64 may_round, i64 threads) {
+void multiply(Weights w, const float *x, const float *bias, float *y, i64 M, i64 may_round, i64 threads) {
+  if (M == 0 || w.N == 0) return;
   int is_in_nibbles = may_round && code_bits(w.format) == 4;
-  for (i64 first = 0; first < M; first += MOST_ROWS) {
-    Product p = {w, MIN(MOST_ROWS, M - first), room, bias, y + first * w.N, may_round};
+  i64 n_rows = MIN(M, MOST_ROWS);
+  void *inputs = aligned_alloc(64, is_in_nibbles ? nibbles_memory(n_rows, w.K) : dots_memory(n_rows, w.K));
+  for (i64 i = 0; i < M * w.N && !inputs; i++) y[i] = NAN;  // a kernel cannot raise an error
+
+  for (i64 first = 0; first < M && inputs; first += MOST_ROWS) {
+    Product p = {w, MIN(MOST_ROWS, M - first), inputs, bias, y + first * w.N, may_round};
 #pragma omp parallel for num_threads(threads) if (p.M > FEW_ROWS)
     for (i64 m = 0; m < p.M; m++) (is_in_nibbles ? prepare_for_nibbles : prepare_for_dots)(&p, x + (first + m) * w.K, m);
 
@@ -38,9 +45,10 @@ void multiply(Weights w, const float *x, const float *bias, float *y, i64 M, voi
         (is_in_nibbles ? multiply_by_nibbles : multiply_by_dots)(&p, start, end, to_fetch);
       }
   }
+  free(inputs);
 }
 
-void matmul(const float *x, const char *codes, const char *scales, const float *bias, float *y, void *room, i64 format,
+void matmul(const float *x, const char *codes, const char *scales, const float *bias, float *y, i64 format,
             i64 group_size, i64 M, i64 N, i64 K, i64 may_round, i64 threads) {
-  multiply((Weights){codes, scales, format, N, K, group_size}, x, bias, y, M, room, may_round, threads);
+  multiply((Weights){codes, scales, format, N, K, group_size}, x, bias, y, M, may_round, threads);
 }

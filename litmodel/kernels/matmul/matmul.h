@@ -12,5 +12,5 @@ typedef struct {
 } Weights;
 
 // y = x Wᵀ + bias, where x is (M, K), y is (M, N), and `bias` may be NULL.
-// `room` is what `working_memory` in native.py gives. matmul.c says what `may_round` allows.
-void multiply(Weights w, const float *x, const float *bias, float *y, i64 M, void *room, i64 may_round, i64 threads);
+// matmul.c says what `may_round` allows.
+void multiply(Weights w, const float *x, const float *bias, float *y, i64 M, i64 may_round, i64 threads);

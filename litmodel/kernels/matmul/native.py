@@ -18,7 +18,6 @@ from litmodel.quantize import Layout
 _QUANTIZED = {"int8": 3, "int4": 4, "uint8": 5, "uint4": 6, "fp8": 7, "mxfp4": 8}  # as in matmul.h
 _ROUNDED = torch.bfloat16, "int8", "int4", "uint4", "mxfp4"  # the weights for which x can be rounded
 
-_MOST_ROWS = 256  # as in product.h
 _SLAB = 2**22  # how many weights the backward pass transposes at a time
 
 
@@ -69,8 +68,7 @@ def multiply(
     (M, K), N = x.shape, codes.size(0)
     inputs, bias = fp32(x), None if bias is None else fp32(bias)
     y = inputs.new_empty(M, N)
-    memory = y, working_memory(inputs, M, K)
-    call("matmul", inputs, codes, scales, bias, *memory, *describe_matrix(codes, layout), M, N, K, rounds)
+    call("matmul", inputs, codes, scales, bias, y, *describe_matrix(codes, layout), M, N, K, rounds)
     return y if x.dtype == y.dtype else y.to(x.dtype)
 
 
@@ -95,11 +93,6 @@ def describe_matrix(codes: Tensor, layout: Layout | None) -> tuple[int, int]:
     if layout is None:
         return FORMATS[codes.dtype], max(1, codes.size(-1))
     return _QUANTIZED[layout.format], layout.group_size
-
-
-def working_memory(like: Tensor, M: int, K: int) -> Tensor:
-    """Room for x as the kernels prepare it: 1,040 floats for each 1,024 inputs, and a tile may read past the last row."""
-    return like.new_empty(1040 * (min(M, _MOST_ROWS) * -(-K // 1024) + 1))
 
 
 def may_round(codes: Tensor, layout: Layout | None) -> bool:

@@ -28,7 +28,10 @@ typedef struct {
   float step;
 } ALIGNED Rounded;
 
-// Row m of x. It is kept as (pieces, M).
+// The bytes that x takes, as (panels, M). A tile may read past the last row.
+INLINE i64 nibbles_memory(i64 M, i64 K) { return ((K + DEPTH - 1) / DEPTH * M + TALL) * sizeof(Rounded); }
+
+// Row m of x.
 static void prepare_for_nibbles(const Product *p, const float *x, i64 m) {
   i64 span = span_of(p->w, DEPTH);
   for (i64 first = 0; first < p->w.K; first += DEPTH) {

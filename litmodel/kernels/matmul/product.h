@@ -2,7 +2,7 @@
 #pragma once
 #include "formats.h"
 
-#define MOST_ROWS 256  // of x at a time, as in native.py
+#define MOST_ROWS 256  // of x at a time
 #define FEW_ROWS 2     // up to this many, the time is that of reading W. With more, it is that of the arithmetic
 
 // y = x Wᵀ + bias, for up to MOST_ROWS rows.

@@ -1,13 +1,18 @@
 """The Python side of rope.c."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from litmodel.kernels.build import CACHE_FORMATS, are_fp32, by_token, call, fp32, int64, is_cache, row_bytes
 from litmodel.kernels.rope import buffers_of, shrink, takes
 from litmodel.model import Batch, Rope, rotate_and_cache
+from litmodel.ops.arguments import needs_grad
 
 
-@rotate_and_cache.kernel("native", when=takes, shrink=shrink, training=False)
+@rotate_and_cache.kernel("native", when=takes, shrink=shrink)
 def with_c(
     q: Tensor, k: Tensor, v: Tensor, rope: Rope | None, interleaved: bool, layer: int, batch: Batch
 ) -> tuple[Tensor, Tensor, Tensor] | None:
@@ -22,7 +27,23 @@ def with_c(
         return None
     if any(index.shape != (N,) for index in slots):
         return None
+    if not needs_grad(q, k, v):
+        return _rotate(q, k, v, rope, interleaved, cache, slots)
+    if interleaved or rope is None:  # such pairs come out reordered, which the way back would have to undo
+        return None
+    return *_Differentiable.apply(q, k, *rope), v
 
+
+def _rotate(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rope: Rope | None,
+    interleaved: bool = False,
+    cache: tuple[Tensor, Tensor] | None = None,
+    slots: tuple[Tensor, ...] = (),
+) -> tuple[Tensor, Tensor, Tensor]:
+    (N, n_head, head_size), n_groups, pairs = q.shape, k.size(1), rope[0].size(-1) if rope else 0
     q_out = q.new_empty(q.shape)
     k_out, v_out = cache or (k.new_empty(k.shape), v)
     cos, sin = map(fp32, rope) if rope else (None, None)
@@ -32,3 +53,18 @@ def with_c(
     outputs = q_out, k_out, v_out, rows, offsets, *layout
     call("rotate_and_cache", *inputs, *outputs, N, n_head, n_groups, head_size)
     return q_out, k_out, v_out
+
+
+class _Differentiable(torch.autograd.Function):
+    """The gradient of a rotation is the rotation back."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(cos, sin)
+        return _rotate(q, k, k, (cos, sin))[:2]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return *_rotate(dq, dk, dk, (cos, -sin))[:2], None, None
