@@ -24,7 +24,15 @@ from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.save import save_model
 from litmodel.checkpoint.trained_beside import is_beside_int4, shared_base, weights_of
 from litmodel.checkpoint.unmerged import load_unmerged
-from litmodel.devices import Devices, Placement, explain_out_of_memory, for_inference, pick_dtype, reads_narrow_weights, rounds_inputs
+from litmodel.devices import (
+    Devices,
+    Placement,
+    explain_out_of_memory,
+    for_inference,
+    pick_dtype,
+    reads_narrow_weights,
+    rounds_inputs,
+)
 from litmodel.engine.caches import attention_totals
 from litmodel.engine.frontend import Frontend
 from litmodel.engine.inputs import CHAT_OPTIONS, InputProcessor, Prompt
@@ -136,10 +144,9 @@ class LLM:
             checkpoint = shared_base(checkpoint, adapters.values())
         if checkpoint.quantize != as_asked.quantize:
             warnings.warn(f"The base gets {weights_of(checkpoint)}, as its adapters were trained so.", stacklevel=2)
-        precision = precision or checkpoint.precision
+        keeps_results = weight_dtype == "checkpoint" and device.type == "cpu" and not checkpoint.quantize_mode
+        precision = precision or checkpoint.precision or ("32-true" if keeps_results else None)
         dtype = pick_dtype(precision, device)
-        stays_exact = weight_dtype == "checkpoint" and precision is None and not checkpoint.quantize_mode
-        round_inputs = rounds_inputs(precision, device) and not stays_exact
         opened = adapter_files or checkpoint  # an adapter loads its base, and puts itself on it
         tokenizer, defaults = opened.tokenizer(), opened.generation_defaults()
         template = None if chat_template is None else open_chat_template(chat_template)
@@ -175,7 +182,7 @@ class LLM:
         llm = cls(model)
         llm._checkpoint = checkpoint.as_merged() if adapter_files else checkpoint
         llm._has_adapter = adapter_files is not None
-        llm.model.kernels, llm.model.round_inputs = kernels, round_inputs
+        llm.model.kernels, llm.model.round_inputs = kernels, rounds_inputs(precision, model)
         llm.max_seq_length = max_seq_length or context
         llm.frontend.base = None if adapter_files else replace(as_asked, calibration=checkpoint.calibration)
         llm.frontend.chat_template = template
@@ -183,7 +190,7 @@ class LLM:
         if small:
             with explain_out_of_memory():
                 llm.frontend.draft = small.load(device, dtype, as_stored=as_stored).requires_grad_(False)
-            llm.frontend.draft.kernels, llm.frontend.draft.round_inputs = kernels, round_inputs
+            llm.frontend.draft.kernels, llm.frontend.draft.round_inputs = kernels, model.round_inputs
         llm.frontend.processors[None] = InputProcessor(tokenizer, defaults, llm.model.config.vocab_size)
         for name, folder in (adapters or {}).items():
             llm.add_adapter(name, folder)
@@ -424,7 +431,7 @@ class LLM:
 
 
 def _may_calibrate(base: Checkpoint, adapter: Adapter | None, adapters: Mapping[str, str | Path] | None) -> bool:
-    """Not under an adapter that was trained beside int4 weights, nor for a class, whose blocks may not run one by one."""
+    """Not under an adapter that was trained beside int4 weights, nor for a class, which may run its blocks any way."""
     folders = [adapter.folder] if adapter else [locate(each, weights=False) for each in (adapters or {}).values()]
     return not (base.quantization or base.model_class or any(map(is_beside_int4, folders)))
 

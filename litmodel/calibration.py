@@ -27,8 +27,7 @@ from litmodel.sampling import SamplingMetadata, SamplingParams, choose
 
 VERSION = 1  # raise it with any change of method, or the cache would go on giving the old results
 GROUP_SIZE = 64  # 4.5 bits a weight
-N_TEXTS, TEXT_LENGTH = 32, 256
-SHRINK = 0.5
+TEXT_LENGTH = 256
 
 _TEXTS_AT_ONCE = 8
 _COLUMNS_AT_ONCE = 64  # the errors of earlier columns reach so many in one matmul
@@ -66,25 +65,27 @@ def _second_moments(x: Tensor) -> Tensor:
     columns = (x / x.abs().max().clamp(min=1e-30)).T.contiguous()  # only its proportions matter, and it cannot overflow
     H = linear(columns, columns)
     power = H.diagonal().clone()
-    H *= 1 - SHRINK * width / (width + n_tokens)
+    H *= n_tokens / (n_tokens + width)
     H.diagonal().copy_(power + 0.01 * power.mean() + 1e-12)
     return H
 
 
 @torch.no_grad()
 def write_texts(model: GPT, first_token: int | None, on_token: Callable[[], object]) -> Tensor:
-    """(N_TEXTS, length) token ids, sampled from the model. Each begins with a random token, after any `first_token`."""
+    """Rows of token ids, sampled from the model. Each begins with a random token, after any `first_token`."""
     config, device = model.config, model.device
-    texts = torch.randint(config.vocab_size, (N_TEXTS, 1), generator=torch.Generator().manual_seed(0), device="cpu")
+    widest = max(layer.in_features for layer in model.modules() if isinstance(layer, Linear))
+    n_texts = 32 if config.n_expert else min(max(3 * widest // TEXT_LENGTH, 8), 32)  # more would gain little
+    texts = torch.randint(config.vocab_size, (n_texts, 1), generator=torch.Generator().manual_seed(0), device="cpu")
     texts = (texts if first_token is None else F.pad(texts, (1, 0), value=first_token)).to(device)
     length = min(TEXT_LENGTH, config.block_size)
-    settings = SamplingMetadata.of([SamplingParams(temperature=1.0, seed=seed) for seed in range(N_TEXTS)], device)
-    cache, n_cached = model.make_kv_cache(N_TEXTS, length), 0
+    settings = SamplingMetadata.of([SamplingParams(temperature=1.0, seed=seed) for seed in range(n_texts)], device)
+    cache, n_cached = model.make_kv_cache(n_texts, length), 0
     while texts.size(1) < length:
         input_pos = torch.arange(n_cached, texts.size(1), device=device)
         logits = model(texts[:, n_cached:], input_pos, kv_cache=cache, logits_at=slice(-1, None))[:, 0]
         with kernels_of(model):
-            tokens = choose(logits, settings, input_pos[-1].repeat(N_TEXTS) + 1)
+            tokens = choose(logits, settings, input_pos[-1].repeat(n_texts) + 1)
         texts, n_cached = torch.cat([texts, tokens.clamp(min=0)[:, None]], dim=1), texts.size(1)
         on_token()
     return texts[:, :length]

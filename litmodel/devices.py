@@ -21,7 +21,12 @@ from litmodel.ops.threads import fit_torch_to_quota
 Devices = int | Sequence[int | str | torch.device]
 
 # The dtype of the activations. With 32-mixed, a CPU's matmul may round its input as well: see kernels/matmul/matmul.c.
-PRECISIONS = {"32-true": torch.float32, "32-mixed": torch.float32, "bf16-true": torch.bfloat16, "16-true": torch.float16}
+PRECISIONS = {
+    "32-true": torch.float32,
+    "32-mixed": torch.float32,
+    "bf16-true": torch.bfloat16,
+    "16-true": torch.float16,
+}
 
 _USE_LESS = "These use less: --quantize int4, --precision bf16-true, a lower --max_new_tokens or --max_seq_length."
 
@@ -53,9 +58,14 @@ def pick_dtype(precision: str | None, device: torch.device) -> torch.dtype:
     return PRECISIONS[precision]
 
 
-def rounds_inputs(precision: str | None, device: torch.device) -> bool:
-    """The value for `GPT.round_inputs`."""
-    return device.type == "cpu" and precision in (None, "32-mixed")
+def rounds_inputs(precision: str | None, model: GPT) -> bool:
+    """The value for `GPT.round_inputs`.
+
+    By default, not for latent attention. PyTorch's lines there give a row other last bits in another batch, and
+    rounding would make more of those: see kernels/attention/softmax.h.
+    """
+    by_default = precision is None and not model.config.kv_latent_size
+    return model.device.type == "cpu" and (by_default or precision == "32-mixed")
 
 
 def reads_narrow_weights(kernels: str, device: torch.device) -> bool:

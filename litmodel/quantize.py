@@ -195,7 +195,9 @@ class Int4(Packed):
         """Each weight goes to the nearest point of its group's grid."""
         scale, zero = fit_int4_grids(weight, _importance(weight), group_size)
         codes = [
-            nearest_int4(slab, *(x[rows].repeat_interleave(group_size, dim=1)[:, : slab.size(1)] for x in (scale, zero)))
+            nearest_int4(
+                slab, *(x[rows].repeat_interleave(group_size, dim=1)[:, : slab.size(1)] for x in (scale, zero))
+            )
             for rows, slab in _numbered_slabs(weight)
         ]
         super().__init__(*pack_int4(torch.cat(codes), scale, zero, group_size))

@@ -27,7 +27,9 @@ class Skipped(Exception):
 
 def installed(peer: str, program: str) -> Path:
     if not (path := PEERS / peer / "bin" / program).exists():
-        raise Skipped(f"it is not installed. Get it with `scripts/run scripts/install_peers {peer}`.")
+        raise Skipped(
+            f"it is not installed. Get it with `scripts/run scripts/install_peers {peer.removesuffix('-avx2')}`."
+        )
     return path
 
 

@@ -5,8 +5,8 @@
 
 `transformers` makes a model with random weights and saves it in bf16, and every side loads that folder. The vocabulary
 is small, or with so few layers the head would take most of the time. Ours is loaded as `litmodel generate` loads it: it
-keeps the weights in bf16 and computes in fp32. `transformers` runs in both types, each with its loop over the experts
-(eager) and with its grouped matmul. The times are taken as in bench_generate.py.
+keeps the weights in bf16, and its precision is 32-mixed. `transformers` runs in both types, each with its loop over the
+experts (eager) and with its grouped matmul. The times are taken as in bench_generate.py.
 """
 
 import argparse
@@ -43,7 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-30b-a3b")
     parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--quantize", nargs="*", choices=["int8", "int4"], default=[], help="ours in these too")
+    parser.add_argument("--quantize", nargs="*", choices=["int8", "int4-rtn"], default=[], help="ours in these too")
     parser.add_argument("--contexts", type=int, nargs="+", default=[32, 512], help="prompt lengths")
     parser.add_argument("--new_tokens", type=int, default=64)
     parser.add_argument("--repeats", type=int, default=3)
@@ -59,7 +59,9 @@ def main() -> None:
 
         with torch.inference_mode():  # the sides must be doing the same work
             idx = torch.randint(VOCAB_SIZE, (1, 8))
+            ours["litmodel"].round_inputs = False
             torch.testing.assert_close(ours["litmodel"](idx), theirs["fp32"](idx).logits, atol=1e-3, rtol=1e-3)
+            ours["litmodel"].round_inputs = True
         print(f"{args.shape}, {args.layers} layers. {describe(torch.device('cpu'))}", flush=True)
 
         sides = {name: as_rates(partial(run_ours, model)) for name, model in ours.items()}

@@ -38,7 +38,9 @@ def load_ours(args: argparse.Namespace, build: Callable[[Config], GPT] = GPT, qu
     dtype = pick_dtype(args.precision, device)
     if not args.shape:
         checkpoint, as_stored = Checkpoint.open(args.model), reads_narrow_weights("auto", device)
-        return replace(checkpoint, quantize=quantize).load(device, dtype, build, as_stored=as_stored).requires_grad_(False)
+        return (
+            replace(checkpoint, quantize=quantize).load(device, dtype, build, as_stored=as_stored).requires_grad_(False)
+        )
 
     config = read_shape(args.shape)
     with torch.device("meta"):  # so that no weight ever exists in fp32 unless that is what is wanted

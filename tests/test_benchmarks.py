@@ -40,7 +40,9 @@ def test_both_sides_of_finetuning_have_the_same_first_loss(script, tmp_path):
     sizes = {"batch_size": 4, "micro_batch_size": 3, "rank": 2, "steps": 1}
     bench = script("bench_finetune")
     args = vars(TINY) | sizes | {"shape": None, "model": model, "data": bench.EXAMPLE_FILE}
-    ours, theirs = (bench.measure(Namespace(**args, side=side))["first_loss"] for side in bench.SIDES)
+    args |= {"seq_length": None, "quantize": []}
+    sides = bench.sides(Namespace(**args))
+    ours, theirs = (bench.measure(Namespace(**args, side=side))["first_loss"] for side in sides)
     assert ours == pytest.approx(theirs, rel=1e-4)
 
 

@@ -18,10 +18,11 @@ from litmodel.checkpoint.int4_file import Int4File, write_int4_file
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.devices import Placement, rounds_inputs
 from litmodel.errors import LitModelError
+from litmodel.quantize import Int4
 
 
 def with_calibration(checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype) -> Checkpoint:
-    """The checkpoint, with a file of calibrated weights. If that cannot be kept, it is as it was, and there is a note."""
+    """The checkpoint, with a file of calibrated weights. If none can be kept, it is as it was, with a note."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "litmodel", "int4").expanduser()
     file = folder / f"{_key(checkpoint)}.safetensors"
     try:
@@ -57,9 +58,10 @@ def _calibrate(checkpoint: Checkpoint, placement: Placement, dtype: torch.dtype,
     first_token = next(iter(tokenizer.encode("")), None) if (tokenizer := checkpoint.tokenizer()) else None
     print(f"Calibrating int4 weights for {checkpoint.source}, once. --quantize int4-rtn skips it.", file=sys.stderr)
     model = replace(checkpoint, quantize_head=True).load(placement, dtype).requires_grad_(False)
-    model.round_inputs = rounds_inputs(None, model.device)
+    model.round_inputs = rounds_inputs(None, model)
 
-    console, layers = Console(stderr=True), {}
+    console = Console(stderr=True)
+    layers: dict[str, Int4] = {}
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         writing = progress.add_task("Writing text", total=calibration.TEXT_LENGTH)
         texts = calibration.write_texts(model, first_token, lambda: progress.advance(writing))

@@ -1,4 +1,4 @@
-"""A file of calibrated int4 weights, in safetensors. Each layer has NAME.codes and NAME.scale_bits, as `Int4` holds them.
+"""A file of calibrated int4 weights, in safetensors. A layer has NAME.codes and NAME.scale_bits, as `Int4` does.
 
 Calibrating again on another machine would give other codes. So an adapter that was trained beside these keeps the file.
 """

@@ -208,7 +208,7 @@ class Checkpoint:
         stored.check(plain, mappings)
 
         placement = device if isinstance(device, Placement) else Placement((device,))
-        if calibrated := self.calibrated_file and Int4File(self.calibrated_file):
+        if calibrated := Int4File(self.calibrated_file) if self.calibrated_file else None:
             calibrated.require_base(stored.fingerprint(), self.source)
         settings = placement, dtype, dequantize, as_stored, updates or {}, on_merge
         loader = _Loader(self, model, stored, calibrated, *settings)

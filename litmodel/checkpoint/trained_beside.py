@@ -84,7 +84,7 @@ def shared_base(base: Checkpoint, adapters: Iterable[str | Path]) -> Checkpoint:
 
 
 def same_calibration(one: Checkpoint, other: Checkpoint) -> bool:
-    a, b = one.calibrated_file, other.calibrated_file
+    a, b = one.calibration, other.calibration
     return a == b or bool(a and b and a.exists() and b.exists() and (a.samefile(b) or filecmp.cmp(a, b, shallow=False)))
 
 

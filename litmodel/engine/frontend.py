@@ -156,7 +156,9 @@ class Frontend:
         """An adapter has learned to make up for the errors of the very weights that it was trained beside."""
         cause = f"{adapter.source} was trained beside other int4 weights than the model has"
         if self.adapter_names or not self.base:
-            raise LitModelError(f"{cause}. Add it before the other adapters, or load the base with --quantize int4-rtn.")
+            raise LitModelError(
+                f"{cause}. Add it before the other adapters, or load the base with --quantize int4-rtn."
+            )
         warnings.warn(f"{cause}, so the model now gets those.", stacklevel=4)
         theirs = dict(adapter.base.load(torch.device("cpu"), self.model.dtype, as_stored=True).named_modules())
         with self.loras.in_use():

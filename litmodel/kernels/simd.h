@@ -232,6 +232,17 @@ INLINE uint32_t drop_bits(uint32_t bits, int n) { return (bits + (1u << (n - 1))
 // A bf16 is the high half of an fp32.
 INLINE uint16_t to_bf16(float x) { return isnan(x) ? 0x7fc0 : drop_bits(bits_of(x), 16); }
 
+// Two vectors of floats, as one of bf16s.
+INLINE words narrow_to_bf16(const float *x) {
+#if LANES == 16 && defined(__AVX512BF16__)
+  return (words)_mm512_cvtne2ps_pbh(load(x + LANES, LANES), load(x, LANES));
+#else
+  uint16_t halves[2 * LANES];
+  for (int i = 0; i < 2 * LANES; i++) halves[i] = to_bf16(x[i]);
+  return *(words *)halves;
+#endif
+}
+
 INLINE floats widen_bf16(const void *source) {
 #if LANES == 16
   return (floats)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(source)) << 16);

@@ -8,4 +8,5 @@ short_conv.py         a convolution over the last few tokens, in place of attent
 gemma4.py             a block with per-layer inputs, shared keys and values, and experts beside its MLP
 multi_lora.py         many LoRA adapters on one linear layer, for serving
 rope_scaling.py       RoPE, stretched over a longer context
+elementwise.py        for the gates of those layers
 """

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from litmodel.config import Config
 from litmodel.errors import LitModelError
+from litmodel.layers.elementwise import elementwise
 from litmodel.layers.short_conv import CausalConv, add_states, read_state, states_of, write_state
 from litmodel.model import ACTIVATIONS, GPT, Batch, KVCache
 from litmodel.ops import op
@@ -58,9 +59,9 @@ class GatedDeltaNet(nn.Module):
         v = v.unflatten(1, (-1, config.delta_value_size))
 
         beta, dt = self.rates(x, batch).float().chunk(2, dim=-1)  # as in Mamba, dt is the time that a token takes
-        decay = -self.A_log.float().exp() * F.softplus(dt + self.dt_bias)  # a log, so it is 0 or less
-        y = delta_rule(q, k, v, decay, beta.sigmoid(), memory, batch)
-        return self.proj(self.norm(y, batch).flatten(1) * F.silu(gate), batch)
+        decay = -self.A_log.float().exp() * elementwise(F.softplus, dt + self.dt_bias)  # a log, so 0 or less
+        y = delta_rule(q, k, v, decay, elementwise(torch.sigmoid, beta), memory, batch)
+        return self.proj(self.norm(y, batch).flatten(1) * elementwise(F.silu, gate), batch)
 
 
 @op

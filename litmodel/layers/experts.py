@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from litmodel.errors import LitModelError
+from litmodel.layers.elementwise import elementwise
 from litmodel.model import GPT, MLP, Batch, scaled
 from litmodel.ops import op
 
@@ -37,7 +38,7 @@ class MixtureOfExperts(nn.Module):
         weights, chosen = self.route(x, batch)
         y = run_experts(self.experts, x, weights, chosen, batch)
         if self.config.shared_expert_gate:
-            return y + self.shared_gate(x, batch).sigmoid() * self.shared(x, batch)
+            return y + elementwise(torch.sigmoid, self.shared_gate(x, batch)) * self.shared(x, batch)
         if self.config.shared_expert_size:
             return y + self.shared(x, batch)
         return y
@@ -47,7 +48,7 @@ class MixtureOfExperts(nn.Module):
         config = self.config
         logits = self.router(x.float() if config.router_fp32 else x, batch).float()
         if config.router == "sigmoid":
-            scores = logits.sigmoid()
+            scores = elementwise(torch.sigmoid, logits)
             ranking = scores + self.router.get_buffer("e_score_correction_bias")  # it sways the choice, not the weights
         else:
             scores = ranking = logits.softmax(dim=-1)

@@ -7,6 +7,7 @@ A softmax must put its weight somewhere. With a gate, a head that has nothing to
 
 from torch import Tensor
 
+from litmodel.layers.elementwise import elementwise
 from litmodel.model import GPT, Attention, Batch
 
 
@@ -26,4 +27,4 @@ class GatedAttention(Attention):
         return q, k, v
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        return super().attend(q, k, v, batch) * batch.extras.attention_gate.sigmoid()
+        return super().attend(q, k, v, batch) * elementwise(Tensor.sigmoid, batch.extras.attention_gate)

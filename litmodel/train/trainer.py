@@ -227,5 +227,5 @@ def load_for_training(
             prepare(model, name)
     prepare(model, "")  # the root module's own parameters, if a subclass has any
     model.kernels, model.activation_checkpointing = run.kernels, run.train.activation_checkpointing
-    model.round_inputs = rounds_inputs(run.precision, fabric.device)
+    model.round_inputs = rounds_inputs(run.precision, model)
     return model

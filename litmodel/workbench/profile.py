@@ -206,7 +206,10 @@ class _Stopwatch:
 
 @cache
 def _peaks(device: torch.device, dtype: torch.dtype, has_c: bool, n_threads: int) -> dict[str, float]:
-    """A CPU's kernels compute in fp32, whatever they read. There are no peaks if the device has no room to measure."""
+    """A CPU's are those of fp32, which a matmul that rounds its input can pass.
+
+    There are no peaks if the device has no room to measure.
+    """
     backend = "triton" if device.type == "cuda" else "native"
     timer = _Stopwatch(device, str(device), backend, torch.float32 if device.type == "cpu" else dtype)
     try:

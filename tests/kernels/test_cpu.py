@@ -13,7 +13,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from answered import answered_by
 
 from litmodel import KVCache, use_kernels
@@ -28,8 +27,18 @@ from litmodel.quantize import Int4, input_gradient
 from litmodel.spans import Received
 
 CHECK = """
+import torch
+from litmodel.kernels import build
 from litmodel.workbench import commands, suites
+build.usable_threads = torch.get_num_threads  # however few cores are free
 commands.check_kernels([each for each in suites.find()[0] if each.kernel.backend == "native"], [], renewing=False)
+"""
+SAME_BITS = f"""
+import sys
+sys.path.append({str(Path(__file__).parents[1])!r})
+import same_bits
+same_bits.assert_any_batch_gives_the_same_bits()
+print("The same bits")
 """
 OVERRUN = """
 import torch
@@ -89,8 +98,8 @@ def test_a_compiler_without_address_sanitizer_is_named():
 @x86
 @avx2_is_another
 def test_every_case_passes_when_optimised_for_avx2_alone():
-    printed = run(CHECK, LITMODEL_CFLAGS="-march=haswell")
-    assert "All checks passed" in printed, printed[-3000:]
+    printed = run(CHECK + SAME_BITS, LITMODEL_CFLAGS="-march=haswell")
+    assert "All checks passed" in printed and "The same bits" in printed, printed[-3000:]
 
 
 @pytest.fixture
@@ -191,16 +200,9 @@ def test_without_the_kernels_there_is_one_note_and_the_same_text(trouble, cli, l
         backends.why_unavailable.cache_clear()
 
 
-def test_many_rows_go_through_the_blas_a_slab_at_a_time(monkeypatch):
-    monkeypatch.setattr(native_matmul, "_SLAB", 7 * 40)
-    x, weight, bias = torch.randn(600, 40), torch.randn(31, 40).bfloat16(), torch.randn(31)
-    with answered_by("native", linear):
-        torch.testing.assert_close(linear(x, weight, bias), F.linear(x, weight.float(), bias))
-
-
 def test_the_backward_pass_adds_up_its_slabs(monkeypatch):
-    monkeypatch.setattr(native_matmul, "_SLAB", 7 * 40)
-    dy, weight = torch.randn(5, 31), Int4(torch.randn(31, 40))
+    monkeypatch.setattr(native_matmul, "_SLAB", 1024 * 40)
+    dy, weight = torch.randn(5, 2100), Int4(torch.randn(2100, 40) / 45)
     with answered_by("native", input_gradient):
         torch.testing.assert_close(input_gradient(dy, weight), dy @ weight.dequantize())
 

@@ -60,7 +60,9 @@ def fused(
     bias: Tensor | None = head.bias
     if (divisor := temperature / model.config.logit_scale) != 1:  # to divide these two is to divide the logits
         x, bias = x / divisor, None if bias is None else bias / divisor
-    return head_loss(kernel, x, head.weight, bias, targets, softcap and softcap / temperature, size, reduction, make_head)
+    return head_loss(
+        kernel, x, head.weight, bias, targets, softcap and softcap / temperature, size, reduction, make_head
+    )
 
 
 def shrink_head(model: GPT, x: Tensor, batch: Batch, targets: Tensor, *settings: object) -> tuple:

@@ -76,7 +76,14 @@ def head_loss(
 class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, make_head: Any, chunks: Any, summed: bool, grad_enabled: bool
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        make_head: Any,
+        chunks: Any,
+        summed: bool,
+        grad_enabled: bool,
     ) -> Tensor:
         wants_x, *wants_head = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
         ctx.make_head, ctx.chunks, ctx.head_comes_later = make_head, chunks, any(wants_head) and not summed
@@ -111,7 +118,14 @@ class _Loss(torch.autograd.Function):
         for rows, g in ctx.chunks(x, ctx.make_head(weight, bias, x.dtype), torch.empty_like(d_loss), True):
             _add_to_head(d_weight, d_bias, g.mul_(shares[rows]), x[rows])
             del g
-        return dx, *(None if grad is None else grad.mul_(largest) for grad in (d_weight, d_bias)), None, None, None, None
+        return (
+            dx,
+            *(None if grad is None else grad.mul_(largest) for grad in (d_weight, d_bias)),
+            None,
+            None,
+            None,
+            None,
+        )
 
 
 def _zeros_for_head(weight: Tensor, wanted: Any) -> tuple[Tensor | None, Tensor | None]:

@@ -40,7 +40,8 @@ static void prepare_for_dots(const Product *p, const float *x, i64 m) {
     float copy[SEGMENT];
     i64 length = copy_padded(x + first, p->w.K - first, SEGMENT, arithmetic == IN_FLOATS ? segment->as_floats : copy);
     if (arithmetic == IN_BF16) {
-      for (i64 k = 0; k < length; k++) segment->as_halves[k] = to_bf16(copy[k]);
+      for (i64 k = 0; k < length; k += 2 * LANES)
+        *(words *)(segment->as_halves + k) = narrow_to_bf16(copy + k);
     } else if (arithmetic == IN_INT16) {
       int32_t integers[SEGMENT];
       segment->step = to_integers(copy, length, 127 * 256, integers);
@@ -49,14 +50,14 @@ static void prepare_for_dots(const Product *p, const float *x, i64 m) {
   }
 }
 
-// The rows of W in a tile.
+// Where a tile's weights are.
 typedef struct {
-  const char *codes[WIDTH];   // from the start of the segment
+  const char *codes[WIDTH];   // from its first input on
   const char *scales[WIDTH];  // from the start of the row
-  uint32_t first, count;      // the segment's first input, and how many it has
+  uint32_t first, count;      // that input, and how many there are: a whole number of steps, within one segment
   uint32_t span, group_size;
   i64 ahead;  // how many bytes past `codes` memory is asked for weights that will be needed later
-  i64 pace;   // by how much that moves on, for each 64 bytes that are read
+  i64 pace;   // by how much that moves on, for each 256 bytes that are read
 } Tile;
 
 // IN_INT16 sums integers, which one segment cannot overflow. The others sum floats.
@@ -68,124 +69,98 @@ typedef struct {
 // How many weights of a row one step takes.
 INLINE int step_size(int arithmetic) { return arithmetic == IN_FLOATS ? LANES : arithmetic == IN_BF16 ? 2 * LANES : 4 * LANES; }
 
+INLINE int input_bytes(int arithmetic) { return arithmetic == IN_FLOATS ? 4 : 2; }
+
 // How many rows of W go at once. Their sums and their weights must fit the registers.
 INLINE int at_once(int arithmetic, int height) {
   if (height <= FEW_ROWS) return WIDTH;
   return (arithmetic == IN_INT16 ? 2 : 4) * REGISTERS / 32;
 }
 
-// One step along k, for the rows of W at `codes`. `left` of their weights remain.
-INLINE void step(int arithmetic, int format, int height, const char *const codes[], const Scaling by[], const Segment *x,
-                 size_t k, i64 left, Sum sums[HEIGHT][WIDTH]) {
+// One step along k, for the rows of W at `codes`. x begins where they do.
+INLINE void step(int arithmetic, int format, int height, const char *const codes[], const Scaling by[], const char *x,
+                 size_t k, Sum sums[HEIGHT][WIDTH]) {
   int width = at_once(arithmetic, height);
-  floats wide[WIDTH];
-  words narrow[WIDTH];
+  words weights[WIDTH];
   for (int n = 0; n < width; n++) {
     const char *source = codes[n] + n_bytes(format, k);
-    if (arithmetic != IN_FLOATS) narrow[n] = in_register(load_bytes(source, n_bytes(format, left)));
-    else if (format == INT8) wide[n] = widen(format, source, left);  // its one scale can wait until the end
-    else wide[n] = scaled(format, widen(format, source, left), by[n]);
+    if (arithmetic != IN_FLOATS) weights[n] = *(const words *)source;
+    else if (format == INT8) weights[n] = (words)widen(format, source, LANES);  // its one scale can wait until the end
+    else weights[n] = (words)scaled(format, widen(format, source, LANES), by[n]);
+    weights[n] = in_register(weights[n]);
   }
   for (int m = 0; m < height; m++) {
-    const words *source = arithmetic == IN_FLOATS ? (const words *)(x[m].as_floats + k) : (const words *)(x[m].as_halves + k);
+    const words *source = (const words *)(x + m * sizeof(Segment) + k * input_bytes(arithmetic));
     words inputs = in_register(source[0]), more = inputs;
     if (arithmetic == IN_INT16) more = in_register(source[1]);
     for (int n = 0; n < width; n++) {
       Sum *sum = &sums[m][n];
-      if (arithmetic == IN_FLOATS) sum->real = multiply_add(wide[n], (floats)inputs, sum->real);
-      if (arithmetic == IN_BF16) sum->real = dot_bf16(narrow[n], inputs, sum->real);
-      if (arithmetic == IN_INT16) dot_bytes_shorts((bytes)narrow[n], inputs, more, sum->whole);
+      if (arithmetic == IN_FLOATS) sum->real = multiply_add((floats)weights[n], (floats)inputs, sum->real);
+      if (arithmetic == IN_BF16) sum->real = dot_bf16(weights[n], inputs, sum->real);
+      if (arithmetic == IN_INT16) dot_bytes_shorts((bytes)weights[n], inputs, more, sum->whole);
     }
   }
 }
 
-// dots[m][n] is the dot product of x[m] and the tile's row n.
-INLINE void multiply_tile(int arithmetic, int format, int height, const Tile *tile, const Segment *x, quad dots[HEIGHT]) {
-  int width = at_once(arithmetic, height), size = step_size(arithmetic), has_groups = format > INT8;
-  int stride = has_groups ? 32 : 512 / code_bits(format);  // the weights in a cache line, or in the smallest group
-  i64 pace = tile->pace * n_bytes(format, stride) / 64;
-  floats totals[HEIGHT][WIDTH];
-#pragma GCC unroll 1
-  for (int first = 0; first < WIDTH; first += width) {
-    const char *const *codes = tile->codes + first;
-    Scaling by[WIDTH];
-    Sum sums[HEIGHT][WIDTH];
-    for (int m = 0; m < height; m++)
-      for (int n = 0; n < width; n++) sums[m][n] = (Sum){0};
-
-    size_t k = 0;
-    for (i64 ahead = tile->ahead; k < tile->count;) {
-      size_t end = has_groups ? MIN(k + tile->span, tile->count) : tile->count;
-      i64 group = has_groups ? (tile->first + (uint32_t)k) / tile->group_size : 0;
-      for (int n = 0; n < width; n++) by[n] = group_scaling(format, tile->scales[first + n], group);
-      for (; k + stride <= end; k += stride, ahead += pace) {
-        for (int n = 0; n < width; n++) __builtin_prefetch(codes[n] + ahead);
-#pragma GCC unroll 1
-        for (int i = 0; i < stride; i += size) step(arithmetic, format, height, codes, by, x, k + i, size, sums);
-      }
-      for (; k < end; k += size) step(arithmetic, format, height, codes, by, x, k, end - k, sums);
-    }
-
-    for (int m = 0; m < height; m++)
-      for (int n = 0; n < width; n++) {
-        Sum sum = sums[m][n];
-        totals[m][first + n] = sum.real;
-        if (arithmetic == IN_INT16) totals[m][first + n] = to_floats(sum.whole[0] + sum.whole[1] * 256);
-      }
-  }
-  for (int m = 0; m < height; m++) dots[m] = sum_each(totals[m][0], totals[m][1], totals[m][2], totals[m][3]);
-}
-
-// The tiles of `height` rows of x, from m on.
+// For row m of x and the tile's row n.
 typedef struct {
-  i64 m, start, end;  // `start` and `end` are rows of W
-  i64 first, last;    // inputs
-  i64 ahead, pace;    // as in `Tile`
-} Strip;
+  floats ALIGNED lanes[HEIGHT][WIDTH];  // where the sums wait, if the tile's rows do not all go at once
+  quad dots[HEIGHT];
+} Results;
 
-// A tall tile has neighbouring rows of W. A short one has a row from each quarter of the strip, and so reads four
-// streams of addresses, each in order. One stream would not keep enough of a core's requests to memory in flight.
-INLINE void multiply_strip(int arithmetic, int format, int height, const Product *p, Strip strip) {
-  Weights w = p->w;
-  i64 n_tiles = (strip.end - strip.start + WIDTH - 1) / WIDTH, scales_bytes = count_groups(w) * scale_bytes(format);
-  Tile tile = {.span = span_of(w, SEGMENT), .group_size = w.group_size, .ahead = strip.ahead, .pace = strip.pace};
-  for (i64 t = 0; t < n_tiles; t++)
-    for (i64 k = strip.first; k < strip.last; k += SEGMENT) {
-      i64 rows[WIDTH];
-      quad dots[HEIGHT], scale = {1, 1, 1, 1};
-      for (int n = 0; n < WIDTH; n++) {
-        rows[n] = strip.start + (height == HEIGHT ? t * WIDTH + n : n * n_tiles + t);
-        i64 row = MIN(rows[n], strip.end - 1);  // past the end, the last one is repeated
-        tile.codes[n] = w.codes + row * n_bytes(format, w.K) + n_bytes(format, k);
-        tile.scales[n] = w.scales + row * scales_bytes;
-        if (format == INT8) scale[n] = group_scaling(format, tile.scales[n], 0).scale[0];
-      }
-      tile.first = k, tile.count = MIN(SEGMENT, w.K - k);
-      const Segment *x = (const Segment *)p->inputs + k / SEGMENT * p->M + strip.m;
-      multiply_tile(arithmetic, format, height, &tile, x, dots);
+// The inner loop, for the tile's rows from `first` on. If they all go at once, it also adds the lanes up.
+INLINE void sum_products(int arithmetic, int format, int height, const Tile *tile, int first, const char *x,
+                         Results *results) {
+  int width = at_once(arithmetic, height), size = step_size(arithmetic), has_groups = format > INT8;
+  if (width == WIDTH) first = 0;  // it is anyway, and now the compiler knows
+  const char *codes[WIDTH];
+  Sum sums[HEIGHT][WIDTH];
+  for (int n = 0; n < width; n++) {
+    codes[n] = tile->codes[first + n];
+    for (int m = 0; m < height; m++) sums[m][n] = (Sum){0};
+  }
 
-      for (int m = 0; m < height; m++) {
-        float *y = p->y + (strip.m + m) * w.N;
-        if (arithmetic == IN_INT16) dots[m] *= x[m].step;
-        const float *before = k ? y : p->bias;
-        int are_neighbours = height == HEIGHT && rows[WIDTH - 1] < strip.end;
-        quad sums = {0};
-        if (before && are_neighbours) sums = *(const quad *)(before + rows[0]);
-        for (int n = 0; n < WIDTH && before && !are_neighbours; n++) sums[n] = before[MIN(rows[n], strip.end - 1)];
-        sums = multiply_add_4(dots[m], scale, sums);
-        if (are_neighbours) *(quad *)(y + rows[0]) = sums;
-        for (int n = 0; n < WIDTH && !are_neighbours && rows[n] < strip.end; n++) y[rows[n]] = sums[n];
-      }
+  i64 ahead = tile->ahead * 256, pace = tile->pace * n_bytes(format, size);
+  size_t k = 0, count = tile->count;
+  do {  // a stretch that has one scale
+    size_t end = has_groups ? MIN(k + tile->span, count) : count;
+    Scaling by[WIDTH];
+    for (int n = 0; n < width; n++)
+      by[n] = group_scaling(format, tile->scales[first + n], has_groups ? (tile->first + (uint32_t)k) / tile->group_size : 0);
+#pragma GCC unroll 1
+    do {
+      for (int n = 0; n < width; n++) __builtin_prefetch(codes[n] + (ahead >> 8));
+      step(arithmetic, format, height, codes, by, x, k, sums);
+      k += size, ahead += pace;
+    } while (k < end);
+  } while (has_groups && k < count);
+
+  for (int m = 0; m < height; m++) {
+    floats in_registers[WIDTH], *lanes = width == WIDTH ? in_registers : results->lanes[m];
+    for (int n = 0; n < width; n++) {
+      Sum sum = sums[m][n];
+      lanes[first + n] = sum.real;
+      if (arithmetic == IN_INT16) lanes[first + n] = to_floats(sum.whole[0] + sum.whole[1] * 256);
     }
+    if (width == WIDTH) results->dots[m] = sum_each(lanes[0], lanes[1], lanes[2], lanes[3]);
+  }
 }
 
-typedef void StripLoops(const Product *p, Strip strip, int height);
-#define DEFINE_LOOPS(name, arithmetic, format)                             \
-  static void name(const Product *p, Strip strip, int height) {            \
-    if (height == 1) multiply_strip(arithmetic, format, 1, p, strip);      \
-    else if (height == 2) multiply_strip(arithmetic, format, 2, p, strip); \
-    else multiply_strip(arithmetic, format, HEIGHT, p, strip);             \
+// Each choice of constants gets an inner loop, as a function of its own. Inlined, it would not get all the registers.
+typedef void Loop(const Tile *tile, int first, const char *x, Results *results);
+typedef struct {
+  Loop *one, *two, *tall;  // by the tile's height
+} Loops;
+
+#define DEFINE_LOOP(name, arithmetic, format, height)                                            \
+  static void name(const Tile *tile, int first, const char *x, Results *results) { \
+    sum_products(arithmetic, format, height, tile, first, x, results);                          \
   }
+#define DEFINE_LOOPS(name, arithmetic, format)        \
+  DEFINE_LOOP(name##_1, arithmetic, format, 1)        \
+  DEFINE_LOOP(name##_2, arithmetic, format, 2)        \
+  DEFINE_LOOP(name##_6, arithmetic, format, HEIGHT)   \
+  static const Loops name = {name##_1, name##_2, name##_6};
 
 DEFINE_LOOPS(fp32_in_floats, IN_FLOATS, FP32)
 DEFINE_LOOPS(bf16_in_floats, IN_FLOATS, BF16)
@@ -199,18 +174,117 @@ DEFINE_LOOPS(mxfp4_in_floats, IN_FLOATS, MXFP4)
 DEFINE_LOOPS(bf16_in_bf16, IN_BF16, BF16)
 DEFINE_LOOPS(int8_in_int16, IN_INT16, INT8)
 
-static StripLoops *loops_for(const Product *p) {
-  StripLoops *in_floats[] = {fp32_in_floats,  bf16_in_floats,  fp16_in_floats, int8_in_floats, int4_in_floats,
-                             uint8_in_floats, uint4_in_floats, fp8_in_floats,  mxfp4_in_floats};
-  if (arithmetic_of(p) == IN_FLOATS) return in_floats[p->w.format];
-  return arithmetic_of(p) == IN_BF16 ? bf16_in_bf16 : int8_in_int16;
+static Loop *loop_for(const Product *p, int height) {
+  const Loops *in_floats[] = {&fp32_in_floats,  &bf16_in_floats,  &fp16_in_floats, &int8_in_floats, &int4_in_floats,
+                              &uint8_in_floats, &uint4_in_floats, &fp8_in_floats,  &mxfp4_in_floats};
+  const Loops *loops = in_floats[p->w.format];
+  if (arithmetic_of(p) != IN_FLOATS) loops = arithmetic_of(p) == IN_BF16 ? &bf16_in_bf16 : &int8_in_int16;
+  return height == 1 ? loops->one : height == 2 ? loops->two : loops->tall;
+}
+
+// Some tiles side by side, all with the same rows of x.
+typedef struct {
+  Weights w;
+  int arithmetic, at_once;
+  Loop *loop;
+  i64 row_bytes, scales_bytes;
+  Tile tile;  // the one at hand
+} Strip;
+
+INLINE Strip strip_of(const Product *p, int height, i64 ahead, i64 pace) {
+  Weights w = p->w;
+  int arithmetic = arithmetic_of(p);
+  Tile tile = {.span = span_of(w, SEGMENT), .group_size = w.group_size, .ahead = ahead, .pace = pace};
+  i64 row_bytes = n_bytes(w.format, w.K), scales_bytes = count_groups(w) * scale_bytes(w.format);
+  return (Strip){w, arithmetic, at_once(arithmetic, height), loop_for(p, height), row_bytes, scales_bytes, tile};
+}
+
+// Add the tile's dot products to `sums`.
+INLINE void add_dots(int height, const Strip *strip, const Tile *tile, const Segment *x, i64 offset, quad sums[HEIGHT]) {
+  Results results;
+  for (int first = 0; first < WIDTH; first += strip->at_once) strip->loop(tile, first, (const char *)x + offset, &results);
+  quad scale = {1, 1, 1, 1};
+  for (int n = 0; n < WIDTH && strip->w.format == INT8; n++) scale[n] = group_scaling(INT8, tile->scales[n], 0).scale[0];
+  for (int m = 0; m < height; m++) {
+    const floats *lanes = results.lanes[m];
+    quad dots;
+    if (strip->at_once == WIDTH) dots = results.dots[m];
+    else dots = sum_each(lanes[0], lanes[1], lanes[2], lanes[3]);
+    if (strip->arithmetic == IN_INT16) dots *= x[m].step;
+    sums[m] = multiply_add_4(dots, scale, sums[m]);
+  }
+}
+
+// A row's last weights may not fill a step. They get a tile of their own, on a copy with zeros after it.
+static void add_last_step(int height, const Strip *strip, const Segment *x, i64 left, quad sums[HEIGHT]) {
+  Tile tile = strip->tile;
+  words copies[WIDTH];
+  for (int n = 0; n < WIDTH; n++) {
+    copies[n] = load_bytes(tile.codes[n] + n_bytes(strip->w.format, tile.count), n_bytes(strip->w.format, left));
+    tile.codes[n] = (const char *)(copies + n);
+  }
+  tile.first += tile.count, tile.count = step_size(strip->arithmetic);
+  add_dots(height, strip, &tile, x, strip->tile.count * input_bytes(strip->arithmetic), sums);
+}
+
+// The same for these rows of W, over the segment from input k on.
+INLINE void add_segment(int height, Strip *strip, const i64 rows[WIDTH], i64 k, const Segment *x, quad sums[HEIGHT]) {
+  i64 count = MIN(SEGMENT, strip->w.K - k), left = count & (step_size(strip->arithmetic) - 1);
+  strip->tile.first = k, strip->tile.count = count - left;
+  for (int n = 0; n < WIDTH; n++) {
+    strip->tile.codes[n] = strip->w.codes + rows[n] * strip->row_bytes + k * code_bits(strip->w.format) / 8;
+    strip->tile.scales[n] = strip->w.scales + rows[n] * strip->scales_bytes;
+  }
+  if (count > left) add_dots(height, strip, &strip->tile, x, 0, sums);
+  if (left) {
+    quad copy[HEIGHT];  // so that `sums` can stay in registers
+    for (int m = 0; m < height; m++) copy[m] = sums[m];
+    add_last_step(height, strip, x, left, copy);
+    for (int m = 0; m < height; m++) sums[m] = copy[m];
+  }
+}
+
+// Six rows of x from m on, and the segment from input k on. A tile has neighbouring rows of W, from `start` to `end`.
+static void tall_strip(const Product *p, Strip strip, i64 m, i64 start, i64 end, i64 k) {
+  const Segment *x = (const Segment *)p->inputs + k / SEGMENT * p->M + m;
+  i64 N = p->w.N, stride = k ? N : 0;
+  float *y = p->y + m * N;
+  const float *before = k ? y : p->bias;
+  for (i64 n = start; n < end; n += WIDTH) {
+    // The next six rows of x may be in another core's cache, so each tile asks for a part of them.
+    const char *next = (const char *)(x + HEIGHT) + (n - start) / WIDTH * 128;
+    for (int i = 0; i < 2 * HEIGHT; i++) __builtin_prefetch(next + i / 2 * sizeof(Segment) + i % 2 * 64);
+    quad sums[HEIGHT];
+    for (int i = 0; i < HEIGHT; i++) sums[i] = before ? *(const quad *)(before + i * stride + n) : (quad){0};
+    add_segment(HEIGHT, &strip, (i64[]){n, n + 1, n + 2, n + 3}, k, x, sums);
+    for (int i = 0; i < HEIGHT; i++) *(quad *)(y + i * N + n) = sums[i];
+  }
+}
+
+// One or two rows of x, and the inputs from `first` to `last`. A tile has a row of W from each quarter of the strip, and
+// so reads four streams of addresses, each in order. One would not keep enough of a core's requests to memory in flight.
+static void short_strip(const Product *p, Strip strip, int height, i64 m, i64 start, i64 end, i64 first, i64 last) {
+  i64 N = p->w.N, quarter = (end - start + WIDTH - 1) / WIDTH;
+  float *y = p->y + m * N;
+  for (i64 row = start; row < start + quarter; row++) {
+    i64 rows[WIDTH];  // past the end, the first is repeated
+    for (int n = 0; n < WIDTH; n++) rows[n] = row + n * quarter < end ? row + n * quarter : row;
+    quad sums[HEIGHT];
+    for (int i = 0; i < height; i++) {
+      const float *before = first ? y + i * N : p->bias;
+      sums[i] = before ? (quad){before[rows[0]], before[rows[1]], before[rows[2]], before[rows[3]]} : (quad){0};
+    }
+    for (i64 k = first; k < last; k += SEGMENT)
+      add_segment(height, &strip, rows, k, (const Segment *)p->inputs + k / SEGMENT * p->M + m, sums);
+    for (int i = 0; i < height; i++)
+      for (int n = 0; n < WIDTH; n++) y[i * N + rows[n]] = sums[i][n];
+  }
 }
 
 // The outputs from `start` to `end`. This thread's next ones begin at `next`.
 static void multiply_by_dots(const Product *p, i64 start, i64 end, i64 next) {
-  StripLoops *loops = loops_for(p);
   i64 K = p->w.K, M = p->M, format = p->w.format;
-  if (M <= FEW_ROWS) return loops(p, (Strip){0, start, end, 0, K, PREFETCH, 64}, M);
+  if (M <= FEW_ROWS) return short_strip(p, strip_of(p, M, PREFETCH, 256), M, 0, start, end, 0, K);
 
   // A block of W, one segment long, stays in the cache while all the rows of x meet it. Each strip meanwhile fetches its
   // share of the next block.
@@ -218,9 +292,11 @@ static void multiply_by_dots(const Product *p, i64 start, i64 end, i64 next) {
     i64 count = MIN(SEGMENT, K - k), next_k = k + count < K ? k + count : 0, next_count = MIN(SEGMENT, K - next_k);
     i64 to_next = (next_k ? 0 : next - start) * n_bytes(format, K) + n_bytes(format, next_k) - n_bytes(format, k);
     for (i64 m = 0, height; m < M; m += height) {
-      height = M - m >= HEIGHT ? HEIGHT : MIN(M - m, FEW_ROWS);
-      i64 ahead = to_next + n_bytes(format, next_count) * m / M, pace = 64 * next_count * height / (count * M) + 1;
-      loops(p, (Strip){m, start, end, k, MIN(k + SEGMENT, K), ahead, pace}, height);
+      height = M - m >= HEIGHT && (end - start) % WIDTH == 0 ? HEIGHT : MIN(M - m, FEW_ROWS);
+      i64 ahead = to_next + n_bytes(format, next_count) * m / M, pace = 256 * next_count * height / (count * M) + 1;
+      Strip strip = strip_of(p, height, ahead, pace);
+      if (height == HEIGHT) tall_strip(p, strip, m, start, end, k);
+      else short_strip(p, strip, height, m, start, end, k, k + count);
     }
   }
 }

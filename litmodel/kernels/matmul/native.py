@@ -50,7 +50,7 @@ class _Differentiable(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         wants_x, _, wants_bias = ctx.needs_input_grad
-        dx = multiply_backward(dy, *ctx.saved_tensors, None, None, ctx.rounds) if wants_x else None
+        dx = multiply_backward(dy, ctx.saved_tensors[0], None, None, ctx.rounds) if wants_x else None
         return dx, None, dy.sum(0) if wants_bias else None
 
 
@@ -108,7 +108,9 @@ def _rounding_works(kind: torch.dtype | str) -> bool:
     The inputs here are all 1 or -1, which lose nothing by rounding. So the two ways must agree closely.
     """
     weight = random_weight(Layout.of(kind if isinstance(kind, str) else "int8", 1100, 64), 37, torch.device("cpu"))
-    operands: tuple[Tensor, Any, Any] = weight.operands() if isinstance(kind, str) else (weight.dequantize(kind), None, None)
+    operands: tuple[Tensor, Any, Any] = (
+        weight.operands() if isinstance(kind, str) else (weight.dequantize(kind), None, None)
+    )
     x = torch.arange(11 * 1100, dtype=torch.float32, device="cpu").square().sin().sign().view(11, -1)
     for rows in (x[:1], x[:2], x):
         rounded, exact = (multiply(rows, *operands, None, rounds) for rounds in (True, False))

@@ -110,7 +110,11 @@ def quantized_matmul(draw: Draw) -> Iterator[Case]:
             for rows in (1, 8, 2**17)
         },
         cpu={
-            f"{format} 1.7B down, {rows}": {"format": format, "shape": (rows, *_LAPTOP), "rounds": draw.backend == "native"}
+            f"{format} 1.7B down, {rows}": {
+                "format": format,
+                "shape": (rows, *_LAPTOP),
+                "rounds": draw.backend == "native",
+            }
             for format in FORMATS
             for rows in (1, 32)
         },

@@ -17,7 +17,7 @@ def with_c(
     q: Tensor, k: Tensor, v: Tensor, rope: Rope | None, interleaved: bool, layer: int, batch: Batch
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     cache, slots = buffers_of(batch, layer), batch.cache_slots
-    (N, n_head, head_size), n_groups = q.shape, k.size(1)
+    (N, _, head_size), n_groups = q.shape, k.size(1)
     pairs = rope[0].size(-1) if rope else 0
     if not are_fp32(q, k, v) or not k.shape == v.shape == (N, n_groups, head_size):
         return None
@@ -31,7 +31,8 @@ def with_c(
         return _rotate(q, k, v, rope, interleaved, cache, slots)
     if interleaved or rope is None:  # such pairs come out reordered, which the way back would have to undo
         return None
-    return *_Differentiable.apply(q, k, *rope), v
+    q, k = _Differentiable.apply(q, k, *rope)
+    return q, k, v
 
 
 def _rotate(
