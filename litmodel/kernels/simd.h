@@ -159,7 +159,8 @@ INLINE floats largest_lane(floats x) {
 INLINE void transpose(floats x[LANES]) {
 #if LANES == 16
   __m512 t[16];
-  for (int i = 0; i < 16; i += 2) t[i] = _mm512_unpacklo_ps(x[i], x[i + 1]), t[i + 1] = _mm512_unpackhi_ps(x[i], x[i + 1]);
+  for (int i = 0; i < 16; i += 2)
+    t[i] = _mm512_unpacklo_ps(x[i], x[i + 1]), t[i + 1] = _mm512_unpackhi_ps(x[i], x[i + 1]);
   for (int i = 0; i < 16; i++) {
     __m512 a = t[i / 4 * 4 + i / 2 % 2], b = t[i / 4 * 4 + i / 2 % 2 + 2];
     x[i] = i % 2 ? _mm512_shuffle_ps(a, b, 0xee) : _mm512_shuffle_ps(a, b, 0x44);
@@ -170,7 +171,8 @@ INLINE void transpose(floats x[LANES]) {
     x[i] = i & 8 ? _mm512_shuffle_f32x4(t[i - 8], t[i], 0xdd) : _mm512_shuffle_f32x4(t[i], t[i + 8], 0x88);
 #elif LANES == 8
   __m256 t[8], u[8];
-  for (int i = 0; i < 8; i += 2) t[i] = _mm256_unpacklo_ps(x[i], x[i + 1]), t[i + 1] = _mm256_unpackhi_ps(x[i], x[i + 1]);
+  for (int i = 0; i < 8; i += 2)
+    t[i] = _mm256_unpacklo_ps(x[i], x[i + 1]), t[i + 1] = _mm256_unpackhi_ps(x[i], x[i + 1]);
   for (int i = 0; i < 8; i++) {
     __m256 a = t[i / 4 * 4 + i / 2 % 2], b = t[i / 4 * 4 + i / 2 % 2 + 2];
     u[i] = i % 2 ? _mm256_shuffle_ps(a, b, 0xee) : _mm256_shuffle_ps(a, b, 0x44);
@@ -323,7 +325,7 @@ INLINE bytes look_up(const int8_t table[16], bytes index) {
 #endif
 }
 
-// Dot products. In each lane, one instruction multiplies two or four narrow numbers by as many others, and adds them up.
+// Dot products. In each lane, one instruction multiplies two or four narrow numbers by as many others, and sums them.
 
 #if LANES == 16 && defined(__AVX512BF16__) || defined(__ARM_FEATURE_BF16_VECTOR_ARITHMETIC)
 #define HAS_BF16_DOT 1

@@ -1,6 +1,6 @@
 // Calls the kernels that it is linked with, for a program on another processor. emulated.py is the other side.
 //
-// A request is the function's name, some blocks of memory, and the arguments. The answer is those blocks, as they are left.
+// A request is the function's name, some blocks of memory, and the arguments. The answer is those blocks again.
 #include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -37,7 +37,8 @@ int main(void) {
     receive(reals, next_number() * sizeof(double));
 
     // Integers and doubles travel in separate registers, and a function ignores those that it does not expect.
-    ((void (*)())dlsym(RTLD_DEFAULT, name))(SIXTEEN(integers, 0), SIXTEEN(integers, 16), SIXTEEN(integers, 32), FOUR(reals, 0));
+    ((void (*)())dlsym(RTLD_DEFAULT, name))(SIXTEEN(integers, 0), SIXTEEN(integers, 16), SIXTEEN(integers, 32),
+                                            FOUR(reals, 0));
     for (int i = 0; i < n_blocks; i++) fwrite(blocks[i], 1, sizes[i], stdout), free(blocks[i]);
     fflush(stdout);
   }

@@ -70,7 +70,10 @@ def test_rounding_hides_no_nan_and_spoils_no_other_row(format, bad):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_token_has_the_same_logits_batched_or_alone_and_cached_or_not(kind):
-    assert_same_bits(rounding_model(kind, "int4"))
+    gpt, idx = rounding_model(kind, "int4"), torch.randint(50, (2, 9))
+    assert_same_bits(gpt)
+    rounded, gpt.kernels = gpt(idx), "torch"
+    assert 0 < (rounded - gpt(idx)).abs().median() < 0.05 * rounded.std()  # the median, as a router may be tipped
 
 
 def test_the_engine_and_a_draft_give_the_plain_loops_very_logprobs(narrow):

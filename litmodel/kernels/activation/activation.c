@@ -9,7 +9,8 @@ enum { SILU, GELU, GELU_TANH, RELU };
 INLINE floats normal_cdf(floats x) {
   floats z = abs_lanes(x) * 0.70710678f;
   floats t = 1 / (1 + 0.3275911f * z);
-  floats series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  floats series =
+      t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
   floats tail = 0.5f * series * exp_lanes(-z * z);
   return where(x < 0, tail, 1 - tail);
 }

@@ -113,7 +113,8 @@ INLINE void attend(i64 format, Softmax *tile, float *scores, Slots values, Slots
     for (i64 j = 0; j < count; j++)
       for (int i = 0; i < AT_ONCE; i++) {
         if (head_size - (c + i * LANES) < LANES) __builtin_unreachable();  // so no load is cut short
-        sums[i] = multiply_add(read_from(format, values, j, c + i * LANES, head_size, next_keys), full(weights[j]), sums[i]);
+        sums[i] =
+            multiply_add(read_from(format, values, j, c + i * LANES, head_size, next_keys), full(weights[j]), sums[i]);
       }
     for (int i = 0; i < AT_ONCE; i++) store(tile->acc + c + i * LANES, sums[i], LANES);
   }
@@ -202,15 +203,21 @@ typedef struct {
   i64 capacity;
 } Call;
 
-// The keys from `start` to `end`, for query n's heads in one group. Tile t's softmaxes go to parts + t * parts_stride.
-// With no `parts`, they are folded into `states` at once.
-INLINE void attend_to_tiles(i64 format, Call call, i64 n, i64 sequence, i64 position, i64 group, i64 start, i64 end,
-                            float *states, float *parts, i64 parts_stride) {
+// The keys from `start` to `end`, for query n's heads in one group.
+typedef struct {
+  i64 n, sequence, position, group, start, end;
+} Task;
+
+// Tile t's softmaxes go to parts + t * parts_stride. With no `parts`, they are folded into `states` at once.
+INLINE void attend_to_tiles(i64 format, Call call, Task task, float *states, float *parts, i64 parts_stride) {
+  i64 n = task.n, sequence = task.sequence, position = task.position, group = task.group;
+  i64 start = task.start, end = task.end;
   i64 head_size = call.head_size, group_size = call.group_size, first_head = n * call.n_head + group * group_size;
   i64 slot_size = slot_bytes(format, head_size), slots[2][KEYS];
   floats ALIGNED scores[group_size][KEY_VECTORS];
   float own[2 + head_size];
-  find_slots(slots[0], call.pages, sequence, group, start, MIN(next_tile(start), end) - start, call.row_bytes, slot_size);
+  find_slots(slots[0], call.pages, sequence, group, start, MIN(next_tile(start), end) - start, call.row_bytes,
+             slot_size);
   for (i64 t = 0; start < end; start = next_tile(start), t++) {
     i64 next = next_tile(start), count = MIN(next, end) - start, *now = slots[t % 2], *later = now;
     if (next < end) {
@@ -222,7 +229,8 @@ INLINE void attend_to_tiles(i64 format, Call call, i64 n, i64 sequence, i64 posi
       is_wanted = find_kept(kept, call.mods, (At){sequence, h, position, start}, count);
 
     Slots keys = {call.k, now, count}, values = {call.v, now, count}, next_keys = {call.k, later};
-    if (is_wanted) score_tile(format, scores, call.q + first_head * head_size, group_size, keys, values, head_size, call.scale);
+    if (is_wanted)
+      score_tile(format, scores, call.q + first_head * head_size, group_size, keys, values, head_size, call.scale);
     for (i64 i = 0, head = first_head; i < group_size; i++, head++) {
       Softmax *tile = parts ? softmax_at(parts + t * parts_stride, head, head_size) : (Softmax *)own;
       At at = {sequence, head - n * call.n_head, position, start};
@@ -234,7 +242,7 @@ INLINE void attend_to_tiles(i64 format, Call call, i64 n, i64 sequence, i64 posi
   }
 }
 
-// The keys that a query sees, and the tiles that they are in. Only these are shared out, so a cache's size costs nothing.
+// The keys that a query sees, and their tiles. Only these are shared out, so the size of the cache costs nothing.
 typedef struct {
   i64 start, end, first_tile, n_tiles;
 } Seen;
@@ -270,14 +278,17 @@ void decode_attention(const float *q, const char *k, const char *v, i64 format, 
           Seen seen = seen_from(position, MIN(input_pos_maxp1[sequence], capacity), window);
           i64 from = seen.n_tiles * split / n_splits, to = seen.n_tiles * (split + 1) / n_splits;
           if (from == to) continue;
-          i64 start = MAX(seen.start, (seen.first_tile + from) * KEYS), end = MIN(seen.end, (seen.first_tile + to) * KEYS);
-          float *own = parts ? parts + from * parts_stride : NULL, *saved = totals && position >= first_query ? scores : NULL;
+          i64 start = MAX(seen.start, (seen.first_tile + from) * KEYS),
+              end = MIN(seen.end, (seen.first_tile + to) * KEYS);
+          float *own = parts ? parts + from * parts_stride : NULL,
+                *saved = totals && position >= first_query ? scores : NULL;
           Call call = {q, k, v, row_bytes, n_head, group_size, head_size, pages, scale, mods, saved, capacity};
+          Task task = {n, sequence, position, group, start, end};
           // With its format a constant, each of these is compiled to loops that test for none.
-          if (format == FP32) attend_to_tiles(FP32, call, n, sequence, position, group, start, end, states, own, parts_stride);
-          if (format == BF16) attend_to_tiles(BF16, call, n, sequence, position, group, start, end, states, own, parts_stride);
-          if (format == FP16) attend_to_tiles(FP16, call, n, sequence, position, group, start, end, states, own, parts_stride);
-          if (format == INT8) attend_to_tiles(INT8, call, n, sequence, position, group, start, end, states, own, parts_stride);
+          if (format == FP32) attend_to_tiles(FP32, call, task, states, own, parts_stride);
+          if (format == BF16) attend_to_tiles(BF16, call, task, states, own, parts_stride);
+          if (format == FP16) attend_to_tiles(FP16, call, task, states, own, parts_stride);
+          if (format == INT8) attend_to_tiles(INT8, call, task, states, own, parts_stride);
         }
 
 #pragma omp for

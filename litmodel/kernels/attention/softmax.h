@@ -1,15 +1,15 @@
 // The online softmax that prefill.c and decode.c share.
 //
-// Each tile of keys has a softmax of its own: its largest score, Σ exp(score - max), and Σ exp(score - max) v. The tiles
-// are then folded together, in order. They begin at fixed positions, and both kernels add up every sum in the same
-// order. So a query gets the very same bits from either, whatever its batch and however many threads there are.
+// Each tile of keys has a softmax of its own: its largest score, Σ exp(score - max), and Σ exp(score - max) v. The
+// tiles are then folded together, in order. They begin at fixed positions, and both kernels add up every sum in the
+// same order. So a query gets the very same bits from either, whatever its batch and however many threads there are.
 //
 // That matters because the next matmul may round its input (matmul.c). A last bit could tip one of those roundings,
 // that would tip more in the next layer, and now and then a request would get another token than it does alone.
 #pragma once
 #include "../simd.h"
 
-#define KEYS 48         // in a tile
+#define KEYS 48        // in a tile
 #define LOWEST -1e30f  // the max of no scores at all. With -infinity, their weights would be NaN
 
 // The position at which the tile after this one's begins.

@@ -63,7 +63,8 @@ INLINE void from_lanes(float *y, const PerQuery *x, i64 count, i64 stride, i64 h
       floats square[LANES];
       for (int i = 0; i < LANES; i++) square[i] = x[MIN(c + i, head_size - 1)][w] * factor[w];
       transpose(square);
-      for (i64 i = 0; i < MIN(LANES, count - w * LANES); i++) store(y + (w * LANES + i) * stride + c, square[i], head_size - c);
+      for (i64 i = 0; i < MIN(LANES, count - w * LANES); i++)
+        store(y + (w * LANES + i) * stride + c, square[i], head_size - c);
     }
 }
 

@@ -1,4 +1,5 @@
-// sum = y + scale (x Aᵀ) B, for LoRA that is not merged. x is (M, K), A is (R, K), B is (R, N), and y and `sum` are (M, N).
+// sum = y + scale (x Aᵀ) B, for LoRA that is not merged.
+// x is (M, K), A is (R, K), B is (R, N), and y and `sum` are (M, N).
 //
 // Each output is summed in one order, however many rows there are. So a row's result does not depend on its batch.
 #include "../simd.h"

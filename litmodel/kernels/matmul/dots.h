@@ -1,28 +1,11 @@
-// The matmul as dot products. Up to six rows of x meet four rows of W: that is a tile.
+// The matmul as dot products, for every format. tile.h has the inner loop, and this file puts the tiles in order.
 //
-// Each of those pairs has a vector of sums in a register, whose lanes run along k. So W is read just as it is stored,
-// each vector of it is unpacked once for all the rows of x, and at the end each vector of sums is added across.
-// A pair goes through the same operations in a tile of any height, so a row's result does not depend on its batch.
-//
-// `arithmetic`, `format` and `height` are always constants: the compiler makes a loop for each choice of them.
+//     few rows of x    The time is that of reading W. So it is read as a few long streams.
+//     many rows        The time is that of the arithmetic. So a block of W stays in the cache while they all meet it.
 #pragma once
-#include "product.h"
+#include "tile.h"
 
-enum { IN_FLOATS, IN_BF16, IN_INT16 };  // the arithmetic
-
-#define HEIGHT 6      // rows of x in a tile, at most
-#define WIDTH 4       // rows of W
-#define SEGMENT 1024  // inputs at a time, so that a tile's rows of x stay in the fastest cache
 #define PREFETCH 1024  // how many bytes ahead a stream asks memory. The processor's own guess stops at each page
-
-// One segment of one row of x.
-typedef struct {
-  union {
-    float as_floats[SEGMENT];
-    uint16_t as_halves[SEGMENT];
-  };
-  float step;
-} ALIGNED Segment;
 
 INLINE int arithmetic_of(const Product *p) {
   if (p->rounds && p->w.format == BF16 && HAS_BF16_DOT) return IN_BF16;
@@ -50,130 +33,6 @@ static void prepare_for_dots(const Product *p, const float *x, i64 m) {
   }
 }
 
-// Where a tile's weights are.
-typedef struct {
-  const char *codes[WIDTH];   // from its first input on
-  const char *scales[WIDTH];  // from the start of the row
-  uint32_t first, count;      // that input, and how many there are: a whole number of steps, within one segment
-  uint32_t span, group_size;
-  i64 ahead;  // how many bytes past `codes` memory is asked for weights that will be needed later
-  i64 pace;   // by how much that moves on, for each 256 bytes that are read
-} Tile;
-
-// IN_INT16 sums integers, which one segment cannot overflow. The others sum floats.
-typedef struct {
-  floats real;
-  ints whole[2];
-} Sum;
-
-// How many weights of a row one step takes.
-INLINE int step_size(int arithmetic) { return arithmetic == IN_FLOATS ? LANES : arithmetic == IN_BF16 ? 2 * LANES : 4 * LANES; }
-
-INLINE int input_bytes(int arithmetic) { return arithmetic == IN_FLOATS ? 4 : 2; }
-
-// How many rows of W go at once. Their sums and their weights must fit the registers.
-INLINE int at_once(int arithmetic, int height) {
-  if (height <= FEW_ROWS) return WIDTH;
-  return (arithmetic == IN_INT16 ? 2 : 4) * REGISTERS / 32;
-}
-
-// One step along k, for the rows of W at `codes`. x begins where they do.
-INLINE void step(int arithmetic, int format, int height, const char *const codes[], const Scaling by[], const char *x,
-                 size_t k, Sum sums[HEIGHT][WIDTH]) {
-  int width = at_once(arithmetic, height);
-  words weights[WIDTH];
-  for (int n = 0; n < width; n++) {
-    const char *source = codes[n] + n_bytes(format, k);
-    if (arithmetic != IN_FLOATS) weights[n] = *(const words *)source;
-    else if (format == INT8) weights[n] = (words)widen(format, source, LANES);  // its one scale can wait until the end
-    else weights[n] = (words)scaled(format, widen(format, source, LANES), by[n]);
-    weights[n] = in_register(weights[n]);
-  }
-  for (int m = 0; m < height; m++) {
-    const words *source = (const words *)(x + m * sizeof(Segment) + k * input_bytes(arithmetic));
-    words inputs = in_register(source[0]), more = inputs;
-    if (arithmetic == IN_INT16) more = in_register(source[1]);
-    for (int n = 0; n < width; n++) {
-      Sum *sum = &sums[m][n];
-      if (arithmetic == IN_FLOATS) sum->real = multiply_add((floats)weights[n], (floats)inputs, sum->real);
-      if (arithmetic == IN_BF16) sum->real = dot_bf16(weights[n], inputs, sum->real);
-      if (arithmetic == IN_INT16) dot_bytes_shorts((bytes)weights[n], inputs, more, sum->whole);
-    }
-  }
-}
-
-// For row m of x and the tile's row n.
-typedef struct {
-  floats ALIGNED lanes[HEIGHT][WIDTH];  // where the sums wait, if the tile's rows do not all go at once
-  quad dots[HEIGHT];
-} Results;
-
-// The inner loop, for the tile's rows from `first` on. If they all go at once, it also adds the lanes up.
-INLINE void sum_products(int arithmetic, int format, int height, const Tile *tile, int first, const char *x,
-                         Results *results) {
-  int width = at_once(arithmetic, height), size = step_size(arithmetic), has_groups = format > INT8;
-  if (width == WIDTH) first = 0;  // it is anyway, and now the compiler knows
-  const char *codes[WIDTH];
-  Sum sums[HEIGHT][WIDTH];
-  for (int n = 0; n < width; n++) {
-    codes[n] = tile->codes[first + n];
-    for (int m = 0; m < height; m++) sums[m][n] = (Sum){0};
-  }
-
-  i64 ahead = tile->ahead * 256, pace = tile->pace * n_bytes(format, size);
-  size_t k = 0, count = tile->count;
-  do {  // a stretch that has one scale
-    size_t end = has_groups ? MIN(k + tile->span, count) : count;
-    Scaling by[WIDTH];
-    for (int n = 0; n < width; n++)
-      by[n] = group_scaling(format, tile->scales[first + n], has_groups ? (tile->first + (uint32_t)k) / tile->group_size : 0);
-#pragma GCC unroll 1
-    do {
-      for (int n = 0; n < width; n++) __builtin_prefetch(codes[n] + (ahead >> 8));
-      step(arithmetic, format, height, codes, by, x, k, sums);
-      k += size, ahead += pace;
-    } while (k < end);
-  } while (has_groups && k < count);
-
-  for (int m = 0; m < height; m++) {
-    floats in_registers[WIDTH], *lanes = width == WIDTH ? in_registers : results->lanes[m];
-    for (int n = 0; n < width; n++) {
-      Sum sum = sums[m][n];
-      lanes[first + n] = sum.real;
-      if (arithmetic == IN_INT16) lanes[first + n] = to_floats(sum.whole[0] + sum.whole[1] * 256);
-    }
-    if (width == WIDTH) results->dots[m] = sum_each(lanes[0], lanes[1], lanes[2], lanes[3]);
-  }
-}
-
-// Each choice of constants gets an inner loop, as a function of its own. Inlined, it would not get all the registers.
-typedef void Loop(const Tile *tile, int first, const char *x, Results *results);
-typedef struct {
-  Loop *one, *two, *tall;  // by the tile's height
-} Loops;
-
-#define DEFINE_LOOP(name, arithmetic, format, height)                                            \
-  static void name(const Tile *tile, int first, const char *x, Results *results) { \
-    sum_products(arithmetic, format, height, tile, first, x, results);                          \
-  }
-#define DEFINE_LOOPS(name, arithmetic, format)        \
-  DEFINE_LOOP(name##_1, arithmetic, format, 1)        \
-  DEFINE_LOOP(name##_2, arithmetic, format, 2)        \
-  DEFINE_LOOP(name##_6, arithmetic, format, HEIGHT)   \
-  static const Loops name = {name##_1, name##_2, name##_6};
-
-DEFINE_LOOPS(fp32_in_floats, IN_FLOATS, FP32)
-DEFINE_LOOPS(bf16_in_floats, IN_FLOATS, BF16)
-DEFINE_LOOPS(fp16_in_floats, IN_FLOATS, FP16)
-DEFINE_LOOPS(int8_in_floats, IN_FLOATS, INT8)
-DEFINE_LOOPS(int4_in_floats, IN_FLOATS, INT4)
-DEFINE_LOOPS(uint8_in_floats, IN_FLOATS, UINT8)
-DEFINE_LOOPS(uint4_in_floats, IN_FLOATS, UINT4)
-DEFINE_LOOPS(fp8_in_floats, IN_FLOATS, FP8)
-DEFINE_LOOPS(mxfp4_in_floats, IN_FLOATS, MXFP4)
-DEFINE_LOOPS(bf16_in_bf16, IN_BF16, BF16)
-DEFINE_LOOPS(int8_in_int16, IN_INT16, INT8)
-
 static Loop *loop_for(const Product *p, int height) {
   const Loops *in_floats[] = {&fp32_in_floats,  &bf16_in_floats,  &fp16_in_floats, &int8_in_floats, &int4_in_floats,
                               &uint8_in_floats, &uint4_in_floats, &fp8_in_floats,  &mxfp4_in_floats};
@@ -199,12 +58,15 @@ INLINE Strip strip_of(const Product *p, int height, i64 ahead, i64 pace) {
   return (Strip){w, arithmetic, at_once(arithmetic, height), loop_for(p, height), row_bytes, scales_bytes, tile};
 }
 
-// Add the tile's dot products to `sums`.
-INLINE void add_dots(int height, const Strip *strip, const Tile *tile, const Segment *x, i64 offset, quad sums[HEIGHT]) {
+// Add the tile's dot products to `sums`. Its inputs begin `offset` bytes into each segment.
+INLINE void add_dots(int height, const Strip *strip, const Tile *tile, const Segment *x, i64 offset,
+                     quad sums[HEIGHT]) {
   Results results;
-  for (int first = 0; first < WIDTH; first += strip->at_once) strip->loop(tile, first, (const char *)x + offset, &results);
+  for (int first = 0; first < WIDTH; first += strip->at_once)
+    strip->loop(tile, first, (const char *)x + offset, &results);
   quad scale = {1, 1, 1, 1};
-  for (int n = 0; n < WIDTH && strip->w.format == INT8; n++) scale[n] = group_scaling(INT8, tile->scales[n], 0).scale[0];
+  for (int n = 0; n < WIDTH && strip->w.format == INT8; n++)
+    scale[n] = group_scaling(INT8, tile->scales[n], 0).scale[0];
   for (int m = 0; m < height; m++) {
     const floats *lanes = results.lanes[m];
     quad dots;
@@ -261,8 +123,8 @@ static void tall_strip(const Product *p, Strip strip, i64 m, i64 start, i64 end,
   }
 }
 
-// One or two rows of x, and the inputs from `first` to `last`. A tile has a row of W from each quarter of the strip, and
-// so reads four streams of addresses, each in order. One would not keep enough of a core's requests to memory in flight.
+// One or two rows of x, and the inputs from `first` to `last`. A tile has a row of W from each quarter of the strip,
+// and so reads four streams of addresses, each in order. One would keep too few of a core's requests in flight.
 static void short_strip(const Product *p, Strip strip, int height, i64 m, i64 start, i64 end, i64 first, i64 last) {
   i64 N = p->w.N, quarter = (end - start + WIDTH - 1) / WIDTH;
   float *y = p->y + m * N;
@@ -286,10 +148,10 @@ static void multiply_by_dots(const Product *p, i64 start, i64 end, i64 next) {
   i64 K = p->w.K, M = p->M, format = p->w.format;
   if (M <= FEW_ROWS) return short_strip(p, strip_of(p, M, PREFETCH, 256), M, 0, start, end, 0, K);
 
-  // A block of W, one segment long, stays in the cache while all the rows of x meet it. Each strip meanwhile fetches its
-  // share of the next block.
+  // A block is one segment of these rows of W. Each strip fetches its share of the next block.
   for (i64 k = 0; k < K; k += SEGMENT) {
-    i64 count = MIN(SEGMENT, K - k), next_k = k + count < K ? k + count : 0, next_count = MIN(SEGMENT, K - next_k);
+    i64 count = MIN(SEGMENT, K - k);
+    i64 next_k = k + count < K ? k + count : 0, next_count = MIN(SEGMENT, K - next_k);
     i64 to_next = (next_k ? 0 : next - start) * n_bytes(format, K) + n_bytes(format, next_k) - n_bytes(format, k);
     for (i64 m = 0, height; m < M; m += height) {
       height = M - m >= HEIGHT && (end - start) % WIDTH == 0 ? HEIGHT : MIN(M - m, FEW_ROWS);

@@ -33,7 +33,8 @@ void multiply(Weights w, const float *x, const float *bias, float *y, i64 M, i64
   for (i64 first = 0; first < M && inputs; first += MOST_ROWS) {
     Product p = {w, MIN(MOST_ROWS, M - first), inputs, bias, y + first * w.N, may_round};
 #pragma omp parallel for num_threads(threads) if (p.M > FEW_ROWS)
-    for (i64 m = 0; m < p.M; m++) (is_in_nibbles ? prepare_for_nibbles : prepare_for_dots)(&p, x + (first + m) * w.K, m);
+    for (i64 m = 0; m < p.M; m++)
+      (is_in_nibbles ? prepare_for_nibbles : prepare_for_dots)(&p, x + (first + m) * w.K, m);
 
     // A faster core takes more tasks. Each thread claims its next one early, so as to know which weights to fetch.
     i64 size = task_size(&p, threads), n_taken = threads * size;

@@ -79,7 +79,8 @@ INLINE void turn_square(const Rows *rows, int v, i64 word, Turned *turned) {
     for (int i = 0; i < LANES; i++, source += rows->stride) square[i] = load((const float *)source, left / 4);
   } else {
     floats edge[LANES] = {0};
-    for (i64 i = 0; i < MIN(LANES, rows->n_rows - v * LANES); i++) edge[i] = (floats)load_bytes(source + i * rows->stride, left);
+    for (i64 i = 0; i < MIN(LANES, rows->n_rows - v * LANES); i++)
+      edge[i] = (floats)load_bytes(source + i * rows->stride, left);
     for (int i = 0; i < LANES; i++) square[i] = edge[i];
   }
   transpose(square);
@@ -170,7 +171,8 @@ INLINE void multiply_panels(int format, const Product *p, i64 n, i64 next) {
     }
     // Half of the next rows' bytes are asked for as this panel is turned, and half as it is used.
     ahead = (Prefetcher){w.codes + next * row_bytes + OUTPUTS * k / 2, 64};
-    turn(&(Rows){w.codes + n * row_bytes + k / 2, row_bytes, n_rows, n_bytes(format, panel.count)}, panel.codes, &ahead);
+    turn(&(Rows){w.codes + n * row_bytes + k / 2, row_bytes, n_rows, n_bytes(format, panel.count)}, panel.codes,
+         &ahead);
     ahead.pace = (64 + n_tiles - 1) / n_tiles;
     const Rounded *x = (const Rounded *)p->inputs + k / DEPTH * M;
     for (i64 m = 0; m < M; m += TALL) {
