@@ -1,5 +1,6 @@
 """What Apple's `mps` lacks, as PyTorch's own sources tell it, held against a run on a CPU. No test runs on `mps`."""
 
+import traceback
 from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
@@ -9,6 +10,8 @@ import yaml
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from litmodel.layers.elementwise import elementwise
 
 # PyTorch picks these by the device, so on mps it picks others.
 _ONLY_FOR_A_CPU = "_scaled_dot_product_flash_attention_for_cpu"
@@ -44,7 +47,9 @@ class _Operations(TorchDispatchMode):
         if name.partition(".")[0].rstrip("_") in _NEED_FLOATS and not tensors[0].is_floating_point():
             self.faults.add(f"{name} on integers")
         for x in tensors:
-            if x.dtype == torch.float64 or (x.is_floating_point() and x.element_size() == 1):
+            if (x.dtype == torch.float64 and not _is_only_for_a_cpu()) or (
+                x.is_floating_point() and x.element_size() == 1
+            ):
                 self.faults.add(f"{name} in {x.dtype}")
         return result
 
@@ -68,3 +73,8 @@ def lacking_on_mps():
     faults = set()
     with _Copies(faults), _Operations(faults):
         yield faults
+
+
+def _is_only_for_a_cpu():
+    """That function asks for the device, and here it is told the truth."""
+    return any(frame.f_code is elementwise.__code__ for frame, _ in traceback.walk_stack(None))

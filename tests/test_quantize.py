@@ -154,20 +154,14 @@ PROSE = (
 
 
 @pytest.mark.real
-@pytest.mark.parametrize(("mode", "limit"), [("int8", 1.01), ("int4", 1.25)])
+@pytest.mark.parametrize(("mode", "limit"), [(None, 2e-4), ("int8", 0.006), ("int4", 0.11), ("int4-rtn", 0.22)])
 @torch.no_grad()
-def test_perplexity(mode, limit):
-    llm = load("HuggingFaceTB/SmolLM2-135M-Instruct", kernels="auto", weight_dtype="auto")
-    idx = torch.tensor(llm.tokenizer.encode(PROSE), device=DEVICE)
-
-    def perplexity(rows):
-        cache = llm.model.make_kv_cache(1, len(idx))
-        chunks = torch.arange(len(idx) - 1, device=DEVICE).split(rows)
-        logits = torch.cat([llm.model(idx[None, pos], pos, kv_cache=cache)[0] for pos in chunks])
-        return F.cross_entropy(logits, idx[1:]).exp().item()
-
-    before = perplexity(len(idx))
-    llm = load("HuggingFaceTB/SmolLM2-135M-Instruct", kernels="auto", quantize=mode, quantize_head=True)
-    whole, packed = perplexity(len(idx)), perplexity(3)  # with so few rows, a CPU rounds int4's inputs
-    print(f"{mode}, {len(idx)} tokens: {before:.2f} -> {whole:.2f}, or {packed:.2f} in chunks of 3")
-    assert max(whole, packed) <= limit * before
+def test_kl_from_the_whole_model(mode, limit):
+    """As the commands load it. For int4, the limit is half of the KL of llama.cpp's Q4_0."""
+    options = {"kernels": "auto", "weight_dtype": "auto", "device": "cpu"}
+    whole = load("HuggingFaceTB/SmolLM2-135M-Instruct", **options)
+    llm = load("HuggingFaceTB/SmolLM2-135M-Instruct", quantize=mode, quantize_head=True, precision=None, **options)
+    exact, ours = (each.logits([whole.tokenizer.encode(PROSE)])[0].log_softmax(dim=-1) for each in (whole, llm))
+    kl = F.kl_div(ours, exact, reduction="batchmean", log_target=True)
+    print(f"{mode}: {kl:.2g} nats")
+    assert kl < limit

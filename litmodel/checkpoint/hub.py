@@ -81,7 +81,7 @@ def check_not_swapped(source: str | Path, quantize: str | None) -> None:
         return
     if "/" in str(quantize) or Path(str(quantize)).exists():
         raise LitModelError(f"{quantize} looks like a model, but a quantisation belongs here. {usage}.")
-    raise LitModelError(f"quantize must be int8 or int4 (or int4-rtn, or none), not {quantize!r}.")
+    raise LitModelError(f"quantize must be none, int4-rtn, int8 or int4, not {quantize!r}.")
 
 
 def _check_folder(path: Path, revision: str | None) -> Path:

@@ -197,6 +197,8 @@ class Checkpoint:
                 "`litmodel generate BASE --adapter ADAPTER`, or merge_lora's --base. A result that a later run "
                 "replaced is in a folder such as previous-1, and a Hub model's earlier commit needs --revision."
             )
+        if calibrated := Int4File(self.calibrated_file) if self.calibrated_file else None:
+            calibrated.require_base(stored.fingerprint(), self.source)
         tied = self.config.tie_embeddings and stored.tie_head()
         build = build or (self.model_class.build if self.model_class else GPT)
         with torch.device("meta"):  # shapes without values: no memory, and no random initialisation
@@ -208,8 +210,6 @@ class Checkpoint:
         stored.check(plain, mappings)
 
         placement = device if isinstance(device, Placement) else Placement((device,))
-        if calibrated := Int4File(self.calibrated_file) if self.calibrated_file else None:
-            calibrated.require_base(stored.fingerprint(), self.source)
         settings = placement, dtype, dequantize, as_stored, updates or {}, on_merge
         loader = _Loader(self, model, stored, calibrated, *settings)
         wte, head = (self.family.names[name] for name in _BY_TOKEN)

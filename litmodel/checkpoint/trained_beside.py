@@ -62,7 +62,9 @@ def as_trained(base: Checkpoint, adapter: Path) -> Checkpoint:
 
 
 def is_beside_int4(adapter: Path) -> bool:
-    return _recorded_mode(adapter) in ("int4", _CALIBRATED)
+    """Or may have been. An earlier release's adapter, moved away from its run, says nothing. PEFT's have that key."""
+    says_nothing = "auto_mapping" not in read_json(adapter / ADAPTER_CONFIG, optional=True)
+    return _recorded_mode(adapter) in ("int4", _CALIBRATED, *[None] * says_nothing)
 
 
 def shared_base(base: Checkpoint, adapters: Iterable[str | Path]) -> Checkpoint:

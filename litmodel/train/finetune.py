@@ -127,6 +127,7 @@ def finetune(
     identity |= {"chat_template": template and hashlib.sha256(template.encode()).hexdigest()}
     identity |= {} if method == "full" else {"quantize": base.quantize_mode}  # "none" and no flag may mean the same
     identity |= _objective_identity(objective, functions) | {"data": train.fingerprint()}
+    identity |= {"mixed_by_default": resumed.identity.get("mixed_by_default", True) if resumed else True}
 
     def load(placement: Placement) -> GPT:
         build = None if method == "full" else builder(method, start.settings, base.model_class)
@@ -156,6 +157,7 @@ def finetune(
             return out.final
         with launched(fabric):
             model = load_for_training(load, fabric, run, start.also_trained)
+            model.round_inputs &= bool(run.precision or identity["mixed_by_default"])  # a run goes on as it began
             start.fill(model, shard_like)
             held_out = [val.dataset[index] for index in range(len(val.dataset))]
             Trainer(fabric, model, make_objective(model), run, schedule).fit(train.dataset, held_out, out)

@@ -156,14 +156,14 @@ def _defaults_of(method: str, base: Config) -> dict[str, Any]:
 def _migrate(content: dict[str, Any]) -> dict[str, Any]:
     """What any release stored, in today's form. Nothing else knows that there were other forms.
 
-    Version 1 knew only AdamW and the cosine, and counted neither tokens nor seconds. In it, release b74bbfe recorded
-    no checksums and no idle steps. Release 5871a5b also lacked its settings and its date.
+    Version 1 knew only AdamW and the cosine, counted neither tokens nor seconds, and on a CPU was 32-true by default.
+    In it, release b74bbfe recorded no checksums and no idle steps. Release 5871a5b also lacked its settings and date.
     """
     if content["format_version"] == FORMAT_VERSION:
         return content
     content = {"checksums": {}, "idle_steps": {}, "tokens": None, "seconds": None, "rates": None} | content
     content["optimizer"] = {"by_parameter": content.pop("adam"), "shared": {}, "groups": [], "attributes": {}}
-    content["identity"] |= {"optimizer": "torch.optim.AdamW", "lr_scheduler": None}
+    content["identity"] |= {"optimizer": "torch.optim.AdamW", "lr_scheduler": None, "mixed_by_default": False}
     if "settings" in content:
         return content
     note = (

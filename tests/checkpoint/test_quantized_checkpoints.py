@@ -97,10 +97,7 @@ def test_it_stays_small_and_gives_the_logits_of_its_twin(name, kernels, unchecke
     quantized, plain = saved(name)
     model, idx = load(quantized, kernels=kernels).model, tokens(1, 10)
     ours, theirs = in_chunks(model, idx, [9, 1]), whole_oracle(plain)(idx).logits
-    if kernels == "native" and not name.startswith("fp8"):  # beside 4-bit weights, it rounds a few rows to 16 bits
-        assert (ours - theirs).abs().max() < 2**-13 * theirs.abs().max()
-    else:
-        assert_close(ours, theirs)
+    assert_close(ours, theirs)
 
     layers = {path: layer for path, layer in model.blocks.named_modules() if isinstance(layer, Linear)}
     dense = {path.rpartition(".")[2] for path, layer in layers.items() if layer.quantized is None}

@@ -172,7 +172,7 @@ def test_a_replayed_step_reorders_each_new_input(tmp_path):
         plain.mlp.gate_up.weight.copy_(block.mlp.gate_up.quantized.dequantize())
     reply, expected = (llm.generate("Hello", max_new_tokens=12, temperature=0) for llm in (ours, dense))
     assert reply.text == expected.text
-    assert reply.logprobs == pytest.approx(expected.logprobs, abs=2**-13)  # a CPU rounds one row's inputs to 16 bits
+    assert reply.logprobs == pytest.approx(expected.logprobs, abs=1e-5)
 
 
 def test_inputs_are_reordered_only_where_they_must_be():

@@ -11,13 +11,13 @@ from litmodel.checkpoint import load as loader
 from litmodel.model import Linear
 from litmodel.quantize import Int8, quantize_linear
 
-each_mode = pytest.mark.parametrize("mode", ["int8", "int4"])
+each_mode = pytest.mark.parametrize("mode", ["int8", "int4-rtn"])
 
 
 def quantize_blocks(model, mode):
     for module in model.blocks.modules():
         if isinstance(module, Linear) and "router" not in module.parts:
-            quantize_linear(module, mode)
+            quantize_linear(module, mode.removesuffix("-rtn"))
     return model
 
 
@@ -63,7 +63,7 @@ def test_only_one_layer_is_ever_held_unquantised(llama, monkeypatch):
 
     monkeypatch.setattr(loader, "map_weights", lambda family, model: (models.append(model), find(family, model))[1])
     monkeypatch.setattr(loader, "quantize_linear", counting)
-    load(llama, quantize="int4")
+    load(llama, quantize="int4-rtn")
     assert held == [1] * 8
 
 

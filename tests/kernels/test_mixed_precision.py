@@ -72,8 +72,10 @@ def test_rounding_hides_no_nan_and_spoils_no_other_row(format, bad):
 def test_a_token_has_the_same_logits_batched_or_alone_and_cached_or_not(kind):
     gpt, idx = rounding_model(kind, "int4"), torch.randint(50, (2, 9))
     assert_same_bits(gpt)
-    rounded, gpt.kernels = gpt(idx), "torch"
-    assert 0 < (rounded - gpt(idx)).abs().median() < 0.05 * rounded.std()  # the median, as a router may be tipped
+    # 8 bits for the inputs cost little beside 4 for the weights. It takes the median, as a router may be tipped.
+    torch.manual_seed(0)
+    whole, rounded, gpt.kernels = rounding_model(kind, "bf16")(idx), gpt(idx), "torch"
+    assert 0 < (rounded - gpt(idx)).abs().median() < (whole - gpt(idx)).abs().median() / 3
 
 
 def test_the_engine_and_a_draft_give_the_plain_loops_very_logprobs(narrow):
@@ -148,7 +150,9 @@ def test_training_keeps_no_wide_copy_of_a_frozen_weight_and_has_nearly_the_exact
     with answered_by("native", lora.add_low_rank, rms_norm):
         ours, wide = gradient("auto")
     assert wide and wide.isdisjoint({(96, 96), (96, 288), (288, 96), (576, 96), (96, 576)})
-    assert F.cosine_similarity(ours, gradient("torch")[0], dim=0) > 0.999
+    exact = gradient("torch")[0]
+    # One rounding to int8 errs by about 0.7%, and one to bf16 by 0.2%. A gradient comes through dozens of them.
+    assert (ours - exact).norm() < (0.1 if weights == "int4" else 0.025) * exact.norm()
 
 
 def test_finetuning_reads_the_base_as_it_is_stored(narrow, tmp_path, monkeypatch):

@@ -191,7 +191,7 @@ def test_with_no_gpu_the_cpu_kernels_are_timed(cli, monkeypatch, tmp_path, quick
     status, out, _ = cli("kernels", "bench", "activation", "--out_dir", tmp_path)
     results = json.loads((tmp_path / "bench.json").read_text())["results"]
     assert status == 0 and out.startswith("CPU with")
-    assert [(each["kernel"], each["best_baseline"]) for each in results] == [("activation", "reference")] * 2
+    assert [(each["kernel"], each["best_baseline"]) for each in results] == [("activation", "reference")] * 4
 
 
 def test_the_interpreter_is_never_timed(cli, monkeypatch, tmp_path):

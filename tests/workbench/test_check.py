@@ -162,7 +162,7 @@ def test_the_command_passes_with_one_line_a_row(cli, monkeypatch, columns):
         (["check", "flash"], "decode, "),
         (["compile", "--target", "h100"], "sm_80, sm_86, sm_89, sm_90"),
         (["compile", "--kernels", "native"], "must be triton"),
-        (["check", "cross_entropy", "--kernels", "native"], "no CPU kernel for cross_entropy"),
+        (["check", "fused_sampler", "--kernels", "native"], "no CPU kernel for fused_sampler"),
         (["bench", "--renew"], "goes with check"),
     ],
 )

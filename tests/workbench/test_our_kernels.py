@@ -34,9 +34,9 @@ def is_declined(suite, label, dtype):
         return True
     if dtype != "fp32" and backend == "fallback" and name in FP32_FALLBACKS:
         return True
-    if name == "matmul":  # what is left is `F.linear`
+    if backend == "fallback" and name == "matmul":  # what is left is `F.linear`
         stored, rows = label.split()[:2]
-        return (stored == dtype and rows == "515") if backend == "native" else (stored != "fp32" or int(rows) > 64)
+        return stored != "fp32" or int(rows) > 64
     if backend == "fallback" and name == "quantized_matmul":  # it takes integers, in whole tiles
         format, shape = label.split(maxsplit=1)
         return (

@@ -282,7 +282,9 @@ def test_a_training_step_leaves_everything_as_it_was(kind, llama):
     assert calls["forward", "add_low_rank"] == n_adapted
     assert calls["backward", "attention"] == (4 if kind == "checkpointed" else 2)  # which runs it again
     assert calls["backward", "input_gradient"] == (7 if kind == "int4" else 0)  # the first layer's input needs none
-    assert ways(rows, "gated_activation", "forward") == {("torch", "the CPU kernel has no backward pass"): 2}
+    assert ways(rows, "gated_activation", "forward") == {("native", None): 2}
+    if kind == "whole":
+        assert {backend for backend, _ in ways(rows, "linear", "forward")} == {"torch"}  # its weights are trained
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from litmodel import logprobs
 from litmodel.config import Config
 from litmodel.kernels.cross_entropy import fused, head_cross_entropy, rows_at_once, shared_prefixes
-from litmodel.kernels.models import LLAMA_1B, LLAMA_8B, QWEN_06B, tiny_model, tiny_models
+from litmodel.kernels.models import LLAMA_1B, LLAMA_8B, QWEN_06B, SMOL_135M, tiny_model, tiny_models
 from litmodel.kernels.ragged import batch_of
 from litmodel.model import GPT, Batch, unchanged
 from litmodel.ops import Case, Draw, Trial, Work, use_kernels
@@ -114,6 +114,14 @@ def cross_entropy(draw: Draw) -> Iterator[Case]:
             },
             "1B, 8k tokens": {"n": 8192, "vocab_size": LLAMA_1B.vocab_size, "n_embd": LLAMA_1B.n_embd},
             "0.6B, 8k tokens": {"n": 8192, "vocab_size": QWEN_06B.vocab_size, "n_embd": QWEN_06B.n_embd},
+        },
+        cpu={
+            "135M, 256, frozen head": {
+                "n": 256,
+                "vocab_size": SMOL_135M.vocab_size,
+                "n_embd": SMOL_135M.n_embd,
+                "frozen": True,
+            }
         },
         largest={"8B, 32k in one chunk": {"n": 2**15, "vocab_size": LLAMA_8B.vocab_size, "chunk_size": 2**15}},
     )

@@ -6,20 +6,20 @@ from torch import Tensor
 from litmodel.kernels.build import FORMATS, are_fp32, call, int64
 from litmodel.kernels.cross_entropy import fallback, fused, has_plain_head, head_cross_entropy, shrink_head
 from litmodel.kernels.cross_entropy.head_loss import LIFT, Head
-from litmodel.kernels.matmul.native import may_round, multiply, multiply_backward
-from litmodel.model import GPT, Batch
+from litmodel.kernels.matmul.native import fits, may_round, multiply, multiply_backward
+from litmodel.model import GPT, Batch, linear
 
 
 def _takes(model: GPT, x: Tensor, *_: object) -> bool:
-    return are_fp32(x) and has_plain_head(model)
+    if not has_plain_head(model):
+        return False
+    head = model.lm_head
+    return are_fp32(x) and head.weight.dtype in FORMATS and fits(x, head.weight.size(1), head.bias, len(head.weight))
 
 
 @head_cross_entropy.kernel("native", when=_takes, shrink=shrink_head)
 def with_c(model: GPT, x: Tensor, batch: Batch, targets: Tensor, reduction: str, temperature: float) -> Tensor:
-    weight = model.lm_head.weight
-    is_read_in_place = weight.dtype in FORMATS and weight.is_contiguous() and x.shape[1:] == weight.shape[1:]
-    make_head = StoredHead if is_read_in_place else Head
-    return fused(chunk_loss, model, x, batch, targets, reduction, temperature, make_head=make_head)
+    return fused(chunk_loss, model, x, batch, targets, reduction, temperature, make_head=StoredHead)
 
 
 def chunk_loss(logits: Tensor, targets: Tensor, losses: Tensor, softcap: float | None, gradient: bool) -> None:
@@ -32,9 +32,11 @@ def chunk_loss(logits: Tensor, targets: Tensor, losses: Tensor, softcap: float |
 
 class StoredHead(Head):
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-        self.weight, self.bias, self._rounds = weight, bias, may_round(weight, None)
+        self.weight, self.bias, self._rounds = weight.contiguous(), bias, may_round(weight, None)
 
     def logits(self, x: Tensor) -> Tensor:
+        if not fits(x, self.weight.size(1)):  # the last norm may be the user's own
+            return linear(x, self.weight, self.bias)
         return multiply(x, self.weight, None, None, self.bias, self._rounds)
 
     def add_input_gradient(self, dx: Tensor, g: Tensor) -> None:

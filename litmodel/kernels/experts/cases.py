@@ -15,7 +15,7 @@ from litmodel.kernels.models import random_matrix
 from litmodel.kernels.ragged import batch_of
 from litmodel.layers.experts import ClampedMLP, run_experts
 from litmodel.model import MLP, Linear
-from litmodel.ops import Case, Draw, Tolerance, Work
+from litmodel.ops import Case, Draw, Work
 from litmodel.ops.cases import Pass
 from litmodel.quantize import ActOrder, Layout
 
@@ -82,11 +82,7 @@ def _mixture(
     else:
         once = Work(bytes=n_busy * n_bytes + 2 * x.nbytes)
     work: dict[Pass, Work] = {"fwd": once, "bwd": once} if train else {"fwd": once}
-    # With a few tokens, matmul.c rounds the inputs of a 4-bit matrix to 16 bits. The limit is 2**-14 of twice the
-    # typical sum for one matmul, and a token goes through two.
-    rounds_x = draw.backend == "native" and stored in ("int4", "uint4", "mxfp4")
-    tolerance = Tolerance(fp32=2**-12) if rounds_x else Tolerance()
-    return Case(label, (experts, x, weights, chosen, batch_of(draw.device, [n])), work, tolerance=tolerance)
+    return Case(label, (experts, x, weights, chosen, batch_of(draw.device, [n])), work)
 
 
 _SMALL = _config(3, 2, 40, 28)

@@ -45,7 +45,7 @@ def _linear(
     work = Work(flops=2 * rows * weight.numel()) if rows >= 16 else Work(bytes=weight.nbytes)
     baselines = {"F.linear": lambda x, weight, bias: F.linear(x, widened(x.dtype), bias)}
     launcher = rounding(native.with_c) if rounds else None
-    passes: dict[Pass, Work] = {"fwd": work, "bwd": work} if rows > 2 else {"fwd": work}
+    passes: dict[Pass, Work] = {"fwd": work, "bwd": work} if rows > 2 or draw.purpose == "check" else {"fwd": work}
     return Case(label, arguments, passes, frozen=(weight,), baselines=baselines, launcher=launcher)
 
 

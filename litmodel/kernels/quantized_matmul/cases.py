@@ -22,14 +22,14 @@ def _linear(
     label: str,
     format: str,
     shape: tuple[int, int, int],
-    group: int = 128,
+    group: int | None = None,
     bias: bool = False,
     backward: bool = False,
     rounds: bool = False,
 ) -> Case:
     """`group` is the group size, for the formats that have a choice."""
     rows, out_features, in_features = shape
-    group = {"int8": in_features, "int4": min(group, 64), "mxfp4": 32}.get(format, group)
+    group = {"int8": in_features, "int4": group or 64, "mxfp4": 32}.get(format, group or 128)
     weight = random_weight(Layout.of(format, in_features, group), out_features, draw.device)
     x = draw.normal(rows, out_features if backward else in_features)
 
@@ -82,14 +82,16 @@ _LAPTOP = SMOL_17B.n_embd, SMOL_17B.intermediate_size
 @quantized_linear.cases
 def quantized_matmul(draw: Draw) -> Iterator[Case]:
     edges = [
-        _edge(format, shape, bias=i % 2 == 0, sliced=i > 3) for format in _OURS for i, shape in enumerate(_EDGE_SHAPES)
+        _edge(format, shape, group=32, bias=i % 2 == 0, sliced=i > 3)
+        for format in _OURS
+        for i, shape in enumerate(_EDGE_SHAPES)
     ]
     edges += [
         _edge(format, shape, group=group, bias=True, sliced=True)
         for format in _THEIRS
         for shape, group in _GROUPED_SHAPES.items()
     ]
-    edges += [(f"{label}, groups of 32", options | {"group": 32}) for label, options in edges[10:14]]
+    edges += [_edge("int4", shape, sliced=True) for shape in ((1, 37, 328), (9, 35, 165))]  # as calibration makes it
     if draw.backend == "native":
         edges += [_edge(format, (2, 70, 1100), group=64) for format in FORMATS]
         edges += [(f"{label}, rounded", options | {"rounds": True}) for label, options in edges]

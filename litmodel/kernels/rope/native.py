@@ -29,9 +29,8 @@ def with_c(
         return None
     if not needs_grad(q, k, v):
         return _rotate(q, k, v, rope, interleaved, cache, slots)
-    if interleaved or rope is None:  # such pairs come out reordered, which the way back would have to undo
-        return None
-    q, k = _Differentiable.apply(q, k, *rope)
+    if rope is not None:
+        q, k = _Differentiable.apply(q, k, *rope, interleaved)
     return q, k, v
 
 
@@ -60,12 +59,17 @@ class _Differentiable(torch.autograd.Function):
     """The gradient of a rotation is the rotation back."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
         ctx.save_for_backward(cos, sin)
-        return _rotate(q, k, k, (cos, sin))[:2]
+        ctx.interleaved = interleaved
+        return _rotate(q, k, k, (cos, sin), interleaved)[:2]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return *_rotate(dq, dk, dk, (cos, -sin))[:2], None, None
+        gradients = _rotate(dq, dk, dk, (cos, -sin))[:2]
+        for gradient in gradients if ctx.interleaved else ():  # the pairs came out as two halves
+            rotated = gradient[..., : 2 * cos.size(-1)]
+            rotated.copy_(torch.stack(rotated.chunk(2, dim=-1), dim=-1).flatten(-2))
+        return *gradients, None, None, None
