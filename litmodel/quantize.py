@@ -160,6 +160,10 @@ class Packed(Quantized):
         """W, as the kernels take it."""
         return self.codes, self.scale_bits, self.layout
 
+    def rough_description(self) -> tuple:
+        """A kernel that is right for one matrix is taken to be right for all that have this. See ops/arguments.py."""
+        return self.layout, self.out_features.bit_length(), self.codes.get_device()
+
     @classmethod
     def of(cls, codes: Tensor, scale_bits: Tensor, layout: Layout) -> Self:
         """From codes that are already made."""

@@ -18,6 +18,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +31,7 @@ from litmodel.ops.threads import usable_threads
 
 SOURCES = Path(__file__).parent
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in matmul.h
+_TENSORS = {Tensor, torch.nn.Parameter}  # a kernel is given no subclass
 CACHE_FORMATS = FORMATS | {torch.int8: 3}
 
 # OpenMP's calls go to the runtime that torch has loaded, so there is one pool of threads, not two that compete.
@@ -44,10 +46,10 @@ class BuildError(RuntimeError):
     """The kernels cannot be had on this machine. The message says why."""
 
 
-def call(name: str, *arguments: Tensor | float | bytes | None, source: str | None = None) -> None:
+def call(name: str, *arguments: Any, source: str | None = None) -> None:
     """Run a C function on torch's threads. A tensor or bytes become a pointer, an int an int64_t, a float a double."""
     function = getattr(library(source) if source else library(), name)
-    values = [x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in (*arguments, usable_threads())]
+    values = [x.data_ptr() if type(x) in _TENSORS else x for x in (*arguments, usable_threads())]
     if function.argtypes is None:
         function.argtypes = [_c_type(x) for x in (*arguments, 0)]
         function.restype = None
@@ -60,7 +62,7 @@ def call(name: str, *arguments: Tensor | float | bytes | None, source: str | Non
 def _c_type(argument: object) -> type:
     if isinstance(argument, bytes):
         return ctypes.c_char_p
-    return ctypes.c_double if isinstance(argument, float) else ctypes.c_int64
+    return ctypes.c_double if isinstance(argument, float) else ctypes.c_void_p  # it takes None, and any int64_t
 
 
 def are_fp32(*tensors: Tensor) -> bool:

@@ -104,13 +104,15 @@ def _describe(values: Any, memo: dict, sized: bool = True, depth: int = 0) -> tu
     found: list[Any] = []
     for value in values:
         kind = type(value)
-        if kind in _TENSORS or isinstance(value, Tensor):
-            layout = (_rough_shape(value.shape), value.is_contiguous()) if sized else None
-            found += kind, value.dtype, value.get_device(), value.requires_grad, layout
-        elif kind in _AS_THEY_ARE:
+        if kind in _AS_THEY_ARE:
             found.append(value)
         elif kind is int or kind is float:
             found.append(_rough_number(value))
+        elif kind in _TENSORS or isinstance(value, Tensor):
+            layout = (_rough_shape(value.shape), value.is_contiguous()) if sized else None
+            found += kind, value.dtype, value.get_device(), value.requires_grad, layout
+        elif own := getattr(kind, "rough_description", None):  # for a class that is passed too often to be searched
+            found += kind, own(value)
         elif (known := memo.get(id(value))) and known[1]() is value:
             found.append(known[0])
         else:

@@ -36,7 +36,7 @@ class CpuGraph(TorchFunctionMode):
         self._calls: list[Callable[[], object]] = []
         self._memory: list[Any] = []
         self._most_threads = torch.get_num_threads()  # some kernels have working memory for each
-        self._n_threads = ctypes.c_int64()
+        self._n_threads = ctypes.c_void_p()  # as build.py declares every integer
 
     def replay(self) -> None:
         self._n_threads.value = min(self._most_threads, free_cores())
@@ -51,7 +51,7 @@ class CpuGraph(TorchFunctionMode):
         if name == "data_ptr":  # a kernel is about to be given this address
             self._memory.append(args[0].untyped_storage())
         elif kinds := getattr(function, "argtypes", None):  # a C kernel. Its last argument is the number of threads
-            converted = [kind(value or 0) for kind, value in zip(kinds[:-1], args[:-1], strict=True)]
+            converted = [kind(value) for kind, value in zip(kinds[:-1], args[:-1], strict=True)]
             self._calls.append(partial(function, *converted, self._n_threads))
         elif isinstance(result, _DESCRIPTIONS):  # most calls only ask what a tensor is like
             pass

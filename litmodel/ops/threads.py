@@ -20,7 +20,8 @@ class _Usage(NamedTuple):
     """Seconds so far."""
 
     clock: float
-    of_others: float  # what other programs have had of the cores that we may use
+    own: float  # of a core's time
+    of_all: float  # that of every program, on the cores that we may use
     n_cores: int
 
     @staticmethod
@@ -28,11 +29,10 @@ class _Usage(NamedTuple):
         cores = psutil.cpu_times(percpu=True)
         if hasattr(os, "sched_getaffinity"):
             cores = [cores[number] for number in os.sched_getaffinity(0) if number < len(cores)] or cores
-        busy = sum(core.user + core.system for core in cores)  # not `nice`, as such programs give way
-        own = psutil.Process()
-        is_nice = own.nice() > 0 and hasattr(cores[0], "nice")
-        busy += sum(core.nice for core in cores) if is_nice else 0
-        return _Usage(time.monotonic(), busy - time.process_time(), len(cores))
+        busy = sum(core.user + core.system for core in cores)
+        if hasattr(cores[0], "nice") and psutil.Process().nice() > 0:  # otherwise, such programs give way to us
+            busy += sum(core.nice for core in cores)
+        return _Usage(time.monotonic(), time.process_time(), busy, len(cores))
 
 
 _last = _Usage.now()
@@ -48,8 +48,10 @@ def free_cores() -> int:
     global _last, _n_free
     if time.monotonic() - _last.clock > _LOOK_EVERY:
         before, _last = _last, _Usage.now()
-        n_taken = (_last.of_others - before.of_others) / (_last.clock - before.clock)
-        _n_free = max(1, int(_last.n_cores - n_taken + _TOLERATED))
+        seconds, own, of_all, _ = (now - then for now, then in zip(_last, before, strict=True))
+        was_idle = seconds > 2 * _LOOK_EVERY and own < seconds / 2  # what others did then says little about now
+        if not was_idle:
+            _n_free = max(1, int(_last.n_cores - (of_all - own) / seconds + _TOLERATED))
     return min(_n_free, allowed_cores())
 
 

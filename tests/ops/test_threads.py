@@ -45,8 +45,9 @@ def machine(monkeypatch):
         ({"own": 4}, 4),
         ({"own": 3.8, "others": 0.2}, 4),
         ({"own": 3.5, "others": 0.5}, 3),
-        ({"others": 4}, 1),
-        ({"nice": 4}, 4),
+        ({"own": 0.5, "others": 3.5}, 1),
+        ({"own": 1, "nice": 3}, 4),
+({"others": 4}, 4),
     ],
 )
 def test_a_core_that_another_program_has_is_left_to_it(machine, busy, expected):
@@ -62,7 +63,7 @@ def test_a_replayed_step_follows_the_free_cores(machine):
     with CpuGraph() as graph:
         call("count", seen, source=COUNT)
     for others in (2, 0):
-        machine(others=others)
+        machine(own=1, others=others)
         graph.replay()
         assert seen.item() == 4 - others
 

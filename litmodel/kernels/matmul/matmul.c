@@ -18,7 +18,7 @@
 
 // How many outputs a thread takes at a time. With few rows of x, long stretches of W are read the fastest.
 static i64 task_size(const Product *p, i64 threads) {
-  if (p->M > FEW_ROWS) return p->w.N >= 8 * threads * OUTPUTS ? 2 * OUTPUTS : OUTPUTS;
+  if (p->M > FEW_ROWS) return p->w.N >= 32 * threads * OUTPUTS ? 2 * OUTPUTS : OUTPUTS;
   i64 n_tasks = threads * (1 + p->w.N * n_bytes(p->w.format, p->w.K) / threads / (1 << 20));
   return (p->w.N + n_tasks * OUTPUTS - 1) / (n_tasks * OUTPUTS) * OUTPUTS;
 }
