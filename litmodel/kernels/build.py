@@ -49,7 +49,7 @@ class BuildError(RuntimeError):
 def call(name: str, *arguments: Any, source: str | None = None) -> None:
     """Run a C function on torch's threads. A tensor or bytes become a pointer, an int an int64_t, a float a double."""
     function = getattr(library(source) if source else library(), name)
-    values = [x.data_ptr() if type(x) in _TENSORS else x for x in (*arguments, usable_threads())]
+    values = [x.data_ptr() if type(x) in _TENSORS else x for x in arguments] + [usable_threads()]
     if function.argtypes is None:
         function.argtypes = [_c_type(x) for x in (*arguments, 0)]
         function.restype = None

@@ -19,7 +19,9 @@ Function = TypeVar("Function", bound=Callable)
 
 # These bring a tensor's values into Python, which a replay would not do again.
 _READS = {"item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__index__", "__array__"}
-_WITH_OUT = {"add", "mul", "cos", "sin"}  # the commonest that are not kernels
+# The commonest that are not kernels. To copy a row of log-probabilities, PyTorch would also wake its other threads,
+# and wait for them even if their cores are taken.
+_WITH_OUT = {"add", "mul", "cos", "sin", "log_softmax"}
 _DESCRIPTIONS = int, torch.Size, torch.dtype, torch.device
 
 
