@@ -412,7 +412,10 @@ class LLM:
         return lora.disabled(self.model)
 
     def save(self, folder: str | Path) -> None:
-        """Write to a new or empty folder: the adapter if there is one to train, and otherwise the whole model."""
+        """Write to a new or empty folder: the adapter if there is one to train, and otherwise the whole model.
+
+        Quantised weights are saved as they are, unless an adapter has to be merged into them.
+        """
         if self._checkpoint is None:
             raise LitModelError("Only a model from LLM.load can be saved, as the files take their form from its.")
         processor = self.frontend.processor()

@@ -8,7 +8,7 @@ import re
 import shutil
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -100,6 +100,33 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 @contextmanager
+def new_file(target: Path) -> Iterator[Path]:
+    """Yield a hidden name to write to, then rename that to `target`. So it appears whole or not at all."""
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        with writing(target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            _sync(partial)
+            partial.replace(target)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    with new_file(path) as partial:
+        partial.write_bytes(content)
+
+
+def absent_or_empty(folder: Path) -> Path:
+    folder = folder.expanduser().resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise LitModelError(f"{folder} already exists and is not an empty folder. Choose another.")
+    return folder
+
+
+@contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
     """Yield a hidden folder to fill, then rename it to `target`, which must be absent or an empty folder.
 
@@ -110,12 +137,35 @@ def new_folder(target: Path) -> Iterator[Path]:
         with writing(target):
             partial.mkdir(parents=True)
             yield partial
-            for file in partial.iterdir():
-                with file.open("rb+") as handle:
-                    os.fsync(handle.fileno())
+            for file in filter(Path.is_file, partial.rglob("*")):
+                _sync(file)
             partial.replace(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _sync(file: Path) -> None:
+    with file.open("rb+") as handle:
+        os.fsync(handle.fileno())
+
+
+def share_file(source: Path, target: Path) -> None:
+    """As a second name for the same bytes, where the disk allows that."""
+    try:
+        target.hardlink_to(source.resolve())
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def load_functions(given: list[Any], option: str) -> list[Callable[..., Any]]:
+    """Each is a function already, or FILE.py:NAME. A file is run once, however many of its functions are named."""
+    modules: dict[Path, ModuleType] = {}
+    return [each if callable(each) else find_in_file(each, option, "function", modules) for each in given]
+
+
+def name_of(function: Any) -> str:
+    function = getattr(function, "func", function)  # inside a functools.partial
+    return getattr(function, "__name__", type(function).__name__)
 
 
 def find_in_file(reference: Any, option: str, what: str, modules: dict[Path, ModuleType] | None = None) -> Any:

@@ -54,6 +54,7 @@ def _run_each(commands, env, cwd, max_file_size, stderr):
     if stderr:
         os.dup2(stderr.fileno(), sys.stderr.fileno())
     if max_file_size:  # Python ignores SIGXFSZ, so a write beyond this size raises, as on a full disk
+        sys.dont_write_bytecode = True  # or half a .pyc would break every later import
         resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_size, max_file_size))
     for command in commands:
         sys.argv[1:] = command

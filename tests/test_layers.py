@@ -12,11 +12,12 @@ PACKAGE = Path(__file__).parent.parent / "litmodel"
 LAYERS = [  # from the bottom up. A part may import from its own line and from those before it
     "errors",
     "ops",
-    "config files spans mods buffers windows",
+    "config files text_table spans mods buffers windows",
     "model",
     "layers caches lora adapter adapter_v2 methods quantize sampling logprobs devices tokenizer",
     "generate calibration kernels",
     "engine checkpoint data",
+    "scoring export",
     "api train serve evaluate workbench",
     "cli",
     "__init__ __main__",

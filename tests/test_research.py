@@ -126,8 +126,6 @@ def test_add_lora_train_switch_off_and_save(family, settings, tmp_path):
 
 def test_add_lora_beside_quantised_weights(llama, tmp_path):
     llm = load(llama, quantize="int4", quantize_head=True, kernels="auto")
-    with pytest.raises(LitModelError, match="Quantised weights cannot be saved"):
-        llm.save(tmp_path / "whole")
     llm.add_lora()
     train_a_little(llm)
     llm.save(tmp_path / "out")

@@ -7,7 +7,7 @@ weights.py         the tensor files, and which tensor is which of ours
 stored.py          those tensors under the names that the family expects. It draws on the next three
 multimodal.py      the text model inside a multimodal checkpoint
 stacks.py          experts that are stored stacked
-quantized.py       FP8, MXFP4, AWQ and GPTQ
+quantized.py       FP8, MXFP4, AWQ, GPTQ, and our own format for quantised weights
 updates.py         an adapter's change to one module
 with_class.py      what a result records of a user's class
 load.py            from a folder to a model

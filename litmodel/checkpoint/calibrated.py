@@ -7,6 +7,7 @@ import sys
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock
@@ -18,6 +19,7 @@ from litmodel.checkpoint.int4_file import Int4File, write_int4_file
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.devices import Placement, rounds_inputs
 from litmodel.errors import LitModelError
+from litmodel.files import CannotWrite
 from litmodel.quantize import Int4
 
 
@@ -31,8 +33,9 @@ def with_calibration(checkpoint: Checkpoint, placement: Placement, dtype: torch.
             with FileLock(file.with_suffix(".lock")):  # another process may be doing the same work
                 if not _is_whole(file):
                     _calibrate(checkpoint, placement, dtype, file)
-    except OSError as error:
-        cause = f"Cannot keep calibrated weights in {folder}: {error.strerror or error}"
+    except (OSError, CannotWrite) as error:
+        reason: Any = error.__cause__ if isinstance(error, CannotWrite) else error
+        cause = f"Cannot keep calibrated weights in {folder}: {reason.strerror or reason}"
         warnings.warn(f"{cause}. They are rounded plainly instead, which is worse. Set XDG_CACHE_HOME.", stacklevel=3)
         return checkpoint
     return replace(checkpoint, calibration=file)

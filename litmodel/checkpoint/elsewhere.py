@@ -1,34 +1,39 @@
 """The lines that open a result in `transformers` and PEFT, as the model that was trained."""
 
+import os
 import shlex
 from pathlib import Path
 
 import torch
 
-from litmodel.checkpoint.adapters import Adapter, open_model
+from litmodel.checkpoint.adapters import Adapter
 from litmodel.checkpoint.families import FAMILIES, OWN
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.multimodal import is_multimodal
+from litmodel.checkpoint.weights import ADAPTER_CONFIG
 
 
-def lines_for_transformers(result: Path, dtype: torch.dtype, vocab_size: int) -> str | None:
-    """A sentence, and then indented code that makes `model` and `tokenizer`. None if only litmodel can run it.
+def lines_for_transformers(
+    result: Path, trained_from: Checkpoint | None, dtype: torch.dtype, vocab_size: int, shown_as: Path | None = None
+) -> list[str] | None:
+    """A sentence, and then lines of code that make `model` and `tokenizer`. None if only litmodel can run it.
 
-    `dtype` and `vocab_size` are those that it was trained with.
+    `dtype` and `vocab_size` are those that it was trained with. The lines name the result by `shown_as`, if given.
     """
-    result = result.resolve()
-    base, adapter = open_model(result)
+    adapter = Adapter.open(result, base=trained_from) if (result / ADAPTER_CONFIG).exists() else None
+    base = adapter.base if adapter else Checkpoint.open(result)
+    folder = shown_as or result.resolve()
     if base.family in (OWN, FAMILIES["chatglm"]) or (adapter and (adapter.class_record or not adapter.peft)):
         return None
     if adapter is None:
-        return _indented("In transformers:", _whole_model(result, base, dtype))
+        return ["In transformers:", *_whole_model(folder, base, dtype)]
     if base.quantize_mode or base.quantization:
-        merged = result.with_name("merged")
-        paths = shlex.join([str(result), "--out_dir", str(merged)])
+        merged = Path(os.path.normpath(folder / ".." / "merged"))
+        paths = shlex.join([str(folder), "--out_dir", str(merged)])
         command = f"litmodel merge_lora {paths} --precision 32-true"
         about = f"PEFT lacks its quantised base. For transformers, run `{command}`, and then:"
-        return _indented(about, _whole_model(merged, base, torch.float32))
-    return _indented("In PEFT:", _with_peft(adapter, dtype, vocab_size))
+        return [about, *_whole_model(merged, base, torch.float32)]
+    return ["In PEFT:", *_with_peft(folder, adapter, dtype, vocab_size)]
 
 
 def _whole_model(folder: Path, base: Checkpoint, dtype: torch.dtype) -> list[str]:
@@ -40,7 +45,7 @@ def _whole_model(folder: Path, base: Checkpoint, dtype: torch.dtype) -> list[str
     ]
 
 
-def _with_peft(adapter: Adapter, dtype: torch.dtype, vocab_size: int) -> list[str]:
+def _with_peft(folder: Path, adapter: Adapter, dtype: torch.dtype, vocab_size: int) -> list[str]:
     base = adapter.base
     has_mlp = any(target.endswith(("down_proj", "w2")) for target in adapter.settings["target_modules"])
     if base.config.n_expert and (has_mlp or adapter.settings.get("target_parameters")):
@@ -51,7 +56,7 @@ def _with_peft(adapter: Adapter, dtype: torch.dtype, vocab_size: int) -> list[st
         where += ", tie_word_embeddings=False"
     return [
         "import peft, transformers",
-        f"result = {str(adapter.folder)!r}",
+        f"result = {str(folder)!r}",
         "tokenizer = transformers.AutoTokenizer.from_pretrained(result)",
         f"base = {_auto_class(base)}.from_pretrained({where}, dtype={_name(dtype)!r})",
         *([f"base.resize_token_embeddings({vocab_size})"] if vocab_size != base.config.vocab_size else []),
@@ -74,7 +79,3 @@ def _auto_class(base: Checkpoint) -> str:
 
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _indented(about: str, lines: list[str]) -> str:
-    return "\n    ".join([about, *lines])

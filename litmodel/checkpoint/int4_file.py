@@ -3,14 +3,13 @@
 Calibrating again on another machine would give other codes. So an adapter that was trained beside these keeps the file.
 """
 
-import os
-import shutil
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from litmodel.checkpoint.weights import write_tensors
 from litmodel.errors import LitModelError
+from litmodel.files import new_file
 from litmodel.quantize import Int4, Layout
 
 _VERSION = "1"
@@ -20,22 +19,8 @@ def write_int4_file(path: Path, layers: dict[str, Int4], fingerprint: str) -> No
     """It appears whole or not at all. `fingerprint` is that of the weights that were rounded."""
     tensors = {f"{name}.{kind}": tensor for name, layer in layers.items() for kind, tensor in layer.named_buffers()}
     groups = {f"{name}.group_size": str(layer.layout.group_size) for name, layer in layers.items()}
-    partial = path.with_suffix(".partial")
-    try:
+    with new_file(path) as partial:
         write_tensors(partial, tensors, {"version": _VERSION, "base": fingerprint, **groups})
-        with partial.open("rb+") as handle:
-            os.fsync(handle.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def share_file(source: Path, target: Path) -> None:
-    """As a second name for the same bytes, where the disk allows that."""
-    try:
-        target.hardlink_to(source.resolve())
-    except OSError:
-        shutil.copyfile(source, target)
 
 
 class Int4File:

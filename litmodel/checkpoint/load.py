@@ -16,7 +16,7 @@ from litmodel.checkpoint.hf_config import GenerationDefaults, Settings
 from litmodel.checkpoint.hub import locate
 from litmodel.checkpoint.int4_file import Int4File
 from litmodel.checkpoint.multimodal import text_settings
-from litmodel.checkpoint.quantized import Format, read_format
+from litmodel.checkpoint.quantized import Format, OwnFormat, read_format
 from litmodel.checkpoint.stored import StoredWeights
 from litmodel.checkpoint.updates import ModuleUpdate
 from litmodel.checkpoint.weights import ADAPTER_CONFIG, WeightMapping, map_weights, tensors_of
@@ -127,7 +127,7 @@ class Checkpoint:
 
     def quantized_otherwise(self, model: GPT) -> list[str]:
         """Those of a model's layers that are not quantised as `load` would have them."""
-        modes = {kind: mode for mode, kind in _QUANTIZERS.items()}
+        modes = {} if isinstance(self.quantization, OwnFormat) else {kind: mode for mode, kind in _QUANTIZERS.items()}
         return [
             name
             for name, module in model.named_modules()
@@ -200,6 +200,8 @@ class Checkpoint:
         if calibrated := Int4File(self.calibrated_file) if self.calibrated_file else None:
             calibrated.require_base(stored.fingerprint(), self.source)
         tied = self.config.tie_embeddings and stored.tie_head()
+        # Training may change rows of the head, so only a model that is built as it was saved keeps that quantised.
+        keeps_head = build is None and not tied and vocab_size in (None, self.config.vocab_size)
         build = build or (self.model_class.build if self.model_class else GPT)
         with torch.device("meta"):  # shapes without values: no memory, and no random initialisation
             plain = GPT(replace(self.config, tie_embeddings=tied))
@@ -210,7 +212,7 @@ class Checkpoint:
         stored.check(plain, mappings)
 
         placement = device if isinstance(device, Placement) else Placement((device,))
-        settings = placement, dtype, dequantize, as_stored, updates or {}, on_merge
+        settings = placement, dtype, dequantize, keeps_head, as_stored, updates or {}, on_merge
         loader = _Loader(self, model, stored, calibrated, *settings)
         wte, head = (self.family.names[name] for name in _BY_TOKEN)
         placement.require_fit(loader.n_bytes(mappings), model.config.n_layer)
@@ -286,6 +288,7 @@ class _Loader:
     placement: Placement
     dtype: torch.dtype
     dequantize: bool
+    keeps_head: bool
     as_stored: bool
     updates: Mapping[str, ModuleUpdate]
     on_merge: Callable[[Tensor, Tensor], None] | None
@@ -380,7 +383,8 @@ class _Loader:
 
     def _stays_quantized(self, module: nn.Module, pieces: list[WeightMapping]) -> TypeGuard[Linear]:
         """Not if only some of its parts are, nor if an adapter is merged into it."""
-        if self.dequantize or not _is_quantizable(module, pieces[0].ours):
+        name = pieces[0].ours
+        if self.dequantize or not (_is_quantizable(module, name) or (name == "lm_head" and self.keeps_head)):
             return False
         return all(
             self.stored.is_quantized(f"{each.theirs}.weight") and each.theirs not in self.updates for each in pieces

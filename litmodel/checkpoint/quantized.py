@@ -3,6 +3,7 @@
 Codes are only moved about, and scales only widened, so every weight keeps the checkpoint's value.
 """
 
+from collections import Counter
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -10,8 +11,20 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from litmodel import quantize
 from litmodel.errors import LitModelError
-from litmodel.quantize import MXFP4, ActOrder, Float8, Layout, Quantized, ZeroPoint, pack_nibbles, unpack_nibbles
+from litmodel.quantize import (
+    FORMATS,
+    MXFP4,
+    ActOrder,
+    Float8,
+    Layout,
+    Packed,
+    Quantized,
+    ZeroPoint,
+    pack_nibbles,
+    unpack_nibbles,
+)
 
 Shape = tuple[int, ...]
 
@@ -76,6 +89,8 @@ def read_format(quantization_config: Mapping[str, Any]) -> Format:
         return None if size == -1 else size
 
     method = quantization_config.get("quant_method")
+    if method == "litmodel":
+        return OwnFormat.read_settings(quantization_config)
     if method == "mxfp4":
         return _MXFP4()
     if method == "fp8":
@@ -90,7 +105,7 @@ def read_format(quantization_config: Mapping[str, Any]) -> Format:
             raise _unsupported("weight_block_size", block, "null, or a height and a width that is a multiple of 32")
         return _FP8((block[0], block[1]))
     if method not in ("awq", "gptq"):
-        raise _unsupported("quant_method", method, "'fp8', 'mxfp4', 'awq' or 'gptq'")
+        raise _unsupported("quant_method", method, "'fp8', 'mxfp4', 'awq', 'gptq' or 'litmodel'")
 
     setting("pack_dtype", "int32")
     # Other settings for some layers. A rule that starts with "-:" leaves them unquantised, which their tensors show.
@@ -141,6 +156,73 @@ class _Stored:
 
     def error(self, suffix: str, problem: str) -> LitModelError:
         return LitModelError(f"{self.name}{suffix} {problem}.")
+
+
+@dataclass(frozen=True)
+class OwnFormat(Format):
+    """What `llm.save` writes: each matrix as quantize.py's `Packed` holds it.
+
+    The codes are bytes, in the shape (out_features, in_features / 2, bytes for two weights). So the shape of the matrix
+    can be read off them, however many bits a code has.
+    """
+
+    usual: tuple[str, int]  # a name in `FORMATS`, and a group's size, which is 0 for a whole row
+    others: Mapping[str, tuple[str, int]]  # the same for each layer that differs, such as the head
+
+    suffixes = ".codes", ".scale_bits"
+    n_axes = 3
+    VERSION = 1
+
+    @staticmethod
+    def of(layouts: Mapping[str, Layout]) -> "OwnFormat":
+        """By the names that the layers have in the files."""
+        kinds = {name: (each.format, each.group_size * (each.n_groups > 1)) for name, each in layouts.items()}
+        ((usual, _),) = Counter(kinds.values()).most_common(1)
+        return OwnFormat(usual, {name: kind for name, kind in kinds.items() if kind != usual})
+
+    def settings(self) -> dict[str, Any]:
+        """For the quantization_config in config.json."""
+        others = {name: {"format": format, "group_size": size} for name, (format, size) in self.others.items()}
+        usual = {"format": self.usual[0], "group_size": self.usual[1]}
+        return {"quant_method": "litmodel", "version": self.VERSION, **usual, "layers": others}
+
+    @staticmethod
+    def read_settings(settings: Mapping[str, Any]) -> "OwnFormat":
+        def kind_in(entry: Any) -> tuple[str, int]:
+            match entry:
+                case {"format": str(format), "group_size": int(size)} if format in FORMATS:
+                    if size == 0 or _is_count(size, multiple_of=32):
+                        return format, size
+            raise LitModelError("quantization_config in config.json is damaged. Mend it or download it again.")
+
+        if (version := settings.get("version")) != OwnFormat.VERSION:
+            reads = f"this litmodel reads {OwnFormat.VERSION}. Upgrade it"
+            raise LitModelError(f"quantization_config in config.json has the version {version!r}, and {reads}.")
+        layers = settings.get("layers")
+        others = layers.items() if isinstance(layers, Mapping) else [("", None)]
+        return OwnFormat(kind_in(settings), {name: kind_in(entry) for name, entry in others})
+
+    @staticmethod
+    def tensors(weight: Packed) -> dict[str, Tensor]:
+        """By suffix."""
+        codes = weight.codes.view(torch.uint8).unflatten(1, (weight.in_features // 2, -1))
+        return {".codes": codes, ".scale_bits": weight.scale_bits}
+
+    def matrix_shape(self, codes: Shape) -> tuple[int, int]:
+        return codes[0], 2 * codes[1]
+
+    def layout(self, in_features: int, layer: str = "") -> Layout:
+        format, group_size = self.others.get(layer, self.usual)
+        return Layout.of(format, in_features, group_size or in_features)
+
+    def _convert(self, stored: _Stored, out_features: int, layout: Layout) -> Quantized:
+        layout = self.layout(layout.in_features, stored.name)
+        format = FORMATS[layout.format]
+        codes = stored.take(".codes", (out_features, layout.in_features // 2, layout.bits // 4), torch.uint8).flatten(1)
+        scale_type = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[format.scale_bytes]
+        scale_bits = stored.take(".scale_bits", (out_features, layout.n_groups), scale_type)
+        codes = codes.view(torch.int8) if layout.format == "int8" else codes
+        return getattr(quantize, format.kind).of(codes.clone(), scale_bits.clone(), layout)
 
 
 @dataclass(frozen=True)

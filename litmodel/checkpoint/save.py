@@ -25,19 +25,20 @@ from litmodel.checkpoint.describe import (
 )
 from litmodel.checkpoint.families import FAMILIES, OWN, Family, own_settings
 from litmodel.checkpoint.hf_config import GenerationDefaults, Settings, to_hf_keys
-from litmodel.checkpoint.int4_file import share_file
 from litmodel.checkpoint.load import PRECISION_KEY, Checkpoint, is_tied
 from litmodel.checkpoint.multimodal import PROCESSOR_FILES, is_multimodal, outer_name, with_text_settings
 from litmodel.checkpoint.peft import write_peft
+from litmodel.checkpoint.quantized import OwnFormat
 from litmodel.checkpoint.stacks import stack_weights
 from litmodel.checkpoint.weights import CALIBRATED_BASE, map_weights, tensors_of, write_tensors
 from litmodel.checkpoint.with_class import added_tensors, describe_class
 from litmodel.config import Config
 from litmodel.devices import explain_out_of_memory
 from litmodel.errors import LitModelError
-from litmodel.files import new_folder, read_json, write_json
+from litmodel.files import absent_or_empty, new_folder, read_json, share_file, write_json
 from litmodel.model import GPT
 from litmodel.model_class import tensor_at, tensors_in
+from litmodel.quantize import Packed
 from litmodel.tokenizer import Tokenizer
 
 _SHARD_BYTES = 2 * 10**9  # a shard is the most that is ever copied at once
@@ -106,10 +107,8 @@ def save_model(
     model: GPT, base: Checkpoint, tokenizer: Tokenizer | None, defaults: GenerationDefaults, folder: Path
 ) -> None:
     """`save_result` for a model that the user has had in hand, and so may have changed in any way."""
-    folder, config, changed = _absent_or_empty(folder), config_of(model), []
+    folder, config, changed = absent_or_empty(folder), config_of(model), []
     if type(model) is base.kind:
-        if any(getattr(module, "quantized", None) for module in model.modules()) and not _has_unmerged_lora(model):
-            raise LitModelError("Quantised weights cannot be saved. An adapter that is trained beside them can.")
         base = _refitted(config, base)
         _require_described(model, config, base)
         base, model = base_for(config, base), copy(model)  # the copy shares every module, and the user's stays as it is
@@ -156,13 +155,6 @@ def _changes_beside_the_adapter(model: GPT, config: Config, base: Checkpoint) ->
     return changed
 
 
-def _absent_or_empty(folder: Path) -> Path:
-    folder = folder.expanduser().resolve()
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise LitModelError(f"{folder} already exists and is not an empty folder. Choose another.")
-    return folder
-
-
 def _changed_vocabulary(model: GPT, base: Checkpoint, changed: Collection[str]) -> list[str]:
     """Which of the embedding and the head are no longer the base's, so that an adapter must hold them whole."""
     resized = model.config.vocab_size != base.config.vocab_size
@@ -192,23 +184,41 @@ def _save_weights(model: GPT, base: Checkpoint, folder: Path) -> None:
 
 def _their_tensors(model: GPT, base: Checkpoint) -> Iterator[tuple[str, Tensor]]:
     """The model's tensors under their names and in their layout, and then those of the base that we have no use for."""
-    dtype = _saved_dtype(model, base)
+    dtype, packed = _saved_dtype(model, base), _packed_layers(model, base)
     for name, module in model.named_modules():
         if isinstance(module, lora.FrozenLinear) and lora.has_own_forward(module):
             raise cannot_merge(name)
     for _, of_one_block in groupby(base.mappings(model), key=lambda mapping: mapping.ours.split(".")[:2]):
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for mapping in of_one_block:
-            for kind, ours in _plain_tensors(model.get_submodule(mapping.ours), mapping.kinds).items():
+            module = model.get_submodule(mapping.ours)
+            if weight := packed.get(mapping.theirs):
+                stored = OwnFormat.tensors(weight.select_rows(mapping.rows))
+                tensors |= {mapping.theirs + suffix: tensor for suffix, tensor in stored.items()}
+            for kind, ours in (tensors_of if weight else _plain_tensors)(module, mapping.kinds).items():
                 if not (mapping.ours == "lm_head" and kind == "weight" and _saves_tied(model)):
                     tensor = mapping.orient(ours[mapping.rows] if ours.ndim else ours)
                     is_weight = kind == "weight" or isinstance(ours, nn.Parameter)
                     tensors[f"{mapping.theirs}.{kind}"] = tensor.to(dtype) if is_weight else tensor
-        for name, tensor in stack_weights(tensors, base.family, model.config):
+        # Experts are stacked only for `transformers`, which does not read our quantised weights.
+        for name, tensor in tensors.items() if packed else stack_weights(tensors, base.family, model.config):
             yield outer_name(name, base.settings), tensor
     yield from added_tensors(base.model_class, model).items()
     if is_multimodal(base.settings) or base.family.unused(base.config):
         yield from base.stored_weights().unused()
+
+
+def _packed_layers(model: GPT, base: Checkpoint) -> dict[str, Packed]:
+    """The weights that are saved quantised, by their names there. None is, if LoRA has to be merged into some."""
+    packed = {}
+    for mapping in [] if _has_unmerged_lora(model) else base.mappings(model):
+        if weight := getattr(model.get_submodule(mapping.ours), "quantized", None):
+            if not isinstance(weight, Packed):
+                raise LitModelError(f"Weights in GPTQ's act-order cannot be saved. Copy {base.source} instead.")
+            if weight.in_features % 2:
+                raise LitModelError(f"{mapping.ours} has an odd number of inputs, so it cannot be saved quantised.")
+            packed[mapping.theirs] = weight
+    return packed
 
 
 def _plain_tensors(module: Any, kinds: tuple[str, ...]) -> dict[str, Tensor]:
@@ -265,7 +275,10 @@ def _save_settings(model: GPT, base: Checkpoint, folder: Path) -> None:
     settings = with_text_settings(base.settings, own if base.family is OWN else changes)
     if dtype != "float32":  # the user chose to round it
         settings.pop(PRECISION_KEY, None)
-    write_json(folder / "config.json", _unquantized(settings) | describe_class(base.model_class, model))
+    settings = _unquantized(settings)
+    if layouts := {outer_name(name, settings): each.layout for name, each in _packed_layers(model, base).items()}:
+        settings["quantization_config"] = OwnFormat.of(layouts).settings()
+    write_json(folder / "config.json", settings | describe_class(base.model_class, model))
     for name in PROCESSOR_FILES if is_multimodal(settings) else ():
         if (base.folder / name).exists():
             copied = read_json(base.folder / name)
@@ -274,7 +287,7 @@ def _save_settings(model: GPT, base: Checkpoint, folder: Path) -> None:
 
 
 def _unquantized(settings: Settings) -> Settings:
-    """What we write is never quantised, even if its base was."""
+    """Without what the base says of its own quantised weights."""
     kept = {key: value for key, value in settings.items() if key != "quantization_config"}
     return kept | {"text_config": _unquantized(kept["text_config"])} if is_multimodal(kept) else kept
 
@@ -289,7 +302,7 @@ def save_merged(adapter: Adapter, out_dir: Path, dtype: torch.dtype | None = Non
         raise LitModelError(
             f"Only LoRA can be merged, and {adapter.source} was trained with {method}. Run it as it is."
         )
-    with new_folder(_absent_or_empty(out_dir)) as folder:
+    with new_folder(absent_or_empty(out_dir)) as folder:
         tokenizer = adapter.tokenizer()
         drift = Drift(dtype or adapter.base.stored_weights().main_dtype())
         with explain_out_of_memory("Merging holds one copy of the model; --precision bf16-true halves fp32."):

@@ -1,110 +1,176 @@
-"""litmodel evaluate"""
+"""litmodel evaluate: on rows of the user's own. tasks.py has the other kind, on lm-eval's tasks."""
 
 import json
 import sys
-import warnings
-from contextlib import redirect_stdout
-from itertools import count
+from contextlib import suppress
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
-from tempfile import TemporaryFile
-from typing import Any
 
-from jinja2 import TemplateError
+import yaml
 from jsonargparse import Namespace
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
 
 from litmodel.api import LLM
-from litmodel.cli import options
-from litmodel.cli.parser import Parser, arguments_for
+from litmodel.checkpoint.adapters import open_model
+from litmodel.cli import options, tasks
+from litmodel.cli.parser import Parser, Repeatable, arguments_for
+from litmodel.cli.results import ResultsFolder
+from litmodel.data.examples import PromptRow, choose_template
+from litmodel.data.meaning import Question
+from litmodel.data.rows import Rows
 from litmodel.errors import LitModelError
+from litmodel.scoring import report
+from litmodel.scoring.matching import is_json
+from litmodel.scoring.replies import answer_in, greedy_replies
+from litmodel.scoring.task import Metric, Task, find_metrics, loss_on, require_gold
+from litmodel.train.records import settings_file
 
-_SEEDS = ("random_seed", "numpy_random_seed", "torch_random_seed", "fewshot_random_seed")
+_ONLY_FOR_DATA = ("metric", "columns", "encoding", "sys_prompt", "max_new_tokens")
+_ROWS_TO_TRY = 4
 
 
 def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
-    add("--tasks", type=str | list[str], help="lm-eval tasks, groups or patterns, such as piqa,arc_*.")
-    add("--include_path", type=str, help="A folder of your own task files.")
-    add("--batch_size", type=int, default=16, help="How many requests run at once.")
-    add("--limit", type=int, help="Score only the first this many examples of each task.")
-    add("--num_fewshot", type=int, help="Solved examples to put before each question. By default, as the task says.")
-    add("--apply_chat_template", type=bool, default=False, help="Put the questions in the model's chat template.")
-    add("--confirm_run_unsafe_code", type=bool, default=False, help="Allow tasks that run the code the model writes.")
-    add("--seed", type=int, help="For the choice of solved examples, and for sampling. By default, lm-eval's seeds.")
-    add("--out_dir", type=str, default="out/evaluate", help="Where results.json goes. An earlier one is renamed.")
-    add("--adapter_name", type=str, help="Which of --adapters to score.")
+    add("--data", type=str, help="Rows to score, from any source that finetuning takes.")
+    about = "exact_match, contains, json_match, loss, or FILE.py:NAME with a reward's signature. Repeat it for several."
+    add("--metric", action=Repeatable, help=f"{about} By default, those of the first four that suit the rows.")
+    add("--columns", type=dict[str, str], help="Your names for the columns. By default, those of MODEL's training.")
+    add("--encoding", type=str, help="That of the files, such as cp1252 or gbk, if it is not UTF-8 or UTF-16.")
+    add("--sys_prompt", type=str, help="A system message for each row that has none. By default, each model's own.")
+    add("--max_new_tokens", type=int, help="The most tokens in a reply. By default, twice the longest gold answer.")
+    add("--batch_size", type=int, help="How many requests run at once. By default 64, or 16 for --tasks.")
+    add("--limit", type=int, help="Score only the first this many rows, or examples of each task.")
+    add("--out_dir", type=str, default="out/evaluate", help="Where the results go. Earlier ones are renamed.")
+    add("--adapter_name", type=str, help="Which of --adapters to score. With --data, by default MODEL and all of them.")
+    tasks.add_arguments(parser)
     options.add_loading(parser)
+    add("others", type=str, nargs="*", default=[], help="With --data: more models or adapters, to put beside MODEL.")
+    parser.usage = "%(prog)s [MODEL ...] (--data FILE | --tasks NAMES) [options]"
 
 
 def run(args: Namespace) -> None:
-    patterns = _check(args)
-    from litmodel.evaluate import EngineLM, Tasks  # here, as --help must work without lm-eval
-
-    with redirect_stdout(sys.stderr):  # lm-eval prints some of its progress
-        tasks = Tasks(patterns, None if args.include_path is None else Path(args.include_path).expanduser())
-        for name, task in tasks.loaded["tasks"].items():
-            if getattr(task, "MULTIMODAL", False):
-                raise LitModelError(f"{name} needs images or sound, and litmodel's models read only text.")
-            if getattr(task, "UNSAFE_CODE", False) and not args.confirm_run_unsafe_code:
-                raise LitModelError(f"{name} runs code that the model writes. To allow it: --confirm_run_unsafe_code")
-        out_dir = _writable(Path(args.out_dir).expanduser())
-        llm = options.load(args)
-        results = _evaluate(EngineLM(llm, batch_size=args.batch_size, adapter_name=args.adapter_name), tasks, args)
-
-    loading = arguments_for(LLM.load, args) | {"adapter_name": args.adapter_name}
-    results["config"] |= {"model": args.model, "model_args": loading, "model_dtype": str(llm.model.dtype)}
-    results["config"] |= {"device": str(llm.model.device), "apply_chat_template": args.apply_chat_template}
-    _report(results, out_dir)
+    for name in ("batch_size", "limit", "max_new_tokens"):
+        if args[name] is not None and args[name] < 1:
+            raise LitModelError(f"{name} must be 1 or more, not {args[name]}.")
+    if (args.data is None) == (args.tasks is None):
+        kinds = "--data FILE, or lm-eval's, as in --tasks piqa,winogrande (`lm-eval ls tasks` lists them)"
+        raise LitModelError(f"Name the tasks to score, in one way: your own rows, as in {kinds}.")
+    needs, unused = ("--data", _ONLY_FOR_DATA) if args.data is None else ("--tasks", tasks.OPTIONS)
+    if given := [name for name in unused if args[name] is not None and args[name] is not False]:
+        raise LitModelError(f"--{given[0]} is for {needs}. Leave it out.")
+    if args.data is None:
+        tasks.run(args)
+    else:
+        _score_rows(args)
 
 
-def _check(args: Namespace) -> list[str]:
-    """The names in --tasks, once all that can be checked without lm-eval has been."""
-    for name, least in {"batch_size": 1, "limit": 1, "num_fewshot": 0}.items():
-        if args[name] is not None and args[name] < least:
-            raise LitModelError(f"{name} must be {least} or more, not {args[name]}.")
-    if args.seed is not None and not 0 <= args.seed < 2**32:  # NumPy's range
-        raise LitModelError(f"seed must be from 0 to {2**32 - 1}, not {args.seed}.")
-    if args.adapters and args.adapter_name is None:
-        raise LitModelError("Choose one of --adapters with --adapter_name, or leave them out to score the base model.")
-    names = args.tasks.split(",") if isinstance(args.tasks, str) else args.tasks or []
-    if not (names := [name.strip() for name in names if name.strip()]):
-        raise LitModelError("Name the tasks to score, as in --tasks piqa,winogrande. `lm-eval ls tasks` lists them.")
-    return names
+def _score_rows(args: Namespace) -> None:
+    # Whatever is wrong with the request comes out before any weights are loaded.
+    given = [args.metric] if isinstance(args.metric, str) else args.metric or []
+    asked = find_metrics(given, "metric", also=("loss",))
+    rows = _read_rows(args)
+    del rows[args.limit or len(rows) :]
+    metrics = list(dict.fromkeys(asked)) or _default_metrics(rows)
+    on_replies = [metric for metric in metrics if metric != "loss"]
+    task = Task(rows, rows.name, on_replies) if on_replies else None
+    if "loss" in metrics:
+        require_gold(rows, rows.name, "loss")
+    contenders = _contenders(args)
+    for each in contenders.values():
+        open_model(each.model, each.adapter, each.revision)
+    folder = ResultsFolder(Path(args.out_dir))
 
-
-def _writable(folder: Path) -> Path:
+    models = [report.Scored(name, arguments_for(LLM.load, each)) for name, each in contenders.items()]
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise LitModelError(f"Cannot write to {folder}: {error.strerror}. Choose another --out_dir.") from error
-    return folder
-
-
-def _evaluate(model: Any, tasks: Any, args: Namespace) -> Any:
-    from lm_eval import simple_evaluate
-
-    names = ("batch_size", "limit", "num_fewshot", "apply_chat_template", "confirm_run_unsafe_code")
-    settings = {name: args[name] for name in names} | ({} if args.seed is None else dict.fromkeys(_SEEDS, args.seed))
+        for scored, each in zip(models, contenders.values(), strict=True):
+            _score(scored, options.load(each), rows, task, "loss" in metrics, args)
+    except LitModelError as error:  # the replies took the time, so they are kept
+        kept = f" The replies so far are in {folder.path}." if _write(folder, models, rows, task) else ""
+        raise LitModelError(f"{str(error).rstrip('.')}.{kept}") from error
     try:
-        return simple_evaluate(model, tasks=tasks.names, task_manager=tasks, log_samples=False, **settings)
-    except (AssertionError, ValueError, TemplateError) as error:  # how lm-eval refuses a task or its data
-        raise LitModelError(f"lm-eval could not run the tasks: {type(error).__name__}: {error}") from error
+        _write(folder, models, rows, task)
+    finally:  # a full disk should not cost the scores, nor a closed pipe the files
+        print(f"{len(rows):,} rows of {rows.name}. Brackets hold 95% intervals.\n\n{report.tables(models, task)}")
 
 
-def _report(results: dict[str, Any], out_dir: Path) -> None:
-    from lm_eval.utils import handle_non_serializable, make_table
+def _read_rows(args: Namespace) -> Rows:
+    """With the columns that a result was trained with, if its run is beside it and the file has those."""
+    trained = None
+    with suppress(OSError, yaml.YAMLError, AttributeError):
+        run = Path(args.adapter or args.model).expanduser().resolve().parent
+        trained = yaml.safe_load(settings_file(run).read_bytes()).get("columns")
+    if args.columns is None and isinstance(trained, dict):
+        with suppress(LitModelError):
+            rows = Rows(args.data, trained, args.encoding, "score")
+            print(f"The columns are those of training: {json.dumps(trained, ensure_ascii=False)}", file=sys.stderr)
+            return rows
+    return Rows(args.data, args.columns, args.encoding, "score")
 
-    file = out_dir / "results.json"
-    try:
-        if file.exists():
-            kept = next(path for n in count(1) if not (path := out_dir / f"results.{n}.json").exists())
-            file.rename(kept)
-            warnings.warn(f"The earlier results are now in {kept}.", stacklevel=1)
-        file.write_text(json.dumps(results, indent=2, default=handle_non_serializable) + "\n")
-    except OSError as error:
-        raise LitModelError(f"Could not write {file}: {error.strerror}.") from error
-    finally:  # a full disk should not cost the scores, nor a closed pipe the file
-        print(make_table(results))
-        if results.get("groups"):
-            print(make_table(results, "groups"))
-    print(f"Wrote {file}", file=sys.stderr)
+
+def _default_metrics(rows: Rows) -> list[Metric]:
+    if not all(isinstance(row, Question) for row in rows):  # plain text has only a loss
+        return ["loss"]
+    golds = (answer_in(row.gold) if isinstance(row, Question) and row.gold else "" for row in rows)
+    are_json = all(gold.startswith(("{", "[", "```")) and is_json(gold) for gold in golds)
+    return ["json_match", "exact_match", "loss"] if are_json else ["exact_match", "contains", "loss"]
+
+
+def _contenders(args: Namespace) -> dict[str, Namespace]:
+    """The options that load each model, by its name. They are loaded one at a time, each as it would run alone."""
+    adapters, found = args.adapters or {}, {}
+    if args.adapter_name is not None and args.adapter_name not in adapters:
+        raise LitModelError(f"--adapters has none named {args.adapter_name!r}.")
+    if args.adapter_name is None:
+        chosen = [(args.adapter or args.model, args.model, args.adapter)]
+        chosen += [(name, args.model, adapter) for name, adapter in adapters.items()]
+    else:
+        chosen = [(args.adapter_name, args.model, adapters[args.adapter_name])]
+    for name, model, adapter in [*chosen, *((other, other, None) for other in args.others)]:
+        if name in found:
+            raise LitModelError(f"{name} is given twice.")
+        found[name] = own = deepcopy(args)
+        own.model, own.adapter, own.adapters = model, adapter, None
+        own.revision = args.revision if model == args.model else None
+    return found
+
+
+def _score(scored: report.Scored, llm: LLM, rows: Rows, task: Task | None, with_loss: bool, args: Namespace) -> None:
+    tokenizer, frontend = llm.tokenizer, llm.frontend
+    tokenizer.chat_template = tokenizer.chat_template or choose_template(rows, tokenizer, args.sys_prompt)
+    if args.sys_prompt is not None:
+        tokenizer.chat_template = tokenizer.chat_format.with_sys_prompt(args.sys_prompt)
+    if task:
+        prompts = task.prompts(tokenizer, llm.max_seq_length)
+        length = args.max_new_tokens or task.reply_length(tokenizer)
+        scored.settings["max_new_tokens"] = length
+        with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
+            bar = progress.add_task("Generating", total=len(prompts))
+
+            def answer(some: list[PromptRow]) -> None:
+                advance = partial(progress.advance, bar)
+                scored.replies += greedy_replies(frontend, some, length, args.batch_size or 64, advance)
+                scored.answers = task.answers(scored.replies, tokenizer)
+
+            if task.has_own_metrics and len(prompts) > 16 * _ROWS_TO_TRY:
+                answer(prompts[:_ROWS_TO_TRY])
+                task.try_metrics(prompts[:_ROWS_TO_TRY], scored.replies)
+            answer(prompts[len(scored.replies) :])
+        scored.scores = task.score(prompts, scored.replies, tokenizer)
+    if with_loss:
+        scored.scores["loss"] = loss_on(rows, frontend)
+
+
+def _write(folder: ResultsFolder, models: list[report.Scored], rows: Rows, task: Task | None) -> bool:
+    """Whatever there is. Returns whether that was anything."""
+    files = {}
+    if all(model.scores and model.scores.keys() == models[0].scores.keys() for model in models):
+        content = {"data": rows.name, "rows": len(rows)} | report.results(models, task)
+        files["results.json"] = json.dumps(content, indent=2, ensure_ascii=False) + "\n"
+    for number, model in enumerate(models, start=1):
+        if task and model.replies:
+            files["replies.jsonl" if number == 1 else f"replies-{number}.jsonl"] = report.replies_file(model, task)
+    if files:
+        folder.write(files)
+    return bool(files)

@@ -68,6 +68,7 @@ def announce(final: Path, model_class: str | None) -> None:
     from litmodel.train.distributed import is_first_process
 
     if is_first_process():
-        words = [str(final), *(["--model_class", model_class] if model_class else [])]
+        best = final.with_name("best")
+        words = [str(best if best.is_dir() else final), *(["--model_class", model_class] if model_class else [])]
         print(f"Try it: litmodel generate {shlex.join(words)} --prompt ...", file=sys.stderr)
         print(final)

@@ -25,6 +25,8 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--num_samples", type=int, default=1, help="How many completions. Seeds count up from --seed.")
     parser.add_argument("--json", type=bool, default=False, help="Print each completion as a line of JSON.")
     parser.add_argument("--prompts", type=str, help="A text file of prompts, or rows of them. Prints JSON Lines.")
+    parser.add_argument("--out", type=str, help="A new file for those lines, which is written as they come.")
+    parser.add_argument("--resume", type=bool, default=False, help="Go on from the last whole line in --out.")
     parser.add_argument("--encoding", type=str, help="That file's encoding, such as cp1252, if it is not Unicode.")
     about = """Your names for that file's columns, such as '{"prompt": "Q"}'."""
     parser.add_argument("--columns", type=dict[str, str], help=about)
@@ -45,6 +47,8 @@ def run(args: Namespace) -> None:
             raise LitModelError(f"--{name} needs the chat template, which --raw turns off. Give only one of them.")
     if args.reply_start is not None:
         sampling["continue_final_message"] = True
+    if args.resume and args.out is None:
+        raise LitModelError("--resume goes on with the file that --out names. Give that too.")
     if args.prompts is not None:
         if args.prompt is not None:
             raise LitModelError("Give --prompt or --prompts, not both.")
@@ -52,7 +56,7 @@ def run(args: Namespace) -> None:
 
         prompts.run(args, sampling)
         return
-    for name in ("columns", "encoding"):
+    for name in ("columns", "encoding", "out"):
         if args[name] is not None:
             raise LitModelError(f"--{name} is for the file that --prompts names. Give that too, or leave it out.")
 

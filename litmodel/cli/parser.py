@@ -125,14 +125,28 @@ class Parser(ArgumentParser):
             following = rest[0] if rest else ""
             flag = argument.split("=")[0]
             if _FLAG.fullmatch(flag) and flag != "-h" and _whole_of(flag) not in flags:
-                guess = [known for known in flags if flag[2:] in known] or get_close_matches(flag, flags, n=1)
-                self.error(f"{flag} is not an option." + (f" Did you mean {min(guess, key=len)}?" if guess else ""))
+                self.error(f"{flag} is not an option. {self._hint_for(flag)}")
             if argument in flags and isinstance(defaults.get(argument[2:]), bool):
                 argument += "" if following.lower() in ("true", "false") else "=true"
             elif argument in flags and following.startswith("-") and not _FLAG.fullmatch(following.split("=")[0]):
                 argument += f"={rest.pop(0)}"
             spelled.append(argument)
         return spelled
+
+    def _hint_for(self, typed: str) -> str:
+        name = typed[2:].replace("-", "_")
+        if any(action.dest == name for action in self._actions if not action.option_strings):
+            return f"Give {name.upper()} straight after the command, with no flag."
+        if (whole := get_close_matches(typed.partition(".")[0], _CLASS_PATHS, 1, 0.8)) and whole[0] in self.flags():
+            return f"Did you mean {whole[0]}{''.join(typed.partition('.')[1:])}?"
+        # --train is only a group of flags, and --reward+ only another way to write one.
+        groups = {flag.partition(".")[0] for flag in self.flags() if "." in flag}
+        flags = sorted((flag for flag in self.flags() if flag not in groups and not flag.endswith("+")), key=len)
+        guesses = [flag for flag in flags if re.search(rf"[-._]{re.escape(name)}(?![^._])", flag)]  # whole words
+        guesses += [flag for flag in flags if re.search(rf"[-._]{re.escape(name)}", flag)]
+        spellings = {flag.rpartition(".")[2].lstrip("-"): flag for flag in flags} | {flag[2:]: flag for flag in flags}
+        guesses += [spellings[close] for close in get_close_matches(name, spellings, n=1)]
+        return f"Did you mean {guesses[0]}?" if guesses else ""
 
     def _keep_repeats(self, arguments: list[str]) -> list[str]:
         """argparse would keep only the last value of a flag. Texts join a list if it takes one; others are refused."""

@@ -4,10 +4,11 @@ import json
 import sys
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import fields
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from jsonargparse import Namespace
@@ -15,9 +16,10 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from litmodel.cli import options
+from litmodel.cli.output_file import OutputFile
 from litmodel.data.examples import chat_options, note_unused_fields
 from litmodel.data.meaning import Question
-from litmodel.data.records import Record, is_blank, plain_name
+from litmodel.data.records import Record, is_blank, json_line, plain_name
 from litmodel.data.replies import check_prompt
 from litmodel.data.rows import Rows
 from litmodel.engine.frontend import Frontend
@@ -35,31 +37,75 @@ _OF_THE_PROMPT = ["prompt", "messages", "sys_prompt", "reply_start", "tools", "c
 _ALIASES = dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens")
 # These may be meant for us, or may be the user's own notes.
 _NEAR_MISSES = dict.fromkeys(("adapter", "lora", "model"), "adapter_name") | {"max_length": "max_new_tokens"}
+# Where the files are, and how the work is done. A run that resumes may change these, and no other option.
+_MAY_CHANGE = {"config", "prompts", "encoding", "out", "resume"}
+_MAY_CHANGE |= {"max_batch_size", "device", "devices", "kernels", "draft"}
 
 
 def run(args: Namespace, common: dict[str, Any]) -> None:
     """`common` has the options from the command line. A row's own take their place."""
     rows = Rows(args.prompts, args.columns, args.encoding, "generate", is_option=_is_option)
     questions = [row._replace(record=_with_typed_cells(row.record)) for row in rows if isinstance(row, Question)]
+    if args.out is None:
+        ends = _generate(rows, questions, args, common, None)
+    else:
+        file = OutputFile(Path(args.out).expanduser(), _settings_of_run(args))
+        with file.locked(args.resume):
+            ends = _generate(rows, questions, args, common, file)
+
+    n_cut = sum(end.get("finish_reason") == "length" for end in ends)
+    print(f"{n_cut:,} of {len(ends):,} cut short by --max_new_tokens or the end of the context", file=sys.stderr)
+    if n_failed := sum("error" in end for end in ends):
+        raise LitModelError(f'{n_failed} of {len(ends)} failed. Their lines of output hold an "error".')
+
+
+def _generate(
+    rows: Rows, questions: list[Question], args: Namespace, common: dict[str, Any], file: OutputFile | None
+) -> list[dict[str, Any]]:
+    """Returns how each line ended, those of an earlier run included."""
     settings = [_settings_of(question.record) for question in questions]
+    records = [question.record for question in questions for _ in range(args.num_samples)]  # one for each line
+    ends = file.earlier_lines([_starts_of_line(record) for record in records] if args.resume else []) if file else []
+    if n_done := len(ends):
+        print(f"Resuming after line {n_done:,} of {len(records):,}", file=sys.stderr)
+    if n_done == len(records):
+        return ends
+
     frontend = options.load(args).frontend
-    row_of: dict[RequestState, Record] = {}  # every prompt is checked before any is run
-    for question, own in zip(questions, settings, strict=True):
+    requests: list[RequestState] = []  # every prompt is checked before any is run
+    n_rows_done, n_samples_done = divmod(n_done, args.num_samples)
+    for question, own in list(zip(questions, settings, strict=True))[n_rows_done:]:
         try:
-            row_of |= dict.fromkeys(_requests(frontend, question, own, args, common), question.record)
+            requests += _requests(frontend, question, own, args, common)
         except LitModelError as error:
             raise LitModelError(f"{question.record.place()}: {error}") from error
-    note_unused_fields(rows, "".join({each.tokenizer.chat_template or "" for each in row_of if each.tokenizer}))
+    del requests[:n_samples_done]
+    note_unused_fields(rows, "".join({each.tokenizer.chat_template or "" for each in requests if each.tokenizer}))
 
     started = time.perf_counter()
-    for request in _in_order(frontend, list(row_of), args.max_batch_size):
-        result = {"error": str(request.error)} if request.error else options.as_json(request.completion)
-        print(json.dumps(_echo(row_of[request], result) | result, ensure_ascii=False, default=str), flush=True)
-    n_tokens = sum(len(request.completion.tokens) for request in row_of)
+    with file.appending() if file else nullcontext() as stream:
+        for request, record in zip(_in_order(frontend, requests, args.max_batch_size), records[n_done:], strict=True):
+            result = {"error": str(request.error)} if request.error else options.as_json(request.completion)
+            print(json_line(_echo(record, result) | result), end="", file=stream, flush=True)
+            ends.append({name: result[name] for name in ("finish_reason", "error") if name in result})
+    n_tokens = sum(len(request.completion.tokens) for request in requests)
     rate = n_tokens / (time.perf_counter() - started)
-    print(f"{len(row_of)} completions | {n_tokens} new tokens | {rate:.1f} tok/s", file=sys.stderr)
-    if n_failed := sum(bool(request.error) for request in row_of):
-        raise LitModelError(f'{n_failed} of {len(row_of)} failed. Their lines of output hold an "error".')
+    print(f"{len(requests)} completions | {n_tokens} new tokens | {rate:.1f} tok/s", file=sys.stderr)
+    return ends
+
+
+def _settings_of_run(args: Namespace) -> dict[str, Any]:
+    """With the model's folder by its full path, as a name may mean another one elsewhere."""
+    settings = {name: value for name, value in args.as_dict().items() if name not in _MAY_CHANGE}
+    for name in ("model", "adapter"):
+        if settings[name] and (path := Path(settings[name]).expanduser()).exists():
+            settings[name] = str(path.resolve())
+    return settings
+
+
+def _starts_of_line(record: Record) -> tuple[str, ...]:
+    """A line starts with its row's own fields, which are named otherwise if the result has a message too."""
+    return tuple(json_line(_echo(record, result)).removesuffix("}\n") + ", " for result in ((), ("message",)))
 
 
 def _key_of(name: str) -> str:
@@ -154,17 +200,11 @@ def _is_lone_text(conversation: Conversation) -> bool:
     return roles == ["user"] and not conversation.tools and not conversation.variables
 
 
-def _echo(record: Record, result: dict[str, Any]) -> dict[str, Any]:
+def _echo(record: Record, result: Iterable[str]) -> dict[str, Any]:
     """The row's own fields come back with its result. One that would be overwritten gets a prefix."""
     taken = ("text", "tokens", "logprobs", "finish_reason", "error", *result)
     names = [plain_name(name) if plain_name(name) in (*_OPTIONS, *_OF_THE_PROMPT) else name for name in record.names]
-    echoed: dict[str, Any] = {}
-    for name, value in zip(names, record.values, strict=True):
-        key = name
-        while key in taken or key in echoed or (key != name and key in names):
-            key = f"input_{key}"
-        echoed[key] = value
-    return echoed
+    return record._replace(names=names).as_dict(taken)
 
 
 def _in_order(frontend: Frontend, requests: list[RequestState], max_batch_size: int) -> Iterator[RequestState]:

@@ -34,12 +34,14 @@ _SHAPES = {
     "dpo": ({"messages"} | _PAIR, {"prompt"} | _PAIR, _PAIR),
     "grpo": _PROMPTS,
     "generate": _PROMPTS,
+    "score": (*_PROMPTS, {"text"}),
 }
 _NEEDS = {
     "sft": "instruction and output, prompt and completion, messages, conversations or text",
     "dpo": "chosen and rejected, with the objective dpo",
     "grpo": "prompt, instruction, question or messages, with the objective grpo",
     "generate": "prompt, instruction, question or messages",
+    "score": "instruction and output, prompt and completion, messages, chosen and rejected, or text",
 }
 _AROUND_ANY_PROMPT = ("system", "tools", "chat_template_kwargs", "reply_start", "continue_final_message")
 _OPTIONAL = {*_AROUND_ANY_PROMPT, "input", "history", "reasoning"}
@@ -72,9 +74,11 @@ class Columns:
                 raise LitModelError(f"columns names two columns for the {part}. Keep one.")
             self._mapped[part] = plain_name(theirs)
         named = {part for part, name in self._mapped.items() if name}  # "" says that no column plays a part
-        self._asked = named if self._wants_reply else named - _REPLIES
+        self._asked = named if self._wants_reply or objective == "score" else named - _REPLIES
         # The columns that the user names decide the shape, and only a row with a prompt has a response.
         self._required = self._asked - _OPTIONAL | ({"prompt"} if "response" in named else set())
+        if objective == "score":  # a gold answer may stand beside any kind of prompt, or be missing
+            self._required = self._asked - _OPTIONAL - {"response"}
 
     def are_in(self, names: Iterable[str]) -> bool:
         """Whether these names are enough for a row, as those in a header are."""
@@ -118,6 +122,8 @@ class Columns:
             raise _ambiguous([names[index] for index in filled["response"] + filled["messages"]], "response")
 
         parts = [*sorted(shape), *_optional_parts(shape)]
+        if self._objective == "score" and "text" not in shape:
+            parts += ["response", "reasoning"]
         if unused := sorted(self._asked & filled.keys() - set(parts)):
             raise LitModelError(f"columns names a column for the {unused[0]}, but rows of {min(shape)} have none.")
         for part in parts:

@@ -90,6 +90,11 @@ class PromptRow(NamedTuple):
     continues: bool = False  # the ids end with the start of the reply
     tools: list[Any] | None = None  # their schemas give the types of a call's arguments
 
+    @staticmethod
+    def of(number: int, ids: list[int], row: Question) -> "PromptRow":
+        assert row.conversation
+        return PromptRow(number, ids, row.prompt, row.columns, row.continues, row.conversation.tools)
+
 
 @dataclass(frozen=True)
 class Prompts:
@@ -104,8 +109,7 @@ class Prompts:
     def __getitem__(self, index: int) -> PromptRow:
         row_index = int(self.examples.row_indices[index])
         row: Any = self.rows[row_index]
-        ids = self.examples[index][0].tolist()
-        return PromptRow(row_index, ids, row.prompt, row.columns, row.continues, row.conversation.tools)
+        return PromptRow.of(row_index, self.examples[index][0].tolist(), row)
 
 
 def encode_rows(rows: Rows, tokenizer: Tokenizer, max_seq_length: int) -> Examples:
@@ -159,9 +163,7 @@ def _encode(rows: Rows, tokenizer: Tokenizer, max_length: int) -> Iterator[list[
 
     def encode(row: Any) -> list[Encoded]:
         if isinstance(row, Question):
-            assert row.conversation
-            check_prompt(tokenizer.chat_format, row.conversation, row.continues)
-            ids = tokenizer.encode_chat(row.conversation.messages, **chat_options(row.conversation, row.continues))
+            ids = encode_prompt(row, tokenizer)
             return [learned_from(len(ids), ids)]
         if isinstance(row, Preference) and isinstance(row.chosen, str):  # the prompt is what the two texts share
             both = [ended(ids) for ids in tokenizer.encode_batch([str(text) for text in row])]
@@ -187,6 +189,12 @@ def _encode(rows: Rows, tokenizer: Tokenizer, max_length: int) -> Iterator[list[
         lost = f"The chat template leaves out {what} in {count:,} of the replies of {rows.name}, so that is not learned"
         way_out = "It may need a row's chat_template_kwargs to show it. Or name another, as in --chat_template chatml"
         warnings.warn(f"{lost}. {way_out}.", stacklevel=2)
+
+
+def encode_prompt(row: Question, tokenizer: Tokenizer) -> list[int]:
+    assert row.conversation
+    check_prompt(tokenizer.chat_format, row.conversation, row.continues)
+    return tokenizer.encode_chat(row.conversation.messages, **chat_options(row.conversation, row.continues))
 
 
 def chat_options(conversation: Conversation, continues: bool) -> dict[str, Any]:
@@ -227,13 +235,13 @@ _INSTRUCTIONS = r"""
 {%- endif %}"""
 
 
-def choose_template(rows: Rows, tokenizer: Tokenizer) -> str:
+def choose_template(rows: Rows, tokenizer: Tokenizer, sys_prompt: str | None = None) -> str:
     """The model's own template. If it has none, an instruction format, or for plain text no format at all."""
     bos = "{{ bos_token }}" if tokenizer.encode("")[:1] == [tokenizer.bos_id] else ""
     conversations = rows.conversations
     if not tokenizer.chat_template or tokenizer.chat_template == bos + _PLAIN_TEXT:  # the latter is from an earlier run
         # Lone prompts for GRPO stay as they are written, since the model must already know what to make of them.
-        has_turns = any(len(conversation.messages) > 1 for conversation in conversations)
+        has_turns = sys_prompt or any(len(conversation.messages) > 1 for conversation in conversations)
         return bos + (_INSTRUCTIONS if has_turns else _PLAIN_TEXT)
     has_system = any(conversation.messages[0]["role"] == "system" for conversation in conversations)
     return tokenizer.chat_format.template_with_system if has_system else tokenizer.chat_template

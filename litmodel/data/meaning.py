@@ -1,9 +1,10 @@
 """What a row means: a prompt, and what the objective wants after it.
 
-`_prompt` is the only place that builds a prompt. So finetuning, DPO, GRPO and `generate --prompts` all get the same
-one from a row, whichever columns it is kept in.
+`_prompt` is the only place that builds a prompt. So finetuning, DPO, GRPO, `evaluate` and `generate --prompts` all get
+the same one from a row, whichever columns it is kept in.
 """
 
+import json
 import warnings
 from typing import Any, NamedTuple
 
@@ -34,12 +35,20 @@ class Preference(NamedTuple):
 
 
 class Question(NamedTuple):
-    """For GRPO and for generating: a prompt with no reply."""
+    """For GRPO, for generating and for scoring: a prompt with no reply."""
 
     conversation: Conversation | None  # None if the prompt is token ids
     continues: bool  # the last message is the start of the reply
     prompt: Any  # text if the row has text, and otherwise messages or token ids
     record: Record
+    answered: Conversation | None = None  # for scoring: the prompt, and then the row's own reply if it has one
+
+    @property
+    def gold(self) -> Message | None:
+        """The reply that is wanted. If the prompt has the start of it, so has this."""
+        if self.answered is None or self.conversation is None:
+            return None
+        return self.answered.messages[len(self.conversation.messages) - self.continues]
 
     @property
     def columns(self) -> dict[str, Any]:
@@ -56,8 +65,10 @@ def read_row(record: Record, found: dict[str, int], objective: str) -> Row:
     """`found` has the index of each part among the record's values."""
     row = _Parts({part: record.values[index] for part, index in found.items()}, objective)
     try:
-        if objective == "sft":
+        if objective == "sft" or "text" in found:
             return _demonstration(row)
+        if objective == "score":
+            return _question(row, record)._replace(answered=_with_gold(row))
         return _preference(row) if objective == "dpo" else _question(row, record)
     except BadValue as error:
         part, cause = error.args
@@ -128,6 +139,24 @@ def _question(row: _Parts, record: Record) -> Question:
     is_text = "prompt" in row.values and not holds_messages(given) and not _is_whole_pair(row)
     as_given = _question_text(row) if is_text else plain
     return Question(conversation.with_messages(plain), REPLY_START in prompt[-1], as_given, record)
+
+
+def _with_gold(row: _Parts) -> Conversation | None:
+    """The reply that finetuning would learn, or else the one that DPO would prefer."""
+    prompt, reply = _prompt(row)
+    part = "messages"
+    if "response" in row.given and not reply:
+        response = row.values["response"]
+        items = response if isinstance(response, list) else []
+        are_messages = any(isinstance(item, dict) and item.keys() & {"role", "from"} for item in items)
+        if isinstance(response, dict | list) and not are_messages:
+            row.values["response"] = json.dumps(response, ensure_ascii=False, default=str)  # as a reward may want it
+        part, reply = "response", _response(row)
+    elif "chosen" in row.given:
+        part, reply = "chosen", _split_pair(row)[1]
+    if not reply or reply[0]["role"] != "assistant":
+        return None
+    return _conversation(row, _answered(row, prompt, reply, part))
 
 
 # The prompt
@@ -217,7 +246,7 @@ def _is_true(row: _Parts, part: str) -> bool:
 
 def _response(row: _Parts) -> list[Message]:
     response = row.values["response"]
-    if holds_messages(response) and (holds_messages(row.values["prompt"]) or isinstance(response, list)):
+    if holds_messages(response) and (holds_messages(row.values.get("prompt")) or isinstance(response, list)):
         replies = read_messages(response, "response")
     else:
         replies = [{"role": "assistant", "content": read_text(response, "response")}]

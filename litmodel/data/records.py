@@ -2,7 +2,8 @@
 
 import codecs
 import io
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager
 from functools import lru_cache
 from pathlib import Path
@@ -20,6 +21,21 @@ class Record(NamedTuple):
     place: Callable[..., str]  # for an error: () gives the file and line, and (index) those of a value. It may be slow
     # A table cannot leave a value out of a row, and in some tables every value is text.
     kind: Literal["object", "typed cells", "text cells"] = "object"
+
+    def as_dict(self, taken: Collection[str] = ()) -> dict[str, Any]:
+        """To write it out again. A name that is `taken`, or that comes twice, gets a prefix, so no value is lost."""
+        fields: dict[str, Any] = {}
+        for name, value in zip(self.names, self.values, strict=True):
+            key = name
+            while key in taken or key in fields or (key != name and key in self.names):
+                key = f"input_{key}"
+            fields[key] = value
+        return fields
+
+
+def json_line(fields: dict[str, Any]) -> str:
+    """A table may hold values that JSON lacks, such as dates. They become text."""
+    return json.dumps(fields, ensure_ascii=False, default=str, skipkeys=True) + "\n"
 
 
 def open_data(path: Path, encoding: str | None) -> AbstractContextManager[TextIO]:

@@ -1,10 +1,11 @@
-"""The rows of a source. Finetuning, DPO, GRPO and `generate --prompts` all read theirs with `Rows`."""
+"""The rows of a source. Finetuning, DPO, GRPO, `evaluate` and `generate --prompts` all read theirs with `Rows`."""
 
 import hashlib
 import json
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from copy import copy
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -27,7 +28,7 @@ class Rows(list[Row]):
 
     Args:
         columns: {our name: the file's name}.
-        objective: sft, dpo, grpo, or generate.
+        objective: sft, dpo, grpo, generate, or score.
         is_option: Whether the caller reads the column of this name itself.
     """
 
@@ -47,15 +48,14 @@ class Rows(list[Row]):
             self.sources = find_sources(data, ROW_SUFFIXES)
             _refuse_mixed_splits(self.sources, data)
         self.name = str(data if isinstance(data, str | Path) else self.sources[0])
-        self.objective, self._columns, self._encoding = objective, Columns(columns or {}, objective), encoding
+        self.objective, self._mapping, self._encoding = objective, columns or {}, encoding
+        self._columns = Columns(self._mapping, objective)
 
         unused: dict[str, None] = {}
         for record in self._records():
-            flat = unnested(record)
-            found = self._columns.find(flat)
-            row = read_row(flat, found, objective)
-            self.append(row._replace(record=record) if isinstance(row, Question) else row)
-            unused |= dict.fromkeys(self._columns.unused(flat, found))
+            row, others = _read(record, self._columns, objective)
+            self.append(row)
+            unused |= dict.fromkeys(others)
         if not self:
             raise LitModelError(f"{self.name} has no rows.")
         self._columns.check_all_were_seen(self.name)
@@ -78,10 +78,28 @@ class Rows(list[Row]):
 
     def place(self, index: int) -> str:
         """Where a row is, for an error."""
-        if isinstance(row := self[index], Question):
-            return row.record.place()
+        return self.records([index])[index].place()
+
+    def records(self, indices: Collection[int]) -> dict[int, Record]:
+        """Some rows as the source has them. That is read again, as keeping every record would double the memory."""
+        rows = {index: self[index] for index in sorted(indices)}
+        found = {index: row.record for index, row in rows.items() if isinstance(row, Question)}
+        if len(found) == len(rows):
+            return found
         with warnings.catch_warnings(action="ignore"):  # they were given on the first reading
-            return next(islice(self._records(), index, None)).place()
+            records = enumerate(islice(self._records(), max(indices) + 1))
+            return {index: record for index, record in records if index in rows}
+
+    def to_score(self, records: Iterable[Record]) -> list[Row]:
+        """Some of its records, as the objective "score" reads them."""
+        columns = Columns(self._mapping, "score")
+        return [_read(record, columns, "score")[0] for record in records]
+
+    def answered(self) -> "Rows":
+        """For the objective "score": each row with its gold reply, as finetuning would learn it."""
+        twin = copy(self)
+        twin[:] = [row.answered or row if isinstance(row, Question) else row for row in self]
+        return twin
 
     def _records(self) -> Iterator[Record]:
         read = read_prompts if self.objective == "generate" else read_records
@@ -90,9 +108,18 @@ class Rows(list[Row]):
 
     def _note_unused(self, names: list[str]) -> None:
         if names:
-            state = {"grpo": "only for the reward", "generate": "not in the prompt"}.get(self.objective, "not used")
+            states = {"grpo": "only for the reward", "generate": "not in the prompt", "score": "not in the prompt"}
+            state = states.get(self.objective, "not used")
             way_out = """If one belongs in the prompt, name it: --columns '{"input": "NAME"}'"""
             warnings.warn(f"Columns of {self.name} that are {state}: {listed(names)}. {way_out}.", stacklevel=3)
+
+
+def _read(record: Record, columns: Columns, objective: str) -> tuple[Row, list[str]]:
+    """The row, and the names of the columns that it has no use for."""
+    flat = unnested(record)
+    found = columns.find(flat)
+    row = read_row(flat, found, objective)
+    return row._replace(record=record) if isinstance(row, Question) else row, list(columns.unused(flat, found))
 
 
 def _refuse_mixed_splits(sources: list[Source], name: str | Path) -> None:

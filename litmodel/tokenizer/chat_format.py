@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from litmodel.errors import BadOption, LitModelError
+from litmodel.files import json_fault
 from litmodel.tokenizer.chat_template import render, variables_of
 from litmodel.tokenizer.chatglm import ChatGLMVocabulary
 from litmodel.tokenizer.conversation import REASONING_KEYS, Conversation, Message
@@ -37,6 +38,12 @@ _SYSTEM_INTO_USER = r"""
     {%- set messages = [dict(messages[1], content=content)] + messages[2:] | list %}
 {%- endif %}
 """
+_DEFAULT_SYSTEM = (
+    "{#- The system message that this model was trained with. A conversation's own takes its place. #}\n"
+    "{%- if messages[0].role != 'system' %}\n"
+    "    {%- set messages = [{'role': 'system', 'content': TEXT}] + messages | list %}\n"
+    "{%- endif %}\n"
+)
 
 
 class ChatFormat:
@@ -88,6 +95,24 @@ class ChatFormat:
             if len({self._render(self.template, chat, add_generation_prompt=True) for chat in chats}) == 2:
                 return self.template
         return _SYSTEM_INTO_USER + self.template
+
+    def with_sys_prompt(self, text: str) -> str:
+        """The template, with a system message for every conversation that has none. An empty text takes it away.
+
+        Any program that runs the template then uses the message too.
+        """
+        if fault := json_fault(text):
+            raise BadOption("sys_prompt", fault)
+        if text != _escape(text, self._markers_but_tags):  # a template's own text cannot be escaped
+            raise BadOption("sys_prompt", "spells a marker of the chat format. Give it as a column named system")
+        before, after = map(re.escape, _DEFAULT_SYSTEM.split("TEXT"))
+        template = re.sub(rf"\A{before}.*{after}", "", self.template)
+        if not text.strip():
+            return template
+        # The text is cut after each bracket, so that a tag in it is not taken for one that the template writes.
+        pieces = [json.dumps(piece, ensure_ascii=False) for piece in re.split(r"(?<=[<\[])", text)]
+        takes_system = ChatFormat(template, self._vocabulary, self._stop_ids, self._now).template_with_system
+        return _DEFAULT_SYSTEM.replace("TEXT", f"[{', '.join(pieces)}] | join") + takes_system
 
     def render_unfinished(self, conversation: Conversation) -> str:
         """The text up to the end of the last message's content, for the model to go on from."""

@@ -42,7 +42,7 @@ _IGNORE_CLASS = (
     *("glm", "glm4", "glm4_moe", "gpt_bigcode", "granite", "olmo2", "olmo3", "phi3"),
     *("granitemoehybrid", "ministral", "ministral3", "mistral", "mistral3", "mixtral"),
 )
-_QWEN_WORD = (
+QWEN_WORD = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
@@ -108,7 +108,7 @@ class JsonVocabulary:
         return self._backend.to_str()
 
     def has_qwen_rules(self) -> bool:
-        return json.dumps(_QWEN_WORD) in json.dumps(json.loads(self._backend.to_str())["pre_tokenizer"])
+        return json.dumps(QWEN_WORD) in json.dumps(json.loads(self._backend.to_str())["pre_tokenizer"])
 
     def save(self, folder: Path) -> None:
         # tokenizer.json gets every rule and added token, so no class or setting is left to override it.
@@ -173,7 +173,7 @@ def _set_rules(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
     if name != "GPT2Tokenizer":
         backend.normalizer = normalizers.NFC()
     if name == "Qwen2Tokenizer":
-        words = pre_tokenizers.Split(tokenizers.Regex(_QWEN_WORD), behavior="isolated")
+        words = pre_tokenizers.Split(tokenizers.Regex(QWEN_WORD), behavior="isolated")
         as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space, use_regex=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     else:

@@ -60,6 +60,7 @@ def finetune(
         model_config: Values for the fields that it adds to Config.
         options: Any other flag of the command, by its name: `out_dir="out/mine", lora_r=16, train={"lr": 1e-4}`.
             `optimizer` and `lr_scheduler` take a class, its path, or `{"class_path": ..., "init_args": {...}}`.
+            The `metric` in `eval` may be a function.
     """
     given = _paths_as_text(options | {"data": data, "objective": objective, "reward": reward, "loss_fn": loss_fn})
     classes = DataArgs, ObjectiveArgs, RunArgs
@@ -183,7 +184,8 @@ def _names(kind: Any) -> list[str]:
 
 def _make(kind: Any, given: Mapping[str, Any], prefix: str = "") -> Any:
     own = {name: given[name] for name in _names(kind) if name in given}
-    more_in_python = ("data", "val_data", "reward", "loss_fn", "optimizer", "lr_scheduler")  # their readers check them
+    # The readers of these check them.
+    more_in_python = ("data", "val_data", "reward", "loss_fn", "metric", "optimizer", "lr_scheduler")
     check_types(kind, {name: value for name, value in own.items() if name not in more_in_python}, prefix)
     return kind(**own)
 
@@ -201,6 +203,7 @@ def _as_text(value: Any) -> Any:
 def _refuse_unknown(given: Iterable[str], known: list[str], prefix: str) -> None:
     for name in given:
         if name not in known:
-            in_groups = [f'train={{"{name}": ...}}'] if not prefix and name in _names(TrainArgs) else []
+            groups = {} if prefix else {"train": TrainArgs, "eval": EvalArgs}
+            in_groups = [f'{group}={{"{name}": ...}}' for group, kind in groups.items() if name in _names(kind)]
             guesses = in_groups or get_close_matches(str(name), known, n=1)
             raise LitModelError(f"{prefix}{name} is not an option." + "".join(f" Did you mean {g}?" for g in guesses))

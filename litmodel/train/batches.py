@@ -41,7 +41,10 @@ class Schedule:
             too_long = f"train.lr_warmup_steps is {args.lr_warmup_steps}, but the run has {self.steps} steps"
             warnings.warn(f"{too_long}. Warming up over {self.warmup}.", stacklevel=2)
         self.save_interval = args.save_interval or max(100, math.ceil(self.steps / 5))
-        self.eval_interval = run.eval.interval or max(100, math.ceil(self.steps / 5))
+        self.eval_interval = run.eval.interval or math.ceil(self.steps / 5)
+
+    def validates_after(self, step: int) -> bool:
+        return step == self.steps or step % self.eval_interval == 0
 
     def batch(self, step: int) -> list[int]:
         """The indices of a step's examples. Steps count from 1."""

@@ -11,6 +11,7 @@ import yaml
 
 from litmodel.config import Config
 from litmodel.errors import LitModelError
+from litmodel.text_table import aligned
 from litmodel.train.records import Row, by_flag, read_record, read_table, settings_file
 from litmodel.train.settings import ObjectiveArgs, RunArgs
 
@@ -70,9 +71,7 @@ def table(runs: list[Run]) -> str:
     origins = _side_by_side([_origin(run) for run in runs])  # an earlier release recorded none, which is no difference
     differing += [line for line in origins if len(set(line[1:]) - {_ABSENT}) > 1]
     figures = [line for line in _side_by_side([_figures(run) for run in runs]) if set(line[1:]) != {_ABSENT}]
-    lines = [["", *(run.name for run in runs)], *differing, *([[]] if differing else []), *figures]
-    widths = [max(len(line[column]) for line in lines if line) for column in range(len(runs) + 1)]
-    return "\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return aligned([["", *(run.name for run in runs)], *differing, *([[]] if differing else []), *figures])
 
 
 def _side_by_side(columns: list[dict[str, str]]) -> list[list[str]]:
@@ -127,6 +126,10 @@ def _figures(run: Run) -> dict[str, str]:
         (f"validation {metric}", run.last(f"val_{metric}"), ".4f"),
         (f"best validation {metric}", best(validations, default=None), ".4f"),
     ]
+    for column in dict.fromkeys(name for row in run.rows for name in row if name.startswith("val_")):
+        if (name := column.removeprefix("val_")) != metric:  # that of --eval.metric
+            scores = run.curve("step", column)[1]
+            figures += [(f"validation {name}", scores[-1], ".4f"), (f"best validation {name}", max(scores), ".4f")]
     return {name: _ABSENT if value is None else format(value, spec) for name, value, spec in figures}
 
 

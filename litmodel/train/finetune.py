@@ -13,26 +13,31 @@ from litmodel.checkpoint import unmerged
 from litmodel.checkpoint.adapters import open_model, use_class
 from litmodel.checkpoint.elsewhere import lines_for_transformers
 from litmodel.checkpoint.hub import check_not_swapped
+from litmodel.data.records import json_line
 from litmodel.devices import Placement, reads_narrow_weights
 from litmodel.engine.frontend import Frontend
 from litmodel.errors import LitModelError
+from litmodel.files import load_functions, name_of
 from litmodel.methods import builder
 from litmodel.model import GPT
 from litmodel.model_class import ModelClass
+from litmodel.scoring.rewards import Rewards
+from litmodel.scoring.task import find_metrics
 from litmodel.tokenizer import Tokenizer, open_chat_template
 from litmodel.train import inputs, preview
 from litmodel.train.batches import Schedule
+from litmodel.train.card import Card
 from litmodel.train.distributed import launched, make_fabric, say, shard_like
 from litmodel.train.dpo import DPO
 from litmodel.train.grpo import GRPO
+from litmodel.train.metric import Metric, check_validation
 from litmodel.train.objectives import SFT, UserLoss
 from litmodel.train.out_dir import OutDir, absolute, state_to_resume
 from litmodel.train.rehearsal import rehearse
-from litmodel.train.rewards import Rewards
 from litmodel.train.settings import DataArgs, ObjectiveArgs, RunArgs
 from litmodel.train.stopping import settings_for_untrained
 from litmodel.train.trainer import Trainer, frozen_copy, load_for_training
-from litmodel.train.user_code import class_for_run, class_options, load_functions, name_of, reference_to
+from litmodel.train.user_code import class_for_run, class_options, reference_to
 
 _LEARNING_RATES = {"lora": 5e-4, "adapter": 2e-2, "adapter_v2": 1e-3, "full": 5e-5}  # dpo and grpo take a tenth
 
@@ -60,12 +65,15 @@ def finetune(
     run = replace(run, out_dir=run.out_dir or f"out/finetune_{method}")
     if method == "full" and quantize not in (None, "none"):
         raise LitModelError("Quantised weights cannot be trained. Leave out quantize, or train an adapter.")
+    metrics = find_metrics([] if run.eval.metric is None else [run.eval.metric], "eval.metric")
+    if any(map(callable, metrics)):
+        run = replace(run, eval=replace(run.eval, metric=reference_to(run.eval.metric)))  # for settings.yaml
     fabric, dtype = make_fabric(run)
     own = None if model_class is None else ModelClass.find(model_class)
     base, adapter = use_class(*open_model(source, revision=revision, quantize=quantize), own, model_config)
     base = replace(base, quantize_head=False)  # its rows may have to be trained
     if run.strategy == "fsdp":
-        _check_can_shard(objective, base.quantize_mode)
+        _check_can_shard(objective, base.quantize_mode, run)
     if adapter:
         unmerged.check_method(adapter, method)
     elif method != "full":
@@ -93,7 +101,12 @@ def finetune(
     loss_fns = [objective.loss_fn] if objective.loss_fn else []
     functions = load_functions(objective.rewards or loss_fns, "reward or loss_fn")
     columns = list(dict.fromkeys([*train.rows.reward_columns, *val.rows.reward_columns]))
-    rewards = Rewards(functions if objective.rewards else [], columns, schedule.steps)
+    rewards = Rewards(functions if objective.rewards else [], columns, schedule.steps, "reward")
+    check_validation(run.eval, len(val.examples))
+    metric = None
+    if metrics:
+        reply_length = run.eval.max_new_tokens or (objective.max_new_tokens if objective.rewards else None)
+        metric = Metric(metrics[0], val, tokenizer, base.config.block_size, reply_length, schedule.steps)
 
     # `start` is what training starts from: the method's settings, the vocabulary's size, and any adapter's weights.
     if not adapter:
@@ -125,6 +138,7 @@ def finetune(
     base = base.pinned()  # now, as its folder may be reused before the result is saved
     identity = {"method": method, **chosen, **start.settings, "add_tokens": data.add_tokens, "weights": base.digest()}
     identity |= {"chat_template": template and hashlib.sha256(template.encode()).hexdigest()}
+    identity |= {"sys_prompt": data.sys_prompt}
     identity |= {} if method == "full" else {"quantize": base.quantize_mode}  # "none" and no flag may mean the same
     identity |= _objective_identity(objective, functions) | {"data": train.fingerprint()}
     identity |= {"mixed_by_default": resumed.identity.get("mixed_by_default", True) if resumed else True}
@@ -150,8 +164,18 @@ def finetune(
         frontend.max_seq_length = max_length
         return GRPO(fabric, frontend, reference, rewards, objective, run.seed, base.model_class)
 
+    shown = {"method": method} | _objective_identity(objective, functions) | start.settings
+    shown |= {"quantize": base.quantize_mode, "add_tokens": data.add_tokens, "sys_prompt": data.sys_prompt}
+    shown |= {"from the adapter": adapter and Path(source).name}
+    splits = {"Training": train.summary()} | ({"Validation": val.summary()} if len(val.examples) else {})
+    main_metric, metric_name = "reward" if objective.rewards else "loss", metric.name if metric else None
+    card = Card(base, run, schedule, shown, splits, dtype, start.vocab_size, main_metric, metric_name)
+    held_out = "" if data.val_data is not None else "".join(json_line(record.as_dict()) for record in val.records)
+    records: dict[str, Any] = {"identity": identity, "settings": options, "card": card, "held_out": held_out}
+    records["validation"] = val.fingerprint() + (f" {metric.name} {metric.length}" if metric else "")
+
     # Load the model, and train it.
-    with OutDir(run, schedule, base, tokenizer, resumed, identity=identity, settings=options) as out:
+    with OutDir(run, schedule, base, tokenizer, resumed, **records) as out:
         if out.is_finished:
             say("That run has already finished.")
             return out.final
@@ -159,14 +183,16 @@ def finetune(
             model = load_for_training(load, fabric, run, start.also_trained)
             model.round_inputs &= bool(run.precision or identity["mixed_by_default"])  # a run goes on as it began
             start.fill(model, shard_like)
-            held_out = [val.dataset[index] for index in range(len(val.dataset))]
-            Trainer(fabric, model, make_objective(model), run, schedule).fit(train.dataset, held_out, out)
-    if lines := lines_for_transformers(out.final, dtype, start.vocab_size):
-        say(lines)
+            val_rows = [val.dataset[index] for index in range(len(val.dataset))]
+            Trainer(fabric, model, make_objective(model), run, schedule).fit(train.dataset, val_rows, out, metric)
+    if lines := lines_for_transformers(out.final, base, dtype, start.vocab_size):
+        say("\n    ".join(lines))
     return out.final
 
 
-def _check_can_shard(objective: ObjectiveArgs, quantize: str | None) -> None:
+def _check_can_shard(objective: ObjectiveArgs, quantize: str | None, run: RunArgs) -> None:
+    if run.eval.metric:
+        raise LitModelError("eval.metric needs the whole model in each process, to generate. Use --strategy ddp.")
     if quantize:
         raise LitModelError("Quantised weights cannot be sharded. Use --strategy ddp with --quantize.")
     if objective.objective != "sft":

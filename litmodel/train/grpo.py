@@ -30,11 +30,11 @@ from litmodel.model import GPT
 from litmodel.model_class import ModelClass
 from litmodel.ops.watcher import Watcher
 from litmodel.sampling import BAD_LOGITS, SamplingParams
-from litmodel.tokenizer.reply import ReplyFormat
+from litmodel.scoring.replies import request_for
+from litmodel.scoring.rewards import Rewards, Rollout
 from litmodel.train import distributed
 from litmodel.train.health import Diverged
 from litmodel.train.objectives import SFT, Sums
-from litmodel.train.rewards import Rewards, Rollout, reply_format
 from litmodel.train.settings import ObjectiveArgs
 
 _ROLLOUTS_AT_ONCE = 256
@@ -122,21 +122,15 @@ class GRPO(SFT):
             cut = f"A prompt and its reply may have {limit:,} tokens together (train.max_seq_length)"
             warnings.warn(f"{cut}, so some replies cannot reach max_new_tokens.", stacklevel=1)
 
-        def request(row: PromptRow, reply: ReplyFormat, sample: int) -> RequestState:
+        def request(row: PromptRow, sample: int) -> RequestState:
             params = SamplingParams(
                 max_new_tokens=min(self.args.max_new_tokens, limit - len(row.ids)),
                 temperature=self.args.temperature,
                 seed=hash((self.seed, step, row.number, sample)),  # so a resumed run, on any devices, samples the same
             )
-            # Text that continues other text is decoded after its end, or some tokenizers would drop the leading space.
-            context = row.ids[-4:] if row.continues or not tokenizer.chat_format.closing_text else []
-            stop_ids = tokenizer.chat_format.stop_ids
-            return RequestState(row.ids, params, tokenizer, stop_ids, text_context=context, reply_format=reply)
+            return request_for(row, params, tokenizer)
 
-        groups = []
-        for row in rows:
-            reply = reply_format(tokenizer, row)
-            groups.append([request(row, reply, sample) for sample in range(group_size)])
+        groups = [[request(row, sample) for sample in range(group_size)] for row in rows]
         for finished in self.frontend.run_batch([each for group in groups for each in group], _ROLLOUTS_AT_ONCE):
             if str(finished.error) == BAD_LOGITS:
                 raise Diverged("The logits are not finite")

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +26,14 @@ class LearnedNothing(LitModelError):
     """Every step was idle, so there is no result to save."""
 
 
+class ValScore(NamedTuple):
+    """The metric on the held-out rows."""
+
+    mean: float
+    interval: tuple[float, float] | None
+    n_cut_short: int  # of the replies
+
+
 @dataclass
 class History:
     """What the steps so far have given. For an objective that samples, each "loss" is a mean reward."""
@@ -35,6 +44,8 @@ class History:
     # Both are None in a run that an earlier release began, as it did not count them.
     tokens: int | None = 0  # that the model has read in those steps
     seconds: float | None = 0.0  # that those steps took, without validating and saving
+    val_scores: dict[int, ValScore] = field(default_factory=dict)  # by step, if the run has a metric
+    best_step: int | None = None  # whose model is in best/
 
     def add(self, loss: float, gradient_norms: list[float], why_idle: str | None) -> None:
         """Record a step, which has a gradient for each of its updates.
@@ -54,6 +65,21 @@ class History:
         if self.tokens is not None and self.seconds is not None:
             self.tokens += tokens
             self.seconds += seconds
+
+    def is_new_best(self, step: int, main_metric: str) -> bool:
+        """By the metric, and where that is level or there is none, by the loss. The base, at step 0, takes no part."""
+
+        def rank(step: int) -> tuple[float, float]:
+            score = self.val_scores[step].mean if step in self.val_scores else 0
+            return score, -self.val_losses[step] if main_metric == "loss" else self.val_losses[step]
+
+        return self.has_learned and (self.best_step is None or rank(step) > rank(self.best_step))
+
+    def has_stalled(self, patience: int | None) -> bool:
+        """Whether so many validations have passed since the best one."""
+        if patience is None or self.best_step is None:
+            return False
+        return sum(step > self.best_step for step in self.val_losses) >= patience
 
     @property
     def has_learned(self) -> bool:

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from litmodel.checkpoint.adapters import Adapter
 from litmodel.checkpoint.hf_config import GenerationDefaults
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.data.examples import Examples, Pairs, Prompts, choose_template, encode_rows, note_unused_fields
+from litmodel.data.records import Record
 from litmodel.data.rows import EXAMPLE_FILE, EXAMPLE_PAIRS, Rows
 from litmodel.errors import LitModelError
 from litmodel.tokenizer import Tokenizer
@@ -35,6 +38,16 @@ class Split:
         if self.rows.objective == "grpo":
             return Prompts(self.examples, self.rows)
         return Pairs(self.examples) if self.rows.objective == "dpo" else self.examples
+
+    @cached_property
+    def records(self) -> list[Record]:
+        """Its rows as the source has them, in that order."""
+        return list(self.rows.records(set(self.examples.row_indices.tolist())).values())
+
+    def summary(self) -> dict[str, Any]:
+        """For the model card. It has no path, and nothing that a row says."""
+        n_rows = len(np.unique(self.examples.row_indices))
+        return {"source": Path(self.rows.name).name, "rows": n_rows, "tokens": self.examples.n_tokens}
 
     def fingerprint(self) -> str:
         return self.examples.fingerprint() + self.rows.fingerprint_of_columns()
@@ -80,7 +93,11 @@ def read_splits(data: DataArgs, objective: str, tokenizer: Tokenizer, limit: int
     given = Rows(default if data.data is None else data.data, data.columns, data.encoding, objective)
     if tokenizer.chat_template and not given.conversations:
         say("The rows are plain text. Give `generate` --raw true, to have the result continue a text")
-    tokenizer.chat_template = choose_template(given, tokenizer)
+    if data.sys_prompt and not given.conversations:
+        raise LitModelError(f"{given.name} has only plain text, so there is no place for sys_prompt. Leave it out.")
+    tokenizer.chat_template = choose_template(given, tokenizer, data.sys_prompt)
+    if data.sys_prompt is not None:
+        tokenizer.chat_template = tokenizer.chat_format.with_sys_prompt(data.sys_prompt)
     if given.conversations:
         stop_on_end_of_turn(tokenizer)
     whole = encode(given)

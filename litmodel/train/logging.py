@@ -29,6 +29,7 @@ from litmodel.logprobs import Example
 from litmodel.model import GPT, Linear
 from litmodel.ops.dispatch import OPS
 from litmodel.sampling import SamplingParams
+from litmodel.text_table import aligned
 from litmodel.train import records
 from litmodel.train.batches import Schedule
 from litmodel.train.distributed import is_first_process, is_sharded, say
@@ -37,7 +38,8 @@ from litmodel.train.out_dir import OutDir
 from litmodel.train.settings import RunArgs
 
 _peak_flops = cache(get_available_flops)
-_PATIENCE = 10  # the fewest steps by which to judge a run
+_FEWEST_STEPS = 10  # by which to judge a run
+_SAMPLE_LENGTH = 48
 
 
 class Log:
@@ -116,7 +118,7 @@ class Log:
             shown += f"  MFU {mfu:.0%}"
         self._write(step, logged)
         self._bar.update(self._task, completed=step, description=shown)
-        if step == _PATIENCE < self._steps and not self._history.has_learned:
+        if step == _FEWEST_STEPS < self._steps and not self._history.has_learned:
             self._console.print(f"Nothing has been learned so far. {self._history.why_idle()}.", soft_wrap=True)
         if step % math.ceil(self._steps / 20):
             return
@@ -128,9 +130,16 @@ class Log:
             text = metrics["sample"]
             self._console.print(f"  sample: {text[:200]!r}{' ...' * (len(text) > 200)}", soft_wrap=True)
 
-    def validation(self, step: int, value: float) -> None:
-        self._write(step, {f"val_{self._main_metric}": value})
-        self._console.print(f"step {step}: validation {self._main_metric} {value:.4f}", soft_wrap=True)
+    def validation(self, step: int) -> None:
+        values = {self._main_metric: self._history.val_losses[step]}
+        shown = f"{self._main_metric} {values[self._main_metric]:.4f}"
+        if (score := self._history.val_scores.get(step)) and (metric := self._out.card.metric):
+            values[metric] = score.mean
+            shown += f", {metric} {score.mean:.3f}"
+            if score.n_cut_short:
+                shown += f" ({score.n_cut_short:,} replies cut short by --eval.max_new_tokens)"
+        self._write(step, {f"val_{name}": value for name, value in values.items()})
+        self._console.print(f"step {step}: validation {shown}", soft_wrap=True)
 
     def flush(self) -> None:
         if self._table:
@@ -145,11 +154,14 @@ class Log:
         say(_curve(f"Training {name}", history.losses))
         if history.idle_steps:
             say(f"Some steps taught nothing. {history.why_idle()}.")
+        if len(history.losses) < self._steps:
+            n_stale = f"{self._run.eval.patience} validations brought no new best"
+            say(f"Stopped early, after step {len(history.losses)} of {self._steps}: {n_stale}.")
         if len(history.val_losses) > 1 and 0 in history.val_losses:
             before, *_, after = history.val_losses.values()
             say(f"Validation {name}: {before:.4f} before, {after:.4f} after")
             measured = f"validation {name}"
-        elif len(history.losses) >= _PATIENCE:
+        elif len(history.losses) >= _FEWEST_STEPS:
             fifth = len(history.losses) // 5
             before, after = fmean(history.losses[:fifth]), fmean(history.losses[-fifth:])
             measured = f"training {name}"
@@ -157,6 +169,16 @@ class Log:
             return
         if not (after < before if name == "loss" else after > before):
             say(f"The {measured} did not improve, so the result may be no better than the model that it started from.")
+
+    def scores(self) -> None:
+        """The base beside best/ and final/."""
+        history = self._history
+        if lines := self._out.card.scores(history, {"best": history.best_step, "final": len(history.losses)}):
+            say(f"\nOn the held-out rows:\n{aligned(lines)}")
+        if history.best_step in history.val_scores and 0 in history.val_scores:
+            base, best = (history.val_scores[step].mean for step in (0, history.best_step or 0))
+            if best <= base:
+                say(f"The {self._out.card.metric} did not improve on that of the model that the run started from.")
 
     def _write(self, step: int, metrics: dict[str, float]) -> None:
         history = self._history
@@ -175,7 +197,8 @@ class Log:
     def show_answer(self, prompt: list[int], when: str) -> None:
         """Show what the model makes of one row's prompt."""
         model, fabric, tokenizer = self._model, self._fabric, self._out.tokenizer
-        length = min(self._run.eval.max_new_tokens, model.config.block_size - len(prompt))
+        asked = self._run.eval.max_new_tokens
+        length = min(_SAMPLE_LENGTH if asked is None else asked, model.config.block_size - len(prompt))
         if length == 0 or not fabric.is_global_zero or is_sharded(fabric):
             return
         params = SamplingParams(max_new_tokens=length, temperature=0)

@@ -27,7 +27,9 @@ from litmodel.model import GPT
 from litmodel.model_class import ModelClass
 from litmodel.tokenizer import Tokenizer
 from litmodel.train.batches import Schedule
+from litmodel.train.card import Card
 from litmodel.train.distributed import launched, make_fabric, say
+from litmodel.train.metric import check_validation
 from litmodel.train.objectives import SFT
 from litmodel.train.out_dir import OutDir, absolute, state_to_resume
 from litmodel.train.rehearsal import rehearse
@@ -57,6 +59,8 @@ def pretrain(
     run = replace(run, out_dir=run.out_dir or "out/pretrain")
     fabric, _ = make_fabric(run)
     own = None if model_class is None else ModelClass.find(model_class)
+    if run.eval.metric is not None:
+        raise LitModelError("Plain text has no gold answers for eval.metric. Leave it out: best/ has the lowest loss.")
     with TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         given = None if source is None else use_class(Checkpoint.open(source, revision), None, own, model_config)[0]
@@ -78,6 +82,7 @@ def pretrain(
         lr = min(3e-3, 0.6 / base.config.n_embd)  # wider models need smaller steps
         schedule = Schedule(run, len(train), lr / 10 if given else lr)
         rehearse(run, schedule, fabric.device)
+        check_validation(run.eval, len(val))
 
         named = tokenizer if tokenizer == "bytes" else absolute(tokenizer)
         identity: dict[str, Any] = {"method": "pretrain", "model": absolute(source), "tokenizer": named}
@@ -95,7 +100,14 @@ def pretrain(
             vocab_size = max(base.config.vocab_size, chosen.vocab_size)
             return base.load(placement, torch.float32, dequantize=True, vocab_size=vocab_size)
 
-        with OutDir(run, schedule, base, chosen, resumed, identity=identity, settings=options) as out:
+        sizes = {"Training": len(train), "Validation": len(val)}
+        summaries = {name: {"rows": n_rows, "tokens": n_rows * length} for name, n_rows in sizes.items() if n_rows}
+        shown = {"method": "pretrain"} | {f"shape.{name}": value for name, value in shape.items()}
+        card = Card(given, run, schedule, shown, summaries, torch.float32, base.config.vocab_size)
+        records: dict[str, Any] = {"identity": identity, "settings": options, "card": card}
+        records["validation"] = str(options["val_data"])
+
+        with OutDir(run, schedule, base, chosen, resumed, **records) as out:
             if out.is_finished:
                 say("That run has already finished.")
                 return out.final

@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from litmodel.errors import LitModelError
-from litmodel.files import read_json, writing
+from litmodel.files import read_json, replace_file, writing
 
 TABLE_FILE = "logs/csv/version_0/metrics.csv"
 RECORD_FILE = "logs/litmodel-run.json"
@@ -46,21 +46,6 @@ def by_flag(settings: dict[str, Any]) -> dict[str, Any]:
             flat[option] = choice.get("class_path")
             flat |= {f"{option}.{name}": value for name, value in (choice.get("init_args") or {}).items()}
     return flat
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """Whole or not at all."""
-    partial = path.with_name(".litmodel.partial")
-    try:
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 class Table:

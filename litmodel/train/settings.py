@@ -54,12 +54,18 @@ class EvalArgs:
     """Validation, which also runs before the first step and after the last.
 
     Args:
-        interval: Steps between validations. By default a fifth of the run, but at least 100.
-        max_new_tokens: The length of the sample answer that is shown before and after. 0 shows none.
+        interval: Steps between validations. By default, a fifth of the run.
+        metric: exact_match, contains, json_match, or FILE.py:NAME with a reward's signature. It scores the replies to
+            the held-out rows, and best/ is the model with the highest score. By default, that has the lowest loss.
+        patience: Stop early, once this many validations in a row have brought no new best.
+        max_new_tokens: The most tokens in a reply. By default, 48 for the sample answer that is shown before and after,
+            and for the metric twice the longest gold answer. 0 shows no sample.
     """
 
     interval: int | None = None
-    max_new_tokens: int = 48
+    metric: str | None = None
+    patience: int | None = None
+    max_new_tokens: int | None = None
 
     def __post_init__(self) -> None:
         _check_ranges(self, "eval.", may_be_zero=("max_new_tokens",))
@@ -125,6 +131,7 @@ class DataArgs:
             head are then trained too, and saved whole.
         encoding: That of the files, such as cp1252 or gbk, if it is not UTF-8 or UTF-16.
         chat_template: A Jinja file, or chatml, to use in place of the model's own template. The result keeps it.
+        sys_prompt: A system message for each row that has none. The result uses it whenever it is given no other.
     """
 
     data: str | None = None
@@ -134,6 +141,7 @@ class DataArgs:
     add_tokens: list[str] | None = None
     encoding: str | None = None
     chat_template: str | None = None
+    sys_prompt: str | None = None
 
     def __post_init__(self) -> None:
         _check_split(self)

@@ -21,7 +21,7 @@ from litmodel.config import Config, stock_fields
 from litmodel.errors import LitModelError
 from litmodel.model import GPT
 from litmodel.train.distributed import shard_like, unshard
-from litmodel.train.health import History
+from litmodel.train.health import History, ValScore
 from litmodel.train.optimizers import load_optimizer_state, optimizer_state
 from litmodel.train.rates import Rates
 from litmodel.train.records import by_flag
@@ -30,7 +30,7 @@ FORMAT_VERSION = 2
 STATE_FILE = "training_state.pt"
 
 # The settings that decide which examples there are, and the parts of a run's identity that are only hashes.
-_DATA_SETTINGS = ("data", "val_data", "val_fraction", "columns", "encoding", "train.max_seq_length")
+_DATA_SETTINGS = ("data", "val_data", "val_fraction", "columns", "encoding", "sys_prompt", "train.max_seq_length")
 _HASHES = {
     "weights": "the weights or the config.json of the base are not those that the run started from",
     "chat_template": "chat_template is not the one that the run started with",
@@ -45,6 +45,7 @@ class SavedState:
     checksums: dict[str, int]  # of the files beside the state, by name
     identity: dict[str, Any]  # what must be the same for a run to go on from here
     settings: dict[str, Any]  # the command's options
+    validation: str | None  # what its validations were of. Earlier releases did not say
     started: datetime  # when the run first began
     note_on_other_data: str | None  # if there is one, other examples get this warning and are not refused
 
@@ -73,17 +74,21 @@ class SavedState:
                 Counter(content["idle_steps"]),
                 content["tokens"],
                 content["seconds"],
+                {step: ValScore(*score) for step, score in content.get("val_scores", {}).items()},
+                content.get("best_step"),
             ),
             checksums=content["checksums"],
             identity=content["identity"],
             settings=content["settings"],
+            validation=content.get("validation"),
             started=datetime.fromisoformat(content["started"]),
             note_on_other_data=content.get("note_on_other_data"),
         )
 
-    def has_weights_of(self, result: Path) -> bool:
-        """Whether that folder holds the weights of this checkpoint, undamaged."""
-        weights = {name: checksum for name, checksum in self.checksums.items() if name.endswith(".safetensors")}
+    def has_weights_of(self, result: Path, within: str = ".") -> bool:
+        """Whether that folder holds the weights of this checkpoint, or of a folder `within` it, undamaged."""
+        files = {Path(name): checksum for name, checksum in self.checksums.items() if name.endswith(".safetensors")}
+        weights = {file.name: checksum for file, checksum in files.items() if file.parent == Path(within)}
         return _first_that_differs(result, weights) is None
 
     def check(self, identity: dict[str, Any], settings: dict[str, Any], base: Config, steps: int, way_out: str) -> None:
@@ -120,7 +125,8 @@ class SavedState:
 
 def write_state(state: dict[str, Any], folder: Path) -> None:
     """Into a checkpoint that has all its other files."""
-    checksums = {file.name: _checksum(file) for file in sorted(folder.iterdir())}
+    files = sorted(filter(Path.is_file, folder.rglob("*")))
+    checksums = {file.relative_to(folder).as_posix(): _checksum(file) for file in files}
     with_crcs = serialization.config.patch("save.compute_crc32", True)  # type: ignore[attr-defined]
     with (folder / STATE_FILE).open("wb") as file, with_crcs:
         try:
@@ -138,8 +144,8 @@ def _checksum(file: Path) -> int:
 
 
 def _first_that_differs(folder: Path, checksums: dict[str, int]) -> Path | None:
-    files = (folder / name for name in checksums)
-    return next((file for file in files if not file.is_file() or _checksum(file) != checksums[file.name]), None)
+    files = {folder / name: checksum for name, checksum in checksums.items()}
+    return next((file for file, checksum in files.items() if not file.is_file() or _checksum(file) != checksum), None)
 
 
 def _damaged(file: Path) -> LitModelError:

@@ -9,7 +9,6 @@ what it is given.
 
 import copy
 import math
-import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection
@@ -27,6 +26,7 @@ from litmodel.train import distributed, health
 from litmodel.train.batches import Dataset, Schedule
 from litmodel.train.health import Diverged
 from litmodel.train.logging import Log
+from litmodel.train.metric import Metric
 from litmodel.train.objectives import SFT, Sums
 from litmodel.train.optimizers import make_optimizer
 from litmodel.train.out_dir import OutDir, deferred_signals
@@ -53,23 +53,35 @@ class Trainer:
         self.scaler = getattr(fabric.strategy.precision, "scaler", None)  # only fp16 needs its loss scaled
         self.first_norm = health.weight_norm(self.trained.values())
 
-    def fit(self, train: Dataset, val: list[Any], out: OutDir) -> None:
+    def fit(self, train: Dataset, val: list[Any], out: OutDir, metric: Metric | None = None) -> None:
         """Train from the first step, or from the checkpoint that `out` resumes, and save the result there."""
         objective, schedule, history = self.objective, self.schedule, out.history
-        n_done = out.start(self)
+        step = out.start(self)  # how many are done
         log = Log(self.fabric, self.model, objective, self.run, schedule, out)
-        if self.run.eval.interval and not val:
-            warnings.warn("eval.interval has no effect, as there are no rows to validate on.", stacklevel=2)
         prompt = objective.prompt_of((val or train)[0])  # its answer is shown before and after
         first_rows = [train[index] for index in schedule.batch(1)]
-        if n_done == 0:
+
+        def validate_if_due() -> None:
+            if not val or not schedule.validates_after(step) or step in history.val_losses:
+                return
+            loss = self.validate(val)
+            if metric:
+                history.val_scores[step] = metric.measure(self.fabric, self.model, step)
+            history.val_losses[step] = loss
+            log.validation(step)
+            if history.is_new_best(step, objective.main_metric):
+                health.check_weights(self.first_norm, health.weight_norm(self.trained.values()))
+                out.save_best(self, step)
+
+        def is_over() -> bool:
+            return step == schedule.steps or history.has_stalled(self.run.eval.patience)
+
+        if step == 0:
             log.show_answer(prompt, "before")
         with out.explaining_failure(self), log, deferred_signals() as signals:
-            if val and n_done == 0:
-                history.val_losses[0] = self.validate(val)
-                log.validation(0, history.val_losses[0])
-
-            for step in range(n_done + 1, schedule.steps + 1):
+            validate_if_due()
+            while not is_over():
+                step += 1
                 rows = [train[index] for index in schedule.batch(step)]
                 lr = self.rates.of(step)  # one for each group of parameters
                 torch.manual_seed(hash((schedule.seed, step, self.fabric.global_rank)))  # for dropout
@@ -81,24 +93,21 @@ class Trainer:
                 gradient_norms = [update["grad_norm"] for update in updates]
                 history.add(metrics[objective.main_metric], gradient_norms, objective.why_idle(batch))
                 log.step(step, metrics, lr[0], objective.examples(batch))
-
-                is_last = step == schedule.steps
-                if val and (is_last or step % schedule.eval_interval == 0):
-                    history.val_losses[step] = self.validate(val)
-                    log.validation(step, history.val_losses[step])
+                validate_if_due()
 
                 is_stopping = distributed.total(self.fabric, len(signals)) > 0  # Ctrl-C, in any process
-                if is_last or is_stopping or step % schedule.save_interval == 0:
+                if is_over() or is_stopping or step % schedule.save_interval == 0:
                     self.check_for_divergence(first_rows, batch, history)
                     log.flush()  # first, so that a checkpoint never has steps that the log lacks
                     out.save_checkpoint(self, step)
-                if is_stopping and not is_last:
+                if is_stopping and not is_over():
                     out.stop(step, signals)
 
             history.require_learning()
             out.save_result(self)
-        log.summary()
         log.show_answer(prompt, "after")
+        log.summary()
+        log.scores()
 
     def step(self, batch: list[Any], lr: float | list[float]) -> dict[str, float]:
         """One optimiser step. Returns the batch's mean "loss", its "grad_norm", and the objective's metrics."""

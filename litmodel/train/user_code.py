@@ -1,29 +1,16 @@
 """The user's own code in a run, such as a reward or a model's class: the thing itself, or FILE.py:NAME."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from litmodel.checkpoint.load import Checkpoint
 from litmodel.checkpoint.with_class import resumed_from
 from litmodel.errors import LitModelError
-from litmodel.files import find_in_file
+from litmodel.files import name_of
 from litmodel.train.distributed import say
 from litmodel.train.settings import RunArgs
 from litmodel.train.state import SavedState
-
-
-def load_functions(given: list[Any], option: str) -> list[Callable[..., Any]]:
-    """Each file is run once, however many of its functions are named."""
-    modules: dict[Path, ModuleType] = {}
-    return [each if callable(each) else find_in_file(each, option, "function", modules) for each in given]
-
-
-def name_of(function: Any) -> str:
-    function = getattr(function, "func", function)  # inside a functools.partial
-    return getattr(function, "__name__", type(function).__name__)
 
 
 def reference_to(given: Any) -> str:

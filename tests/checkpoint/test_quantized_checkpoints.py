@@ -132,12 +132,22 @@ def test_an_adapter_of_our_own_format_runs_on_it(saved, tmp_path):
     assert_close(load(tmp_path / "out").model(idx), model(idx))
 
 
+@each_checkpoint
+def test_it_is_saved_as_small_as_it_came(name, saved, tmp_path):
+    llm, idx = load(saved(name)[0]), tokens(1, 10)
+    if name.startswith("gptq"):
+        with pytest.raises(LitModelError, match="act-order cannot be saved"):
+            llm.save(tmp_path)
+        return
+    llm.save(tmp_path)
+    again = load(tmp_path).model
+    assert again.state_dict().keys() == llm.model.state_dict().keys() and torch.equal(again(idx), llm.model(idx))
+
+
 def test_what_cannot_be_done_is_refused(saved, tmp_path):
     quantized, _ = saved("fp8")
     with pytest.raises(LitModelError, match="comes quantised.*Leave out quantize"):
         load(quantized, quantize="int4")
-    with pytest.raises(LitModelError, match="Quantised weights cannot be saved"):
-        load(quantized).save(tmp_path / "out")
 
     folder = shutil.copytree(quantized, tmp_path / "damaged")
     tensors = load_file(quantized / "model.safetensors")

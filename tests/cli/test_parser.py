@@ -1,14 +1,13 @@
+import re
+
 import pytest
 
 from litmodel import LitModelError
-from litmodel.cli import COMMANDS, finetune, generate
-from litmodel.cli.parser import Parser
+from litmodel.cli import COMMANDS, _open
 
 
 def read(command, *arguments):
-    module = generate if command == "generate" else finetune
-    module.add_arguments(parser := Parser(command, COMMANDS[command][1]))
-    return parser.read([str(argument) for argument in arguments])
+    return _open(command)[1].read([str(argument) for argument in arguments])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -38,7 +37,19 @@ def test_a_bad_config_names_the_cause(text, message, tmp_path):
         read("finetune_lora", "--config", file)
 
 
-@pytest.mark.parametrize(("typed", "meant"), [("--lr", "--train.lr"), ("--out", "--out_dir"), ("--sede", "--seed")])
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("--lr", "--train.lr"),
+        ("--out", "--out_dir"),
+        ("--sede", "--seed"),
+        ("--r", "--lora_r"),
+        ("--val", "--val_data"),
+        ("--metrc", "--eval.metric"),
+        ("--max-steps", "--train.max_steps"),
+        ("--optimiser.lr", "--optimizer.lr"),
+    ],
+)
 def test_a_mistyped_flag_gets_a_guess(typed, meant):
     with pytest.raises(LitModelError, match=rf"Did you mean {meant}\?"):
         read("finetune_lora", typed, 1)
@@ -67,3 +78,19 @@ def test_no_value_of_a_flag_is_lost(arguments, message):
 def test_repeats_that_lose_nothing():
     args = read("finetune_lora", "--seed", 1, "--seed=1", "--columns", '{"output": "A"}', "--columns.prompt", "Q")
     assert (args.seed, args.columns) == (1, {"output": "A", "prompt": "Q"})
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_guess_is_a_flag_that_this_command_takes_a_value_for(command):
+    flags = _open(command)[1].flags()
+    for typed in ("--evals", "--train_", "--rewar", "--promt", "--sys", "--outt", "--optimiser", "--tasks_", "--shap"):
+        with pytest.raises(LitModelError, match="is not an option") as error:
+            read(command, typed, "1")
+        for guess in re.findall(r"Did you mean (\S+)\?", str(error.value)):
+            is_a_group = any(flag.startswith(f"{guess}.") for flag in flags)
+            assert guess in flags and not guess.endswith("+") and not is_a_group
+
+
+def test_a_model_given_by_a_flag_is_told_where_it_goes():
+    with pytest.raises(LitModelError, match="Give MODEL straight after the command"):
+        read("generate", "--model", "owner/name")

@@ -56,6 +56,7 @@ THEIRS = [
     "diverged-step-1/a",
     "previous-1/a",
     "settings.yaml",
+    "held_out.jsonl",
 ]
 
 
@@ -73,10 +74,10 @@ def test_the_users_own_files_stay_where_they_are(cli, command, tmp_path):
     assert theirs.items() <= contents(out).items()
     assert [path.name for path in sorted(out.glob("step-00*"))] == ["step-000002", "step-000004"]
     moved = {path.name for path in (out / "previous-2").iterdir()}
-    assert moved == {"final", "step-000001", "logs", "litmodel-settings.yaml"}
+    assert moved == {"final", "best", "step-000001", "logs", "litmodel-settings.yaml", "litmodel-held_out.jsonl"}
 
 
-@pytest.mark.parametrize("name", ["final", "step-000001"])
+@pytest.mark.parametrize("name", ["final", "best", "step-000001"])
 @pytest.mark.parametrize("flags", [[], ["--resume"]])
 def test_a_folder_of_theirs_with_a_name_that_we_need_is_refused(cli, command, llama, tmp_path, name, flags):
     shutil.copytree(llama, tmp_path / "out" / name)
@@ -128,6 +129,8 @@ MAY_CHANGE = {
     "train.keep_checkpoints": 1,
     "train.activation_checkpointing": "true",
     "eval.interval": 1,
+    "eval.metric": "contains",
+    "eval.patience": 1,
     "eval.max_new_tokens": 2,
     "precision": "bf16-true",
     "kernels": "torch",
@@ -151,6 +154,7 @@ MAY_NOT = {
     "add_tokens": '["<new>"]',
     "encoding": "cp1252",
     "chat_template": "chatml",
+    "sys_prompt": "Hm.",
     "train.global_batch_size": 3,
     "train.max_seq_length": 29,
     "objective": "dpo",

@@ -47,7 +47,7 @@ def machine(monkeypatch):
         ({"own": 3.5, "others": 0.5}, 3),
         ({"own": 0.5, "others": 3.5}, 1),
         ({"own": 1, "nice": 3}, 4),
-({"others": 4}, 4),
+        ({"others": 4}, 4),
     ],
 )
 def test_a_core_that_another_program_has_is_left_to_it(machine, busy, expected):
