@@ -24,7 +24,7 @@ from litmodel.errors import LitModelError
 from litmodel.scoring import report
 from litmodel.scoring.matching import is_json
 from litmodel.scoring.replies import answer_in, greedy_replies
-from litmodel.scoring.task import Metric, Task, find_metrics, loss_on, require_gold
+from litmodel.scoring.task import Metric, Task, find_metrics, loss_on, with_gold
 from litmodel.train.records import settings_file
 
 _ONLY_FOR_DATA = ("metric", "columns", "encoding", "sys_prompt", "max_new_tokens")
@@ -36,7 +36,9 @@ def add_arguments(parser: Parser) -> None:
     add("--data", type=str, help="Rows to score, from any source that finetuning takes.")
     about = "exact_match, contains, json_match, loss, or FILE.py:NAME with a reward's signature. Repeat it for several."
     add("--metric", action=Repeatable, help=f"{about} By default, those of the first four that suit the rows.")
-    add("--columns", type=dict[str, str], help="Your names for the columns. By default, those of MODEL's training.")
+    add(
+        "--columns", type=dict[str, str], help="Your names for the columns. By default, those that it was trained with."
+    )
     add("--encoding", type=str, help="That of the files, such as cp1252 or gbk, if it is not UTF-8 or UTF-16.")
     add("--sys_prompt", type=str, help="A system message for each row that has none. By default, each model's own.")
     add("--max_new_tokens", type=int, help="The most tokens in a reply. By default, twice the longest gold answer.")
@@ -46,7 +48,7 @@ def add_arguments(parser: Parser) -> None:
     add("--adapter_name", type=str, help="Which of --adapters to score. With --data, by default MODEL and all of them.")
     tasks.add_arguments(parser)
     options.add_loading(parser)
-    add("others", type=str, nargs="*", default=[], help="With --data: more models or adapters, to put beside MODEL.")
+    add("others", type=str, nargs="*", help="With --data: more models or adapters, to put beside MODEL.")
     parser.usage = "%(prog)s [MODEL ...] (--data FILE | --tasks NAMES) [options]"
 
 
@@ -74,9 +76,9 @@ def _score_rows(args: Namespace) -> None:
     del rows[args.limit or len(rows) :]
     metrics = list(dict.fromkeys(asked)) or _default_metrics(rows)
     on_replies = [metric for metric in metrics if metric != "loss"]
+    if needs_gold := [metric for metric in metrics if isinstance(metric, str)]:
+        rows[:] = with_gold(rows, rows.name, needs_gold[0])
     task = Task(rows, rows.name, on_replies) if on_replies else None
-    if "loss" in metrics:
-        require_gold(rows, rows.name, "loss")
     contenders = _contenders(args)
     for each in contenders.values():
         open_model(each.model, each.adapter, each.revision)
@@ -96,12 +98,9 @@ def _score_rows(args: Namespace) -> None:
 
 
 def _read_rows(args: Namespace) -> Rows:
-    """With the columns that a result was trained with, if its run is beside it and the file has those."""
-    trained = None
-    with suppress(OSError, yaml.YAMLError, AttributeError):
-        run = Path(args.adapter or args.model).expanduser().resolve().parent
-        trained = yaml.safe_load(settings_file(run).read_bytes()).get("columns")
-    if args.columns is None and isinstance(trained, dict):
+    """Without --columns: by those that a result was trained with, if its run is beside it and the file has them."""
+    results = [args.adapter or args.model, *(args.adapters or {}).values(), *(args.others or ())]
+    if args.columns is None and (trained := next(filter(None, map(_columns_of_run, results)), None)):
         with suppress(LitModelError):
             rows = Rows(args.data, trained, args.encoding, "score")
             print(f"The columns are those of training: {json.dumps(trained, ensure_ascii=False)}", file=sys.stderr)
@@ -109,11 +108,18 @@ def _read_rows(args: Namespace) -> Rows:
     return Rows(args.data, args.columns, args.encoding, "score")
 
 
+def _columns_of_run(result: str) -> dict[str, str] | None:
+    with suppress(OSError, yaml.YAMLError, AttributeError):
+        run = Path(result).expanduser().resolve().parent
+        return {str(k): str(v) for k, v in yaml.safe_load(settings_file(run).read_bytes()).get("columns").items()}
+    return None
+
+
 def _default_metrics(rows: Rows) -> list[Metric]:
     if not all(isinstance(row, Question) for row in rows):  # plain text has only a loss
         return ["loss"]
-    golds = (answer_in(row.gold) if isinstance(row, Question) and row.gold else "" for row in rows)
-    are_json = all(gold.startswith(("{", "[", "```")) and is_json(gold) for gold in golds)
+    golds = [answer_in(row.gold) for row in rows if isinstance(row, Question) and row.gold]
+    are_json = golds and all(gold.startswith(("{", "[", "```")) and is_json(gold) for gold in golds)
     return ["json_match", "exact_match", "loss"] if are_json else ["exact_match", "contains", "loss"]
 
 
@@ -127,7 +133,7 @@ def _contenders(args: Namespace) -> dict[str, Namespace]:
         chosen += [(name, args.model, adapter) for name, adapter in adapters.items()]
     else:
         chosen = [(args.adapter_name, args.model, adapters[args.adapter_name])]
-    for name, model, adapter in [*chosen, *((other, other, None) for other in args.others)]:
+    for name, model, adapter in [*chosen, *((other, other, None) for other in args.others or ())]:
         if name in found:
             raise LitModelError(f"{name} is given twice.")
         found[name] = own = deepcopy(args)

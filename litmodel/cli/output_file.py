@@ -51,7 +51,7 @@ class OutputFile:
         before = read_json(self._settings_file, optional=True)
         for name, now in self._settings.items():
             if before.get(name, now) != now:
-                raise self._cannot_resume(f"{name} was {before[name]!r:.80}, and is now {now!r:.80}")
+                raise self._cannot_resume(f"{name} was {before[name]!r:.300}, and is now {now!r:.300}")
 
     def earlier_lines(self, starts: list[tuple[str, ...]]) -> list[dict[str, Any]]:
         """How each of the whole lines ended. `starts` has the ways in which each line may begin: with its row."""

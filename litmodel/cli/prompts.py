@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import fields
+from datetime import UTC, datetime
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -95,11 +96,12 @@ def _generate(
 
 
 def _settings_of_run(args: Namespace) -> dict[str, Any]:
-    """With the model's folder by its full path, as a name may mean another one elsewhere."""
+    """A model's folder goes by its full path and the time of its weights, as a later run may have replaced those."""
     settings = {name: value for name, value in args.as_dict().items() if name not in _MAY_CHANGE}
     for name in ("model", "adapter"):
-        if settings[name] and (path := Path(settings[name]).expanduser()).exists():
-            settings[name] = str(path.resolve())
+        if settings[name] and (folder := Path(settings[name]).expanduser()).is_dir():
+            written = max((file.stat().st_mtime for file in folder.glob("*.safetensors")), default=0)
+            settings[name] = f"{folder.resolve()} as of {datetime.fromtimestamp(written, UTC):%Y-%m-%d %H:%M:%S} UTC"
     return settings
 
 

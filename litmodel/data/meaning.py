@@ -42,6 +42,7 @@ class Question(NamedTuple):
     prompt: Any  # text if the row has text, and otherwise messages or token ids
     record: Record
     answered: Conversation | None = None  # for scoring: the prompt, and then the row's own reply if it has one
+    earlier: "Question | None" = None  # if it has none: the conversation up to its last reply that is learned
 
     @property
     def gold(self) -> Message | None:
@@ -68,7 +69,7 @@ def read_row(record: Record, found: dict[str, int], objective: str) -> Row:
         if objective == "sft" or "text" in found:
             return _demonstration(row)
         if objective == "score":
-            return _question(row, record)._replace(answered=_with_gold(row))
+            return _to_score(row, record)
         return _preference(row) if objective == "dpo" else _question(row, record)
     except BadValue as error:
         part, cause = error.args
@@ -105,7 +106,7 @@ def _demonstration(row: _Parts) -> Row:
 
 
 def _preference(row: _Parts) -> Preference:
-    if row.main not in row.values and "input" not in row.given and not holds_messages(row.values["chosen"]):
+    if _is_pair_of_texts(row):
         if beside := sorted(row.given.keys() - {"chosen", "rejected"}):
             raise BadValue(beside[0], "needs a prompt beside it, or replies that are lists of messages")
         return Preference(read_text(row.values["chosen"], "chosen"), read_text(row.values["rejected"], "rejected"))
@@ -141,6 +142,20 @@ def _question(row: _Parts, record: Record) -> Question:
     return Question(conversation.with_messages(plain), REPLY_START in prompt[-1], as_given, record)
 
 
+def _to_score(row: _Parts, record: Record) -> Question | str:
+    if _is_pair_of_texts(row):
+        return read_text(row.values["chosen"], "chosen")
+    question = _question(row, record)._replace(answered=_with_gold(row))
+    if question.answered or question.continues or row.main != "messages":
+        return question
+    messages = _own_messages(row)  # many conversations end with a message that nobody answered
+    learned = [i for i, each in enumerate(messages) if i and each["role"] == "assistant" and each.get("weight") != 0]
+    if not learned:
+        return question
+    shorter = _Parts(row.values | {"messages": messages[: learned[-1] + 1]}, row.objective)
+    return question._replace(earlier=_question(shorter, record)._replace(answered=_with_gold(shorter)))
+
+
 def _with_gold(row: _Parts) -> Conversation | None:
     """The reply that finetuning would learn, or else the one that DPO would prefer."""
     prompt, reply = _prompt(row)
@@ -154,7 +169,7 @@ def _with_gold(row: _Parts) -> Conversation | None:
         part, reply = "response", _response(row)
     elif "chosen" in row.given:
         part, reply = "chosen", _split_pair(row)[1]
-    if not reply or reply[0]["role"] != "assistant":
+    if not reply or reply[0]["role"] != "assistant" or reply[0].get("weight") == 0:
         return None
     return _conversation(row, _answered(row, prompt, reply, part))
 
@@ -214,6 +229,11 @@ def _own_messages(row: _Parts) -> list[Message]:
 def _question_text(row: _Parts) -> str:
     parts = [part for part in ("prompt", "input") if part in row.given] or ["prompt"]
     return "\n\n".join(read_text(row.values[part], part) for part in parts)
+
+
+def _is_pair_of_texts(row: _Parts) -> bool:
+    """Whether the row is only a chosen and a rejected text, with no prompt apart."""
+    return row.main not in row.values and "input" not in row.given and not holds_messages(row.values["chosen"])
 
 
 def _is_whole_pair(row: _Parts) -> bool:

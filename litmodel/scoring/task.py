@@ -43,13 +43,13 @@ class Task:
     """Whatever would stop the rows from being scored is found here, before a model is loaded."""
 
     def __init__(self, rows: list[Row], name: str, metrics: list[Metric], n_steps: int = 0) -> None:
+        self._built_in = [metric for metric in metrics if isinstance(metric, str)]
+        if self._built_in:
+            rows = with_gold(rows, name, self._built_in[0])
         self.questions = [row for row in rows if isinstance(row, Question)]
         if len(self.questions) < len(rows):
             raise LitModelError(f"{name} has rows of plain text, which have no prompt to answer and no gold answer.")
         self.golds = [None if row.gold is None else answer_in(row.gold) for row in self.questions]
-        self._built_in = [metric for metric in metrics if isinstance(metric, str)]
-        if self._built_in:
-            require_gold(rows, name, self._built_in[0])
         if "json_match" in self._built_in:
             for row, gold in zip(self.questions, self.golds, strict=True):
                 if not is_json(gold or ""):
@@ -112,13 +112,16 @@ class Task:
         self._own.call(prompts, replies, 0)
 
 
-def require_gold(rows: list[Row], name: str, metric: str) -> None:
+def with_gold(rows: list[Row], name: str, metric: str) -> list[Row]:
+    """A conversation that goes on after its last reply is cut there. A prompt with no reply at all is refused."""
+    rows = [row.earlier or row if isinstance(row, Question) else row for row in rows]
     lacking = [row for row in rows if isinstance(row, Question) and row.gold is None]
     if len(lacking) == len(rows):
         raise LitModelError(f"{name} has no gold answers, which {metric} needs. {_NAME_THE_GOLD}.")
     if lacking:
         cause = f"the row has no gold answer, which {metric} needs"
         raise LitModelError(f"{lacking[0].record.place()}: {cause}. Fill it in or remove the row.")
+    return rows
 
 
 @torch.no_grad()

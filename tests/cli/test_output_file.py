@@ -1,6 +1,8 @@
 """generate --prompts FILE --out FILE"""
 
 import json
+import os
+import shutil
 import signal
 import time
 
@@ -81,6 +83,13 @@ def test_a_file_of_the_users_is_not_taken_for_a_line_that_was_cut_short(cli, com
     before = (tmp_path / "rows.json").read_bytes()
     assert cli(*command[:-1], tmp_path / "rows.json", "--resume")[0] == 1
     assert (tmp_path / "rows.json").read_bytes() == before
+
+
+def test_a_model_that_was_replaced_does_not_go_on_with_the_file(cli, command, llama, tmp_path):
+    command[1] = shutil.copytree(llama, tmp_path / "best")
+    cli(*command)
+    os.utime(tmp_path / "best/model.safetensors", (0, 0))
+    assert "best as of 1970-01-01" in cli(*command, "--resume")[2]
 
 
 def test_a_second_run_is_refused(cli, command, tmp_path):

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import forked
 import pytest
@@ -12,6 +13,7 @@ from tiny import edit_json, load
 
 from litmodel import finetune
 from litmodel.engine.frontend import Frontend
+from litmodel.scoring.replies import answer_in
 
 ROWS = [
     {"id": n, "question": f"{letter} {n}", "answer": {"a": "x", "b": "y"}[letter]} for n in range(5) for letter in "ab"
@@ -139,14 +141,20 @@ def test_each_kind_of_row_has_the_prompt_of_generate_and_its_own_gold(row, gold,
     assert evaluate(llama, "--max_new_tokens", 2, rows=[row])[0] == 0
     assert cli("generate", llama, "--prompts", "rows.jsonl", "--max_new_tokens", 1)[0] == 0
     assert len(prompts) == 2 and prompts[0] == prompts[1]
-    with open("scores/replies.jsonl") as file:  # noqa: PTH123
-        line = json.load(file)
+    (line,) = lines(Path("scores/replies.jsonl"))
     assert line["gold"] == gold and line["reply"].startswith("So") == gold.startswith("So")
 
 
-def test_a_tool_call_is_compared_as_a_call(llama):
-    from litmodel.scoring.replies import answer_in
+def test_a_conversation_that_goes_on_is_scored_at_its_last_reply_unless_no_gold_is_needed(evaluate, llama, tmp_path):
+    (tmp_path / "count.py").write_text("def turns(prompts):\n    return [len(prompt) for prompt in prompts]")
+    rows = [{"messages": [USER, REPLY, *ending]} for ending in ([USER], [EARLIER[0], EARLIER[1] | {"weight": 0}])]
+    for flags, gold, turns in [([], None, 3), (["--metric", "contains"], "x", 1)]:
+        evaluate(llama, "--metric", "count.py:turns", *flags, "--max_new_tokens", 1, rows=rows)
+        found = [(line["gold"], line["turns"]) for line in lines(tmp_path / "scores/replies.jsonl")]
+        assert found == [(gold, turns)] * 2
 
+
+def test_a_tool_call_is_compared_as_a_call(llama):
     tokenizer = load(llama, chat_template="chatml").tokenizer
     written = {"content": '<tool_call>\n{"name": "f", "arguments": {"a": 2, "b": 1}}\n</tool_call>'}
     tools = [{"type": "function", "function": {"name": "f"}}]
@@ -162,15 +170,16 @@ def test_a_metric_of_ones_own(evaluate, tuned, tmp_path):
 
 
 def test_the_default_metrics_suit_the_rows(evaluate, llama, tmp_path):
-    for row, metrics in [({"text": "Plain."}, ["loss"]), ({"prompt": "a", "output": "[1]"}, ["json_match"])]:
+    plain = [({"text": "Plain."}, ["loss"]), ({"chosen": "Good.", "rejected": "Bad."}, ["loss"])]
+    for row, metrics in [*plain, ({"prompt": "a", "output": "[1]"}, ["json_match"])]:
         assert evaluate(llama, "--max_new_tokens", 1, rows=[row])[0] == 0
         assert list(results(tmp_path)["scores"])[:1] == metrics
 
 
-def test_the_columns_of_training_are_used_if_the_file_has_them(evaluate, tuned, tmp_path):
+def test_the_columns_of_training_are_used_if_the_file_has_them(evaluate, tuned, llama, tmp_path):
     (tmp_path / "test.csv").write_text("Q,A\na 1,x\nb 2,y\n")
-    assert "The columns are those of training" in evaluate(tuned, rows=tmp_path / "test.csv")[2]
-    assert results(tmp_path)["exact_match"] == 1
+    assert "The columns are those of training" in evaluate(llama, tuned, rows=tmp_path / "test.csv")[2]
+    assert results(tmp_path)["others"][0]["exact_match"] == 1
 
 
 def test_a_model_with_no_template_gets_that_of_training(evaluate, llama, tmp_path):
