@@ -42,13 +42,13 @@ def add_arguments(parser: Parser) -> None:
     add("--encoding", type=str, help="That of the files, such as cp1252 or gbk, if it is not UTF-8 or UTF-16.")
     add("--sys_prompt", type=str, help="A system message for each row that has none. By default, each model's own.")
     add("--max_new_tokens", type=int, help="The most tokens in a reply. By default, twice the longest gold answer.")
-    add("--batch_size", type=int, help="How many requests run at once. By default 64, or 16 for --tasks.")
+    add("--batch_size", type=int, default=16, help="How many requests run at once.")
     add("--limit", type=int, help="Score only the first this many rows, or examples of each task.")
     add("--out_dir", type=str, default="out/evaluate", help="Where the results go. Earlier ones are renamed.")
     add("--adapter_name", type=str, help="Which of --adapters to score. With --data, by default MODEL and all of them.")
     tasks.add_arguments(parser)
     options.add_loading(parser)
-    add("others", type=str, nargs="*", help="With --data: more models or adapters, to put beside MODEL.")
+    add("others", type=str, nargs="*", default=[], help="With --data: more models or adapters, to put beside MODEL.")
     parser.usage = "%(prog)s [MODEL ...] (--data FILE | --tasks NAMES) [options]"
 
 
@@ -99,7 +99,7 @@ def _score_rows(args: Namespace) -> None:
 
 def _read_rows(args: Namespace) -> Rows:
     """Without --columns: by those that a result was trained with, if its run is beside it and the file has them."""
-    results = [args.adapter or args.model, *(args.adapters or {}).values(), *(args.others or ())]
+    results = [args.adapter or args.model, *(args.adapters or {}).values(), *args.others]
     if args.columns is None and (trained := next(filter(None, map(_columns_of_run, results)), None)):
         with suppress(LitModelError):
             rows = Rows(args.data, trained, args.encoding, "score")
@@ -133,7 +133,7 @@ def _contenders(args: Namespace) -> dict[str, Namespace]:
         chosen += [(name, args.model, adapter) for name, adapter in adapters.items()]
     else:
         chosen = [(args.adapter_name, args.model, adapters[args.adapter_name])]
-    for name, model, adapter in [*chosen, *((other, other, None) for other in args.others or ())]:
+    for name, model, adapter in [*chosen, *((other, other, None) for other in args.others)]:
         if name in found:
             raise LitModelError(f"{name} is given twice.")
         found[name] = own = deepcopy(args)
@@ -149,14 +149,15 @@ def _score(scored: report.Scored, llm: LLM, rows: Rows, task: Task | None, with_
         tokenizer.chat_template = tokenizer.chat_format.with_sys_prompt(args.sys_prompt)
     if task:
         prompts = task.prompts(tokenizer, llm.max_seq_length)
-        length = args.max_new_tokens or task.reply_length(tokenizer)
+        # A metric of the user's may look for a short gold answer at the end of a long reply.
+        length = args.max_new_tokens or task.reply_length(tokenizer, at_least=256 if task.has_own_metrics else 48)
         scored.settings["max_new_tokens"] = length
         with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
             bar = progress.add_task("Generating", total=len(prompts))
 
             def answer(some: list[PromptRow]) -> None:
                 advance = partial(progress.advance, bar)
-                scored.replies += greedy_replies(frontend, some, length, args.batch_size or 64, advance)
+                scored.replies += greedy_replies(frontend, some, length, args.batch_size, advance)
                 scored.answers = task.answers(scored.replies, tokenizer)
 
             if task.has_own_metrics and len(prompts) > 16 * _ROWS_TO_TRY:

@@ -35,7 +35,7 @@ class _Help(DefaultHelpFormatter):
         """No Python types, and no "default: null": the text says what leaving an option out means."""
         if action.dest.endswith("print_config"):
             return "Print the options as a YAML file for --config, and exit."
-        shown = action.default is not None and action.default != SUPPRESS
+        shown = action.default not in (None, SUPPRESS, [])
         return (action.help or "") + (" (default: %(default)s)" if shown else "")
 
 

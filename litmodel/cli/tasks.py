@@ -30,7 +30,7 @@ def add_arguments(parser: Parser) -> None:
 
 
 def run(args: Namespace) -> None:
-    patterns, args.batch_size = _check(args), args.batch_size or 16
+    patterns = _check(args)
     from litmodel.evaluate import EngineLM, Tasks  # here, as --help must work without lm-eval
 
     with redirect_stdout(sys.stderr):  # lm-eval prints some of its progress

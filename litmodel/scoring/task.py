@@ -76,14 +76,10 @@ class Task:
             warnings.warn(f"{which} fill the context of {context:,} tokens, and get an empty reply.", stacklevel=2)
         return prompts
 
-    def reply_length(self, tokenizer: Tokenizer) -> int:
-        """By default, a reply may have twice the tokens of the longest gold one, and at least 48.
-
-        For a metric of the user's, at least 256, as that may look for a short gold answer at the end of a long reply.
-        """
+    def reply_length(self, tokenizer: Tokenizer, at_least: int) -> int:
+        """Room for a right reply: twice the tokens of the longest gold one."""
         texts = [reasoning_of(row.gold) + answer_in(row.gold) for row in self.questions if row.gold]
-        lengths = [2 * len(ids) for ids in tokenizer.encode_batch(texts)]
-        return max([256 if self.has_own_metrics else 48, *lengths])
+        return max([at_least, *(2 * len(ids) for ids in tokenizer.encode_batch(texts))])
 
     def answers(self, replies: list[Completion], tokenizer: Tokenizer) -> list[str]:
         """The text of each reply that is compared with the gold one."""

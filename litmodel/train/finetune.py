@@ -105,7 +105,7 @@ def finetune(
     check_validation(run.eval, len(val.examples))
     metric = None
     if metrics:
-        reply_length = run.eval.max_new_tokens or (objective.max_new_tokens if objective.rewards else None)
+        reply_length = max(run.eval.max_new_tokens, objective.max_new_tokens if objective.rewards else 1)
         metric = Metric(metrics[0], val, tokenizer, base.config.block_size, reply_length, schedule.steps)
 
     # `start` is what training starts from: the method's settings, the vocabulary's size, and any adapter's weights.

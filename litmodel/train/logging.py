@@ -39,7 +39,6 @@ from litmodel.train.settings import RunArgs
 
 _peak_flops = cache(get_available_flops)
 _FEWEST_STEPS = 10  # by which to judge a run
-_SAMPLE_LENGTH = 48
 
 
 class Log:
@@ -197,8 +196,7 @@ class Log:
     def show_answer(self, prompt: list[int], when: str) -> None:
         """Show what the model makes of one row's prompt."""
         model, fabric, tokenizer = self._model, self._fabric, self._out.tokenizer
-        asked = self._run.eval.max_new_tokens
-        length = min(_SAMPLE_LENGTH if asked is None else asked, model.config.block_size - len(prompt))
+        length = min(self._run.eval.max_new_tokens, model.config.block_size - len(prompt))
         if length == 0 or not fabric.is_global_zero or is_sharded(fabric):
             return
         params = SamplingParams(max_new_tokens=length, temperature=0)

@@ -32,12 +32,12 @@ def check_validation(args: EvalArgs, n_rows: int) -> None:
 
 class Metric:
     def __init__(
-        self, metric: task.Metric, val: Split, tokenizer: Tokenizer, context: int, length: int | None, n_steps: int
+        self, metric: task.Metric, val: Split, tokenizer: Tokenizer, context: int, length: int, n_steps: int
     ) -> None:
-        """`length` is the most tokens in a reply."""
+        """A reply may have `length` tokens, or more if the gold answers are long."""
         self._task = task.Task(val.rows.to_score(val.records), val.rows.name, [metric], n_steps)
         self._tokenizer, self._prompts = tokenizer, self._task.prompts(tokenizer, context)
-        self.length = length or self._task.reply_length(tokenizer)
+        self.length = self._task.reply_length(tokenizer, at_least=length)
         (name,) = self._task.metric_names
         self.name = "greedy_reward" if name == "reward" and val.rows.objective == "grpo" else name  # as GRPO has one
 

@@ -58,14 +58,14 @@ class EvalArgs:
         metric: exact_match, contains, json_match, or FILE.py:NAME with a reward's signature. It scores the replies to
             the held-out rows, and best/ is the model with the highest score. By default, that has the lowest loss.
         patience: Stop early, once this many validations in a row have brought no new best.
-        max_new_tokens: The most tokens in a reply. By default, 48 for the sample answer that is shown before and after,
-            and for the metric twice the longest gold answer. 0 shows no sample.
+        max_new_tokens: The length of the sample answer that is shown before and after; 0 shows none. A reply for the
+            metric may have as many, or twice those of the longest gold answer if that is more.
     """
 
     interval: int | None = None
     metric: str | None = None
     patience: int | None = None
-    max_new_tokens: int | None = None
+    max_new_tokens: int = 48
 
     def __post_init__(self) -> None:
         _check_ranges(self, "eval.", may_be_zero=("max_new_tokens",))

@@ -225,7 +225,7 @@ def test_the_command_that_a_qlora_run_suggests_has_no_flag_to_change_its_base(ba
     (data := tmp_path / "rows.json").write_text(json.dumps(ROWS))
     flags = ["--data", data, "--out_dir", tmp_path / "run", "--train.max_steps", 1, "--eval.max_new_tokens", 0]
     printed = cli("finetune_lora", base, "--quantize", "int8", "--device", "cpu", "--kernels", "torch", *flags)[2]
-    assert f"Try it: litmodel generate {tmp_path / 'run' / 'final'} --prompt ..." in printed
+    assert f"Try it: litmodel generate {tmp_path / 'run' / 'best'} --prompt ..." in printed
 
 
 # Half precision

@@ -37,6 +37,9 @@ def assert_same_weights(a, b):
     torch.testing.assert_close(weights(a), weights(b), rtol=0, atol=0)
 
 
+OF_ANY_RUN = ["best", "held_out.jsonl", "logs", "settings.yaml"]
+
+
 def names(folder):
     return sorted(path.name for path in folder.iterdir() if path.name != ".litmodel.lock")
 
@@ -50,7 +53,7 @@ def test_the_result_and_every_checkpoint_are_the_model_that_was_trained(
     status, out, shown = cli(f"finetune_{method}", llama, *flags, "--train.max_steps", 4, "--train.save_interval", 2)
     assert (status, out) == (0, f"{tmp_path / 'out' / 'final'}\n")
     assert all(words in shown for words in ("20 rows", "tok/s", "Answer before", "Answer after", "Training loss"))
-    before, after = (float(line.split()[-1]) for line in shown.split("\n") if ": validation loss" in line)
+    before, _, _, _, after = (float(line.split()[-1]) for line in shown.split("\n") if ": validation loss" in line)
     assert after < before
     for name, expected in [("step-000002", logits[1]), ("final", logits[3])]:
         torch.testing.assert_close(load(tmp_path / "out" / name, device="cpu").model(idx), expected, atol=3e-5, rtol=0)
@@ -71,7 +74,7 @@ def test_the_saved_settings_repeat_the_run_and_the_earlier_one_is_kept(cli, llam
     assert_same_weights(out / "final", out / "previous-1" / "final")
 
     cli("finetune_lora", llama, *flags, "--train.max_steps", 2)
-    assert names(out) == ["final", "logs", "previous-1", "previous-2", "settings.yaml", "step-000002"]
+    assert names(out) == sorted([*OF_ANY_RUN, "final", "previous-1", "previous-2", "step-000002"])
     assert weights(out / "final").keys() > weights(out / "previous-2" / "final").keys()
 
 
@@ -93,7 +96,7 @@ def test_a_signal_in_the_second_epoch_saves_and_resuming_is_exact(
     monkeypatch.setattr(Trainer, "step", signalled)
     with pytest.raises(SystemExit, match=str(128 + number)):
         sys.exit(cli(*command)[0])
-    assert names(tmp_path / "out") == ["logs", "settings.yaml", "step-000007"]
+    assert names(tmp_path / "out") == [*OF_ANY_RUN, "step-000007"]
     assert "Resuming after step 7" in cli(*command, "--resume", "true")[2]
     assert_same_weights(tmp_path / "out" / "final", tmp_path / "unbroken" / "final")
     assert "already finished" in cli(*command, "--resume")[2]
@@ -108,7 +111,7 @@ def test_resuming_after_kill_9(cli, llama, flags, tmp_path):
         process.kill()
     assert not (tmp_path / "out" / "final").exists()
     assert "Resuming after step" in cli(*command, *saving, "--resume")[2]
-    assert names(tmp_path / "out") == ["final", "logs", "settings.yaml", "step-000039", "step-000040"]
+    assert names(tmp_path / "out") == sorted([*OF_ANY_RUN, "final", "step-000039", "step-000040"])
     resumed = (tmp_path / "out").rename(tmp_path / "resumed")
     cli(*command)
     assert_same_weights(resumed / "final", tmp_path / "out" / "final")
@@ -158,7 +161,7 @@ def test_a_failed_save_leaves_no_half_checkpoint(cli, llama, flags, tmp_path, mo
     monkeypatch.setattr(torch, "save", disk_full)
     status, _, error = cli("finetune_lora", llama, *flags, "--train.max_steps", 1)
     assert status == 1 and "No space left" in error
-    assert names(tmp_path / "out") == ["logs", "settings.yaml"]
+    assert names(tmp_path / "out") == OF_ANY_RUN
 
 
 @pytest.mark.parametrize(
@@ -193,7 +196,7 @@ def test_loggers(logger, pattern, cli, llama, flags, tmp_path, monkeypatch):
     assert cli("finetune_lora", llama, *flags, "--train.max_steps", 2, "--logger_name", logger)[0] == 0
     logs = tmp_path / "out" / "logs"
     assert b"val_loss" in next(logs.rglob(pattern)).read_bytes()
-    assert len(next(logs.rglob("metrics.csv")).read_text().splitlines()) == 5  # a header, two steps, two validations
+    assert len(next(logs.rglob("metrics.csv")).read_text().splitlines()) == 6  # a header, two steps, three validations
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: f"{path.parent.name}/{path.stem}")

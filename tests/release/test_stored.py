@@ -35,7 +35,8 @@ def test_a_run_resumes_and_ends_as_the_unbroken_one_did(release, name, about, cl
     assert status == 0, err
     history = stored.history(run)
     assert history["losses"] == pytest.approx([99.0, *about["losses"][1:]], abs=2e-5)
-    assert history["val_losses"] == pytest.approx(about["val_losses"], abs=2e-5)
+    first, *_, last = history["val_losses"]  # those releases did not validate a short run in between
+    assert [first, last] == pytest.approx(about["val_losses"], abs=2e-5)
     assert_close(*(stored.load(folder, about["quantize"]).model.state_dict() for folder in (run / "final", unbroken)))
 
 

@@ -90,6 +90,14 @@ def test_a_metric_leaves_training_as_it_is(objective, llama, tmp_path):
     assert len(curve(tmp_path / "b", "val_contains")) == 4
 
 
+def test_a_reply_has_room_for_a_long_gold_answer(llama, tmp_path):
+    def length(completion_ids):
+        return list(map(len, completion_ids))
+
+    train(llama, tmp_path, 1, {"metric": length}, val_data=[{"prompt": "a", "completion": "b" * 9}])
+    assert curve(tmp_path, "val_length")[0] == (0, 18)
+
+
 def test_a_metric_in_grpo_may_be_the_reward(llama, tmp_path):
     def reward(completions):
         return [len(text.encode()) for text in completions]
