@@ -164,6 +164,7 @@ def finetune(
         frontend.max_seq_length = max_length
         return GRPO(fabric, frontend, reference, rewards, objective, run.seed, base.model_class)
 
+    # The model card, and the rows that were held out.
     shown = {"method": method} | _objective_identity(objective, functions) | start.settings
     shown |= {"quantize": base.quantize_mode, "add_tokens": data.add_tokens, "sys_prompt": data.sys_prompt}
     shown |= {"from the adapter": adapter and Path(source).name}

@@ -152,10 +152,8 @@ class OutDir:
         is_over = len(self.history.losses) == self._steps or self.history.has_stalled(self._patience)
         if self._resumed is None or not is_over or self._validates_differently():
             return False
-        return is_our_result(self.final) and self._resumed.has_weights_of(self.final) and self._has_its_best()
-
-    def _has_its_best(self) -> bool:
-        return self._resumed is not None and self._resumed.has_weights_of(self.best, within="best")
+        has_weights = self._resumed.has_weights_of
+        return is_our_result(self.final) and has_weights(self.final) and has_weights(self.best, within="best")
 
     def _validates_differently(self) -> bool:
         """If so, the figures so far cannot be compared with those to come."""
@@ -208,6 +206,8 @@ class OutDir:
 
     def save_checkpoint(self, trainer: TrainerParts, step: int) -> None:
         history, state = self.history, state_of(trainer)
+        if not trainer.fabric.broadcast(self.best.is_dir()):  # the user may have taken it away
+            history.best_step = None
         state |= {"losses": history.losses, "val_losses": history.val_losses, "idle_steps": dict(history.idle_steps)}
         state |= {"tokens": history.tokens, "seconds": history.seconds, "rates": trainer.rates.state(Tensor.cpu)}
         state["val_scores"] = {step: tuple(score) for step, score in history.val_scores.items()}

@@ -117,7 +117,7 @@ def test_resuming_after_kill_9(cli, llama, flags, tmp_path):
     assert_same_weights(resumed / "final", tmp_path / "out" / "final")
     tables = [read_table(out) for out in (resumed, tmp_path / "out")]
     ours, unbroken = ([(row["step"], row["tokens"], row.get("loss")) for row in table] for table in tables)
-    assert ours == unbroken and len(ours) == 42 and len(list(resumed.rglob("*.csv"))) == 1
+    assert ours == unbroken and len(ours) == 46 and len(list(resumed.rglob("*.csv"))) == 1
 
 
 def test_a_run_that_had_no_validation_resumes_with_some(cli, llama, flags, tmp_path):

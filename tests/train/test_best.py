@@ -165,6 +165,17 @@ def test_an_edited_card_or_a_file_in_best_is_kept_and_does_not_stop_a_resume(lla
     assert kept["README.md"] == kept["notes.txt"] == b"mine" and "notes.txt" not in contents(tmp_path / "best")
 
 
+def test_the_run_goes_on_if_best_is_taken_away(llama, tmp_path):
+    def takes_it(completions, trainer_state):
+        if trainer_state.global_step == 2:
+            (tmp_path / "best").rename(tmp_path / "mine")
+        return [-trainer_state.global_step] * len(completions)
+
+    train(llama, tmp_path, 3, {"metric": takes_it})
+    assert weights(tmp_path / "mine") == weights(tmp_path / "step-000001")
+    assert weights(tmp_path / "best") == weights(tmp_path / "final")
+
+
 def test_a_new_run_is_refused_the_held_out_rows_that_it_would_move(llama, tmp_path):
     train(llama, tmp_path, steps=1)
     with pytest.raises(LitModelError, match="val_data is .*held_out.jsonl, which a new run moves aside"):
