@@ -25,19 +25,23 @@ from litmodel.ops import kernels_of
 from litmodel.quantize import Int4, fit_int4_grids, pack_int4
 from litmodel.sampling import SamplingMetadata, SamplingParams, choose
 
-VERSION = 1  # raise it with any change of method, or the cache would go on giving the old results
-GROUP_SIZE = 64  # 4.5 bits a weight
+VERSION = 2  # raise it with any change of method, or the cache would go on giving the old results
 TEXT_LENGTH = 256
 
 _TEXTS_AT_ONCE = 8
 _COLUMNS_AT_ONCE = 64  # the errors of earlier columns reach so many in one matmul
 
 
-def round_with_feedback(weight: Tensor, x: Tensor) -> Int4:
+def group_size_of(layer: str) -> int:
+    """An MLP's first layer has half of all the weights, and gains least from narrow groups. That makes 4.75 bits."""
+    return 64 if layer.endswith("gate_up") else 32
+
+
+def round_with_feedback(weight: Tensor, x: Tensor, group_size: int) -> Int4:
     """`weight` is (out_features, in_features), and x is (tokens, in_features). Both are fp32."""
     H = _second_moments(x)
     power = H.diagonal()
-    scale, zero = fit_int4_grids(weight, power, GROUP_SIZE)
+    scale, zero = fit_int4_grids(weight, power, group_size)
 
     # The columns with the largest inputs are rounded first, while the most others are left to make up for them.
     order = power.argsort()
@@ -45,9 +49,9 @@ def round_with_feedback(weight: Tensor, x: Tensor) -> Int4:
     feedback = (L / L.diagonal()).T.contiguous()  # feedback[j, i] is how much of error i column j takes on
 
     # From here on, a row is one of W's columns, less its zero points.
-    steps = scale.T[order // GROUP_SIZE]
+    steps = scale.T[order // group_size]
     steps = steps.where(steps != 0, 1e-30)  # all of that group's weights are equal
-    exact = weight.T[order] - zero.T[order // GROUP_SIZE]
+    exact = weight.T[order] - zero.T[order // group_size]
     errors, codes = torch.zeros_like(exact), torch.empty_like(exact)
     for end in range(len(order), 0, -_COLUMNS_AT_ONCE):
         start = max(0, end - _COLUMNS_AT_ONCE)
@@ -56,7 +60,7 @@ def round_with_feedback(weight: Tensor, x: Tensor) -> Int4:
             target = torch.addmv(targets[j - start], errors[j + 1 : end].T, feedback[j, j + 1 : end])
             code = torch.clamp(target.div_(steps[j]).round_(), -8, 7, out=codes[j])
             torch.addcmul(exact[j], code, steps[j], value=-1, out=errors[j])
-    return Int4.of(*pack_int4(codes.add_(8).byte()[order.argsort()].T, scale, zero, GROUP_SIZE))
+    return Int4.of(*pack_int4(codes.add_(8).byte()[order.argsort()].T, scale, zero, group_size))
 
 
 def _second_moments(x: Tensor) -> Tensor:
@@ -107,19 +111,19 @@ def calibrate(model: GPT, texts: Tensor, read_weight: Callable[[str], Tensor]) -
         with kernels_of(model):
             inputs = _inputs_of(layers, block, streams)
             for name, layer in layers.items():
-                layer.quantized = _round(read_weight(name), inputs.pop(name), layer.quantized)
+                layer.quantized = _round(read_weight(name), inputs.pop(name), group_size_of(name), layer.quantized)
             # The next block learns from what these rounded weights give it, errors and all.
             streams = [(block(x, batch), batch) for x, batch in streams]
         yield {name: layer.quantized for name, layer in layers.items() if isinstance(layer.quantized, Int4)}
 
 
-def _round(weight: Tensor, inputs: list[Tensor], like: Any) -> Int4:
+def _round(weight: Tensor, inputs: list[Tensor], group_size: int, like: Any) -> Int4:
     device = like.codes.device
     worker = device if device.type == "cuda" else torch.device("cpu")  # mps is slow at many small operations
     x = torch.cat(inputs).to(worker, torch.float32) if inputs else torch.empty(0)
     if not (len(x) and x.isfinite().all()):  # such as an expert that no token chose
-        return Int4(weight.to(device), GROUP_SIZE)
-    return round_with_feedback(weight.to(worker, torch.float32), x).to(device)
+        return Int4(weight.to(device), group_size)
+    return round_with_feedback(weight.to(worker, torch.float32), x, group_size).to(device)
 
 
 def _inputs_of(

@@ -38,7 +38,7 @@ def with_adapter(llm, folder):
 def test_errors_are_made_up_for_on_inputs_that_it_has_not_seen():
     weight, mixing = torch.randn(48, 200), torch.randn(20, 200)
     seen, unseen = (torch.randn(2, 2000, 20) @ mixing + 0.3 * torch.randn(2, 2000, 200)).unbind()
-    plain, calibrated = Int4(weight, 64), calibration.round_with_feedback(weight, seen)
+    plain, calibrated = Int4(weight, 64), calibration.round_with_feedback(weight, seen, 64)
     assert plain.layout == calibrated.layout
     errors = [(unseen @ (each.dequantize() - weight).T).square().mean() for each in (plain, calibrated)]
     assert errors[1] < errors[0] / 3
@@ -48,7 +48,7 @@ def test_errors_are_made_up_for_on_inputs_that_it_has_not_seen():
 def test_inputs_that_say_little_and_weights_that_are_all_equal_do_no_harm(x):
     weight = torch.randn(5, 70)
     weight[0], weight[1] = 0, 0.5
-    rounded = calibration.round_with_feedback(weight, x).dequantize()
+    rounded = calibration.round_with_feedback(weight, x, 64).dequantize()
     assert torch.equal(rounded[:2], weight[:2]) and (rounded - weight).std() < 0.15
 
 
@@ -68,7 +68,7 @@ def test_each_layer_is_rounded_for_the_inputs_that_the_model_gives_it(kind, monk
         for some in texts.split(8):
             gpt(some)
 
-    monkeypatch.setattr(calibration, "round_with_feedback", lambda weight, x: (given.append(x), Int4(weight))[1])
+    monkeypatch.setattr(calibration, "round_with_feedback", lambda weight, x, _: (given.append(x), Int4(weight))[1])
     assert [each for block in calibration.calibrate(gpt, texts, {name: weight}.get) for each in block] == [name]
     torch.testing.assert_close(given, [torch.cat(real)])
 
