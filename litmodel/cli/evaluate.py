@@ -17,6 +17,7 @@ from litmodel.checkpoint.adapters import open_model
 from litmodel.cli import options, tasks
 from litmodel.cli.parser import Parser, Repeatable, arguments_for
 from litmodel.cli.results import ResultsFolder
+from litmodel.data.columns import NoSuchColumn
 from litmodel.data.examples import PromptRow, choose_template
 from litmodel.data.meaning import Question
 from litmodel.data.rows import Rows
@@ -36,9 +37,7 @@ def add_arguments(parser: Parser) -> None:
     add("--data", type=str, help="Rows to score, from any source that finetuning takes.")
     about = "exact_match, contains, json_match, loss, or FILE.py:NAME with a reward's signature. Repeat it for several."
     add("--metric", action=Repeatable, help=f"{about} By default, those of the first four that suit the rows.")
-    add(
-        "--columns", type=dict[str, str], help="Your names for the columns. By default, those that it was trained with."
-    )
+    add("--columns", type=dict[str, str], help="Your names for the columns. By default, those of the result's run.")
     add("--encoding", type=str, help="That of the files, such as cp1252 or gbk, if it is not UTF-8 or UTF-16.")
     add("--sys_prompt", type=str, help="A system message for each row that has none. By default, each model's own.")
     add("--max_new_tokens", type=int, help="The most tokens in a reply. By default, twice the longest gold answer.")
@@ -101,7 +100,7 @@ def _read_rows(args: Namespace) -> Rows:
     """Without --columns: by those that a result was trained with, if its run is beside it and the file has them."""
     results = [args.adapter or args.model, *(args.adapters or {}).values(), *args.others]
     if args.columns is None and (trained := next(filter(None, map(_columns_of_run, results)), None)):
-        with suppress(LitModelError):
+        with suppress(NoSuchColumn):
             rows = Rows(args.data, trained, args.encoding, "score")
             print(f"The columns are those of training: {json.dumps(trained, ensure_ascii=False)}", file=sys.stderr)
             return rows

@@ -58,6 +58,10 @@ REFUSED = dict.fromkeys(_MEDIA, "litmodel reads only text") | dict.fromkeys(
 )
 
 
+class NoSuchColumn(LitModelError):
+    """The user named a column that the rows lack."""
+
+
 class Columns:
     """Finds the parts of a row by their usual names, or by the user's {our name: the file's name}."""
 
@@ -89,7 +93,7 @@ class Columns:
         try:
             return self._find(tuple(record.names), tuple(map(is_empty, record.values)))
         except LitModelError as error:
-            raise LitModelError(f"{record.place()}: {error}") from None
+            raise type(error)(f"{record.place()}: {error}") from None
 
     def unused(self, record: Record, found: dict[str, int]) -> Iterator[str]:
         """The other columns that hold something. One that would change the row's meaning is refused."""
@@ -105,7 +109,7 @@ class Columns:
     def check_all_were_seen(self, source: str) -> None:
         """A row may lack an optional column. But if every row lacks one that the user named, that name is wrong."""
         if missing := sorted(self._asked - self._seen):
-            raise LitModelError(f"columns asks for {self._mapped[missing[0]]!r}, but no row of {source} has that.")
+            raise NoSuchColumn(f"columns asks for {self._mapped[missing[0]]!r}, but no row of {source} has that.")
 
     def _choose(self, names: tuple[str, ...], are_empty: tuple[bool, ...]) -> dict[str, int]:
         columns = self._candidates(names)
@@ -134,7 +138,7 @@ class Columns:
     def _no_shape(self, names: tuple[str, ...], columns: dict[str, list[int]]) -> LitModelError:
         found = f"the columns are {listed(list(names))}"
         if missing := sorted(self._asked - _OPTIONAL - columns.keys()):
-            return LitModelError(f"columns asks for {self._mapped[missing[0]]!r}, but {found}.")
+            return NoSuchColumn(f"columns asks for {self._mapped[missing[0]]!r}, but {found}.")
         needs = f"{found}, but a row needs {_NEEDS[self._objective]}"
         if self._objective == "sft" and columns.keys() >= _PAIR:
             return LitModelError(f"{needs}. To learn from chosen and rejected replies, add --objective dpo.")

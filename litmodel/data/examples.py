@@ -141,9 +141,10 @@ def encode_rows(rows: Rows, tokenizer: Tokenizer, max_seq_length: int) -> Exampl
         elif any(len(tokens) > max_seq_length for tokens, _ in examples):
             n_cut += 1
     if not row_indices:
+        flag = "--max_seq_length" if rows.objective == "score" else "--train.max_seq_length"
         raise LitModelError(
             f"No row of {rows.name} has anything to learn in its first {max_seq_length} tokens: the prompts alone "
-            "fill them, or every reply has the weight 0. Raise --train.max_seq_length, or shorten the prompts."
+            f"fill them, or every reply has the weight 0. Raise {flag}, or shorten the prompts."
         )
     spans = np.stack([bounds[:-1], bounds[1:]], axis=1)
     return Examples(np.asarray(ids), np.frombuffer(is_target, bool), spans, np.asarray(row_indices), n_cut, n_dropped)

@@ -180,6 +180,8 @@ def test_the_columns_of_training_are_used_if_the_file_has_them(evaluate, tuned, 
     (tmp_path / "test.csv").write_text("Q,A\na 1,x\nb 2,y\n")
     assert "The columns are those of training" in evaluate(llama, tuned, rows=tmp_path / "test.csv")[2]
     assert results(tmp_path)["others"][0]["exact_match"] == 1
+    (tmp_path / "test.csv").write_text("Q,A\na 1,x\n,y\n")
+    assert "line 3: 'Q' is empty" in evaluate(tuned, rows=tmp_path / "test.csv")[2]
 
 
 def test_a_model_with_no_template_gets_that_of_training(evaluate, llama, tmp_path):
