@@ -77,7 +77,9 @@ def test_damage_is_refused_by_name(small):
     changes = {
         "Upgrade": {"version": 2},
         "is damaged": {"group_size": 7},
-        "lm_head.codes has the shape": {"layers": {}},
+        "lm_head.codes has the shape": {
+            "layers": settings["layers"] | {"lm_head": {"format": "int4", "group_size": 0}}
+        },
     }
     for message, change in changes.items():
         edit_json(small / "config.json", quantization_config=settings | change)
