@@ -7,6 +7,7 @@ import forked
 import gguf
 import llama_cpp
 import pytest
+from shrunk import save_shrunk
 from tiny import SIZES, VOCAB, edit_json, load, save_model, tokens
 
 from litmodel import finetune
@@ -23,6 +24,7 @@ MODELS = {
     "llama": ("llama", {"rope_scaling": LLAMA_3 | ORIGINAL, "tie_word_embeddings": True}),
     "llama with yarn and biases": ("llama", {"rope_scaling": YARN, "attention_bias": True, "mlp_bias": True}),
     "mistral": ("mistral", {"sliding_window": 40}),
+    "ministral": ("ministral", {"sliding_window": 40}),
     "qwen2": ("qwen2", NO_WINDOW),
     "qwen3": ("qwen3", NO_WINDOW | {"rope_scaling": YARN}),
     "gemma3": ("gemma3_text", {"num_hidden_layers": 4, "final_logit_softcapping": 3.0}),
@@ -32,11 +34,11 @@ MODELS = {
 }
 
 
-def assert_same_logprobs(file, llm, tolerance):
-    ids = tokens(1, 37, vocab=256)[0].tolist()
+def assert_same_logprobs(file, llm, tolerance, longest=37):
+    ids = tokens(1, longest, vocab=256)[0].tolist()
     ours = llm.logits([ids])[0].log_softmax(-1).cpu()
     with llama_cpp.serving(file) as server:
-        for length in (1, 7, 37):
+        for length in (1, longest // 2, longest):
             order, theirs = server.logprobs(ids[:length], VOCAB)
             assert len(order) == VOCAB
             assert (ours[length - 1, order] - theirs).abs().max() < tolerance * ours[length - 1].std()
@@ -49,8 +51,17 @@ def test_each_family_gives_our_logits(name, cli, tmp_path, monkeypatch):
     folder = save_model(model_type, tmp_path / "model", **changes)
     status, printed, shown = cli("export", folder, "--out", file := tmp_path / "m.gguf")
     assert (status, printed) == (0, f"{file}\n")
-    assert ("exactly for only 40 tokens" in shown) == (name == "mistral")
+    assert ("exactly for only 40 tokens" in shown) == (name in ("mistral", "ministral"))
     assert_same_logprobs(file, load(folder), tolerance=0.02)
+
+
+@pytest.mark.parametrize(("name", "longest"), [("gemma-3-multimodal", 37), ("Ministral-3-3B", 6)])
+def test_the_text_model_of_a_multimodal_one(name, longest, cli, tmp_path):
+    """Ministral 3 has YaRN too, and queries that grow beyond its original context, which is 8 here."""
+    folder = save_shrunk(name, tmp_path / "model")
+    status, _, shown = cli("export", folder, "--out", file := tmp_path / "m.gguf")
+    assert status == 0 and ("exactly for only 8 tokens" in shown) == (name == "Ministral-3-3B")
+    assert_same_logprobs(file, load(folder), tolerance=0.02, longest=longest)
 
 
 @pytest.fixture(scope="module")
