@@ -100,6 +100,11 @@ class Drift:
         """The norm of the error, over the norm of the change."""
         return math.sqrt(self._error / self._change) if self._change else 0.0
 
+    @property
+    def is_large(self) -> bool:
+        """Whether a model that is saved so would have lost too much."""
+        return self.share > 0.05
+
     def __str__(self) -> str:
         name = str(self.dtype).removeprefix("torch.")
         return f"Drift from rounding to {name}: {self.share:.1%} of the adapter's change."

@@ -42,7 +42,6 @@ from litmodel.quantize import Packed
 from litmodel.tokenizer import Tokenizer
 
 _SHARD_BYTES = 2 * 10**9  # a shard is the most that is ever copied at once
-_MOST_DRIFT = 0.05
 _NAMES = {torch.bfloat16: "bf16-true", torch.float16: "16-true"}
 
 
@@ -307,7 +306,7 @@ def save_merged(adapter: Adapter, out_dir: Path, dtype: torch.dtype | None = Non
         drift = Drift(dtype or adapter.base.stored_weights().main_dtype())
         with explain_out_of_memory("Merging holds one copy of the model; --precision bf16-true halves fp32."):
             model = adapter.load(torch.device("cpu"), drift.dtype, drift=drift)
-            if dtype is None and drift.share > _MOST_DRIFT:
+            if dtype is None and drift.is_large:
                 kept = (
                     f"So the result is in float32, twice the size. --precision {_NAMES[drift.dtype]} rounds it anyway"
                 )

@@ -16,6 +16,11 @@ from litmodel.errors import LitModelError
 from litmodel.files import CannotWrite, read_json, replace_file, writing
 
 
+def how_it_ended(line: dict[str, Any]) -> dict[str, Any]:
+    """All that need be kept of a line, to count those that failed or were cut short."""
+    return {name: line[name] for name in ("finish_reason", "error") if name in line}
+
+
 class OutputFile:
     """`settings` are the options that decide what is generated. They are kept in a hidden file beside it."""
 
@@ -72,7 +77,7 @@ class OutputFile:
                     fields = json.loads(line)
                 except ValueError:
                     raise self._cannot_resume(f"its line {number + 1:,} is not valid JSON") from None
-                ends.append({name: fields[name] for name in ("finish_reason", "error") if name in fields})
+                ends.append(how_it_ended(fields))
                 self._n_bytes += len(line)
         return ends
 

@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from litmodel.cli import options
-from litmodel.cli.output_file import OutputFile
+from litmodel.cli.output_file import OutputFile, how_it_ended
 from litmodel.data.examples import chat_options, note_unused_fields
 from litmodel.data.meaning import Question
 from litmodel.data.records import Record, is_blank, json_line, plain_name
@@ -66,7 +66,7 @@ def _generate(
     """Returns how each line ended, those of an earlier run included."""
     settings = [_settings_of(question.record) for question in questions]
     records = [question.record for question in questions for _ in range(args.num_samples)]  # one for each line
-    ends = file.earlier_lines([_starts_of_line(record) for record in records] if args.resume else []) if file else []
+    ends = file.earlier_lines(list(map(_starts_of_line, records))) if file and args.resume else []
     if n_done := len(ends):
         print(f"Resuming after line {n_done:,} of {len(records):,}", file=sys.stderr)
     if n_done == len(records):
@@ -88,7 +88,7 @@ def _generate(
         for request, record in zip(_in_order(frontend, requests, args.max_batch_size), records[n_done:], strict=True):
             result = {"error": str(request.error)} if request.error else options.as_json(request.completion)
             print(json_line(_echo(record, result) | result), end="", file=stream, flush=True)
-            ends.append({name: result[name] for name in ("finish_reason", "error") if name in result})
+            ends.append(how_it_ended(result))
     n_tokens = sum(len(request.completion.tokens) for request in requests)
     rate = n_tokens / (time.perf_counter() - started)
     print(f"{len(requests)} completions | {n_tokens} new tokens | {rate:.1f} tok/s", file=sys.stderr)

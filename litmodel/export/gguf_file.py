@@ -37,7 +37,8 @@ def export(base: Checkpoint, adapter: Adapter | None, file: Path, dtype: str) ->
     architecture = Architecture.of(base.settings, base.config)
     tokenizer = source.tokenizer() or Tokenizer(base.folder)  # the second says what is missing
     params = source.generation_defaults().params({})
-    for_ollama = modelfile(file.name, tokenizer, Vocabulary(tokenizer, base.config.vocab_size), params).encode()
+    vocabulary = Vocabulary(tokenizer)
+    for_ollama = modelfile(file.name, tokenizer, vocabulary, params).encode()
     if file.exists():
         raise LitModelError(f"{file} already exists. Delete it, or give another --out.")
 
@@ -45,7 +46,7 @@ def export(base: Checkpoint, adapter: Adapter | None, file: Path, dtype: str) ->
         _require_room(architecture, file, dtype)
         model = _merged(base, adapter, torch.bfloat16 if dtype == "bf16" else torch.float16)
         architecture = Architecture(architecture.name, model.config)
-        write_gguf(model, architecture, file, dtype, Vocabulary(tokenizer, model.config.vocab_size), params)
+        write_gguf(model, architecture, file, dtype, vocabulary, params)
         names = itertools.chain(["Modelfile"], (f"Modelfile.{number}" for number in itertools.count(2)))
         beside = next(path for path in map(file.with_name, names) if not path.exists() or _holds(path, for_ollama))
         replace_file(beside, for_ollama)
@@ -76,7 +77,7 @@ def _merged(base: Checkpoint, adapter: Adapter | None, dtype: torch.dtype) -> GP
         model = adapter.load(cpu, dtype, drift=(drift := Drift(dtype)))
     if difference := next(differences(model, model.config), None):
         raise LitModelError(f"The merged model cannot be exported: {difference}.")
-    if dtype == torch.bfloat16 and drift.share > 0.05:
+    if dtype == torch.bfloat16 and drift.is_large:
         warnings.warn(f"{drift} --dtype f16 keeps more of it.", stacklevel=2)
     return model
 
@@ -97,7 +98,7 @@ def write_gguf(
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         architecture.write_settings(writer)
         if vocabulary:
-            vocabulary.write(writer)
+            vocabulary.write(writer, model.config.vocab_size)
         else:
             writer.add_tokenizer_model("none")
         if params:

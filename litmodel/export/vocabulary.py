@@ -34,9 +34,8 @@ _NO_MERGE = f"{_SPACE} {_SPACE}"  # llama.cpp needs at least one, and byte-level
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
-        """`size` is the number of rows in the model's embedding."""
-        self._tokenizer, self._size = tokenizer, size
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
         self._rules = json.loads(tokenizer.to_json())
         self._model = self._rules["model"]
         self._steps = [*_steps(self._rules["normalizer"]), *_steps(self._rules["pre_tokenizer"])]
@@ -73,23 +72,24 @@ class Vocabulary:
         tokenizer = self._tokenizer
         return tokenizer.encode_chat([{"role": "user", "content": "Hi"}])[0] if tokenizer.chat_template else None
 
-    def write(self, writer: GGUFWriter) -> None:
+    def write(self, writer: GGUFWriter, size: int) -> None:
+        """`size` is the number of rows in the model's embedding."""
         tokenizer, ids = self._tokenizer, self._model["vocab"] | self._tokenizer.added_tokens
         pieces = {id_: piece for piece, id_ in ids.items()}
-        writer.add_token_list([pieces.get(id_, f"[PAD{id_}]") for id_ in range(self._size)])
+        writer.add_token_list([pieces.get(id_, f"[PAD{id_}]") for id_ in range(size)])
         added = {token["id"]: token for token in self._rules["added_tokens"]}
-        writer.add_token_types([self._type_of(pieces.get(id_), added.get(id_)) for id_ in range(self._size)])
+        writer.add_token_types([self._type_of(pieces.get(id_), added.get(id_)) for id_ in range(size)])
         if self._pre_tokenizer:
             writer.add_tokenizer_model("gpt2")
             writer.add_tokenizer_pre(self._pre_tokenizer)
             writer.add_token_merges([" ".join(pair) for pair in self._model["merges"]] or [_NO_MERGE])
         else:
             writer.add_tokenizer_model("llama")
-            writer.add_token_scores(self._scores(ids))
+            writer.add_token_scores(self._scores(ids, size))
             writer.add_add_space_prefix(self._adds_space())
 
-        stop_ids = [id_ for id_ in self.stop_ids if id_ < self._size]
-        if tokenizer.eos_id is None or tokenizer.eos_id >= self._size:
+        stop_ids = [id_ for id_ in self.stop_ids if id_ < size]
+        if tokenizer.eos_id is None or tokenizer.eos_id >= size:
             raise _cannot("has no eos_token. Set one in tokenizer_config.json")
         others = [id_ for id_ in stop_ids if id_ != tokenizer.eos_id]
         writer.add_eos_token_id(tokenizer.eos_id)
@@ -114,12 +114,12 @@ class Vocabulary:
         is_spaces = not self._pre_tokenizer and not piece.strip(_SPACE)
         return TokenType.USER_DEFINED if added and not is_spaces else TokenType.NORMAL
 
-    def _scores(self, ids: dict[str, int]) -> list[float]:
+    def _scores(self, ids: dict[str, int], size: int) -> list[float]:
         """SentencePiece first joins the pair whose token has the highest score, as BPE does its earliest merge."""
         merges = self._model["merges"]
-        scores = [-float(len(merges))] * self._size
+        scores = [-float(len(merges))] * size
         for rank, pair in reversed(list(enumerate(merges))):
-            if (id_ := ids["".join(pair)]) < self._size:
+            if (id_ := ids["".join(pair)]) < size:
                 scores[id_] = -float(rank)
         return scores
 

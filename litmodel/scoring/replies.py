@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 
 from litmodel.data.examples import PromptRow
 from litmodel.engine.frontend import Frontend
@@ -21,7 +22,7 @@ def greedy_replies(
         frontend.processor().check_ids(row.ids)
         if (room := frontend.max_seq_length - len(row.ids)) > 0:
             params = SamplingParams(max_new_tokens=min(max_new_tokens, room), temperature=0)
-            requests[index] = request_for(row, params, tokenizer)
+            (requests[index],) = requests_for(row, [params], tokenizer)
     for finished in frontend.run_batch(list(requests.values()), batch_size):
         if finished.error:
             raise finished.error
@@ -29,12 +30,13 @@ def greedy_replies(
     return [requests[i].completion if i in requests else Completion(finish_reason="length") for i in range(len(rows))]
 
 
-def request_for(row: PromptRow, params: SamplingParams, tokenizer: Tokenizer) -> RequestState:
+def requests_for(row: PromptRow, samples: list[SamplingParams], tokenizer: Tokenizer) -> list[RequestState]:
     chat = tokenizer.chat_format
     # Text that continues other text is decoded after its end, or some tokenizers would drop the leading space.
     context = row.ids[-4:] if row.continues or not chat.closing_text else []
     reply = _reply_format(tokenizer, row)
-    return RequestState(row.ids, params, tokenizer, chat.stop_ids, text_context=context, reply_format=reply)
+    request = partial(RequestState, row.ids, text_context=context, reply_format=reply)
+    return [request(params, tokenizer, chat.stop_ids) for params in samples]
 
 
 def _reply_format(tokenizer: Tokenizer, row: PromptRow) -> ReplyFormat:

@@ -19,6 +19,7 @@ from litmodel.files import read_json
 from litmodel.scoring.intervals import with_interval
 from litmodel.train.batches import Schedule
 from litmodel.train.health import History
+from litmodel.train.records import by_flag
 from litmodel.train.settings import RunArgs
 
 CARD_FILE = "README.md"
@@ -69,7 +70,7 @@ class Card:
         parts += ["## Data", _table([["", *figures], *data])]
         settings = [[key, _cell(value)] for key, value in self._all_settings().items() if value is not None]
         parts += ["## Settings", _table([["Setting", "Value"], *settings])]
-        return "\n\n".join([*parts, "## Use", *self._how_to_load(result)]) + "\n"
+        return "\n\n".join([*parts, "## Use", *self._how_to_load(result, adapter)]) + "\n"
 
     def _about_scores(self) -> str:
         about = "On the rows that were held out for validation."
@@ -84,16 +85,13 @@ class Card:
         train |= {name: getattr(run.train, name) for name in ("weight_decay", "max_norm", "max_seq_length")}
         settings = self.settings | {f"train.{name}": value for name, value in train.items()}
         settings |= {"revision": self.base and self.base.revision, "seed": run.seed, "precision": run.precision}
-        for choice in filter(None, (run.optimizer, run.lr_scheduler)):
-            given = choice.as_setting()
-            arguments = {f"{choice.option}.{name}": value for name, value in given.get("init_args", {}).items()}
-            for name, value in ({choice.option: given.get("class_path")} | arguments).items():
-                settings[name] = Path(value).name if isinstance(value, str) and ".py:" in value else value
+        choices = {each.option: each.as_setting() for each in (run.optimizer, run.lr_scheduler) if each}
+        for name, value in by_flag(choices).items():
+            settings[name] = Path(value).name if isinstance(value, str) and ".py:" in value else value
         return settings
 
-    def _how_to_load(self, result: Path) -> list[str]:
-        settings = read_json(result / ADAPTER_CONFIG, optional=True) or read_json(result / "config.json")
-        record = record_in(settings, result)
+    def _how_to_load(self, result: Path, adapter_settings: dict[str, Any]) -> list[str]:
+        record = record_in(adapter_settings or read_json(result / "config.json"), result)
         own = f', model_class="FILE.py:{record["name"]}"' if record else ""
         here = f'from litmodel import LLM\n\nllm = LLM.load("."{own})\nprint(llm.generate("Hello").text)'
         parts = ['Run these in this folder, or put its path or its Hub id in place of ".".', f"```python\n{here}\n```"]

@@ -24,13 +24,12 @@ from torch.overrides import TorchFunctionMode
 
 from litmodel.data.examples import PromptRow
 from litmodel.engine.frontend import Frontend
-from litmodel.engine.request import RequestState
 from litmodel.logprobs import Example, MicroBatch
 from litmodel.model import GPT
 from litmodel.model_class import ModelClass
 from litmodel.ops.watcher import Watcher
 from litmodel.sampling import BAD_LOGITS, SamplingParams
-from litmodel.scoring.replies import request_for
+from litmodel.scoring.replies import requests_for
 from litmodel.scoring.rewards import Rewards, Rollout
 from litmodel.train import distributed
 from litmodel.train.health import Diverged
@@ -122,15 +121,14 @@ class GRPO(SFT):
             cut = f"A prompt and its reply may have {limit:,} tokens together (train.max_seq_length)"
             warnings.warn(f"{cut}, so some replies cannot reach max_new_tokens.", stacklevel=1)
 
-        def request(row: PromptRow, sample: int) -> RequestState:
-            params = SamplingParams(
+        def params(row: PromptRow, sample: int) -> SamplingParams:
+            return SamplingParams(
                 max_new_tokens=min(self.args.max_new_tokens, limit - len(row.ids)),
                 temperature=self.args.temperature,
                 seed=hash((self.seed, step, row.number, sample)),  # so a resumed run, on any devices, samples the same
             )
-            return request_for(row, params, tokenizer)
 
-        groups = [[request(row, sample) for sample in range(group_size)] for row in rows]
+        groups = [requests_for(row, [params(row, sample) for sample in range(group_size)], tokenizer) for row in rows]
         for finished in self.frontend.run_batch([each for group in groups for each in group], _ROLLOUTS_AT_ONCE):
             if str(finished.error) == BAD_LOGITS:
                 raise Diverged("The logits are not finite")
